@@ -1,0 +1,3 @@
+from raytrain_app.cli import main
+
+main(prog_name="raytrain")

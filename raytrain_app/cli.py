@@ -1,0 +1,74 @@
+"""The `raytrain` command. Heavy imports stay inside the commands, so that --help is instant."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from raytrain_app.errors import Interrupted, JobError, RunFailed
+
+_job = click.argument("job", metavar="JOB.yaml")
+_overrides = click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="raytrain-app")
+def main() -> None:
+    """Train robot policies and other models on Ray, through bad samples and lost workers.
+
+    KEY=VALUE overrides a dotted job key, as in optim.lr=3e-4 or data.sources.0.weight=2.
+    """
+
+
+@main.command()
+@_overrides
+def demo(overrides: tuple[str, ...]) -> None:
+    """Train three simulated arms. Needs no file, download or GPU."""
+    from raytrain_app.demo import JOB_FILE
+
+    _train(str(JOB_FILE), overrides)
+
+
+@main.command()
+@_job
+@_overrides
+def train(job: str, overrides: tuple[str, ...]) -> None:
+    """Train a job, or resume it, on the current Ray cluster or a local one."""
+    _train(job, overrides)
+
+
+@main.command()
+@_job
+@_overrides
+def check(job: str, overrides: tuple[str, ...]) -> None:
+    """Check a job and its data, run one step, and print the resolved job."""
+    with _exit_status():
+        from raytrain_app.jobfile import dump_job, parse_overrides, read_job
+
+        parsed = read_job(job, parse_overrides(overrides))
+        from raytrain_app.check import check
+        from raytrain_app.telemetry.console import Console
+
+        click.echo(dump_job(check(parsed, Console(sys.stderr))), nl=False)
+
+
+def _train(job: str, overrides: tuple[str, ...]) -> None:
+    with _exit_status():
+        from raytrain_app.jobfile import parse_overrides, read_job
+
+        parsed = read_job(job, parse_overrides(overrides))
+        from raytrain_app.runtime.launch import launch
+
+        launch(parsed)
+
+
+@contextmanager
+def _exit_status() -> Iterator[None]:
+    try:
+        yield
+    except (JobError, RunFailed) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.status)
+    except KeyboardInterrupt:
+        sys.exit(Interrupted.status)

@@ -1,0 +1,183 @@
+"""The job schema. docs/jobs.md describes every key."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+class Run(Section):
+    name: Text | None = None
+    storage: Text = "runs"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    init_from: Text | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str | None) -> str | None:
+        if name and (
+            name[0] == "." or len(name.encode()) > 200 or {"/", "\\", "?"} & {*name} or not name.isprintable()
+        ):
+            raise ValueError("it names a folder: keep it under 200 bytes, with no slash, ? or leading dot")
+        return name
+
+
+class TaskSettings(Section):
+    """The `task` keys that every task has. A task's own subclass declares the rest."""
+
+    use: Text
+    model: Text | None = None
+    model_args: dict[str, Any] = {}
+
+
+class Source(Section):
+    path: Text
+    name: Text | None = None
+    embodiment: Text | None = None
+    weight: NonNegative | None = None
+    state: Annotated[list[Text], Field(min_length=1)] = ["observation.state"]
+    action: Annotated[list[Text], Field(min_length=1)] = ["action"]
+    cameras: list[Text] = []
+    episodes: Annotated[list[Natural], Field(min_length=1)] | None = None
+
+    @field_validator("cameras")
+    @classmethod
+    def _state_only(cls, cameras: list[str]) -> list[str]:
+        if cameras:
+            raise ValueError("policies train from state alone; leave this list empty")
+        return cameras
+
+
+class Data(Section):
+    validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    cache: Text | None = None
+    sources: Annotated[list[Source], Field(min_length=1, max_length=4096)]
+
+
+class Train(Section):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    batch_size: Annotated[int, Field(ge=1, le=2**24)] = 128
+    micro_batch_size: Count | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    tf32: bool = True
+    loss_scale: Positive = 65536.0
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] | None = 0.9999
+    log_every: Count = 10
+    validate_every: Count | None = None
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _no_mixed_precision(cls, value: Any) -> Any:
+        return "fp32" if value in ("no", "off", False) else value
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("steps and epochs are both set; remove one, or set it to null")
+        return self
+
+
+class Optim(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: Positive | None = None
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["cosine", "constant"] = "cosine"
+    warmup_steps: Natural | None = None
+    clip_norm: Positive | None = 1.0
+
+
+class Fault(Section):
+    """A fault to rehearse."""
+
+    kind: Literal["nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike", "oom", "error", "kill", "hang"]
+    step: Count
+    every: Count | None = None
+    rank: Natural = 0
+    phase: Literal["transfer", "forward", "backward", "validation"] = "forward"
+    samples: Count | None = None
+    above: Count | None = None
+
+    @model_validator(mode="after")
+    def _meaningful(self) -> Self:
+        if self.above and (self.kind != "oom" or self.samples):
+            raise ValueError("`above` goes with `kind: oom`, and without `samples`")
+        if self.phase == "validation" and self.kind in ("nonfinite_grad", "spike"):
+            raise ValueError("validation has no gradients; choose another kind or phase")
+        return self
+
+
+class Guard(Section):
+    policy: Literal["drop_samples", "drop_rank", "skip_step"] = "drop_samples"
+    max_consecutive_skips: Natural = 100
+    warn_drop_rate: Share | None = 0.05
+    max_drop_rate: Share | None = 0.5
+    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    window: Annotated[int, Field(ge=1, le=100_000)] = 100
+    faults: list[Fault] = []
+
+
+class Checkpoint(Section):
+    every: Count | None = None
+    every_minutes: Positive | None = 5.0
+    keep: Count = 3
+
+
+class Scaling(Section):
+    workers: Literal["auto"] | Count | list[Count] = "auto"
+    cpu_workers: Count = 1
+    cpus_per_worker: Count | None = None
+    gpu: Literal["auto"] | bool = "auto"
+    max_failures: Natural | None = 3
+    hang_timeout_s: Positive = 300.0
+    wait_timeout_s: Positive | None = 1800.0
+
+    @field_validator("workers", mode="wrap")
+    @classmethod
+    def _count_or_range(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        with suppress(ValidationError):
+            workers = handler(value)
+            if not isinstance(workers, list) or (len(workers) == 2 and workers[0] <= workers[1]):
+                return workers
+        raise ValueError(f"should be auto, a number from 1, or [min, max], not {value!r}")
+
+
+class Wandb(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: Text = "raytrain"
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _switched_off(cls, value: Any) -> Any:
+        return "disabled" if value in ("no", "off", False) else value
+
+
+class Job(Section):
+    run: Run = Run()
+    task: dict[str, Any]  # validated by the class that `task.use` names
+    data: Data
+    train: Train = Train()
+    optim: Optim = Optim()
+    guard: Guard = Guard()
+    checkpoint: Checkpoint = Checkpoint()
+    scaling: Scaling = Scaling()
+    wandb: Wandb = Wandb()

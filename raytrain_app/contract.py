@@ -1,0 +1,128 @@
+"""The contract between a task and the engine.
+
+Data owns token kinds and masks, a task owns its model and loss terms, and the engine owns every reduction.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raytrain_app import hashing
+from raytrain_app.batch import Batch
+from raytrain_app.config import TaskSettings
+from raytrain_app.errors import JobError
+from raytrain_app.references import factory_arguments, resolve
+from raytrain_app.reports import Term
+from raytrain_app.spec import DataSpec, Layout
+
+
+class Noise:
+    """Random tensors whose row for a sample depends on that sample's key and the order of draws alone."""
+
+    def __init__(self, keys: np.ndarray, device: torch.device) -> None:
+        self._keys = keys
+        self._device = device
+        self._draws = 0
+
+    def uniform(self, *shape: int) -> Tensor:
+        """`[B, *shape]`, strictly between 0 and 1."""
+        self._draws += 1
+        seeds = torch.from_numpy(hashing.keyed(self._keys, self._draws).view(np.int64))
+        counters = torch.arange(math.prod(shape), device=self._device) * _signed(hashing.GOLDEN)
+        bits = seeds.to(self._device, non_blocking=True)[:, None] + counters
+        for shift, multiplier in hashing.ROUNDS:
+            bits.bitwise_xor_((bits >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(_signed(multiplier))
+        # The top 23 bits, which float32 holds exactly even after the half is added.
+        return (bits >> 41).float().add_(2**22 + 0.5).mul_(2.0**-23).reshape(len(self._keys), *shape)
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+
+
+def _signed(constant: int) -> int:
+    return constant - (1 << 64)
+
+
+class Samples(Mapping[str, Tensor]):
+    """A micro-batch on the model's device: its columns by name, with `masks` by token kind and `noise`."""
+
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self._device = device
+        self._embodiment = batch.tags["embodiment"]
+        self._columns = {name: self._move(values) for name, values in batch.inputs.items()}
+        self.masks = {kind: self._move(mask) for kind, mask in batch.masks.items()}
+        self.noise = Noise(batch.tags["key"], device)
+
+    @cached_property
+    def embodiment(self) -> Tensor:
+        """Each sample's position in `DataSpec.embodiments`."""
+        return self._move(self._embodiment)
+
+    @cached_property
+    def groups(self) -> dict[int, Tensor]:
+        """The rows of each embodiment present. They are found on the host, so routing never waits for the device."""
+        return {int(each): self._move(np.flatnonzero(self._embodiment == each)) for each in np.unique(self._embodiment)}
+
+    def _move(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device, non_blocking=True)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+
+class Task(ABC):
+    """What is learnt. A task is built anew in every process, from its settings and the data's description."""
+
+    Settings: ClassVar[type[TaskSettings]] = TaskSettings
+    learning_rate: ClassVar[float] = 1e-3
+    default_model: ClassVar[Callable[..., nn.Module] | None] = None
+    terms: Sequence[Term]
+
+    def __init__(self, settings: Any, data: DataSpec) -> None:
+        self.settings = settings
+        self.data = data
+
+    @classmethod
+    @abstractmethod
+    def layout(cls, settings: Any) -> Layout:
+        """How to read the sources."""
+
+    @abstractmethod
+    def losses(self, model: nn.Module, samples: Samples) -> Mapping[str, Tensor]:
+        """For each term, one unreduced loss per token: `[B, ...]`, shaped like its kind's mask."""
+
+    def predict(self, model: nn.Module, **inputs: Any) -> Any:
+        """Serves `raytrain_app.load(...).predict`."""
+        raise JobError(f"{type(self).__name__} defines no predict. Call the loaded `.model` yourself.")
+
+    def offered_arguments(self) -> dict[str, Any]:
+        """Facts about the data, passed to a model factory that has parameters of these names."""
+        return {}
+
+    def model_factory(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        factory = resolve(self.settings.model, "task.model") if self.settings.model else type(self).default_model
+        if factory is None:
+            raise JobError(f"task.model: {type(self).__name__} has no default model. Name one as package.module:name.")
+        return factory, factory_arguments(factory, self.settings.model_args, self.offered_arguments())
+
+    def build_model(self) -> nn.Module:
+        factory, arguments = self.model_factory()
+        try:
+            model = factory(**arguments)
+        except (TypeError, ValueError) as error:
+            raise JobError(f"task.model raised {type(error).__name__}: {error}. Check task.model_args.") from error
+        if not isinstance(model, nn.Module):
+            raise JobError(f"task.model returned {type(model).__name__}. It must return a torch.nn.Module.")
+        return model

@@ -1,0 +1,23 @@
+"""What every source format offers to preparation."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from raytrain_app.batch import Arrays
+from raytrain_app.storage import Location
+
+# Reads some consecutive rows, in any process. Names that start with # are tags, not inputs: `#embodiment` and
+# `#mode` hold text, and robot data has `#episode` and `#index`, with each episode's frames together and in order.
+Piece = Callable[[], Arrays]
+PIECE_BYTES = 32 << 20
+
+
+class Reader(Protocol):
+    """Building one reads metadata only, and is all that a cached source costs."""
+
+    files: list[Location]  # with `settings`, all that the prepared rows depend on
+    settings: Any
+    embodiment: str | None
+
+    def pieces(self) -> list[Piece]:
+        """Checks every file's schema, and divides the work."""

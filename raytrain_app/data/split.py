@@ -1,0 +1,58 @@
+"""Which rows are held out. It does not depend on `run.seed`, so runs on the same data can be compared."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from raytrain_app.hashing import keyed, permute
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Whole episodes."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return int(self.lengths.sum())
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        ends = np.cumsum(self.lengths)
+        which = np.searchsorted(ends, positions, side="right")
+        return self.starts[which] + positions - (ends - self.lengths)[which]
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A stretch of a fixed shuffle of a table's rows. A regular stride could fall in step with the rows' order."""
+
+    total: int
+    first: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        return positions if self.count == self.total else permute(self.first + positions, self.total, keyed(0))
+
+
+Part = Ranges | Scattered
+
+
+def split_episodes(starts: np.ndarray, share: float) -> tuple[Part, Part]:
+    """Training and validation parts. Held-out episodes are evenly spaced: at 0.1, the 10th, the 20th and so on."""
+    fraction = Fraction(share).limit_denominator(10**6)
+    held = np.diff(np.arange(len(starts)) * fraction.numerator // fraction.denominator) > 0
+    if share and len(held) > 1 and not held.any():
+        held[-1] = True
+    held[0] = False
+    starts, lengths = starts[:-1], np.diff(starts)
+    return Ranges(starts[~held], lengths[~held]), Ranges(starts[held], lengths[held])
+
+
+def split_rows(total: int, share: float) -> tuple[Part, Part]:
+    held = min(total - 1, max(1, round(total * share))) if share else 0
+    return Scattered(total, held, total - held), Scattered(total, 0, held)

@@ -1,0 +1,53 @@
+"""One rank's batches. They are loaded many to a block, since each block costs Ray Data some 20 ms."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from raytrain_app.batch import Batch
+from raytrain_app.data.corpus import Corpus
+from raytrain_app.data.plan import Plan, Share, ValidationPlan
+
+_BLOCK_BYTES = 16 << 20
+_BLOCK_BATCHES = 256
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Batches `first` up to `last`. Iterating loads them in this process; Ray Data runs `load` elsewhere."""
+
+    corpus: Corpus
+    plan: Plan
+    share: Share
+    first: int
+    last: int
+
+    @property
+    def batch_bytes(self) -> int:
+        sample = sum(np.dtype(c.dtype).itemsize * math.prod(c.shape) for c in self.corpus.spec.columns.values())
+        return (sample + 64) * self.share.count(self.plan.size(0))
+
+    def blocks(self) -> Iterator[tuple[int, int]]:
+        """Ranges of batches. A rank that has no place in a batch has none."""
+        if self.batch_bytes:
+            length = max(1, min(_BLOCK_BATCHES, _BLOCK_BYTES // self.batch_bytes))
+            yield from ((start, min(start + length, self.last)) for start in range(self.first, self.last, length))
+
+    def load(self, first: int, last: int) -> Batch:
+        return self.corpus.load(self.plan.picks(first, last, self.share), isinstance(self.plan, ValidationPlan))
+
+    def carve(self, blocks: Iterable[Batch]) -> Iterator[Batch]:
+        """Cuts rows into batches, however they were grouped on their way here."""
+        incoming = iter(blocks)
+        held = self.load(0, 0)
+        for number in range(self.first, self.last):
+            count = self.share.count(self.plan.size(number))
+            while len(held) < count:
+                held = Batch.join([held, next(incoming)]) if len(held) else next(incoming)
+            yield held.take(slice(count))
+            held = held.take(slice(count, None))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.carve(self.load(first, last) for first, last in self.blocks())

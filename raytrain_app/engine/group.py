@@ -1,0 +1,99 @@
+"""The ranks of a run, and the small collectives by which they agree."""
+
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from raytrain_app.errors import JobError, RunFailed
+
+T = TypeVar("T")
+_HARDWARE = re.compile(r"CUDA error: (uncorrectable|unspecified launch failure|unknown error)|GPU is lost|NCCL error")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, as text that can cross to the other ranks and holds no frame or tensor alive."""
+
+    text: str
+    of_the_job: bool = False
+    transient: bool = False  # the hardware or the network failed, so a restart may help
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, JobError | RunFailed):
+            return cls(str(error), isinstance(error, JobError))
+        transient = isinstance(error, ConnectionError | TimeoutError | dist.DistError) or _HARDWARE.search(str(error))
+        return cls("".join(traceback.format_exception(error)).rstrip(), transient=bool(transient))
+
+    def error(self, heading: str = "") -> Exception:
+        if self.of_the_job:
+            return JobError(self.text)
+        return (ConnectionError if self.transient else RunFailed)(heading + self.text)
+
+
+class Group:
+    """Votes travel over gloo on the host, also when gradients travel over NCCL, so they never wait for a device."""
+
+    def __init__(self) -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if joined else 0
+        self.size = dist.get_world_size() if joined else 1
+        self._control: Any = None
+        if self.size > 1 and dist.get_backend() != "gloo":
+            self._control = dist.new_group(backend="gloo")
+
+    def sum(self, values: ArrayLike) -> np.ndarray:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: ArrayLike) -> np.ndarray:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def _reduce(self, values: ArrayLike, op: Any) -> np.ndarray:
+        result = np.array(values, np.float64)
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(result), op, self._control)
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. Too slow for a healthy step."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._control)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on rank 0. The others get only their own."""
+        values = [value] * (self.size if self.rank == 0 else 1)
+        if self.size > 1:
+            dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=self._control)
+        return values
+
+    def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        if self.size > 1 and tensors:
+            # DDP's own helper: one collective per dtype, not per tensor.
+            dist._broadcast_coalesced(dist.group.WORLD, list(tensors), 250 << 20, source)  # type: ignore[arg-type]
+
+    def raise_any(self, failure: Failure | None, when: str) -> None:
+        """If any rank has a failure, all raise it."""
+        for rank, each in enumerate(self.gather(failure)):
+            if each:
+                raise each.error(f"Rank {rank} failed {when}:\n")
+
+    @contextmanager
+    def together(self, when: str) -> Iterator[None]:
+        """An exception on one rank is raised on all. The body must hold no collective."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = Failure.of(error)
+        self.raise_any(failure, when)

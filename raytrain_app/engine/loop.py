@@ -1,0 +1,107 @@
+"""The loop."""
+
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from raytrain_app.config import Job
+from raytrain_app.contract import Task
+from raytrain_app.engine.faults import Script
+from raytrain_app.engine.group import Group
+from raytrain_app.engine.host import Host
+from raytrain_app.engine.limits import Limits
+from raytrain_app.engine.meter import Meter
+from raytrain_app.engine.model import build_model, warm_start
+from raytrain_app.engine.objective import Objective
+from raytrain_app.engine.precision import Precision
+from raytrain_app.engine.replica import Replica
+from raytrain_app.engine.saving import Saver
+from raytrain_app.engine.state import State
+from raytrain_app.engine.step import GuardedStep
+from raytrain_app.engine.validation import validate
+from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.reports import Sums
+from raytrain_app.storage import Location
+
+
+class Trainer:
+    """JobError and RunFailed are raised on all ranks together. Any other exception calls for a restart."""
+
+    def __init__(self, task: Task, job: Job, device: torch.device, host: Host) -> None:
+        self._job, self._host = job, host
+        self.group = group = Group()
+        with group.together("while building the model"):
+            model = build_model(task, job.run.seed, device)
+            self.precision = Precision(job.train, device)
+        script = Script(job.guard.faults, group, host.folder)
+        self.objective = Objective(task, model, device, self.precision, script)
+        replica = Replica(self.objective, group)
+        self.state = State(model, job, fp16=self.precision.name == "fp16")
+        self.step = GuardedStep(replica, self.state, job.guard, group)
+        self.meter = Meter(task.data, self.objective.terms, group)
+        self._limits = Limits(job.guard)
+        self._saver = Saver(job, task.data, host, group, self.state, self.meter, self._limits, script)
+        self.origin = ""
+        if self._saver.resume():
+            self.origin = f"Resumed from the checkpoint at step {self.state.step:,}."
+        elif job.run.init_from:
+            with group.together("while reading run.init_from"):
+                self.origin = warm_start(model, Location.of(job.run.init_from), len(task.data.embodiments))
+            self.state.restart_ema()
+
+    def run(self) -> bool:
+        """Trains to the end and returns True, or saves and returns False when the host wishes to stop."""
+        try:
+            self._loop()
+            self._saver.wait()
+            if self.state.step != self._job.train.steps:
+                return False
+            self._limits.check_end(self.state)
+            self._saver.export("final", {})
+        except (JobError, RunFailed):
+            self._host.report(self.meter.report(self.state, True))  # the incidents that led here
+            with suppress(RunFailed):
+                self._saver.wait()
+            raise
+        return True
+
+    def _loop(self) -> None:
+        state, meter, host, train = self.state, self.meter, self._host, self._job.train
+        for batch in host.batches(state.step):
+            meter.lap("data_wait")
+            save, stop = host.wishes()
+            outcome = self.step(batch, (save or self._saver.wants_turn(), stop))
+            meter.add(state.step, batch, outcome)
+            meter.lap("steps" if outcome.action == "applied" else "skipped_steps")
+            if warning := self._limits.check(outcome, state):
+                meter.warnings.append(warning)
+
+            last = state.step == train.steps
+            log = last or _due(state.step, train.log_every)
+            save = last or outcome.signals.any() or _due(state.step, self._job.checkpoint.every)
+            validation = self._validate() if last or _due(state.step, train.validate_every) else None
+            if log or validation or save:
+                host.report(meter.report(state, log, validation))
+            if save:
+                self._saver.checkpoint()
+                meter.lap("checkpoint")
+            if last or outcome.signals[1]:
+                return
+
+    def _validate(self) -> Sums | None:
+        if self._host.validation is None:
+            return None
+        state = self.state
+        with self.group.together(f"in the validation at step {state.step}"), state.averaged():
+            sums = validate(self.objective, self._host.validation(), state.step, state.micro_batch.size(), self.meter)
+        loss = Sums(sums.samples, *self.group.sum(np.stack([sums.losses, sums.tokens]))).loss(self.objective.terms)
+        if loss is not None and state.updates and (state.best is None or loss < state.best):
+            state.best = loss
+            self._saver.export("best", {"val/loss": loss})
+        self.meter.lap("validation")
+        return sums
+
+
+def _due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)

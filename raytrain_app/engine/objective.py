@@ -1,0 +1,99 @@
+"""One micro-batch through the task, down to a masked sum per sample and term."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raytrain_app.batch import Batch
+from raytrain_app.contract import Samples, Task
+from raytrain_app.engine.faults import Script
+from raytrain_app.engine.group import Failure
+from raytrain_app.engine.memory import is_oom
+from raytrain_app.engine.precision import Precision
+from raytrain_app.errors import JobError, listing
+from raytrain_app.reports import Term
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """A micro-batch raised: out of memory, or else with `failure`."""
+
+    rows: np.ndarray
+    phase: str
+    detail: str
+    failure: Failure | None
+
+
+class Objective:
+    def __init__(
+        self, task: Task, model: nn.Module, device: torch.device, precision: Precision, script: Script
+    ) -> None:
+        self.task, self.model, self.device, self.script = task, model, device, script
+        self.terms = tuple(task.terms)
+        self.phase = "transfer"
+        self._precision = precision
+
+    def tokens(self, batch: Batch) -> np.ndarray:
+        """`[B, terms]`."""
+        for term in self.terms:
+            if term.kind not in batch.tokens:
+                raise JobError(
+                    f"The term {term.name} counts {term.kind} tokens. The data has: {listing(batch.tokens)}."
+                )
+        return np.stack([batch.tokens[term.kind] for term in self.terms], axis=1)
+
+    def losses(self, batch: Batch, active: np.ndarray | None = None) -> Tensor:
+        """`[B, terms]` in fp32. Terms that are not `active` stay out of the graph, so their layers stay unused."""
+        self._seed(int(batch.tags["key"][0]))
+        self.phase = "transfer"
+        self.script.strike("transfer", batch)
+        samples = Samples(batch, self.device)
+        self.phase = "forward"
+        with self._precision.autocast():
+            losses = self.task.losses(self.model, samples)
+        self.script.strike("forward", batch)
+        sums = []
+        for position, term in enumerate(self.terms):
+            if term.name not in losses:
+                raise JobError(f"The task declares the term {term.name}, but returned only: {listing(losses)}.")
+            total = _masked_sum(term, losses[term.name], samples.masks.get(term.kind), batch)
+            sums.append(total if active is None or active[position] else total.detach())
+        return self.script.corrupt(batch, torch.stack(sums, dim=1))
+
+    def mishap(self, error: Exception, rows: np.ndarray) -> Mishap:
+        detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        return Mishap(rows, self.phase, detail, None if is_oom(error) else Failure.of(error))
+
+    def _seed(self, key: int) -> None:
+        """The model's own randomness, such as dropout, follows from the samples. There is none to save or restore."""
+        torch.default_generator.manual_seed(key)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index or 0].manual_seed(key)
+        random.seed(key)
+        np.random.seed(key >> 32)
+
+
+def _masked_sum(term: Term, loss: Tensor, mask: Tensor | None, batch: Batch) -> Tensor:
+    if mask is None:
+        count = int(batch.tokens[term.kind][0])
+        fits = loss.shape[:1] == (len(batch),) and math.prod(loss.shape[1:]) == count
+        wanted = f"{len(batch)} samples of {count} tokens"
+    else:
+        fits, wanted = loss.shape == mask.shape, f"a mask of shape {list(mask.shape)}"
+    if not fits:
+        raise JobError(f"The term {term.name} has shape {list(loss.shape)}, for {wanted}. Return one loss per token.")
+    loss = loss.float() if mask is None else torch.where(mask, loss.float(), 0.0)
+    return loss.reshape(len(batch), -1).sum(1)
+
+
+def nonfinite_inputs(batch: Batch) -> np.ndarray:
+    """The rows that hold a NaN or an infinity. This reads host memory, so it costs no wait for the device."""
+    bad = np.zeros(len(batch), bool)
+    for values in batch.inputs.values():
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            bad |= ~finite.reshape(len(batch), -1).all(1)
+    return np.flatnonzero(bad)

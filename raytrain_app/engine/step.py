@@ -1,0 +1,164 @@
+"""The guarded step: optimistic when healthy, careful after a fault.
+
+Every branch here is taken on the result of a collective, so all ranks take it together.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from raytrain_app.batch import Batch
+from raytrain_app.config import Guard
+from raytrain_app.engine.group import Group
+from raytrain_app.engine.memory import split
+from raytrain_app.engine.precision import LOWEST_SCALE
+from raytrain_app.engine.recovery import NOBODY, Event, Recovery
+from raytrain_app.engine.replica import Pass, Replica
+from raytrain_app.engine.search import search
+from raytrain_app.engine.state import State
+
+
+@dataclass
+class Outcome:
+    """`rows`, `losses`, `tokens` and `events` are this rank's. The rest is the same on every rank."""
+
+    action: Literal["applied", "skipped", "empty"]
+    rows: np.ndarray  # those that were trained on
+    losses: np.ndarray
+    tokens: np.ndarray
+    events: list[Event]
+    offered: int
+    lost: int
+    signals: np.ndarray
+    norm: float = math.nan
+    cause: str = ""
+    detail: str = ""
+
+
+@dataclass
+class _Count:
+    """Sums over all ranks, taken before each attempt."""
+
+    offered: int
+    live: int
+    blamed: int
+    gave_up: int
+    tokens: np.ndarray
+    signals: np.ndarray
+
+
+class GuardedStep:
+    def __init__(self, replica: Replica, state: State, settings: Guard, group: Group) -> None:
+        self._replica, self._state, self._settings, self._group = replica, state, settings, group
+        self._term_weights = np.array([term.weight for term in replica.objective.terms])
+
+    def __call__(self, batch: Batch, signals: tuple[bool, ...] = ()) -> Outcome:
+        """Takes the next step. `signals` ride along, and come back true where any rank's was."""
+        replica, state = self._replica, self._state
+        state.step += 1
+        batch = replica.objective.script.begin_step(state.step, batch)
+        tokens = replica.objective.tokens(batch)
+        recovery = Recovery(batch, self._settings.policy, state.micro_batch.size(), state.loss_scale.value)
+        replica.buffers.save()
+        while True:
+            count = self._count(recovery, tokens, signals)
+            most_are_bad = count.blamed > count.live
+            if count.gave_up or most_are_bad or not count.tokens.any():
+                return self._skip(recovery, count, tokens, most_are_bad)
+
+            weights = np.divide(self._term_weights, count.tokens, np.zeros(len(count.tokens)), where=count.tokens > 0)
+            result = replica.shared(batch, recovery.rows, recovery.size, weights, recovery.scale)
+            first_with_rows = -self._group.rank if len(recovery.rows) else -self._group.size
+            votes = [bool(result.mishaps), result.bad_losses.any(), result.norm, first_with_rows]
+            verdict = self._group.max(np.concatenate([votes, result.used]))
+            mishap, bad_loss, norm, source = verdict[:4]
+
+            if not (mishap or bad_loss or math.isinf(norm) or norm > state.spikes.limit()):
+                self._group.broadcast(replica.buffers.persistent(), int(-source))
+                state.apply(replica.gradients.tensors, verdict[4:] > 0, norm, recovery.scale)
+                self._learn_size(recovery, len(batch))
+                lost = count.offered - count.live
+                kept = (recovery.rows, result.losses, tokens[recovery.rows], recovery.events)
+                return Outcome("applied", *kept, count.offered, lost, count.signals, norm)
+
+            replica.buffers.restore()
+            if mishap:
+                self._after_mishap(recovery, result)
+            else:
+                self._after_bad_numbers(recovery, result, batch, weights, count, bool(bad_loss), norm)
+
+    def _count(self, recovery: Recovery, tokens: np.ndarray, signals: tuple[bool, ...]) -> _Count:
+        own = [len(tokens), len(recovery.rows), recovery.blamed, recovery.gave_up]
+        sums = self._group.sum(np.concatenate([own, tokens[recovery.rows].sum(0), signals]))
+        offered, live, blamed, gave_up = map(int, sums[:4])
+        return _Count(offered, live, blamed, gave_up, sums[4:][: tokens.shape[1]], sums[4:][tokens.shape[1] :] > 0)
+
+    def _after_mishap(self, recovery: Recovery, result: Pass) -> None:
+        recovery.out_of_memory([mishap for mishap in result.mishaps if not mishap.failure])
+        fatal = [mishap.failure for mishap in result.mishaps if mishap.failure and not recovery.refused(mishap)]
+        self._group.raise_any(fatal[0] if fatal else None, f"at step {self._state.step}")
+
+    def _after_bad_numbers(
+        self,
+        recovery: Recovery,
+        result: Pass,
+        batch: Batch,
+        weights: np.ndarray,
+        count: _Count,
+        bad_loss: bool,
+        norm: float,
+    ) -> None:
+        """Blames samples if any can be found, else the loss scale, else chance, once."""
+        policy, state = self._settings.policy, self._state
+        kind = "nonfinite_loss" if bad_loss else "nonfinite_grad" if math.isinf(norm) else "spike"
+        may_overflow = kind == "nonfinite_grad" and state.loss_scale.dynamic and recovery.scale > LOWEST_SCALE
+        if not (may_overflow and recovery.overflowing):
+            scale = LOWEST_SCALE if state.loss_scale.dynamic and kind != "spike" else recovery.scale
+            findings = search(
+                lambda rows: self._replica.probe(batch, rows, weights, scale),
+                split(recovery.rows, recovery.size),
+                limit=state.spikes.limit() if kind == "spike" else math.inf,
+                enough=(count.live - count.blamed) / 2 if policy == "drop_samples" else 0,
+                bisect=policy == "drop_samples",
+            )
+            if not findings.blamed and policy != "drop_samples" and result.bad_losses.any():
+                findings.blamed[kind] = recovery.rows[result.bad_losses].tolist()  # these policies do not ask twice
+            recovery.found(findings)
+            if findings.refusal:
+                recovery.gave_up = True
+                recovery.note(kind, "skipped", f"the model refused the search's small batch: {findings.refusal}")
+            if self._group.sum([findings.count + bool(findings.refusal)])[0]:
+                return
+        if may_overflow:
+            recovery.overflowing, recovery.scale = True, max(recovery.scale / 2, LOWEST_SCALE)
+            return
+        if kind == "spike":
+            state.spikes.add(norm)  # so that a lasting rise becomes the new normal
+        recovery.gave_up = recovery.retried or kind == "spike" or policy == "skip_step"
+        recovery.retried = True
+        local = bool(result.bad_losses.any())
+        if local or (not bad_loss and self._group.rank == 0):
+            recovery.note(kind, "skipped" if recovery.gave_up else "retried", "no sample causes it alone", local)
+
+    def _learn_size(self, recovery: Recovery, share: int) -> None:
+        if recovery.oom_size:
+            self._state.micro_batch.failed(self._state.step, recovery.oom_size)
+        else:
+            self._state.micro_batch.fitted(self._state.step, share)
+
+    def _skip(self, recovery: Recovery, count: _Count, tokens: np.ndarray, most_are_bad: bool) -> Outcome:
+        outcome = Outcome("empty", NOBODY, tokens[:0], tokens[:0], recovery.events, count.offered, 0, count.signals)
+        if count.live == count.offered and not count.gave_up:
+            return outcome  # no tokens is no fault
+        if recovery.oom_size:
+            self._learn_size(recovery, len(tokens))
+        decisive = [event for event in recovery.events if event.action != "retried"]
+        for event in decisive:
+            event.action = "skipped"
+            event.detail = event.detail or ("most of the batch is bad" if most_are_bad else "")
+        causes = [each for rank in self._group.gather([(e.kind, e.detail) for e in decisive[-1:]]) for each in rank]
+        outcome.action, outcome.lost = "skipped", count.offered
+        outcome.cause, outcome.detail = causes[0]
+        return outcome

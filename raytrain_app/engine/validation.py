@@ -1,0 +1,72 @@
+"""Validation of one rank's rows. It needs no collective, so a rank recovers from its faults alone."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from raytrain_app.batch import Batch
+from raytrain_app.engine.memory import release, split
+from raytrain_app.engine.meter import Meter
+from raytrain_app.engine.objective import Mishap, Objective, nonfinite_inputs
+from raytrain_app.engine.recovery import Event
+from raytrain_app.reports import Sums
+
+
+def validate(objective: Objective, batches: Iterable[Batch], step: int, size: int | None, meter: Meter) -> Sums:
+    """Sums over every row that gives a finite loss. The others are left out, counted and named."""
+    sums = meter.blank()
+    modes = [(module, module.training) for module in objective.model.modules()]
+    objective.model.eval()
+    try:
+        for batch in batches:
+            batch = objective.script.begin_validation(step, batch)
+            events, size = _score(objective, batch, size, sums)
+            meter.add_events(step, batch, events)
+    finally:
+        for module, training in modes:
+            module.training = training
+    return sums
+
+
+def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> tuple[list[Event], int | None]:
+    tokens, first_size = objective.tokens(batch), size
+    bad = nonfinite_inputs(batch)
+    events = [Event("nonfinite_input", "dropped", "validation", bad)] if len(bad) else []
+    pending = split(np.setdiff1d(np.arange(len(batch)), bad), size)[::-1]
+    failed_alone = set()
+    while pending:
+        rows = pending.pop()
+        if size and len(rows) > size:
+            pending += split(rows, size)[::-1]
+            continue
+        losses = _forward(objective, batch, rows)
+        if isinstance(losses, np.ndarray):
+            finite = np.isfinite(losses).all(1)
+            if not finite.any() and len(rows) > 1:  # one sample may have spoilt the others
+                pending += np.array_split(rows, 2)[::-1]
+                continue
+            sums.add(batch.tags["embodiment"][rows[finite]], losses[finite], tokens[rows[finite]])
+            if not finite.all():
+                events.append(Event("nonfinite_loss", "dropped", "validation", rows[~finite]))
+            continue
+        if losses.failure:
+            raise losses.failure.error()
+        release(objective.device)
+        if len(rows) == 1 and rows[0] in failed_alone:
+            events.append(Event("oom", "dropped", "validation", rows, f"does not fit alone: {losses.detail}"))
+            size = first_size
+        else:
+            failed_alone.update(rows if len(rows) == 1 else ())
+            events.append(Event("oom", "retried", "validation", rows, losses.detail))
+            size = (len(rows) + 1) // 2
+            pending.append(rows)
+    return events, size
+
+
+@torch.no_grad()
+def _forward(objective: Objective, batch: Batch, rows: np.ndarray) -> np.ndarray | Mishap:
+    try:
+        return objective.losses(batch.take(rows)).cpu().numpy()
+    except Exception as error:
+        return objective.mishap(error, rows)

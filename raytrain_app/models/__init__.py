@@ -1,0 +1,1 @@
+"""The default models: plain `nn.Module`s."""

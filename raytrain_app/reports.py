@@ -1,0 +1,103 @@
+"""What workers tell the monitor. Sums and counts only: division comes last, over all workers."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Term:
+    """One part of the objective: `weight` x the masked sum of its losses / the global count of `kind` tokens."""
+
+    name: str
+    kind: str
+    weight: float = 1.0
+
+
+@dataclass
+class Sums:
+    """Totals with a row per embodiment. `losses` and `tokens` have a column per term."""
+
+    samples: np.ndarray
+    losses: np.ndarray
+    tokens: np.ndarray
+
+    @classmethod
+    def zeros(cls, embodiments: int, terms: int) -> "Sums":
+        return cls(np.zeros(embodiments), np.zeros((embodiments, terms)), np.zeros((embodiments, terms)))
+
+    def add(self, embodiment: np.ndarray, losses: np.ndarray, tokens: np.ndarray) -> None:
+        np.add.at(self.samples, embodiment, 1.0)
+        np.add.at(self.losses, embodiment, losses.astype(np.float64))
+        np.add.at(self.tokens, embodiment, tokens.astype(np.float64))
+
+    def __add__(self, other: "Sums") -> "Sums":
+        return Sums(self.samples + other.samples, self.losses + other.losses, self.tokens + other.tokens)
+
+    def means(self, terms: Sequence[Term], embodiment: int | None = None) -> dict[Term, float]:
+        """The mean loss per token of each term that has tokens."""
+        rows = slice(None) if embodiment is None else [embodiment]
+        pairs = zip(terms, self.losses[rows].sum(0), self.tokens[rows].sum(0), strict=True)
+        return {term: float(loss / count) for term, loss, count in pairs if count}
+
+    def loss(self, terms: Sequence[Term], embodiment: int | None = None) -> float | None:
+        means = self.means(terms, embodiment)
+        return sum(term.weight * mean for term, mean in means.items()) if means else None
+
+
+@dataclass
+class Incident:
+    """A line of incidents.jsonl. `rank` is None where no one rank is to blame."""
+
+    step: int
+    rank: int | None
+    kind: str
+    action: str
+    phase: str
+    samples: list[dict[str, Any]]
+    detail: str = ""
+
+    def describe(self) -> str:
+        names = [
+            f"{each['source']} episode {each['episode']} frame {each['frame']}"
+            if "episode" in each
+            else f"{each['source']} row {each['index']}"
+            for each in self.samples[:2]
+        ]
+        more = f" and {len(self.samples) - 2} more" if self.samples[2:] else ""
+        what = f" {', '.join(names)}{more}" if names and self.action == "dropped" else ""
+        what = what or (f" the step, for {', '.join(names)}{more}" if names and self.action == "skipped" else "")
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        phase = f" in {self.phase}" if self.kind == "oom" or self.phase == "validation" else ""
+        detail = f" ({self.detail})" if self.detail and (self.kind, self.action) != ("oom", "retried") else ""
+        return f"step {self.step}{rank}: {self.kind}{phase}, {self.action}{what}{detail}"
+
+
+@dataclass
+class Report:
+    """One rank's part of a row of metrics.jsonl."""
+
+    step: int
+    rank: int
+    world: int
+    train: Sums | None = None  # since the last report that had any
+    validation: Sums | None = None
+    counts: dict[str, float] = field(default_factory=dict)  # cumulative; the ranks' values add up to the run's
+    gauges: dict[str, float] = field(default_factory=dict)  # the same on every rank, so rank 0's are used
+    incidents: list[Incident] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    sent_at: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of the workers. It undoes whatever an earlier one reported after `step`."""
+
+    id: str
+    step: int
+    world: int
+    seconds: float  # the `seconds/` counts of the checkpoint that it starts from, summed
+    description: str

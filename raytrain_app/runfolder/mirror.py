@@ -1,0 +1,50 @@
+"""Files that grow. Object storage cannot append, so they are written to a local folder and copied up."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raytrain_app.storage import Location
+
+
+@dataclass
+class Mirror:
+    """`local` is the run's folder itself when that is on a disk."""
+
+    folder: Location
+    local: Path
+    _sent: dict[Path, tuple[int, int]] = field(default_factory=dict)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not self.folder.is_local and (self.folder / name).is_file():
+                (self.folder / name).copy_to(Location.of(self.local / name))
+
+    def send(self, names: Iterable[str]) -> None:
+        """Makes these files, or the files below these folders, outlive this machine. They go in order."""
+        for name in names:
+            top = self.local / name
+            for path in sorted(top.rglob("*")) if top.is_dir() else [top]:
+                if not path.is_file() or path.is_symlink():
+                    continue
+                stamp = (path.stat().st_size, path.stat().st_mtime_ns)
+                if self._sent.get(path) == stamp:
+                    continue
+                if self.folder.is_local:
+                    with path.open("rb") as file:
+                        os.fsync(file.fileno())
+                else:
+                    Location.of(path).copy_to(self.folder / path.relative_to(self.local).as_posix())
+                self._sent[path] = stamp
+
+
+@contextmanager
+def mirrored(folder: Location) -> Iterator[Mirror]:
+    if folder.is_local:
+        yield Mirror(folder, Path(folder.path))
+        return
+    with tempfile.TemporaryDirectory(prefix="raytrain-", ignore_cleanup_errors=True) as local:
+        yield Mirror(folder, Path(local))

@@ -1,0 +1,91 @@
+"""`run.json` and `summary.json`: which run a folder holds, and how it ended."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from raytrain_app.config import Job
+from raytrain_app.errors import JobError, differences
+from raytrain_app.jobfile import dump_job
+from raytrain_app.spec import DataSpec
+from raytrain_app.storage import Location
+
+FORMAT_VERSION = 1
+
+
+class RunRecord:
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._earlier = self._read("run.json")
+        self.summary = self._read("summary.json")
+        if not self._earlier and any(each.name[0] != "." and each.name != "log.txt" for each in folder.children()):
+            raise JobError(f"{folder} holds files that are not a run's. Use another run.name or run.storage.")
+        if self.summary and not self.summary["steps"]:
+            self._earlier = {}  # it never took a step, so any job may have the name
+        self.id: str = self._earlier.get("id") or uuid.uuid4().hex[:12]
+
+    @property
+    def crashed(self) -> bool:
+        return bool(self._earlier and not self.summary)
+
+    def resumed_data(self, identity: Mapping[str, Any]) -> DataSpec | None:
+        """The description of the data that the folder's run started with. Refuses a job that is not that run."""
+        if not self._earlier:
+            return None
+        was = self._earlier["identity"]
+        # A task key that only one side has was added or removed by a release, not by the user.
+        both = {key for key in {*was, *identity} if not _is_task_key(key) or (key in was and key in identity)}
+        if changes := differences(*({k: v for k, v in side.items() if k in both} for side in (was, identity))):
+            raise JobError(
+                f"{self._folder} holds a run of a different job:\n{changes}\n"
+                "Use a new run.name. To start from this run's weights, add run.init_from with its folder."
+            )
+        return DataSpec.model_validate(self._earlier["data"])
+
+    def is_finished(self, job: Job) -> bool:
+        if self.summary.get("status") != "finished" or self.summary["steps"] < (job.train.steps or 0):
+            return False
+        if changes := differences(self._earlier["settings"], _settings(job)):
+            raise JobError(
+                f"{self._folder} has finished, with other settings:\n{changes}\n"
+                "Use a new run.name, or raise train.steps to go on with the new ones."
+            )
+        return True
+
+    def start(self, job: Job, identity: Mapping[str, Any], data: DataSpec) -> None:
+        record = {"id": self.id, "identity": identity, "settings": _settings(job), "data": data.model_dump(mode="json")}
+        self._write("run.json", record)
+        (self._folder / "config.yaml").write_bytes(dump_job(job).encode())
+        (self._folder / "summary.json").delete()
+
+    def end(self, summary: Mapping[str, Any]) -> None:
+        self.summary = self._write("summary.json", summary)
+
+    def _write(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        values = {"format_version": FORMAT_VERSION, **values}
+        (self._folder / name).write_bytes(json.dumps(values, indent=1, allow_nan=False).encode() + b"\n")
+        return values
+
+    def _read(self, name: str) -> dict[str, Any]:
+        file = self._folder / name
+        if not file.is_file():
+            return {}
+        try:
+            values = json.loads(file.read_bytes())
+            newer = values["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError):
+            raise JobError(f"{file} is damaged, or not raytrain's. Restore it, or use another run.name.") from None
+        if newer:
+            raise JobError(f"{file} was written by a newer release. Upgrade raytrain.")
+        return values
+
+
+def _is_task_key(key: str) -> bool:
+    return key.startswith("task.") and not key.startswith("task.model_args.")
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    """What may change on the way, but would have given a finished run another result."""
+    settings = {f"optim.{key}": value for key, value in job.optim.model_dump().items()}
+    return settings | {"train.precision": job.train.precision, "train.ema_decay": job.train.ema_decay}

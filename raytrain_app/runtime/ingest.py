@@ -1,0 +1,121 @@
+"""Ray Data pipelines: one prepares large sources, and each rank runs its own to load batches.
+
+Ray Train's `streaming_split` is not used, since which rows it gives a rank depends on timing and worker count.
+Tasks reserve no CPU, because the workers may hold every one.
+"""
+
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data
+from ray.exceptions import RayError, RayTaskError
+
+from raytrain_app.batch import Arrays, Batch
+from raytrain_app.data.reader import Piece
+from raytrain_app.data.stream import Stream
+from raytrain_app.errors import JobError
+
+T = TypeVar("T")
+_WINDOW = 32  # blocks to a Dataset: starting one costs time for each, and they may all be loaded ahead
+_KEEP_BYTES = 256 << 20
+
+
+def prepare_with_ray(pieces: Sequence[Piece]) -> Iterator[Arrays]:
+    tasks = max(1, int(ray.cluster_resources().get("CPU", 1)))
+    for first in range(0, len(pieces), window := max(_WINDOW, 2 * tasks)):
+        yield from _in_order(pieces[first : first + window], compute=ray.data.TaskPoolStrategy(size=tasks))
+
+
+def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
+    """Blocks are loaded on this node, where the store is mapped, and fetched a little ahead."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+    def blocks() -> Iterator[Batch]:
+        ranges = stream.blocks()
+        while window := list(itertools.islice(ranges, _WINDOW)):
+            work = [lambda span=span: stream.load(*span).to_columns() for span in window]
+            yield from map(
+                Batch.from_columns, _in_order(work, compute=ray.data.TaskPoolStrategy(size=tasks), label_selector=here)
+            )
+
+    return stream.carve(_ahead(blocks(), 2))
+
+
+def repeatable(stream: Stream, tasks: int) -> Callable[[], Iterable[Batch]]:
+    """For validation, which goes over the same batches each time. If they are few, they are kept."""
+    kept: list[Batch] = []
+
+    def once_more() -> Iterable[Batch]:
+        if stream.batch_bytes * (stream.last - stream.first) > _KEEP_BYTES:
+            return batches(stream, tasks)
+        if not kept:
+            kept.extend(list(batches(stream, tasks)))
+        return kept
+
+    return once_more
+
+
+def _in_order(work: Sequence[Callable[[], Arrays]], **options: Any) -> Iterator[Arrays]:
+    _configure()
+    numbers = ray.data.from_blocks([pa.table({"number": [number]}) for number in range(len(work))])
+    dataset = numbers.map_batches(_Task(work).load, batch_size=None, num_cpus=0, **options)
+    try:
+        for columns in dataset.iter_batches(batch_size=None):
+            yield {name.removesuffix(_BOOL): v.view(bool) if name.endswith(_BOOL) else v for name, v in columns.items()}
+    except RayError as error:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, JobError):
+            raise JobError(str(error.cause)) from None
+        raise ConnectionError(f"Ray Data failed: {error}") from error
+
+
+_BOOL = ":bool"  # Arrow would pack these into bits, and unpack them in the training process
+
+
+class _Task:
+    def __init__(self, work: Sequence[Callable[[], Arrays]]) -> None:
+        self._work = work
+
+    def load(self, numbers: Arrays) -> Iterator[Arrays]:
+        for number in numbers["number"]:
+            if columns := self._work[number]():
+                yield {
+                    name + _BOOL * (v.dtype == bool): v.view(np.uint8) if v.dtype == bool else v
+                    for name, v in columns.items()
+                }
+
+
+def _configure() -> None:
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.raise_original_map_exception = True
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+
+
+def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:
+    """Runs the iterator on a thread from now on, which hides the pause between one Dataset and the next."""
+    ready: queue.Queue[T | Exception | None] = queue.Queue(depth)
+
+    def fill() -> None:
+        try:
+            for item in items:
+                ready.put(item)
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    def drain() -> Iterator[T]:
+        while (item := ready.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    threading.Thread(target=fill, name="ingest", daemon=True).start()
+    return drain()

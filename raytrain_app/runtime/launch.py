@@ -1,0 +1,192 @@
+"""The driver: from a job to a finished run's folder."""
+
+import secrets
+import shlex
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raytrain_app.assembly import Assembly, Draft, describe
+from raytrain_app.config import Job
+from raytrain_app.data.prepare import in_process
+from raytrain_app.errors import Interrupted, JobError, RunFailed
+from raytrain_app.jobfile import JobLike, read_job
+from raytrain_app.references import search_path
+from raytrain_app.runfolder.lock import claimed
+from raytrain_app.runfolder.mirror import Mirror, mirrored
+from raytrain_app.runfolder.record import RunRecord
+from raytrain_app.runtime import cluster, monitor
+from raytrain_app.runtime.fit import train_environment
+from raytrain_app.runtime.ingest import prepare_with_ray
+from raytrain_app.runtime.process import Signals, logging_to
+from raytrain_app.runtime.supervisor import Supervisor, show
+from raytrain_app.runtime.worker import Brief
+from raytrain_app.storage import Location
+from raytrain_app.telemetry.console import Console
+from raytrain_app.telemetry.progress import Progress
+from raytrain_app.telemetry.stats import Scheme
+from raytrain_app.telemetry.wandb_sink import WandbRun
+
+LOG = "log.txt"
+# Less than this is read here, before any cluster starts, in less time than Ray Data takes to start.
+SMALL_BYTES = 64 << 20
+_SEND_LOG_EVERY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path | str  # the run's folder; text if it is a URI
+    summary: dict[str, Any]
+
+
+def train(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Result:
+    """Trains a job file or a dict, or resumes it. Raises JobError, RunFailed or KeyboardInterrupt."""
+    return launch(read_job(job, overrides))
+
+
+def launch(job: Job) -> Result:
+    console, signals = Console(sys.stdout), Signals()
+    with ExitStack() as stack:
+        stack.enter_context(signals.handled())
+        address = cluster.find_cluster()
+        local = None if address else cluster.local_demand(job.scaling)
+        draft = Draft(job)
+        job = draft.job
+        job.run.name = job.run.name or _new_name(job)
+        folder = Location.of(job.run.storage) / job.run.name
+        if small := draft.bytes_to_read < SMALL_BYTES:
+            draft.prepare(in_process)
+        try:
+            evicted = stack.enter_context(claimed(folder))
+            record = RunRecord(folder)
+            mirror = stack.enter_context(mirrored(folder))
+            mirror.fetch([LOG, *monitor.FILES])
+        except OSError as error:
+            raise JobError(f"Cannot use {folder}: {error}. Set run.storage to a place you can write to.") from None
+
+        def connect() -> cluster.Demand:
+            console.say(
+                f"Run {job.run.name}: " + (f"joining Ray at {address}." if address else "starting a local Ray.")
+            )
+            stack.callback(_send_log, mirror)
+            stack.enter_context(logging_to(mirror.local / LOG, console))
+            stack.enter_context(cluster.connected(address, local))
+            stack.enter_context(signals.handled())  # Ray has installed its own
+            return local or cluster.joined_demand(job.scaling)
+
+        demand = None if small else connect()
+        if not small:
+            console.say(f"Preparing {draft.bytes_to_read / 2**20:,.0f} MiB of data. This is done once.")
+            draft.prepare(prepare_with_ray)
+        assembly = draft.assemble(record.resumed_data(draft.identity()))
+        if record.is_finished(job):
+            console.say(f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on.")
+        else:
+            for line in describe(assembly):
+                console.say(line)
+            for warning in assembly.corpus.warnings:
+                console.warn(warning)
+            demand = demand or connect()
+            stack.enter_context(cluster.environment(train_environment(demand)))
+            _Session(assembly, record, mirror, console, signals, evicted).run(demand, draft.identity())
+    return Result(Path(folder.path) if folder.is_local else str(folder), record.summary)
+
+
+class _Session:
+    """One driver's part of a run, from its first worker to its summary."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        record: RunRecord,
+        mirror: Mirror,
+        console: Console,
+        signals: Signals,
+        evicted: threading.Event,
+    ) -> None:
+        self._assembly, self._record, self._mirror = assembly, record, mirror
+        self._console, self._signals, self._evicted = console, signals, evicted
+        self._stop_told = False
+        self._log_sent_at = time.monotonic()
+
+    def run(self, demand: cluster.Demand, identity: Mapping[str, Any]) -> None:
+        assembly, record, folder = self._assembly, self._record, self._mirror.folder
+        job, data = assembly.job, assembly.corpus.spec
+        held_out = sum(len(member.validation) for member in assembly.corpus.members)
+        scheme = Scheme(
+            data.embodiments, tuple(assembly.task().terms), job.train.batch_size, assembly.training_rows, held_out
+        )
+        try:
+            record.start(job, identity, data)
+        except OSError as error:
+            raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
+        actor = monitor.start_monitor(self._mirror, scheme, WandbRun.of(job, record.id))
+        if record.crashed:
+            actor.lost.remote(None, "the driver died", False)
+        brief = Brief(assembly, folder, record.id, actor, search_path(), demand.cpus, preemptible=not demand.local)
+        self._signals.patient = True
+        try:
+            Supervisor(brief, demand, self._console, self._stopping).run()
+        except BaseException as error:
+            if not self._evicted.is_set():
+                stopped = self._signals.count and not isinstance(error, JobError | RunFailed)
+                self._end(actor, "interrupted" if stopped else "failed", None if stopped else str(error))
+            raise
+        else:
+            self._end(actor, "finished", None)
+        finally:
+            ray.kill(actor)
+
+    def _stopping(self) -> bool:
+        if self._evicted.is_set():
+            raise RunFailed(f"Another run has taken over {self._mirror.folder}, so this one has stopped.")
+        if time.monotonic() - self._log_sent_at > _SEND_LOG_EVERY_S:
+            self._log_sent_at = time.monotonic()
+            threading.Thread(target=_send_log, args=(self._mirror,), daemon=True).start()
+        if self._signals.count > 1:
+            raise Interrupted
+        if self._signals.count and not self._stop_told:
+            # `ray job stop` kills the driver 3 s from now, so what must be said is said first.
+            self._stop_told = True
+            config = shlex.quote(str(self._mirror.folder / "config.yaml"))
+            self._console.say(f"Saving a checkpoint and stopping. To continue: raytrain train {config}", "bold")
+            with suppress(OSError):
+                self._record.end(Progress.load(self._mirror.local).summary("interrupted"))
+        return self._stop_told
+
+    def _end(self, actor: Any, status: str, error: str | None) -> None:
+        console, url = self._console, None
+        try:
+            progress, last, url = ray.get(actor.close.remote(status), timeout=120)
+            show(last, console)
+            console.progress(progress.latest, self._assembly.steps)
+        except RayError:
+            progress = Progress.load(self._mirror.local)
+        summary = progress.summary(status) | ({"error": error} if error else {})
+        try:
+            self._record.end(summary)
+        except OSError as failure:
+            console.warn(f"Cannot write summary.json: {failure}.")
+        console.summarise(progress, summary)
+        if error:
+            console.log(f"Error: {error}")
+        if url:
+            console.say(f"wandb: {url}")
+        console.say(f"Run folder: {self._mirror.folder}", "bold")
+
+
+def _send_log(mirror: Mirror) -> None:
+    with suppress(OSError):
+        mirror.send([LOG])
+
+
+def _new_name(job: Job) -> str:
+    return f"{job.task['use'].rpartition(':')[2].lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -1,0 +1,120 @@
+"""A worker's line to the monitor and to Ray Train. Threads do all the waiting, and the loop does none."""
+
+import logging
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import ray
+import ray.train
+from ray.exceptions import RayError
+from ray.train.collective import broadcast_from_rank_zero
+
+from raytrain_app.reports import Attempt, Report
+from raytrain_app.storage import Location
+
+logger = logging.getLogger(__name__)
+_SEND_S = 0.25
+_REPORT_S = 1.0
+_PATIENCE_S = 30.0  # how long anything waits for a monitor that does not answer
+_MOST_KEPT = 100_000
+
+
+class Link:
+    def __init__(self, monitor: Any, rank: int, watch_preemption: bool) -> None:
+        self._monitor, self._rank, self._watch_preemption = monitor, rank, watch_preemption
+        self._outbox: deque[Report] = deque(maxlen=_MOST_KEPT)
+        self._unpublished: deque[Report] = deque(maxlen=_MOST_KEPT)  # sent, but a new monitor would need them again
+        self._incarnation = ""
+        self._sending = threading.Lock()
+        self._step = 0
+        self._checkpoint: Location | None = None
+        self._save = self._stop = False
+        self._done = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._threads = [
+            threading.Thread(target=each, daemon=True) for each in (self._keep_sending, self._keep_reporting)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def report(self, report: Report) -> None:
+        self._outbox.append(report)
+
+    def wishes(self) -> tuple[bool, bool]:
+        if not self._save:
+            return False, self._stop
+        self._save = False
+        return True, self._stop
+
+    def saved(self, folder: Location) -> None:
+        self._checkpoint = folder
+
+    def secure(self, step: int) -> None:
+        """Waits until the rows up to `step` are stored: a run that resumes from there will not make them again."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
+            self._send()
+            with suppress(RayError):
+                if ray.get(self._monitor.secure.remote(step), timeout=_PATIENCE_S):
+                    return
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        """Every rank must call it, or none."""
+        self._done.set()
+        for thread in self._threads:
+            thread.join(2 * _PATIENCE_S)
+
+    def _keep_sending(self) -> None:
+        self._send()
+        while not self._done.wait(_SEND_S):
+            if self._outbox or self._unpublished or self._rank == 0:  # rank 0 listens for the wish to stop
+                self._send()
+
+    def _send(self) -> None:
+        with self._sending:
+            fresh = [self._outbox.popleft() for _ in range(len(self._outbox))]
+            self._unpublished.extend(fresh)
+            try:
+                receipt = self._deliver(fresh)
+                if receipt.incarnation != self._incarnation:
+                    receipt = self._deliver(list(self._unpublished))
+            except RayError:
+                self._incarnation = ""
+                return
+            self._incarnation, self._stop = receipt.incarnation, receipt.stop
+            self._step = fresh[-1].step if fresh else self._step
+            while self._unpublished and self._unpublished[0].step <= receipt.step:
+                self._unpublished.popleft()
+
+    def _deliver(self, reports: list[Report]) -> Any:
+        return ray.get(self._monitor.record.remote(self._attempt, reports), timeout=_PATIENCE_S)
+
+    def _keep_reporting(self) -> None:
+        """`ray.train.report` is a barrier and then waits for the controller's poll, so rank 0 sets the pace."""
+        done = warned = False
+        try:
+            while not done:
+                if self._rank == 0:
+                    self._done.wait(_REPORT_S)
+                if done := broadcast_from_rank_zero(self._done.is_set()):
+                    self._done.wait()
+                elif self._watch_preemption and (notice := ray.train.get_preemption_info()) and not warned:
+                    self._save = warned = True
+                    if self._rank == 0:
+                        self._monitor.preempted.remote(notice.preempted_ranks)
+                self._send()
+                folder, self._checkpoint = self._checkpoint, None
+                ray.train.report(
+                    {"global_step": self._step},
+                    folder and ray.train.Checkpoint(folder.path, folder.filesystem),
+                    checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+                )
+        except Exception:
+            logger.exception("Reporting to Ray Train has stopped. Training goes on.")

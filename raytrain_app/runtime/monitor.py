@@ -1,0 +1,104 @@
+"""The monitor actor: the one place where all workers' figures meet. It lives on the driver's node."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raytrain_app.reports import Attempt, Report
+from raytrain_app.runfolder.mirror import Mirror
+from raytrain_app.telemetry import progress
+from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, Publisher
+from raytrain_app.telemetry.stats import Row, Scheme
+from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
+
+FILES = (METRICS, INCIDENTS, progress.FILE)
+_SEND_EVERY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Receipt:
+    incarnation: str  # a new one has none of the reports after `step`, and needs them again
+    step: int
+    stop: bool
+
+
+@dataclass(frozen=True)
+class Status:
+    news: list[tuple[bool, str]]
+    latest: Row
+    attempt: str  # the one that is training, if any
+    failures: int
+
+
+class Monitor:
+    def __init__(self, mirror: Mirror, scheme: Scheme, wandb: WandbRun) -> None:
+        self._mirror = mirror
+        self._publisher = Publisher(mirror.local, scheme, lambda row: self._wandb.log(row))
+        self._wandb = WandbSink(wandb, mirror.local, lambda text: self._publisher.news.append((True, text)))
+        self._stop = ""
+        self._preempted: str | None = None
+        self._sent_at = time.monotonic()
+        self._controller: Any = None
+
+    def record(self, attempt: Attempt, reports: Sequence[Report]) -> Receipt:
+        self._publisher.record(attempt, reports)
+        return Receipt(self._publisher.incarnation, self._publisher.progress.step, self._stop == attempt.id)
+
+    def publish(self) -> None:
+        self._publisher.publish()
+        if time.monotonic() - self._sent_at > _SEND_EVERY_S:
+            self._send(FILES)
+
+    def secure(self, step: int) -> bool:
+        """Whether the rows up to `step` are safely stored, as they should be before its checkpoint counts."""
+        self._publisher.publish()
+        if self._publisher.progress.step < step:
+            return False
+        self._send(FILES)
+        return True
+
+    def preempted(self, ranks: list[int]) -> None:
+        self._preempted = self._publisher.progress.attempt
+        self._publisher.news.append((True, f"Preemption notice for ranks {ranks}. Saving a checkpoint and going on."))
+
+    def lost(self, rank: int | None, detail: str, failure: bool = True) -> None:
+        self._publisher.lost(rank, detail, failure and self._preempted != self._publisher.progress.attempt)
+
+    def status(self, stop: str) -> Status:
+        """For the driver, which names the attempt that should stop every time, in case this actor is a new one."""
+        self._stop = stop
+        state, news = self._publisher.progress, self._publisher.news
+        told = [news.popleft() for _ in range(len(news))]
+        return Status(told, state.latest, "" if state.loss else state.attempt, state.failures)
+
+    def controller(self, handle: Any = None) -> Any:
+        """Passes Ray Train's controller from its callback to the driver."""
+        self._controller, handle = handle, self._controller
+        return handle
+
+    def close(self, status: str) -> tuple[progress.Progress, Status, str | None]:
+        self._publisher.publish()
+        state = self._publisher.progress
+        state.heard_at, state.loss, state.failures = None, None, 0
+        self._publisher.save()
+        self._send(FILES)
+        self._wandb.close(state.summary(status))
+        self._send(["wandb"])
+        return state, self.status(""), self._wandb.url
+
+    def _send(self, names: Sequence[str]) -> None:
+        self._sent_at = time.monotonic()
+        try:
+            self._mirror.send(names)
+        except OSError as error:
+            self._publisher.complain("storage", f"Cannot store the metrics: {error}. Training goes on.")
+
+
+def start_monitor(mirror: Mirror, scheme: Scheme, wandb: WandbRun) -> Any:
+    """Ray restarts it whenever it dies. It then reads its state from the run's folder."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "label_selector": here}
+    return ray.remote(**options)(Monitor).remote(mirror, scheme, wandb)

@@ -1,0 +1,142 @@
+"""Sees a run through to its end: shows its progress, resizes it, and stops it when asked.
+
+Ray Train replaces dead workers by itself. Resizing is done here, since Ray's own elastic policy acts on a view of
+the cluster up to 20 s old, and grows by restarting without saving first.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+
+import ray
+from ray.exceptions import RayError
+from ray.train import WorkerGroupError
+
+from raytrain_app.engine.group import Failure
+from raytrain_app.errors import Interrupted, RunFailed
+from raytrain_app.runtime.capacity import Reservations
+from raytrain_app.runtime.cluster import Demand
+from raytrain_app.runtime.fit import Fit
+from raytrain_app.runtime.monitor import Status
+from raytrain_app.runtime.worker import Brief
+from raytrain_app.telemetry.console import Console
+
+_POLL_S = 0.25
+_SETTLE_S = 1.0  # for the last few reservations, once there are enough to start
+_GROW_AFTER_S = 5.0  # nodes arrive together, and each resize is a restart
+
+
+def show(status: Status, console: Console) -> None:
+    for warns, text in status.news:
+        (console.warn if warns else console.say)(text)
+
+
+class Supervisor:
+    """`stopping` is asked all the time. It says whether to save and stop, and may raise to stop at once."""
+
+    def __init__(self, brief: Brief, demand: Demand, console: Console, stopping: Callable[[], bool]) -> None:
+        self._brief, self._demand, self._console, self._stopping = brief, demand, console, stopping
+        self._scaling = brief.assembly.job.scaling
+        self._reservations = Reservations(demand)
+        self._status = Status([], {}, "", 0)
+        self._asked = None
+
+    def run(self) -> None:
+        """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
+        try:
+            while not self._fit(self._find_room()):
+                if self._stopping():
+                    raise Interrupted
+        finally:
+            self._reservations.release()
+
+    def _find_room(self) -> int:
+        demand = self._demand
+        if demand.local:
+            return demand.most
+        self._reservations.request(running=0)
+        start, told, enough_at = time.monotonic(), False, None
+        while (ready := self._reservations.ready()) < demand.most:
+            waited = time.monotonic() - start
+            if ready >= demand.least:
+                enough_at = waited if enough_at is None else enough_at
+                if waited - enough_at >= _SETTLE_S or ready >= demand.capacity():
+                    break
+            elif waited > (self._scaling.wait_timeout_s or float("inf")):
+                raise RunFailed(
+                    f"The cluster had no room for {demand.least} workers within scaling.wait_timeout_s. "
+                    "Add nodes, or lower scaling.workers, and run the job again to continue."
+                )
+            elif waited > 3 and not told:
+                told = True
+                self._console.say(f"Waiting for the cluster to have room for {demand.least} x {demand.bundle}.")
+            if self._stopping():
+                raise Interrupted
+            time.sleep(0.05)
+        self._reservations.release()
+        return ready
+
+    def _fit(self, workers: int) -> bool:
+        """Returns False if the run should go on at another size, or has saved and stopped."""
+        limit = self._scaling.max_failures
+        self._poll("")
+        if limit is not None and self._status.failures > limit:
+            raise self._gave_up("A node was lost.")
+        fit = Fit(self._brief, self._demand, workers, None if limit is None else limit - self._status.failures)
+        try:
+            if not self._watch(fit):
+                return False
+        finally:
+            self._reservations.release()
+            if not fit.result.done():
+                fit.abort()
+        if error := fit.result.exception():
+            if isinstance(error, WorkerGroupError):
+                raise self._gave_up(str(error).strip().splitlines()[-1])
+            raise RunFailed(f"Ray Train failed: {str(error).strip()[-2000:]}") from error
+        if isinstance(result := fit.result.result(), Failure):
+            raise result.error()
+        return result
+
+    def _watch(self, fit: Fit) -> bool:
+        """Until the fit ends, or the cluster no longer holds it."""
+        earlier, asked_for_more, room_since = self._status.attempt, False, None
+        while not wait([fit.result], _POLL_S).done:
+            attempt = "" if self._status.attempt == earlier else self._status.attempt
+            if (stop := self._stopping()) and not attempt:
+                raise Interrupted  # nothing is training, so there is nothing to save
+            if attempt and not asked_for_more and fit.workers < self._demand.most:
+                asked_for_more = True
+                self._reservations.request(running=fit.workers)
+            elif asked_for_more and not attempt:  # the workers are restarting, and need their own room back
+                asked_for_more, room_since = False, None
+                self._reservations.release()
+            if room_since is None and self._reservations.ready():
+                room_since = time.monotonic()
+                self._console.say("The cluster has room for more workers. Saving a checkpoint to go on with them.")
+            grow = room_since is not None and time.monotonic() - room_since > _GROW_AFTER_S
+            self._poll(attempt if stop or grow else "")
+            fit.track()
+            if attempt:
+                self._console.progress(self._status.latest, self._brief.assembly.steps)
+            if not self._demand.local and self._demand.capacity() < fit.workers:
+                self._brief.monitor.lost.remote(None, "a node left the cluster")
+                return False
+        self._poll("")
+        return True
+
+    def _poll(self, stop: str) -> None:
+        """One question at a time, so that no news is lost while the monitor is slow or being replaced."""
+        self._asked = self._asked or self._brief.monitor.status.remote(stop)
+        if ray.wait([self._asked], timeout=_POLL_S if self._status.attempt else 30)[0]:
+            asked, self._asked = self._asked, None
+            with suppress(RayError):
+                self._status = ray.get(asked)
+                show(self._status, self._console)
+
+    def _gave_up(self, cause: str) -> RunFailed:
+        return RunFailed(
+            f"Workers were lost more often than scaling.max_failures ({self._scaling.max_failures}) allows. "
+            f"The last time: {cause}\nlog.txt has the details. Run the job again to continue."
+        )

@@ -1,0 +1,106 @@
+"""The function that `TorchTrainer` runs on every worker."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+
+from raytrain_app.assembly import Assembly
+from raytrain_app.batch import Batch
+from raytrain_app.data.plan import Share
+from raytrain_app.engine.group import Failure, Group
+from raytrain_app.engine.host import Host
+from raytrain_app.engine.loop import Trainer
+from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.references import extend_path
+from raytrain_app.reports import Attempt
+from raytrain_app.runtime import ingest
+from raytrain_app.runtime.link import Link
+from raytrain_app.runtime.watchdog import Watchdog
+from raytrain_app.storage import Location
+from raytrain_app.telemetry.stats import under
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the driver hands to each worker."""
+
+    assembly: Assembly
+    folder: Location
+    run_id: str
+    monitor: Any
+    search_path: list[str]  # the driver's current folder comes first
+    cpus: int
+    preemptible: bool
+
+
+def work(config: dict[str, Brief]) -> bool | Failure:
+    """Returns whether the run reached its end. An error that would recur is returned, so that Ray does not retry."""
+    brief, context = config["brief"], ray.train.get_context()
+    share = Share(context.get_world_rank(), context.get_world_size())
+    if os.path.isdir(brief.search_path[0]):
+        os.chdir(brief.search_path[0])
+    extend_path(brief.search_path)
+    torch.set_num_threads(brief.cpus)
+    timeout = brief.assembly.job.scaling.hang_timeout_s
+
+    def alarm(culprit: bool) -> None:
+        detail = f"no progress for {timeout:g} s (scaling.hang_timeout_s); log.txt shows where"
+        ray.get(brief.monitor.lost.remote(share.rank if culprit else None, detail), timeout=5)
+
+    watchdog = Watchdog(timeout, alarm)
+    link = Link(brief.monitor, share.rank, brief.preemptible)
+    try:
+        result: bool | Failure = _train(brief, share, link, watchdog)
+    except (JobError, RunFailed) as error:
+        result = Failure.of(error)
+    finally:
+        watchdog.close()
+    link.close()
+    return result
+
+
+def _train(brief: Brief, share: Share, link: Link, watchdog: Watchdog) -> bool:
+    assembly, device = brief.assembly, ray.train.torch.get_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with Group().together("while starting"):
+        if not (brief.folder / "run.json").is_file():
+            raise JobError(
+                f"A worker's node cannot see {brief.folder}. Set run.storage to a shared folder or an s3:// address."
+            )
+        task = assembly.task()
+    tasks = min(4, brief.cpus)
+    validation: Callable[[], Iterable[Batch]] | None = None
+    if stream := assembly.validation(share):
+        again = ingest.repeatable(stream, tasks)
+        validation = lambda: watchdog.beating(again())  # noqa: E731
+    host = Host(
+        batches=lambda step: watchdog.beating(ingest.batches(assembly.training(share, step), tasks)),
+        validation=validation,
+        report=link.report,
+        folder=brief.folder,
+        run_id=brief.run_id,
+        wishes=link.wishes,
+        secure_reports=link.secure,
+        saved=link.saved,
+    )
+    trainer = Trainer(task, assembly.job, device, host)
+    link.start(trainer.group.gather(_attempt(trainer, device) if share.rank == 0 else None)[0])  # type: ignore[arg-type]
+    return trainer.run()
+
+
+def _attempt(trainer: Trainer, device: torch.device) -> Attempt:
+    world, parameters = trainer.group.size, sum(parameter.numel() for parameter in trainer.state.parameters)
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    workers = f"{world} {kind} worker{'s' * (world > 1)}"
+    text = f"Training {parameters:,} parameters in {trainer.precision.name} on {workers}. {trainer.origin}".rstrip()
+    return Attempt(
+        uuid.uuid4().hex, trainer.state.step, world, sum(under("seconds/", trainer.meter.counts).values()), text
+    )

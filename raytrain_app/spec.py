@@ -1,0 +1,75 @@
+"""What a task asks of the data, and what it is told about the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Robot episodes, read as a `state` and the next `horizon` steps of `action`, with the token kind `action`."""
+
+    horizon: int
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A token kind: the elements of `column`, less those that the optional column `mask` rules out."""
+
+    column: str
+    mask: str | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of a table, whose columns reach the task as they are."""
+
+    columns: tuple[str, ...]
+    tokens: Mapping[str, Tokens]
+    optional: tuple[str, ...] = ()
+
+
+Layout = Chunks | Table
+
+
+class Normaliser(BaseModel, frozen=True):
+    """One vector's map between raw units and the model's. Training and inference share it."""
+
+    mean: list[float]
+    scale: list[float]
+    limit: float
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def normalise(self, raw: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            values = (raw - np.float32(self.mean)) / np.float32(self.scale)  # type: ignore[arg-type]
+        # An infinity is a fault for the guard to name, and must not be clipped into looking healthy.
+        return np.where(np.isfinite(raw), np.clip(values, -self.limit, self.limit), raw)
+
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        return values * np.float32(self.scale) + np.float32(self.mean)  # type: ignore[arg-type]
+
+
+class Robot(BaseModel, frozen=True):
+    state: Normaliser
+    action: Normaliser
+
+
+class Column(BaseModel, frozen=True):
+    shape: tuple[int, ...]  # of one sample
+    dtype: str
+
+
+class DataSpec(BaseModel, frozen=True):
+    """A batch's tags are positions in these lists."""
+
+    sources: list[str]
+    embodiments: list[str]
+    modes: list[str] = []
+    columns: dict[str, Column] = {}
+    robots: dict[str, Robot] = {}  # by embodiment

@@ -1,0 +1,27 @@
+"""The built-in tasks, and the way from `task.use` to a class."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raytrain_app.config import TaskSettings
+from raytrain_app.contract import Task
+from raytrain_app.errors import JobError, listing, suggestion
+from raytrain_app.jobfile import validate
+from raytrain_app.references import resolve
+from raytrain_app.tasks.policy import PolicyTask
+from raytrain_app.tasks.supervised import SupervisedTask
+
+BUILT_IN: dict[str, type[Task]] = {"policy": PolicyTask, "supervised": SupervisedTask}
+
+
+def find_task(section: Mapping[str, Any]) -> tuple[type[Task], TaskSettings]:
+    """The class that a job's `task` section names, and the section as that class validates it."""
+    use = section.get("use")
+    if not isinstance(use, str):
+        raise JobError(f"task.use: this key is required. Set it to one of: {listing(BUILT_IN)}.")
+    if use not in BUILT_IN and ":" not in use:
+        raise JobError(f"task.use: there is no task called {use}. {suggestion(use, BUILT_IN)}")
+    task = BUILT_IN.get(use) or resolve(use, "task.use")
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise JobError(f"task.use: {use} is not a task. Make it a subclass of raytrain_app.Task.")
+    return task, validate(task.Settings, section, "task.")

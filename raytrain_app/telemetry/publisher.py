@@ -1,0 +1,125 @@
+"""Collects every rank's reports and publishes each step once, through restarts of the workers or of itself."""
+
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from raytrain_app.reports import Attempt, Incident, Report
+from raytrain_app.telemetry import jsonl
+from raytrain_app.telemetry.progress import Progress
+from raytrain_app.telemetry.stats import Row, Scheme, combine, under
+
+METRICS, INCIDENTS = "metrics.jsonl", "incidents.jsonl"
+_TOLD_IN_FULL = 3
+
+
+class Publisher:
+    def __init__(self, folder: Path, scheme: Scheme, forward: Callable[[Row], None]) -> None:
+        self.incarnation = uuid.uuid4().hex
+        self.progress = Progress.load(folder)
+        self.news: deque[tuple[bool, str]] = deque(maxlen=1000)  # for the console: whether it warns, and its text
+        self._folder, self._scheme, self._forward = folder, scheme, forward
+        self._pending: dict[int, dict[int, Report]] = {}
+        self._told: Counter[tuple[str, str]] = Counter()
+        self._trimmed = False
+        self._complained: set[str] = set()
+
+    def record(self, attempt: Attempt, reports: Sequence[Report]) -> None:
+        """Reports may come late, repeated or out of order between ranks, but each rank's come in order."""
+        progress = self.progress
+        if attempt.id in progress.retired:
+            return
+        if attempt.id != progress.attempt:
+            self._begin(attempt)
+        for report in reports:
+            if report.step > progress.step:
+                self._pending.setdefault(report.step, {}).setdefault(report.rank, report)
+
+    def lost(self, rank: int | None, detail: str, failure: bool = True) -> None:
+        """Workers were lost. The first word of it stands, and it becomes an incident once they are back."""
+        progress = self.progress
+        if not progress.loss:
+            step = max([progress.step, *self._pending])
+            progress.loss = asdict(Incident(step, rank, "worker_lost", "restarted", "", [], detail))
+            progress.failures += failure
+            who = "the workers" if rank is None else f"rank {rank}"
+            self.news.append((True, f"Lost {who} after step {step:,}: {detail}"))
+            self.save()
+
+    def publish(self) -> None:
+        """Writes each step that all ranks have reported. If the disk refuses, those steps wait for the next call."""
+        progress = self.progress
+        before = progress.step
+        try:
+            self._trim()
+            for step in sorted(self._pending):
+                reports = [report for _, report in sorted(self._pending[step].items())]
+                if len(reports) == reports[0].world:
+                    self._publish(reports)
+                    progress.step = step
+        except OSError as error:
+            self._trimmed = False
+            self.complain("files", f"Cannot write the metrics: {error}. Training goes on, and they are kept for later.")
+        if progress.step != before:
+            self._pending = {step: ranks for step, ranks in self._pending.items() if step > progress.step}
+            self.save()
+
+    def save(self) -> None:
+        try:
+            self.progress.save(self._folder)
+        except OSError as error:
+            self.complain("files", f"Cannot write the metrics: {error}. Training goes on.")
+
+    def complain(self, topic: str, text: str) -> None:
+        if topic not in self._complained:
+            self._complained.add(topic)
+            self.news.append((True, text))
+
+    def _begin(self, attempt: Attempt) -> None:
+        self.progress.rewind(attempt)
+        self._pending, self._trimmed = {}, False
+        self.news.append((False, attempt.description))
+        self.publish()
+        self.save()
+
+    def _trim(self) -> None:
+        """Takes the files back to `progress.step`, after a restart or a write that was cut short."""
+        if self._trimmed:
+            return
+        progress = self.progress
+        jsonl.keep_only(self._folder / METRICS, lambda row: row["global_step"] <= progress.step)
+        jsonl.keep_only(
+            self._folder / INCIDENTS, lambda each: each["step"] <= progress.step or each["kind"] == "worker_lost"
+        )
+        jsonl.append(self._folder / INCIDENTS, progress.unwritten)
+        progress.unwritten = []
+        self._trimmed = True
+
+    def _publish(self, reports: list[Report]) -> None:
+        progress = self.progress
+        row = combine(reports, self._scheme) | progress.goodput(reports[0])
+        incidents = sorted((each for report in reports for each in report.incidents), key=lambda each: each.step)
+        jsonl.append(self._folder / INCIDENTS, [asdict(each) for each in incidents])
+        if reports[0].train or reports[0].validation:  # else it only marks a checkpoint
+            jsonl.append(self._folder / METRICS, [row])
+            self._forward(row)
+        progress.latest |= row
+        progress.first_validation = under("val_stats_loss/", row) | progress.first_validation
+        for incident in incidents:
+            self._tell(incident)
+        self.news.extend((True, warning) for warning in reports[0].warnings)
+        if "val/loss" in row:
+            best = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""
+            self.news.append((False, f"step {reports[0].step:,}: val/loss {row['val/loss']:.4g}{best}"))
+
+    def _tell(self, incident: Incident) -> None:
+        """The first few of a kind, and then one in ever more."""
+        key = (incident.kind, incident.action)
+        self._told[key] += 1
+        count = self._told[key]
+        if count <= _TOLD_IN_FULL:
+            self.news.append((True, incident.describe()))
+        elif str(count).rstrip("0") == "1":
+            self.news.append((True, f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS}"))

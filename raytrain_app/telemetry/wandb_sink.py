@@ -1,0 +1,104 @@
+"""wandb, on a thread of its own, so that a slow or failing service holds nothing up."""
+
+import netrc
+import os
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+from raytrain_app.config import Job
+from raytrain_app.telemetry.stats import Row
+
+_FINISH_S = 60
+
+
+@dataclass(frozen=True)
+class WandbRun:
+    """Resolved by the driver, whose environment the cluster's other processes lack."""
+
+    mode: str
+    project: str
+    id: str
+    name: str | None
+    config: dict[str, Any]
+    environment: dict[str, str] = field(repr=False)  # may hold the API key
+
+    @classmethod
+    def of(cls, job: Job, run_id: str) -> "WandbRun":
+        environment = {key: value for key, value in os.environ.items() if key.startswith("WANDB_")}
+        mode: str = job.wandb.mode
+        if mode == "auto":
+            mode = environment.get("WANDB_MODE") or ("online" if _has_key(environment) else "offline")
+        environment.pop("WANDB_SERVICE", None)  # the address of the driver's own wandb process
+        return cls(mode, job.wandb.project, run_id, job.run.name, job.model_dump(mode="json"), environment)
+
+
+def _has_key(environment: Mapping[str, str]) -> bool:
+    if environment.get("WANDB_API_KEY"):
+        return True
+    host = urlparse(environment.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    with suppress(OSError, netrc.NetrcParseError):
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return False
+
+
+class WandbSink:
+    def __init__(self, run: WandbRun, folder: Path, warn: Callable[[str], None]) -> None:
+        self.url: str | None = None
+        self._run, self._folder, self._warn = run, folder, warn
+        self._rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
+        self._summary: Mapping[str, Any] = {}
+        self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
+        if run.mode != "disabled":
+            self._thread.start()
+
+    def log(self, row: Row) -> None:
+        if self._thread.is_alive():
+            self._rows.put(row)
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        if self._thread.is_alive():
+            self._summary = summary
+            self._rows.put(None)
+            self._thread.join(_FINISH_S)
+        if self._thread.is_alive():
+            self._warn(f"wandb did not finish in {_FINISH_S} s. Upload the rest with `wandb sync` on the run's wandb/.")
+
+    def _serve(self) -> None:
+        try:
+            run = self._open()
+            # Steps are replayed after a restart, and wandb drops rows at or below its own last step.
+            run.define_metric("global_step")
+            run.define_metric("*", step_metric="global_step")
+            while (row := self._rows.get()) is not None:
+                run.log(row)
+            run.summary.update({key: value for key, value in self._summary.items() if not isinstance(value, dict)})
+            run.finish(exit_code=int(self._summary.get("status") == "failed"))
+        except Exception as error:
+            self._warn(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
+
+    def _open(self) -> Any:
+        run = self._run
+        os.environ.update(run.environment)
+        import wandb
+
+        def start(mode: Any) -> Any:
+            settings = wandb.Settings(silent=True, console="off", init_timeout=30)
+            resume: Any = "allow" if mode == "online" else None
+            where = {"project": run.project, "id": run.id, "name": run.name, "dir": self._folder}
+            return wandb.init(**where, config=run.config, mode=mode, resume=resume, settings=settings)  # type: ignore[arg-type]
+
+        if run.mode in ("offline", "dryrun"):
+            return start("offline")
+        try:
+            opened = start(run.mode)
+        except wandb.Error as error:
+            self._warn(f"wandb is not available ({error}). Logging offline: upload it later with `wandb sync`.")
+            return start("offline")
+        self.url = opened.url
+        return opened
