@@ -47,12 +47,12 @@ class Normaliser(BaseModel, frozen=True):
 
     def normalise(self, raw: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            values = (raw - np.float32(self.mean)) / np.float32(self.scale)  # type: ignore[arg-type]
+            values = (raw - np.array(self.mean, np.float32)) / np.array(self.scale, np.float32)
         # An infinity is a fault for the guard to name, and must not be clipped into looking healthy.
         return np.where(np.isfinite(raw), np.clip(values, -self.limit, self.limit), raw)
 
     def restore(self, values: np.ndarray) -> np.ndarray:
-        return values * np.float32(self.scale) + np.float32(self.mean)  # type: ignore[arg-type]
+        return values * np.array(self.scale, np.float32) + np.array(self.mean, np.float32)
 
 
 class Robot(BaseModel, frozen=True):

@@ -17,7 +17,9 @@ class Reader(Protocol):
 
     files: list[Location]  # with `settings`, all that the prepared rows depend on
     settings: Any
-    embodiment: str | None
+
+    @property
+    def embodiment(self) -> str | None: ...
 
     def pieces(self) -> list[Piece]:
         """Checks every file's schema, and divides the work."""

@@ -126,7 +126,7 @@ def _write_columns(folder: Path, pieces: Iterable[Arrays]) -> dict[str, Any]:
                 data = np.ascontiguousarray(values, columns[name]["dtype"]).reshape(-1).view(np.uint8).data
                 files[name].write(data)
                 digests[name].update(data)
-            if len(episodes := piece.get("#episode", ())):
+            if (episodes := piece.get("#episode")) is not None:
                 starts += (rows + np.flatnonzero(np.diff(episodes, prepend=episode))).tolist()
                 episode = episodes[-1]
             rows += len(values)

@@ -29,10 +29,10 @@ class Stream:
         sample = sum(np.dtype(c.dtype).itemsize * math.prod(c.shape) for c in self.corpus.spec.columns.values())
         return (sample + 64) * self.share.count(self.plan.size(0))
 
-    def blocks(self) -> Iterator[tuple[int, int]]:
+    def blocks(self, most: int = _BLOCK_BATCHES) -> Iterator[tuple[int, int]]:
         """Ranges of batches. A rank that has no place in a batch has none."""
         if self.batch_bytes:
-            length = max(1, min(_BLOCK_BATCHES, _BLOCK_BYTES // self.batch_bytes))
+            length = max(1, min(most, _BLOCK_BYTES // self.batch_bytes))
             yield from ((start, min(start + length, self.last)) for start in range(self.first, self.last, length))
 
     def load(self, first: int, last: int) -> Batch:
@@ -50,4 +50,4 @@ class Stream:
             held = held.take(slice(count, None))
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.carve(self.load(first, last) for first, last in self.blocks())
+        return self.carve(self.load(first, last) for first, last in self.blocks(16))

@@ -40,7 +40,8 @@ class Arm:
     def demonstration(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """States and actions from a random pose to a reachable goal, and a short rest there."""
         angles, goal = self.pose(random), self.points(self.pose(random))[-1]
-        states, actions, rest = [], [], 6
+        states: list[np.ndarray] = []
+        actions, rest = [], 6
         while rest and len(states) < 80:
             states.append(np.concatenate([angles, goal]))
             actions.append(self.expert(angles, goal))

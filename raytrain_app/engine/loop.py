@@ -79,7 +79,7 @@ class Trainer:
 
             last = state.step == train.steps
             log = last or _due(state.step, train.log_every)
-            save = last or outcome.signals.any() or _due(state.step, self._job.checkpoint.every)
+            save = last or any(outcome.signals) or _due(state.step, self._job.checkpoint.every)
             validation = self._validate() if last or _due(state.step, train.validate_every) else None
             if log or validation or save:
                 host.report(meter.report(state, log, validation))

@@ -80,7 +80,7 @@ class State:
             torch._foreach_mul_(list(gradients), factor)
         self.lr = self.optimizer.param_groups[0]["lr"] = learning_rate(optim, self.updates, train.steps)
         # A parameter that no rank used has no gradient, not a zero one, so momentum and decay leave it alone.
-        idle = np.flatnonzero(~used)
+        idle = np.flatnonzero(~used).tolist()
         for position in idle:
             self.parameters[position].grad = None
         self.optimizer.step()

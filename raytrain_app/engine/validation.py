@@ -34,7 +34,7 @@ def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> 
     bad = nonfinite_inputs(batch)
     events = [Event("nonfinite_input", "dropped", "validation", bad)] if len(bad) else []
     pending = split(np.setdiff1d(np.arange(len(batch)), bad), size)[::-1]
-    failed_alone = set()
+    failed_alone: set[int] = set()
     while pending:
         rows = pending.pop()
         if size and len(rows) > size:

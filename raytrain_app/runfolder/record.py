@@ -36,7 +36,8 @@ class RunRecord:
         was = self._earlier["identity"]
         # A task key that only one side has was added or removed by a release, not by the user.
         both = {key for key in {*was, *identity} if not _is_task_key(key) or (key in was and key in identity)}
-        if changes := differences(*({k: v for k, v in side.items() if k in both} for side in (was, identity))):
+        was, now = ({key: value for key, value in side.items() if key in both} for side in (was, identity))
+        if changes := differences(was, now):
             raise JobError(
                 f"{self._folder} holds a run of a different job:\n{changes}\n"
                 "Use a new run.name. To start from this run's weights, add run.init_from with its folder."

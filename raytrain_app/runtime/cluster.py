@@ -131,6 +131,7 @@ def connected(address: str | None, demand: Demand | None) -> Iterator[None]:
         return
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
+        stack.enter_context(environment({"RAY_COLOR_PREFIX": "0"}))
         if demand is None:
             try:
                 ray.init(address, logging_level=logging.WARNING)

@@ -8,11 +8,11 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.train import CheckpointConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
 from raytrain_app.runtime.callbacks import Publish, ShareController
 from raytrain_app.runtime.cluster import Demand
+from raytrain_app.runtime.trainer import LeanTrainer, Rendezvous
 from raytrain_app.runtime.watchdog import START_UP_S
 from raytrain_app.runtime.worker import Brief, work
 
@@ -23,6 +23,8 @@ def train_environment(demand: Demand) -> dict[str, str]:
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon a dead worker is noticed
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": str(int(not demand.local)),
         "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "2",
+        # Room is found before a fit starts. While the controller waits for more, it cannot be aborted.
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "2",
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
     }
 
@@ -36,27 +38,28 @@ class Fit:
         # The engine picks the checkpoint to resume from, after verifying it. Ray's own index of them is not
         # written atomically, and would stop a resumed run if it were damaged or named a deleted folder.
         (brief.folder / "checkpoints/checkpoint_manager_snapshot.json").delete()
-        trainer = TorchTrainer(
+        trainer = LeanTrainer(
             work,
             train_loop_config={"brief": brief},
             # The watchdog acts first. This only ends a wait that outlives it.
-            torch_config=TorchConfig(timeout_s=int(max(job.scaling.hang_timeout_s, START_UP_S)) + 60),
+            torch_config=Rendezvous(
+                timeout_s=int(max(job.scaling.hang_timeout_s, START_UP_S)) + 60, local=demand.local, gpu=demand.gpu
+            ),
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=demand.gpu, resources_per_worker=demand.bundle),
             run_config=RunConfig(
                 name="checkpoints",
                 storage_path=brief.folder.path,
                 storage_filesystem=brief.folder.filesystem,
                 callbacks=[Publish(brief.monitor), ShareController(brief.monitor)],
-                checkpoint_config=CheckpointConfig(num_to_keep=job.checkpoint.keep),
                 failure_config=FailureConfig(
-                    -1 if failures_left is None else failures_left, controller_failure_limit=3
+                    -1 if failures_left is None else failures_left, controller_failure_limit=4
                 ),
                 logging_config=LoggingConfig(log_level="WARNING"),
             ),
         )
         threading.Thread(target=self._fit, args=(trainer,), name="fit", daemon=True).start()
 
-    def _fit(self, trainer: TorchTrainer) -> None:
+    def _fit(self, trainer: LeanTrainer) -> None:
         try:
             self.result.set_result(trainer.fit().return_value)
         except BaseException as error:
@@ -67,11 +70,12 @@ class Fit:
             self._controller = self._controller or ray.get(self._monitor.controller.remote(), timeout=1)
 
     def abort(self) -> None:
-        """The workers and their placement group belong to the controller, and go with it."""
+        """Killing the controller alone would leave its placement group holding the workers' resources."""
         for _ in range(60):
             self.track()
             if self._controller or self.result.done():
                 break
             time.sleep(0.25)
         if self._controller:
+            ray.wait([self._controller.abort.remote()], timeout=30)
             ray.kill(self._controller)

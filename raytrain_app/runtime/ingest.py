@@ -4,12 +4,13 @@ Ray Train's `streaming_split` is not used, since which rows it gives a rank depe
 Tasks reserve no CPU, because the workers may hold every one.
 """
 
+import functools
 import itertools
 import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +23,6 @@ from raytrain_app.data.reader import Piece
 from raytrain_app.data.stream import Stream
 from raytrain_app.errors import JobError
 
-T = TypeVar("T")
 _WINDOW = 32  # blocks to a Dataset: starting one costs time for each, and they may all be loaded ahead
 _KEEP_BYTES = 256 << 20
 
@@ -45,21 +45,19 @@ def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
                 Batch.from_columns, _in_order(work, compute=ray.data.TaskPoolStrategy(size=tasks), label_selector=here)
             )
 
-    return stream.carve(_ahead(blocks(), 2))
+    # Ray Data takes seconds to start its processes. Until it delivers, this process loads the same batches itself.
+    pipeline, direct, served = _Ahead(blocks(), 2), iter(stream), 0
+    while not pipeline.started and (batch := next(direct, None)) is not None:
+        yield batch
+        served += 1
+    yield from itertools.islice(stream.carve(pipeline), served, None)
 
 
 def repeatable(stream: Stream, tasks: int) -> Callable[[], Iterable[Batch]]:
-    """For validation, which goes over the same batches each time. If they are few, they are kept."""
-    kept: list[Batch] = []
-
-    def once_more() -> Iterable[Batch]:
-        if stream.batch_bytes * (stream.last - stream.first) > _KEEP_BYTES:
-            return batches(stream, tasks)
-        if not kept:
-            kept.extend(list(batches(stream, tasks)))
-        return kept
-
-    return once_more
+    """For validation, which goes over the same batches each time. If they are few, they are loaded once and kept."""
+    if stream.batch_bytes * (stream.last - stream.first) > _KEEP_BYTES:
+        return lambda: batches(stream, tasks)
+    return functools.cache(lambda: list(stream))
 
 
 def _in_order(work: Sequence[Callable[[], Arrays]], **options: Any) -> Iterator[Arrays]:
@@ -99,23 +97,27 @@ def _configure() -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:
-    """Runs the iterator on a thread from now on, which hides the pause between one Dataset and the next."""
-    ready: queue.Queue[T | Exception | None] = queue.Queue(depth)
+class _Ahead:
+    """Runs an iterator on a thread from now on, which hides the pause between one Dataset and the next."""
 
-    def fill() -> None:
+    def __init__(self, blocks: Iterator[Batch], depth: int) -> None:
+        self._ready: queue.Queue[Batch | Exception | None] = queue.Queue(depth)
+        threading.Thread(target=self._fill, args=(blocks,), name="ingest", daemon=True).start()
+
+    @property
+    def started(self) -> bool:
+        return not self._ready.empty()
+
+    def __iter__(self) -> Iterator[Batch]:
+        while (block := self._ready.get()) is not None:
+            if isinstance(block, Exception):
+                raise block
+            yield block
+
+    def _fill(self, blocks: Iterator[Batch]) -> None:
         try:
-            for item in items:
-                ready.put(item)
-            ready.put(None)
+            for block in blocks:
+                self._ready.put(block)
+            self._ready.put(None)
         except Exception as error:
-            ready.put(error)
-
-    def drain() -> Iterator[T]:
-        while (item := ready.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-
-    threading.Thread(target=fill, name="ingest", daemon=True).start()
-    return drain()
+            self._ready.put(error)

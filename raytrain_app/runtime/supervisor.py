@@ -12,6 +12,7 @@ from contextlib import suppress
 import ray
 from ray.exceptions import RayError
 from ray.train import WorkerGroupError
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from raytrain_app.engine.group import Failure
 from raytrain_app.errors import Interrupted, RunFailed
@@ -94,6 +95,8 @@ class Supervisor:
         if error := fit.result.exception():
             if isinstance(error, WorkerGroupError):
                 raise self._gave_up(str(error).strip().splitlines()[-1])
+            if isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
+                return False  # another job took the room
             raise RunFailed(f"Ray Train failed: {str(error).strip()[-2000:]}") from error
         if isinstance(result := fit.result.result(), Failure):
             raise result.error()

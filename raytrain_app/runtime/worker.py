@@ -1,5 +1,6 @@
 """The function that `TorchTrainer` runs on every worker."""
 
+import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from ray.train.v2._internal.execution.context import logger as report_logger
 
 from raytrain_app.assembly import Assembly
 from raytrain_app.batch import Batch
@@ -47,6 +49,7 @@ def work(config: dict[str, Brief]) -> bool | Failure:
     if os.path.isdir(brief.search_path[0]):
         os.chdir(brief.search_path[0])
     extend_path(brief.search_path)
+    report_logger.setLevel(logging.WARNING)  # else every report writes a line
     torch.set_num_threads(brief.cpus)
     timeout = brief.assembly.job.scaling.hang_timeout_s
 
