@@ -19,6 +19,7 @@ from raytrain_app.export import export_of, read_meta
 from raytrain_app.spec import DataSpec
 from raytrain_app.storage import Location
 from raytrain_app.tasks import find_task
+from raytrain_app.telemetry.stats import Scheme
 
 _DEFAULT_STEPS = 1000
 _MOST_VALIDATIONS = 20
@@ -44,6 +45,11 @@ class Assembly:
         if all(source.weight is None for source in self.job.data.sources):
             return [len(member.training) for member in self.corpus.members]
         return [1.0 if source.weight is None else source.weight for source in self.job.data.sources]
+
+    def scheme(self) -> Scheme:
+        held_out = sum(len(member.validation) for member in self.corpus.members)
+        names, terms = self.corpus.spec.embodiments, tuple(self.task().terms)
+        return Scheme(names, terms, self.job.train.batch_size, self.training_rows, held_out)
 
     def task(self) -> Task:
         task_class, settings = find_task(self.job.task)

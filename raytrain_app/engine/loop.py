@@ -1,5 +1,6 @@
 """The loop."""
 
+import gc
 from contextlib import suppress
 
 import numpy as np
@@ -49,6 +50,8 @@ class Trainer:
             with group.together("while reading run.init_from"):
                 self.origin = warm_start(model, Location.of(job.run.init_from), len(task.data.embodiments))
             self.state.restart_ema()
+        # Each recovery from running out of memory collects garbage, which would walk every imported module.
+        gc.freeze()
 
     def run(self) -> bool:
         """Trains to the end and returns True, or saves and returns False when the host wishes to stop."""

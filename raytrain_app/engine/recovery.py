@@ -37,6 +37,7 @@ class Recovery:
         self.retried = False  # the one retry that a fault without a culprit gets has been used
         self.overflowing = False  # the fault is known to be an fp16 overflow
         self.oom_size: int | None = None  # what running out of memory has cut the size to
+        self.spike: float | None = None  # the global norm, if that was a spike
         self._policy = policy
         self._first_size = size
         self._share = len(batch)

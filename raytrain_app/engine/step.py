@@ -113,6 +113,7 @@ class GuardedStep:
         """Blames samples if any can be found, else the loss scale, else chance, once."""
         policy, state = self._settings.policy, self._state
         kind = "nonfinite_loss" if bad_loss else "nonfinite_grad" if math.isinf(norm) else "spike"
+        recovery.spike = recovery.spike or (norm if kind == "spike" else None)
         may_overflow = kind == "nonfinite_grad" and state.loss_scale.dynamic and recovery.scale > LOWEST_SCALE
         if not (may_overflow and recovery.overflowing):
             scale = LOWEST_SCALE if state.loss_scale.dynamic and kind != "spike" else recovery.scale
@@ -134,8 +135,6 @@ class GuardedStep:
         if may_overflow:
             recovery.overflowing, recovery.scale = True, max(recovery.scale / 2, LOWEST_SCALE)
             return
-        if kind == "spike":
-            state.spikes.add(norm)  # so that a lasting rise becomes the new normal
         recovery.gave_up = recovery.retried or kind == "spike" or policy == "skip_step"
         recovery.retried = True
         local = bool(result.bad_losses.any())
@@ -154,6 +153,8 @@ class GuardedStep:
             return outcome  # no tokens is no fault
         if recovery.oom_size:
             self._learn_size(recovery, len(tokens))
+        if recovery.spike:
+            self._state.spikes.add(recovery.spike)  # so that a lasting rise becomes the new normal
         decisive = [event for event in recovery.events if event.action != "retried"]
         for event in decisive:
             event.action = "skipped"

@@ -32,9 +32,19 @@ def claimed(folder: Location) -> Iterator[threading.Event]:
             except OSError:
                 pass  # a network file system without locks
             else:
+                if not os.fstat(file.fileno()).st_nlink:  # removed since we opened it, by the line below
+                    raise _taken(folder)
+                stack.callback(_remove_if_unused, Path(folder.path))
                 yield threading.Event()
                 return
         yield stack.enter_context(_lease(folder))
+
+
+def _remove_if_unused(folder: Path) -> None:
+    with suppress(OSError):
+        if os.listdir(folder) == [".lock"]:
+            (folder / ".lock").unlink()
+            folder.rmdir()
 
 
 @contextmanager

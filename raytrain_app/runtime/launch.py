@@ -32,7 +32,6 @@ from raytrain_app.runtime.worker import Brief
 from raytrain_app.storage import Location
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import Progress
-from raytrain_app.telemetry.stats import Scheme
 from raytrain_app.telemetry.wandb_sink import WandbRun
 
 LOG = "log.txt"
@@ -120,15 +119,11 @@ class _Session:
     def run(self, demand: cluster.Demand, identity: Mapping[str, Any]) -> None:
         assembly, record, folder = self._assembly, self._record, self._mirror.folder
         job, data = assembly.job, assembly.corpus.spec
-        held_out = sum(len(member.validation) for member in assembly.corpus.members)
-        scheme = Scheme(
-            data.embodiments, tuple(assembly.task().terms), job.train.batch_size, assembly.training_rows, held_out
-        )
         try:
             record.start(job, identity, data)
         except OSError as error:
             raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
-        actor = monitor.start_monitor(self._mirror, scheme, WandbRun.of(job, record.id))
+        actor = monitor.start_monitor(self._mirror, assembly.scheme(), WandbRun.of(job, record.id))
         if record.crashed:
             actor.lost.remote(None, "the driver died", False)
         brief = Brief(assembly, folder, record.id, actor, search_path(), demand.cpus, preemptible=not demand.local)

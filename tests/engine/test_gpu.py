@@ -1,0 +1,76 @@
+"""The guarded step on CUDA. These need no Ray."""
+
+import pytest
+import torch
+
+from tests.support import toys
+from tests.support.ranks import on_ranks
+from tests.support.toys import deal, make_batch, make_trainer, plain_loop, weights_of
+
+pytestmark = pytest.mark.gpu
+
+
+def layouts():
+    """NCCL needs a GPU for each rank. Gloo puts two ranks, and so DDP, on a single one."""
+    return [("nccl", min(2, torch.cuda.device_count())), ("gloo", 2)]
+
+
+def device(backend, rank):
+    return f"cuda:{rank if backend == 'nccl' else 0}"
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2), ("fp16", 2e-3)])
+def test_the_five_faults(precision, tolerance):
+    batches = [make_batch(step, 16, {1: code}) for step, code in enumerate(toys.KINDS)]
+    for backend, world in layouts():
+
+        def train(rank, backend=backend, world=world):
+            settings = {"precision": precision, "tf32": False, "loss_scale": 2.0**24}
+            trainer = make_trainer(device=device(backend, rank), train=settings)
+            return [trainer.step(deal(batch, rank, world)).lost for batch in batches], weights_of(trainer)
+
+        results = on_ranks(world, train, backend=backend, deadline=120)
+        for lost, weights in results:
+            assert lost == [1] * 5
+            toys.assert_identical(weights, results[0][1])
+            toys.assert_close(weights, plain_loop(map(toys.clean, batches)), tolerance)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_real_cuda_oom(phase):
+    batches = [make_batch(step, 32) for step in range(3)]
+    for backend, world in layouts():
+
+        def train(rank, backend=backend, world=world):
+            where = device(backend, rank)
+            trainer = make_trainer(device=where, train={"precision": "fp32", "tf32": False})
+            torch.cuda.set_per_process_memory_fraction(
+                2**30 / torch.cuda.get_device_properties(where).total_memory, where
+            )
+
+            def hog(tensor):
+                torch.empty(len(tensor), 150 << 20, dtype=torch.uint8, device=where)
+
+            def interfere(hidden):
+                hog(hidden) if phase == "forward" else hidden.register_hook(hog)
+                return hidden
+
+            if rank == world - 1:
+                trainer.state.model.interfere = interfere
+            events = [event for batch in batches for event in trainer.step(deal(batch, rank, world)).events]
+            return {(event.kind, event.phase, event.action) for event in events}, weights_of(trainer)
+
+        events, weights = on_ranks(world, train, backend=backend, deadline=120)[-1]
+        assert events == {("oom", phase, "retried")}
+        toys.assert_close(weights, plain_loop(batches))
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_tf32_follows_the_job(tf32):
+    def error(rank):
+        make_trainer(device="cuda:0", train={"precision": "fp32", "tf32": tf32})
+        matrix = torch.randn(1024, 1024, device="cuda:0")
+        return float(((matrix @ matrix).double() - matrix.double() @ matrix.double()).abs().max())
+
+    has_tf32 = torch.cuda.get_device_capability()[0] >= 8
+    assert (on_ranks(1, error)[0] > 5e-3) == (tf32 and has_tf32)

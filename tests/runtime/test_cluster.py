@@ -1,0 +1,153 @@
+"""Runs on a cluster of several nodes that is already there."""
+
+import json
+import os
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+import raytrain_app
+from raytrain_app.assembly import Draft
+from raytrain_app.batch import Batch
+from raytrain_app.data.plan import Share
+from raytrain_app.errors import JobError
+from raytrain_app.runtime import ingest
+from tests.support import datasets, toys
+from tests.support.commands import Command, reached, summary
+from tests.support.jobs import SGD, assemble, exported, lines, policy_job, run_engine, steady_metrics, table_job
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A head with nothing to offer. Tests add and remove the other nodes."""
+    os.environ["RAY_AUTH_TOKEN"] = "a token for the tests"
+    made = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+    ray.init(made.address, log_to_driver=False)
+    yield made
+    ray.shutdown()
+    made.shutdown()
+    del os.environ["RAY_AUTH_TOKEN"]
+
+
+@contextmanager
+def nodes(cluster, count):
+    try:
+        yield [cluster.add_node(num_cpus=1) for _ in range(count)]
+    finally:
+        for node in list(cluster.worker_nodes):
+            cluster.remove_node(node, allow_graceful=True)
+
+
+def assert_nothing_is_held():
+    for _ in range(100):
+        if not (held := [each for each in ray.util.placement_group_table().values() if each["state"] != "REMOVED"]):
+            return
+        time.sleep(0.1)
+    raise AssertionError(held)
+
+
+def test_more_workers_or_gpus_than_a_fixed_cluster_can_hold(cluster, tmp_path):
+    path = datasets.table(tmp_path / "t.parquet")
+    with nodes(cluster, 1):
+        with Command.train(tmp_path, table_job(path, {"scaling.workers": 2}), RAY_ADDRESS=cluster.address) as command:
+            assert "asks for 2 workers of 1 CPU each, and the cluster can hold 1" in command.ends_with(2, deadline=60)
+        with pytest.raises(JobError, match="needs 1 GPU, and the cluster has 0"):
+            raytrain_app.train(table_job(path, {"scaling.gpu": True}).model_dump())
+
+
+def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch):
+    roots = datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", robot="wide", action=4)
+    stream = assemble(policy_job(*roots, train__steps=10**8 + 90, train__batch_size=5)).training(Share(1, 2), 10**8)
+    expected = Batch.join(list(stream)).to_columns()
+    monkeypatch.setattr("raytrain_app.data.stream._BLOCK_BYTES", 2 * stream.batch_bytes)  # two windows of blocks
+    delivered = ingest.batches(stream, tasks=2)
+    batches = [next(delivered)]
+    monkeypatch.setattr(ingest._Ahead, "started", True)  # so the rest must come through Ray Data
+    batches += delivered
+    assert [len(batch) for batch in batches] == [2] * 90
+    for name, values in Batch.join(batches).to_columns().items():
+        np.testing.assert_array_equal(values, expected[name], strict=True)
+
+
+def test_ray_data_prepares_the_same_store_and_names_a_bad_row(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_app.data.tables.PIECE_BYTES", 1)
+    columns = {"x": np.arange(80.0).reshape(20, 2, 2).tolist(), "target": [True, False] * 10, "mode": ["a", "é"] * 10}
+    path = datasets.write_parquet(tmp_path / "t.parquet", columns, row_group_size=3)
+    draft = Draft(table_job(path, {"data.cache": str(tmp_path / "by ray")}))
+    draft.prepare(ingest.prepare_with_ray)
+    assert (
+        draft.assemble().corpus.members[0].store.manifest == assemble(table_job(path)).corpus.members[0].store.manifest
+    )
+    columns["x"][19] = None
+    draft = Draft(table_job(datasets.write_parquet(path, columns, row_group_size=3)))
+    with pytest.raises(JobError, match=r"^\S+t\.parquet, row 19: x is null"):
+        draft.prepare(ingest.prepare_with_ray)
+
+
+def test_the_python_function_trains_and_then_continues(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_app.runtime.launch.SMALL_BYTES", 0)
+    job = table_job(datasets.table(tmp_path / "t.parquet"), {"run.name": "run", "wandb.mode": "disabled"}).model_dump()
+    with nodes(cluster, 1):
+        first = raytrain_app.train(job)
+        second = raytrain_app.train(job, overrides={"train.steps": 30})
+    assert (first.path, first.summary["steps"], second.summary) == (tmp_path / "runs/run", 20, summary(first.path))
+    assert [row["global_step"] for row in lines(first.path / "metrics.jsonl") if "train/loss" in row] == [
+        5,
+        10,
+        15,
+        20,
+        25,
+        30,
+    ]
+    assert ray.is_initialized() and not (first.path / "wandb").exists()
+    assert_nothing_is_held()
+
+
+def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back(cluster, tmp_path):
+    path, run = datasets.table(tmp_path / "t.parquet"), tmp_path / "runs/run"
+    settings = SGD | {"optim.lr": 0.003, "run.name": "run", "train.steps": 900, "train.validate_every": 300}
+    job = table_job(
+        path, settings | {"scaling.workers": [1, 2], "scaling.max_failures": 0, "task.model_args.pause": 0.04}
+    )
+    with nodes(cluster, 2) as (_, doomed), Command.train(tmp_path, job, RAY_ADDRESS=cluster.address) as command:
+        command.until(reached(run, 10))
+        deadline = int(1000 * time.time()) + 600_000
+        ray._private.worker.global_worker.gcs_client.drain_node(doomed.node_id, 2, "spot instance reclaimed", deadline)
+        command.until(lambda: list(run.glob("checkpoints/step-*/state.json")))
+        cluster.remove_node(doomed, allow_graceful=False)
+        command.until("on 1 CPU worker. Resumed from the checkpoint")
+        cluster.add_node(num_cpus=1)
+        command.until("on 2 CPU workers. Resumed from the checkpoint")
+        output = command.ends_with(0)
+    assert "Preemption notice" in output and summary(run)["restarts"] == 1
+    run_engine(table_job(path, settings), tmp_path / "reference")
+    toys.assert_close(exported(run), exported(tmp_path / "reference"))
+    assert steady_metrics(run) == [pytest.approx(row, 1e-3) for row in steady_metrics(tmp_path / "reference")]
+    assert json.loads((run / "checkpoints/checkpoint_manager_snapshot.json").read_text())["checkpoint_results"]
+    assert_nothing_is_held()
+
+
+def test_a_run_of_fixed_size_waits_for_a_lost_nodes_replacement(cluster, tmp_path):
+    settings = {
+        "run.name": "run",
+        "train.steps": 150,
+        "checkpoint.every": 10,
+        "scaling.workers": 2,
+        "task.model_args.pause": 0.04,
+    }
+    job, run = table_job(datasets.table(tmp_path / "t.parquet"), settings), tmp_path / "runs/run"
+    with nodes(cluster, 2) as (doomed, _), Command.train(tmp_path, job, RAY_ADDRESS=cluster.address) as command:
+        command.until(reached(run, 20))
+        cluster.remove_node(doomed, allow_graceful=False)
+        command.until("Waiting for the cluster to have room")
+        cluster.add_node(num_cpus=1)
+        command.ends_with(0)
+    run_engine(table_job(tmp_path / "t.parquet", {"train.steps": 150}), tmp_path / "reference", 2)
+    toys.assert_identical(exported(run), exported(tmp_path / "reference"))
+    assert_nothing_is_held()

@@ -1,0 +1,73 @@
+"""Runs a function on real processes joined by torch.distributed, with a deadline."""
+
+import multiprocessing
+import os
+import pickle
+import resource
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+_FORK = multiprocessing.get_context("forkserver")  # imports once, so that a rank starts in milliseconds
+_FORK.set_forkserver_preload(
+    ["torch._dynamo", "raytrain_app.assembly", "raytrain_app.engine.loop", "tests.support.toys"]
+)
+
+
+class Killed:
+    """The result of a rank that died."""
+
+
+class Raised:
+    """The result of a rank whose function raised."""
+
+    def __init__(self, error):
+        self.type, self.message, self.traceback = type(error), str(error), traceback.format_exc()
+
+
+def on_ranks(world, function, *, deadline=60, backend="gloo", may_fail=False):
+    """Each rank's `function(rank)`. A rank that raises or dies fails the test, unless `may_fail`."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (cloudpickle.dumps(function), world, backend, folder, dict(os.environ))
+        processes = [_FORK.Process(target=_main, args=(rank, *arguments), daemon=True) for rank in range(world)]
+        end = time.monotonic() + deadline
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                wait([process.sentinel], max(0, end - time.monotonic()))
+                assert not process.is_alive(), f"a rank was still running after {deadline} s"
+        finally:
+            for process in processes:
+                process.kill()
+        files = [Path(folder, str(rank)) for rank in range(world)]
+        results = [pickle.loads(file.read_bytes()) if file.exists() else Killed() for file in files]
+    for rank, result in enumerate(results):
+        assert may_fail or not isinstance(result, Killed | Raised), (
+            f"rank {rank}: {getattr(result, 'traceback', 'died')}"
+        )
+    return results
+
+
+def _main(rank, function, world, backend, folder, environment):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    store = dist.FileStore(f"{folder}/store", world)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=60))
+    try:
+        result = pickle.loads(function)(rank)
+        dist.barrier()
+    except Exception as error:
+        result = Raised(error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)  # a test may have lowered it
+    Path(folder, str(rank)).write_bytes(pickle.dumps(result))
+    os._exit(0)
