@@ -138,7 +138,7 @@ class Guard(Section):
 
 class Checkpoint(Section):
     every: Count | None = None
-    every_minutes: Positive | None = 5.0
+    every_minutes: Literal["auto"] | Positive | None = "auto"
     keep: Count = 3
 
 

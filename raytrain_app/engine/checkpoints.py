@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -65,6 +66,7 @@ class Checkpoints:
 
     def __init__(self, folder: Location, keep: int) -> None:
         self._folder, self._keep = folder, keep
+        self.write_s = 0.0  # how long the last one took
         self._damaged: list[Location] = []
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
@@ -100,8 +102,10 @@ class Checkpoints:
         before_publishing: Callable[[], None],
         then: Callable[[Location], None],
     ) -> None:
+        start = time.monotonic()
         try:
             write(folder, snapshot, before_publishing)
+            self.write_s = time.monotonic() - start
         except OSError as error:
             _delete(folder)
             raise RunFailed(

@@ -1,5 +1,6 @@
 """What goes into checkpoints and exports, and how the ranks save and resume together."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,8 @@ from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.export import write_export
 from raytrain_app.spec import DataSpec
 
+_SHORTEST_S, _LONGEST_S = 10.0, 1800.0
+
 
 class Saver:
     """Every rank calls each method, and rank 0 writes. Replicas are identical, so its tensors are the run's."""
@@ -41,13 +44,20 @@ class Saver:
         self._folder = host.folder if group.rank == 0 else None
         self._files = self._folder and checkpoints.Checkpoints(self._folder / "checkpoints", job.checkpoint.keep)
         self._saved_at = time.monotonic()
+        self._pause_s = 0.0
 
     def wants_turn(self) -> bool:
         """Whether the clock asks for a checkpoint, or the writer has a failure to share."""
         if not self._files:
             return False
-        minutes = self._job.checkpoint.every_minutes
-        return self._files.failed or bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
+        return self._files.failed or time.monotonic() - self._saved_at > self._interval_s(self._files.write_s)
+
+    def _interval_s(self, write_s: float) -> float:
+        settings = self._job.checkpoint
+        if settings.every_minutes != "auto":
+            return 60 * (settings.every_minutes or math.inf)
+        # As often as pausing for 1% of the time and writing for 10% of it allow: a lost worker undoes half of this.
+        return math.inf if settings.every else min(max(_SHORTEST_S, 100 * self._pause_s, 10 * write_s), _LONGEST_S)
 
     def checkpoint(self) -> None:
         state, limits = self._state, self._limits
@@ -56,6 +66,7 @@ class Saver:
             if not self._files:
                 return
             self._files.wait()
+            start = time.monotonic()
             self._require_finite()
             tensors, values = state.snapshot()
             guard = {"streak": dict(limits.streak), "recent": list(limits.recent), "warn_at": limits.warn_at}
@@ -64,6 +75,7 @@ class Saver:
             secure = partial(self._host.secure_reports, state.step)
             self._files.save(checkpoints.Snapshot(tensors, rest), secure, self._host.saved)
             self._saved_at = time.monotonic()
+            self._pause_s = self._saved_at - start
 
     def wait(self) -> None:
         with self._group.together("while saving a checkpoint"):

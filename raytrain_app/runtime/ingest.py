@@ -4,6 +4,7 @@ Ray Train's `streaming_split` is not used, since which rows it gives a rank depe
 Tasks reserve no CPU, because the workers may hold every one.
 """
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -50,7 +51,13 @@ def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
     while not pipeline.started and (batch := next(direct, None)) is not None:
         yield batch
         served += 1
-    yield from itertools.islice(stream.carve(pipeline), served, None)
+    try:
+        for batch in itertools.islice(stream.carve(pipeline), served, None):
+            yield batch
+            served += 1
+    except ConnectionError as error:  # a node with a preemption notice takes no new tasks, for one
+        logging.getLogger(__name__).warning("This worker loads its own batches from here on. %s", error)
+        yield from dataclasses.replace(stream, first=stream.first + served)
 
 
 def repeatable(stream: Stream, tasks: int) -> Callable[[], Iterable[Batch]]:

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _SEND_S = 0.25
 _REPORT_S = 1.0
 _PATIENCE_S = 30.0  # how long anything waits for a monitor that does not answer
+_REGISTER_EVERY_S = 300.0
 _MOST_KEPT = 100_000
 
 
@@ -31,6 +32,7 @@ class Link:
         self._sending = threading.Lock()
         self._step = 0
         self._checkpoint: Location | None = None
+        self._register_at = 0.0
         self._save = self._stop = False
         self._done = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -53,7 +55,9 @@ class Link:
         return True, self._stop
 
     def saved(self, folder: Location) -> None:
-        self._checkpoint = folder
+        """Ray Train rewrites its whole index for each checkpoint that it is told of, so it hears of only some."""
+        if time.monotonic() >= self._register_at:
+            self._checkpoint, self._register_at = folder, time.monotonic() + _REGISTER_EVERY_S
 
     def secure(self, step: int) -> None:
         """Waits until the rows up to `step` are stored: a run that resumes from there will not make them again."""

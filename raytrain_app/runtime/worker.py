@@ -74,10 +74,12 @@ def _train(brief: Brief, share: Share, link: Link, watchdog: Watchdog) -> bool:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with Group().together("while starting"):
-        if not (brief.folder / "run.json").is_file():
-            raise JobError(
-                f"A worker's node cannot see {brief.folder}. Set run.storage to a shared folder or an s3:// address."
-            )
+        stores = (("data.cache", member.store.location) for member in assembly.corpus.members)
+        for key, location in (("run.storage", brief.folder / "run.json"), *stores):
+            if not location.exists():
+                raise JobError(
+                    f"A worker's node cannot see {location}. Set {key} to a shared folder or an s3:// address."
+                )
         task = assembly.task()
     tasks = min(4, brief.cpus)
     validation: Callable[[], Iterable[Batch]] | None = None

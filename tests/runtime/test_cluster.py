@@ -61,7 +61,7 @@ def test_more_workers_or_gpus_than_a_fixed_cluster_can_hold(cluster, tmp_path):
             raytrain_app.train(table_job(path, {"scaling.gpu": True}).model_dump())
 
 
-def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch):
+def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch, caplog):
     roots = datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", robot="wide", action=4)
     stream = assemble(policy_job(*roots, train__steps=10**8 + 90, train__batch_size=5)).training(Share(1, 2), 10**8)
     expected = Batch.join(list(stream)).to_columns()
@@ -70,6 +70,7 @@ def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch):
     batches = [next(delivered)]
     monkeypatch.setattr(ingest._Ahead, "started", True)  # so the rest must come through Ray Data
     batches += delivered
+    assert "its own batches" not in caplog.text
     assert [len(batch) for batch in batches] == [2] * 90
     for name, values in Batch.join(batches).to_columns().items():
         np.testing.assert_array_equal(values, expected[name], strict=True)
@@ -111,7 +112,13 @@ def test_the_python_function_trains_and_then_continues(cluster, tmp_path, monkey
 
 def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back(cluster, tmp_path):
     path, run = datasets.table(tmp_path / "t.parquet"), tmp_path / "runs/run"
-    settings = SGD | {"optim.lr": 0.003, "run.name": "run", "train.steps": 900, "train.validate_every": 300}
+    settings = SGD | {
+        "optim.lr": 0.003,
+        "run.name": "run",
+        "train.steps": 900,
+        "train.validate_every": 300,
+        "checkpoint.every_minutes": None,
+    }
     job = table_job(
         path, settings | {"scaling.workers": [1, 2], "scaling.max_failures": 0, "task.model_args.pause": 0.04}
     )
