@@ -30,7 +30,7 @@ from raytrain_app.storage import Location
 
 
 def stamped(embodiments: dict[str, tuple[int, int]], horizon: int, stamps: str) -> PolicyNetwork:
-    """The default policy. Its second forward pass, so the end of its first step, leaves a file named for its process."""
+    """The default policy. After its first step it leaves a file named for its process."""
     model, calls = PolicyNetwork(embodiments, horizon), iter(range(2))
 
     def stamp(*_: Any) -> None:
@@ -134,9 +134,7 @@ def pause() -> None:
                 trainer.run()
                 pauses.append(trainer.meter.counts["seconds/checkpoint"])
         parameters = sum(parameter.numel() for parameter in trainer.state.parameters)
-        print(
-            f"Pause per checkpoint, {parameters / 1e6:.1f}M parameters: median {1000 * statistics.median(pauses):.0f} ms"
-        )
+        print(f"Pause per checkpoint, {parameters / 1e6:.1f}M parameters: {1000 * statistics.median(pauses):.0f} ms")
 
 
 def main() -> None:

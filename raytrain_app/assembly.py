@@ -2,20 +2,22 @@
 
 import glob
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from raytrain_app import demo
 from raytrain_app.config import Job, Source
-from raytrain_app.contract import Task
+from raytrain_app.contract import Task, measured_terms
 from raytrain_app.data.corpus import Corpus, Member
+from raytrain_app.data.files import is_pattern
 from raytrain_app.data.plan import Share, TrainingPlan, ValidationPlan
-from raytrain_app.data.prepare import Preparation, Runner
+from raytrain_app.data.prepare import DatasetPreparation, Preparation, Runner
 from raytrain_app.data.stream import Stream
-from raytrain_app.data.tables import is_pattern
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.export import export_of, read_meta
+from raytrain_app.references import is_reference
 from raytrain_app.spec import DataSpec
 from raytrain_app.storage import Location
 from raytrain_app.tasks import find_task
@@ -42,13 +44,14 @@ class Assembly:
 
     @property
     def weights(self) -> list[float]:
-        if all(source.weight is None for source in self.job.data.sources):
+        sources = self.job.data.sources
+        if all(source.weight is None for source in sources):
             return [len(member.training) for member in self.corpus.members]
-        return [1.0 if source.weight is None else source.weight for source in self.job.data.sources]
+        return [0 if each.split == "validation" else 1.0 if each.weight is None else each.weight for each in sources]
 
     def scheme(self) -> Scheme:
         held_out = sum(len(member.validation) for member in self.corpus.members)
-        names, terms = self.corpus.spec.embodiments, tuple(self.task().terms)
+        names, terms = self.corpus.spec.embodiments, measured_terms(self.task())
         return Scheme(names, terms, self.job.train.batch_size, self.training_rows, held_out)
 
     def task(self) -> Task:
@@ -72,7 +75,7 @@ class Draft:
         self.job = job = job.model_copy(deep=True)
         task_class, settings = find_task(job.task)
         job.task = settings.model_dump(mode="json")
-        job.optim.lr = job.optim.lr or task_class.learning_rate
+        job.optim.lr = job.optim.lr or task_class.default_lr(settings)
         job.run.storage = str(Location.of(job.run.storage))
         job.run.init_from = job.run.init_from and str(Location.of(job.run.init_from))
         job.data.cache = job.data.cache and str(Location.of(job.data.cache))
@@ -84,11 +87,19 @@ class Draft:
         names = [source.name for source in job.data.sources]
         if twice := next((name for position, name in enumerate(names) if name in names[:position]), None):
             raise JobError(f"data.sources: two sources are called {twice}. Give each its own `name`.")
-        if all(source.weight == 0 for source in job.data.sources):
-            raise JobError("data.sources: every weight is 0. Give at least one source a positive weight.")
+        if all(source.weight == 0 or source.split == "validation" for source in job.data.sources):
+            raise JobError("data.sources: none is trained on. Give one `split: train` and a positive weight.")
 
-    def _open(self, position: int, source: Source) -> Preparation:
+    def _open(self, position: int, source: Source) -> Preparation | DatasetPreparation:
         try:
+            if (
+                is_reference(source.path)
+                and not source.path.startswith(demo.PREFIX)
+                and not os.path.exists(source.path)
+            ):
+                source.name = source.name or source.path.partition(":")[2]
+                source.embodiment = source.embodiment or source.name
+                return DatasetPreparation(source, self._layout, self._cache)
             if source.path.startswith(demo.PREFIX):
                 location = demo_dataset(source.path, self._cache)
             else:
@@ -109,21 +120,34 @@ class Draft:
         return preparation
 
     def prepare(self, run: Runner) -> None:
+        # An explicit validation source replaces the share that would be held out of the others.
+        share = 0 if any(each.split == "validation" for each in self.job.data.sources) else self.job.data.validation
         self._members = self._members or [
-            Member.of(source.name or "", source.embodiment or "", preparation.store(run), self.job.data.validation)
+            Member.of(
+                source.name or "",
+                source.embodiment or "",
+                preparation.store(run),
+                1 if source.split == "validation" else share,
+            )
             for source, preparation in zip(self.job.data.sources, self._preparations, strict=True)
         ]
 
     def identity(self) -> dict[str, Any]:
         """What may not change when a run resumes: the model, and which samples make up each step."""
         job = self.job
-        identity = {f"task.{key}": value for key, value in job.task.items() if key != "model_args"}
+        identity = {f"task.{key}": value for key, value in job.task.items() if key not in ("model_args", "metrics")}
+        identity["task.metrics"] = sorted(job.task.get("metrics") or ())
         identity |= {f"task.model_args.{key}": value for key, value in job.task["model_args"].items()}
         identity |= {"run.seed": job.run.seed, "train.batch_size": job.train.batch_size, "optim.name": job.optim.name}
         identity |= {"run.init_from": job.run.init_from, "data.validation": job.data.validation}
         for position, (source, member) in enumerate(zip(job.data.sources, self._members, strict=True)):
             content = f"{member.store.rows} rows with checksum {member.store.location.name[:12]}"
-            facts = {"content": content, "embodiment": member.labels("embodiment"), "weight": source.weight}
+            facts: dict[str, Any] = {
+                "content": content,
+                "embodiment": member.labels("embodiment"),
+                "weight": source.weight,
+            }
+            facts["split"] = source.split
             identity |= {f"data.sources.{position}.{key}": value for key, value in facts.items()}
         return identity
 
@@ -145,7 +169,9 @@ class Draft:
         job.train.steps, job.train.epochs = max(1, steps), None
         epochs_apart = math.ceil(steps / _MOST_VALIDATIONS / math.ceil(epoch))
         job.train.validate_every = job.train.validate_every or max(1, epochs_apart) * math.ceil(epoch)
-        assembly.task().model_factory()  # wrong references and arguments show here, without building the model
+        # Wrong references, arguments and names show here, without building the model.
+        assembly.task().model_factory()
+        assembly.scheme()
         return assembly
 
 

@@ -1,5 +1,7 @@
 """`raytrain check`: the job, its data and one step, in this process."""
 
+from itertools import islice
+
 import torch
 
 from raytrain_app.assembly import Draft, describe
@@ -8,6 +10,7 @@ from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
 from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.telemetry.console import Console
 
@@ -31,6 +34,9 @@ def check(job: Job, console: Console) -> Job:
     try:
         trainer = Trainer(assembly.task(), job, device, Host(lambda step: [batch]))
         outcome = trainer.step(batch)
+        if held_out := assembly.validation(share):  # so that a broken metric shows now
+            with trainer.group.together("in validation"):
+                validate(trainer.objective, islice(held_out, 1), 1, trainer.state.micro_batch.size(), trainer.meter)
     except RunFailed as error:
         raise JobError(_briefly(str(error))) from error
     if outcome.action == "skipped":
@@ -54,4 +60,4 @@ def _briefly(failure: str) -> str:
     frames = [line.strip() for line in lines if line.startswith('  File "')]
     own = [frame for frame in frames if "/torch/" not in frame and "/raytrain_app/" not in frame]
     message = next((line for line in reversed(lines) if line and not line.startswith(" ")), "")
-    return f"The first step raised {message}\n  {(own or frames or [''])[-1]}\nCheck task.model against the data."
+    return f"A trial step raised {message}\n  {(own or frames or [''])[-1]}\nCheck task.model against the data."

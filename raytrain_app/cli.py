@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import click
 
@@ -48,9 +48,17 @@ def check(job: str, overrides: tuple[str, ...]) -> None:
 
         parsed = read_job(job, parse_overrides(overrides))
         from raytrain_app.check import check
+        from raytrain_app.demo import PREFIX
+        from raytrain_app.references import is_reference
         from raytrain_app.telemetry.console import Console
 
-        click.echo(dump_job(check(parsed, Console(sys.stderr))), nl=False)
+        with ExitStack() as stack:
+            if any(is_reference(source.path) and not source.path.startswith(PREFIX) for source in parsed.data.sources):
+                from raytrain_app.runtime.cluster import loopback_only
+
+                stack.enter_context(loopback_only())  # the user's code may make a Ray dataset, and so start Ray
+            resolved = check(parsed, Console(sys.stderr))
+        click.echo(dump_job(resolved), nl=False)
 
 
 def _train(job: str, overrides: tuple[str, ...]) -> None:

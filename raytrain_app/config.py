@@ -58,6 +58,8 @@ class Source(Section):
     action: Annotated[list[Text], Field(min_length=1)] = ["action"]
     cameras: list[Text] = []
     episodes: Annotated[list[Natural], Field(min_length=1)] | None = None
+    split: Literal["train", "validation"] = "train"
+    args: dict[str, Any] = {}
 
     @field_validator("cameras")
     @classmethod
@@ -164,6 +166,8 @@ class Scaling(Section):
 class Wandb(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: Text = "raytrain"
+    log_artifacts: bool = False
+    config: dict[str, Any] = {}
 
     @field_validator("mode", mode="before")
     @classmethod

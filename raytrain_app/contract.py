@@ -3,10 +3,12 @@
 Data owns token kinds and masks, a task owns its model and loss terms, and the engine owns every reduction.
 """
 
+import copy
 import math
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,6 +23,8 @@ from raytrain_app.references import factory_arguments, resolve
 from raytrain_app.reports import Term
 from raytrain_app.spec import DataSpec, Layout
 
+_TAKEN = {"loss", "samples", "samples_dropped"}
+
 
 class Noise:
     """Random tensors whose row for a sample depends on that sample's key and the order of draws alone."""
@@ -29,6 +33,11 @@ class Noise:
         self._keys = keys
         self._device = device
         self._draws = 0
+
+    @classmethod
+    def seeded(cls, seed: int | None, rows: int, device: torch.device) -> "Noise":
+        """For inference. Without a seed, every call differs."""
+        return cls(hashing.keyed(secrets.randbits(63) if seed is None else seed % 2**63, np.arange(rows)), device)
 
     def uniform(self, *shape: int) -> Tensor:
         """`[B, *shape]`, strictly between 0 and 1."""
@@ -52,7 +61,8 @@ def _signed(constant: int) -> int:
 class Samples(Mapping[str, Tensor]):
     """A micro-batch on the model's device: its columns by name, with `masks` by token kind and `noise`."""
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
+    def __init__(self, batch: Batch, device: torch.device, validating: bool = False) -> None:
+        self.validating = validating
         self._device = device
         self._embodiment = batch.tags["embodiment"]
         self._columns = {name: self._move(values) for name, values in batch.inputs.items()}
@@ -70,7 +80,7 @@ class Samples(Mapping[str, Tensor]):
         return {int(each): self._move(np.flatnonzero(self._embodiment == each)) for each in np.unique(self._embodiment)}
 
     def _move(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._device, non_blocking=True)
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self._device, non_blocking=True)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._columns[name]
@@ -86,9 +96,9 @@ class Task(ABC):
     """What is learnt. A task is built anew in every process, from its settings and the data's description."""
 
     Settings: ClassVar[type[TaskSettings]] = TaskSettings
-    learning_rate: ClassVar[float] = 1e-3
     default_model: ClassVar[Callable[..., nn.Module] | None] = None
     terms: Sequence[Term]
+    metrics: Sequence[Term] = ()
 
     def __init__(self, settings: Any, data: DataSpec) -> None:
         self.settings = settings
@@ -99,22 +109,31 @@ class Task(ABC):
     def layout(cls, settings: Any) -> Layout:
         """How to read the sources."""
 
+    @classmethod
+    def default_lr(cls, settings: Any) -> float:
+        return 1e-3
+
     @abstractmethod
     def losses(self, model: nn.Module, samples: Samples) -> Mapping[str, Tensor]:
-        """For each term, one unreduced loss per token: `[B, ...]`, shaped like its kind's mask."""
+        """For each term, one unreduced loss per token: `[B, ...]`, shaped like its kind's mask.
+
+        When `samples.validating`, each metric is returned in the same way, as `val/NAME`.
+        """
 
     def predict(self, model: nn.Module, **inputs: Any) -> Any:
         """Serves `raytrain_app.load(...).predict`."""
         raise JobError(f"{type(self).__name__} defines no predict. Call the loaded `.model` yourself.")
 
     def offered_arguments(self) -> dict[str, Any]:
-        """Facts about the data, passed to a model factory that has parameters of these names."""
+        """Facts about the data, passed to a model factory that requires parameters of these names."""
         return {}
 
     def model_factory(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         factory = resolve(self.settings.model, "task.model") if self.settings.model else type(self).default_model
         if factory is None:
             raise JobError(f"task.model: {type(self).__name__} has no default model. Name one as package.module:name.")
+        if isinstance(factory, nn.Module):
+            return partial(copy.deepcopy, factory), {}
         return factory, factory_arguments(factory, self.settings.model_args, self.offered_arguments())
 
     def build_model(self) -> nn.Module:
@@ -125,4 +144,24 @@ class Task(ABC):
             raise JobError(f"task.model raised {type(error).__name__}: {error}. Check task.model_args.") from error
         if not isinstance(model, nn.Module):
             raise JobError(f"task.model returned {type(model).__name__}. It must return a torch.nn.Module.")
+        while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
         return model
+
+
+def measured_terms(task: Task) -> tuple[Term, ...]:
+    """The task's terms, and then its metrics as terms."""
+    metrics = (Term(f"val/{each.name}", each.kind, 0.0, optional=each.optional) for each in task.metrics)
+    terms = (*getattr(task, "terms", ()), *metrics)
+    if not getattr(task, "terms", ()) or len({term.name for term in terms}) < len(terms):
+        raise JobError(f"{type(task).__name__} needs at least one Term in `terms`, and no name twice.")
+    for metric in task.metrics:
+        if (
+            not metric.name
+            or metric.name.startswith("val/")
+            or metric.name in _TAKEN | {f"{t.name}_loss" for t in terms}
+        ):
+            raise JobError(
+                f"A metric cannot be called {metric.name!r}: it is reported as val/NAME. Choose another name."
+            )
+    return terms

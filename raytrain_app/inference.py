@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from raytrain_app import live
 from raytrain_app.contract import Task
 from raytrain_app.errors import JobError
 from raytrain_app.export import export_of, read_meta, read_weights
@@ -28,16 +29,36 @@ class Trained:
 
 
 def load(
-    path: str | os.PathLike[str], *, weights: Literal["ema", "model"] | None = None, device: str = "cpu"
+    path: str | os.PathLike[str],
+    *,
+    weights: Literal["ema", "model"] | None = None,
+    model: Any = None,
+    task: type[Task] | None = None,
+    device: str = "cpu",
 ) -> Trained:
-    """Opens a run's `best/`, else its `final/`, or one of those folders itself. EMA weights are preferred."""
+    """Opens a run's `best/`, else its `final/`, or one of those folders itself. EMA weights are preferred.
+
+    `model`, a factory or a module, and `task`, a class, stand in for objects that were passed to `train`.
+    """
     folder = export_of(Location.of(path))
     meta = read_meta(folder)
-    task_class, settings = find_task(meta["task"])
-    task = task_class(settings, DataSpec.model_validate(meta["data"]))
-    model = task.build_model().float()
+    section = dict(meta["task"])
+    # Losses and metrics that were live objects are not needed to predict.
+    needed = live.used_in([section["use"], section["model"], section["model_args"]])
+    objects: dict[str, Any] = {name: _not_stored for name in live.used_in(section) if name not in needed}
+    section |= {
+        key: live.named(given, objects) for key, given in (("model", model), ("use", task)) if given is not None
+    }
+    with live.holding(objects):
+        task_class, settings = find_task(section)
+        built = task_class(settings, DataSpec.model_validate(meta["data"]))
+        module = built.build_model().float()
     try:
-        model.load_state_dict(read_weights(folder, meta, weights))
+        module.load_state_dict(read_weights(folder, meta, weights))
     except RuntimeError as error:
         raise JobError(f"The weights in {folder} do not fit the model. Has its code changed?\n{error}") from None
-    return Trained(task, model.to(device).eval(), meta)
+    return Trained(built, module.to(device).eval(), meta)
+
+
+def _not_stored(*_: Any) -> None:
+    raise JobError("This was a Python object passed to raytrain_app.train, and it was not stored with the run.")

@@ -3,11 +3,13 @@
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
+from raytrain_app import live
 from raytrain_app.errors import JobError, suggestion
 
 
@@ -21,8 +23,14 @@ def extend_path(folders: list[str]) -> None:
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
 
 
+def is_reference(text: str) -> bool:
+    return live.is_live(text) or bool(re.fullmatch(r"[\w.]+:[\w.]+", text))
+
+
 def resolve(reference: str, key: str) -> Any:
     """The object that the job's `key` names."""
+    if live.is_live(reference):
+        return live.fetch(reference, key)
     module_name, colon, name = reference.partition(":")
     if not (colon and name and all(part.isidentifier() for part in module_name.split("."))):
         raise JobError(f"{key}: {reference!r} is not a reference. Write it as package.module:name.")
@@ -46,14 +54,19 @@ def resolve(reference: str, key: str) -> Any:
 def factory_arguments(
     factory: Callable[..., Any], given: Mapping[str, Any], offered: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`task.model_args`, plus those of the `offered` arguments that the factory asks for by name."""
+    """`task.model_args`, plus those of the `offered` arguments that the factory requires."""
+    given = {
+        name: resolve(value, f"task.model_args.{name}") if live.is_live(value) else value
+        for name, value in given.items()
+    }
     if not callable(factory):
         raise JobError("task.model is not callable. Name a class or a function that returns an nn.Module.")
     try:
         signature = inspect.signature(factory)
     except ValueError:
         return dict(given)
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | dict(given)
+    required = {name for name, each in signature.parameters.items() if each.default is each.empty}
+    arguments = {name: value for name, value in offered.items() if name in required} | dict(given)
     if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
         for name in sorted(arguments.keys() - signature.parameters.keys()):
             choices = [each for each in signature.parameters if each not in offered]

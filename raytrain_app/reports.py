@@ -15,6 +15,13 @@ class Term:
     name: str
     kind: str
     weight: float = 1.0
+    scored: bool = True  # whether it is part of `val/loss`
+    optional: bool = False  # whether the task may leave it out
+
+    @property
+    def is_metric(self) -> bool:
+        """Metrics ride along as terms of weight 0 that only validation computes."""
+        return self.name.startswith("val/")
 
 
 @dataclass
@@ -41,10 +48,11 @@ class Sums:
         """The mean loss per token of each term that has tokens."""
         rows = slice(None) if embodiment is None else [embodiment]
         pairs = zip(terms, self.losses[rows].sum(0), self.tokens[rows].sum(0), strict=True)
-        return {term: float(loss / count) for term, loss, count in pairs if count}
+        return {term: float(loss / count) for term, loss, count in pairs if count and (loss or not term.optional)}
 
-    def loss(self, terms: Sequence[Term], embodiment: int | None = None) -> float | None:
+    def loss(self, terms: Sequence[Term], embodiment: int | None = None, validation: bool = False) -> float | None:
         means = self.means(terms, embodiment)
+        means = {term: mean for term, mean in means.items() if not term.is_metric and (term.scored or not validation)}
         return sum(term.weight * mean for term, mean in means.items()) if means else None
 
 
@@ -101,3 +109,4 @@ class Attempt:
     world: int
     seconds: float  # the `seconds/` counts of the checkpoint that it starts from, summed
     description: str
+    facts: dict[str, Any] = field(default_factory=dict)  # about the model, for wandb's config

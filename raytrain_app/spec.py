@@ -16,10 +16,11 @@ class Chunks:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A token kind: the elements of `column`, less those that the optional column `mask` rules out."""
+    """A token kind: the elements of `column`, less those equal to `ignore` or ruled out by the optional `mask`."""
 
     column: str
     mask: str | None = None
+    ignore: int | None = None
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,17 @@ class Table:
     optional: tuple[str, ...] = ()
 
 
-Layout = Chunks | Table
+@dataclass(frozen=True)
+class Sequences:
+    """Token sequences of any lengths, as `input_ids` and `shift_labels`, with the kinds of `count_loss_tokens`."""
+
+    tokenizer: str = "bytes"  # for rows that have `text` and no `input_ids`
+    vocabulary: int | None = None  # a row with an id this large is refused
+    longest: int | None = None  # and so is a longer one,
+    truncate: int | None = None  # unless it is cut to this length
+
+
+Layout = Chunks | Table | Sequences
 
 
 class Normaliser(BaseModel, frozen=True):
@@ -61,7 +72,7 @@ class Robot(BaseModel, frozen=True):
 
 
 class Column(BaseModel, frozen=True):
-    shape: tuple[int, ...]  # of one sample
+    shape: tuple[int, ...]  # of one sample; for a sequence, of the longest
     dtype: str
 
 
@@ -73,3 +84,4 @@ class DataSpec(BaseModel, frozen=True):
     modes: list[str] = []
     columns: dict[str, Column] = {}
     robots: dict[str, Robot] = {}  # by embodiment
+    vocabulary: int = 0  # one more than the highest token id

@@ -8,10 +8,10 @@ import numpy as np
 from raytrain_app.batch import Batch
 from raytrain_app.data import collate, normalise
 from raytrain_app.data.plan import Picks
-from raytrain_app.data.split import Part, split_episodes, split_rows
-from raytrain_app.data.store import Store
+from raytrain_app.data.split import Part, Scattered, split_episodes, split_rows
+from raytrain_app.data.store import RAGGED, Store
 from raytrain_app.errors import JobError, listing
-from raytrain_app.spec import Chunks, Column, DataSpec, Layout, Robot, Table
+from raytrain_app.spec import Chunks, Column, DataSpec, Layout, Robot, Sequences, Table
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Member:
 
     @classmethod
     def of(cls, name: str, embodiment: str, store: Store, held_out: float) -> "Member":
+        if held_out == 1:
+            return cls(name, embodiment, store, Scattered(store.rows, 0, 0), Scattered(store.rows, 0, store.rows))
         if "#episode" in store.columns:
             return cls(name, embodiment, store, *split_episodes(store.episode_starts, held_out))
         return cls(name, embodiment, store, *split_rows(store.rows, held_out))
@@ -45,7 +47,7 @@ class Corpus:
             list(dict.fromkeys([*(earlier.embodiments if earlier else ()), *embodiments])),
         )
         modes = list(dict.fromkeys(label for member in members for label in member.labels("mode") if label))
-        robots = {}
+        robots, vocabulary = {}, 0
         if isinstance(layout, Chunks):
             known = earlier.robots if earlier else {}
             robots = {
@@ -54,10 +56,18 @@ class Corpus:
             state = (max(robot.state.width for robot in robots.values()),)
             action = (layout.horizon, max(robot.action.width for robot in robots.values()))
             columns = {"state": Column(shape=state, dtype="float32"), "action": Column(shape=action, dtype="float32")}
+        elif isinstance(layout, Sequences):
+            columns = self._sequence_columns()
+            highest = (
+                member.store.highest(name + RAGGED) for member in members for name in ("input_ids", "shift_labels")
+            )
+            vocabulary = max(1 + max(highest), earlier.vocabulary if earlier else 0)
         else:
             columns = self._common_columns(layout)
         names = [member.name for member in members]
-        self.spec = DataSpec(sources=names, embodiments=embodiments, modes=modes, columns=columns, robots=robots)
+        self.spec = DataSpec(
+            sources=names, embodiments=embodiments, modes=modes, columns=columns, robots=robots, vocabulary=vocabulary
+        )
 
     def load(self, picks: Picks, held_out: bool) -> Batch:
         parts, order = [], []
@@ -66,6 +76,8 @@ class Corpus:
             rows = (member.validation if held_out else member.training).rows(picks.position[own])
             if isinstance(self._layout, Chunks):
                 part = collate.chunks(member.store, rows, self._layout, self.spec.robots[member.embodiment], self.spec)
+            elif isinstance(self._layout, Sequences):
+                part = collate.sequences(member.store, rows, self.spec)
             else:
                 part = collate.table(member.store, rows, self._layout, self.spec)
             part.tags.update(source=picks.source[own], key=picks.key[own])
@@ -79,6 +91,8 @@ class Corpus:
 
     def _robot(self, name: str, known: Robot | None) -> Robot:
         members = [member for member in self.members if member.embodiment == name]
+        if not known and not any(len(member.training) for member in members):
+            raise JobError(f"{name} has only validation sources. Add one to train on, or correct their `embodiment`.")
         stride = max(1.0, sum(len(member.training) for member in members) / normalise.MOST_ROWS)
         samples = [
             member.training.rows(np.arange(0, len(member.training) - 0.5, stride).astype(int)) for member in members
@@ -109,6 +123,13 @@ class Corpus:
                     self.warnings.append(f"{name}: {vector} dimensions {_spans(dimensions)} {text}.")
             fitted[vector] = fit.normaliser
         return known or Robot(**fitted)
+
+    def _sequence_columns(self) -> dict[str, Column]:
+        longest: dict[str, int] = {}
+        for store in (member.store for member in self.members):
+            for name in (name for name in store.columns if name.endswith(RAGGED) and name[0] != "#"):
+                longest[name] = max(longest.get(name, 1), store.highest(f"#length {name}"))
+        return {name.removesuffix(RAGGED): Column(shape=(length,), dtype="int64") for name, length in longest.items()}
 
     def _common_columns(self, layout: Table) -> dict[str, Column]:
         first = self.members[0]

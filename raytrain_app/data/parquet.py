@@ -1,8 +1,9 @@
 """Parquet files, and Arrow columns as dense arrays. Every error names the file."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,24 +34,24 @@ def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
         raise JobError(f"{file} is corrupt or not a Parquet file ({reason}). Download or write it again.") from None
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def is_numeric(kind: pa.DataType) -> bool:
     """Numbers, or lists of them to any depth."""
     kind = getattr(kind, "storage_type", kind)
-    if _is_list(kind):
+    if is_list(kind):
         return is_numeric(kind.value_type)
-    return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+    return (
+        pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)
+    )
 
 
-def dense(
-    table: pa.Table, name: str, file: Location, rows: Sequence[int] | np.ndarray, shape: tuple[int, ...] | None = None
-) -> np.ndarray:
+def dense(table: pa.Table, name: str, file: object, rows: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """A numeric column as `[rows, *shape]`. `rows` are the table's row numbers in the file, for errors.
 
-    A null among floats becomes NaN, since that is how pandas stores one. The guard drops and names its sample.
+    pandas stores a NaN as null, so in its files a null among floats is one. The guard drops and names that sample.
     """
     values = table[name].combine_chunks()
     declared = _tensor_shape(table.schema.field(name))
@@ -62,9 +63,9 @@ def dense(
         return JobError(f"{file}, row {row}: {name} {problem}. Repair or remove that row.")
 
     while True:
-        if values.null_count and not pa.types.is_floating(values.type):
+        if values.null_count and not (pa.types.is_floating(values.type) and b"pandas" in (table.schema.metadata or {})):
             raise fail(pc.index(values.is_null(), True).as_py(), "is null, or holds a null")
-        if not _is_list(values.type):
+        if not is_list(values.type):
             break
         lengths = pc.list_value_length(values).to_numpy()
         if shape and not declared and len(found) < len(shape):

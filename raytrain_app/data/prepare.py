@@ -2,15 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from raytrain_app.batch import Arrays
 from raytrain_app.config import Source
+from raytrain_app.data.files import is_pattern
 from raytrain_app.data.lerobot import LeRobotReader
+from raytrain_app.data.objects import is_dataset
 from raytrain_app.data.reader import Piece, Reader
 from raytrain_app.data.store import FORMAT_VERSION, Store, write_store
-from raytrain_app.data.tables import TableReader, is_pattern
+from raytrain_app.data.tables import TableReader, dataset_pieces
 from raytrain_app.errors import JobError, suggestion
+from raytrain_app.live import is_live
+from raytrain_app.references import resolve
 from raytrain_app.spec import Chunks, Layout
 from raytrain_app.storage import Location
 
@@ -18,7 +24,7 @@ from raytrain_app.storage import Location
 Runner = Callable[[Sequence[Piece]], Iterable[Arrays]]
 
 
-def in_process(pieces: Sequence[Piece]) -> Iterable[Arrays]:
+def in_process(pieces: Iterable[Piece]) -> Iterable[Arrays]:
     return (piece() for piece in pieces)
 
 
@@ -44,7 +50,7 @@ class Preparation:
         self._pointer = cache / "index" / hashlib.sha256(key.encode()).hexdigest()[:32]
         self._store = self._cached()
         self._pieces = [] if self._store else reader.pieces()
-        self.bytes_to_read = 0 if self._store else sum(info.size or 0 for info in infos)
+        self.bytes_to_read: float = 0 if self._store else sum(info.size or 0 for info in infos)
 
     def _cached(self) -> Store | None:
         name = self._pointer.read_bytes().decode(errors="replace") if self._pointer.is_file() else ""
@@ -53,11 +59,41 @@ class Preparation:
 
     def store(self, run: Runner) -> Store:
         if self._store is None:
-            try:
+            with _writing_to(self._cache):
                 self._store = write_store(self._cache, run(self._pieces))
                 self._pointer.write_bytes(self._store.location.name.encode())
-            except OSError as error:
-                raise JobError(
-                    f"Cannot write prepared data to {self._cache}: {error}. Set data.cache elsewhere."
-                ) from None
         return self._store
+
+
+class DatasetPreparation:
+    """A Python dataset has no files to recognise it by, so it is read at every start, once, in this process."""
+
+    embodiment = None
+
+    def __init__(self, source: Source, layout: Layout, cache: Location) -> None:
+        if isinstance(layout, Chunks):
+            raise JobError(f"{source.path} names a Python object, and this task reads LeRobot folders. Give a folder.")
+        self._source, self._layout, self._cache = source, layout, cache
+        # The user's code may make a Ray dataset, which would start a cluster of its own if ours were not up yet.
+        self.bytes_to_read = 0 if is_live(source.path) and is_dataset(resolve(source.path, "path")) else math.inf
+
+    def store(self, run: Runner) -> Store:
+        path = self._source.path
+        dataset = resolve(path, "data.sources")
+        if callable(dataset) and not is_dataset(dataset):
+            try:
+                dataset = dataset(**self._source.args)
+            except Exception as error:
+                raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error
+        with _writing_to(self._cache):
+            return write_store(
+                self._cache, in_process(dataset_pieces(dataset, self._source.name or path, self._layout))
+            )
+
+
+@contextmanager
+def _writing_to(cache: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"Cannot write prepared data to {cache}: {error}. Set data.cache elsewhere.") from None

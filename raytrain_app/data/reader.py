@@ -8,6 +8,7 @@ from raytrain_app.storage import Location
 
 # Reads some consecutive rows, in any process. Names that start with # are tags, not inputs: `#embodiment` and
 # `#mode` hold text, and robot data has `#episode` and `#index`, with each episode's frames together and in order.
+# A name that ends in `store.RAGGED` has an array of any length for each row.
 Piece = Callable[[], Arrays]
 PIECE_BYTES = 32 << 20
 

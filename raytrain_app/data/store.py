@@ -6,7 +6,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from raytrain_app.spec import Column
 from raytrain_app.storage import Location
 
 FORMAT_VERSION = 1
+RAGGED = "[]"
 _MANIFEST = "store.json"
 
 
@@ -49,10 +49,15 @@ class Store:
     @cached_property
     def arrays(self) -> Arrays:
         folder = self._local_folder()
-        return {
-            name: np.asarray(np.memmap(folder / f"{n}.bin", column.dtype, "r", shape=(self.rows, *column.shape)))
-            for n, (name, column) in enumerate(self.columns.items())
-        }
+        arrays = {}
+        for number, each in enumerate(self.manifest["columns"]):
+            flat: Any = np.memmap(folder / f"{number}.bin", each["dtype"], "r") if each["bytes"] else []
+            arrays[each["name"]] = np.asarray(flat, each["dtype"]).reshape(-1, *each["shape"])
+        return arrays
+
+    def highest(self, name: str) -> int:
+        """The largest value of a column of token ids or lengths."""
+        return next(each["highest"] for each in self.manifest["columns"] if each["name"] == name)
 
     @cached_property
     def episode_starts(self) -> np.ndarray:
@@ -107,37 +112,71 @@ def _copy(source: Location, target: Location) -> None:
         file.copy_to(target / file.name)
 
 
+class _ColumnFile:
+    def __init__(self, path: Path, like: np.ndarray) -> None:
+        self.path, self.dtype, self.shape = path, like.dtype, like.shape[1:]
+        self.highest = 0
+
+    def append(self, values: np.ndarray) -> None:
+        if values.dtype != self.dtype:  # in JSON, a column of whole numbers may meet its first fraction late
+            self._widen(np.dtype(np.float32 if "f" in (values.dtype.kind, self.dtype.kind) else np.int64))
+        if values.dtype == np.int32:
+            self.highest = max(self.highest, int(values.max(initial=0)))
+        with self.path.open("ab") as file:
+            file.write(np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data)
+
+    def _widen(self, dtype: np.dtype) -> None:
+        if dtype != self.dtype:
+            narrow = self.path.rename(self.path.with_suffix(".narrow"))
+            with narrow.open("rb") as source, self.path.open("wb") as target:
+                while data := source.read(1 << 24):
+                    target.write(np.frombuffer(data, self.dtype).astype(dtype).tobytes())
+            narrow.unlink()
+            self.dtype = dtype
+
+    def finish(self) -> dict[str, Any]:
+        with self.path.open("rb") as file:
+            os.fsync(file.fileno())
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        layout = {"dtype": self.dtype.name, "shape": self.shape, "highest": self.highest}
+        return layout | {"bytes": self.path.stat().st_size, "sha256": digest}
+
+
 def _write_columns(folder: Path, pieces: Iterable[Arrays]) -> dict[str, Any]:
-    columns: dict[str, dict[str, Any]] = {}
-    files, digests = {}, {}
+    """Text is stored as codes. A ragged column is stored flat, with each row's length and end."""
+    files: dict[str, _ColumnFile] = {}
     labels: dict[str, dict[str, int]] = {}
+    ends: dict[str, int] = {}
     starts: list[int] = []
     rows, episode = 0, -1
-    with ExitStack() as stack:
-        for piece in filter(None, pieces):
-            for name, values in sorted(piece.items()):
-                if values.dtype.kind in "OU":
-                    codes = labels.setdefault(name, {})
-                    values = np.array([codes.setdefault(str(text), len(codes)) for text in values], np.int32)
-                if name not in columns:
-                    files[name] = stack.enter_context((folder / f"{len(columns)}.bin").open("wb"))
-                    digests[name] = hashlib.sha256()
-                    columns[name] = {"name": name, "dtype": values.dtype.name, "shape": values.shape[1:]}
-                data = np.ascontiguousarray(values, columns[name]["dtype"]).reshape(-1).view(np.uint8).data
-                files[name].write(data)
-                digests[name].update(data)
-            if (episodes := piece.get("#episode")) is not None:
-                starts += (rows + np.flatnonzero(np.diff(episodes, prepend=episode))).tolist()
-                episode = episodes[-1]
-            rows += len(values)
-        for name, column in columns.items():
-            files[name].flush()
-            os.fsync(files[name].fileno())
-            column |= {"bytes": files[name].tell(), "sha256": digests[name].hexdigest()}
+
+    def append(name: str, values: np.ndarray) -> None:
+        files.setdefault(name, _ColumnFile(folder / f"{len(files)}.bin", values)).append(values)
+
+    for piece in filter(None, pieces):
+        for name, values in sorted(piece.items()):
+            if name.endswith(RAGGED):
+                lengths = np.array([len(each) for each in values], np.int32)
+                append(f"#length {name}", lengths)
+                append(f"#end {name}", ends.get(name, 0) + np.cumsum(lengths, dtype=np.int64))
+                append(name, np.concatenate([np.asarray(each, np.int32) for each in values]))
+                ends[name] = ends.get(name, 0) + int(lengths.sum(dtype=np.int64))
+            elif values.dtype.kind in "OU":
+                texts, first, inverse = np.unique(values.astype(str), return_index=True, return_inverse=True)
+                codes = labels.setdefault(name, {})
+                for text in texts[np.argsort(first)].tolist():
+                    codes.setdefault(text, len(codes))
+                append(name, np.array([codes[text] for text in texts.tolist()], np.int32)[inverse])
+            else:
+                append(name, values)
+        if (episodes := piece.get("#episode")) is not None:
+            starts += (rows + np.flatnonzero(np.diff(episodes, prepend=episode))).tolist()
+            episode = episodes[-1]
+        rows += len(values)
     return {
         "format_version": FORMAT_VERSION,
         "rows": rows,
-        "columns": list(columns.values()),
+        "columns": [{"name": name, **file.finish()} for name, file in files.items()],
         "labels": {name: list(codes) for name, codes in labels.items()},
         "episode_starts": starts,
     }

@@ -98,7 +98,8 @@ class Trainer:
         state = self.state
         with self.group.together(f"in the validation at step {state.step}"), state.averaged():
             sums = validate(self.objective, self._host.validation(), state.step, state.micro_batch.size(), self.meter)
-        loss = Sums(sums.samples, *self.group.sum(np.stack([sums.losses, sums.tokens]))).loss(self.objective.terms)
+        total = Sums(sums.samples, *self.group.sum(np.stack([sums.losses, sums.tokens])))
+        loss = total.loss(self.objective.terms, validation=True)
         if loss is not None and state.updates and (state.best is None or loss < state.best):
             state.best = loss
             self._saver.export("best", {"val/loss": loss})

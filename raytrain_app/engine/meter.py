@@ -39,6 +39,9 @@ class Meter:
             self._norms.append(outcome.norm)
             self.sums.add(batch.tags["embodiment"][outcome.rows], outcome.losses, outcome.tokens)
             np.add.at(self._modes, batch.tags["mode"][outcome.rows], 1)
+            for kind, tokens in batch.tokens.items():
+                count = int(tokens[outcome.rows].sum())
+                self.counts.update({f"tokens/{kind}": count, f"window_tokens/{kind}": count})
         elif self._group.rank == 0 and outcome.action == "skipped":
             self.counts.update({"guard/steps_skipped": 1, f"guard_skipped/{outcome.cause}": 1})
             self.counts["guard/samples_skipped"] += outcome.lost
@@ -95,7 +98,11 @@ class Meter:
         if state.best is not None:
             report.gauges["best/val_loss"] = state.best
         if close_window and self._steps:
-            report.gauges |= {"train/steps_per_sec": self._steps / max(self._seconds, 1e-9), "train/lr": state.lr}
+            report.gauges |= {
+                "train/steps_per_sec": self._steps / max(self._seconds, 1e-9),
+                "train/window_steps": self._steps,
+                "train/lr": state.lr,
+            }
             if self._norms:
                 report.gauges["train/grad_norm"] = sum(self._norms) / len(self._norms)
             if state.loss_scale.dynamic:
@@ -104,6 +111,9 @@ class Meter:
             self._count_window()
             self.sums, self._norms, self._steps, self._seconds = self.blank(), [], 0, 0.0
         report.counts = dict(self.counts)
+        for key in report.counts if report.train else ():
+            if key.startswith("window_tokens/"):
+                self.counts[key] = 0
         report.incidents, report.warnings, self._incidents, self.warnings = self._incidents, self.warnings, [], []
         return report
 
@@ -113,6 +123,4 @@ class Meter:
             ("modes", self._data.modes, self._modes),
         ):
             self.counts.update({f"{prefix}/{name}": int(n) for name, n in zip(names, counts, strict=False) if n})
-        by_kind = dict(zip((term.kind for term in self._terms), self.sums.tokens.sum(0), strict=True))
-        self.counts.update({f"tokens/{kind}": int(count) for kind, count in by_kind.items()})
         self._modes[:] = 0

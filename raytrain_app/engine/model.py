@@ -18,6 +18,8 @@ def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     model = task.build_model()
+    if not model.training:  # as pretrained models come. Parts that a factory froze on purpose are left so.
+        model.train()
     for name, module in model.named_modules():
         if reason := _unsupported(module):
             raise JobError(f"task.model: {name or 'the model'} {reason}.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.batch import Batch
-from raytrain_app.contract import Samples, Task
+from raytrain_app.contract import Samples, Task, measured_terms
 from raytrain_app.engine.faults import Script
 from raytrain_app.engine.group import Failure
 from raytrain_app.engine.memory import is_oom
@@ -33,7 +33,7 @@ class Objective:
         self, task: Task, model: nn.Module, device: torch.device, precision: Precision, script: Script
     ) -> None:
         self.task, self.model, self.device, self.script = task, model, device, script
-        self.terms = tuple(task.terms)
+        self.terms = measured_terms(task)
         self.phase = "transfer"
         self._precision = precision
 
@@ -47,17 +47,20 @@ class Objective:
         return np.stack([batch.tokens[term.kind] for term in self.terms], axis=1)
 
     def losses(self, batch: Batch, active: np.ndarray | None = None) -> Tensor:
-        """`[B, terms]` in fp32. Terms that are not `active` stay out of the graph, so their layers stay unused."""
+        """`[B, terms]` in fp32. Terms that are not `active` stay out of the graph, and validation has none that are."""
         self._seed(int(batch.tags["key"][0]))
         self.phase = "transfer"
         self.script.strike("transfer", batch)
-        samples = Samples(batch, self.device)
+        samples = Samples(batch, self.device, validating=active is None)
         self.phase = "forward"
         with self._precision.autocast():
             losses = self.task.losses(self.model, samples)
         self.script.strike("forward", batch)
         sums = []
         for position, term in enumerate(self.terms):
+            if term.name not in losses and (term.optional or (term.is_metric and not samples.validating)):
+                sums.append(torch.zeros(len(batch), device=self.device))
+                continue
             if term.name not in losses:
                 raise JobError(f"The task declares the term {term.name}, but returned only: {listing(losses)}.")
             total = _masked_sum(term, losses[term.name], samples.masks.get(term.kind), batch)

@@ -65,7 +65,7 @@ class GuardedStep:
         while True:
             count = self._count(recovery, tokens, signals)
             most_are_bad = count.blamed > count.live
-            if count.gave_up or most_are_bad or not count.tokens.any():
+            if count.gave_up or most_are_bad or not count.tokens[self._term_weights != 0].any():
                 return self._skip(recovery, count, tokens, most_are_bad)
 
             weights = np.divide(self._term_weights, count.tokens, np.zeros(len(count.tokens)), where=count.tokens > 0)

@@ -42,11 +42,16 @@ def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> 
             continue
         losses = _forward(objective, batch, rows)
         if isinstance(losses, np.ndarray):
-            finite = np.isfinite(losses).all(1)
+            known = np.isfinite(losses)  # a sample whose metric is not finite is left out of that metric alone
+            finite = known[:, [not term.is_metric for term in objective.terms]].all(1)
             if not finite.any() and len(rows) > 1:  # one sample may have spoilt the others
                 pending += np.array_split(rows, 2)[::-1]
                 continue
-            sums.add(batch.tags["embodiment"][rows[finite]], losses[finite], tokens[rows[finite]])
+            sums.add(
+                batch.tags["embodiment"][rows[finite]],
+                np.where(known, losses, 0)[finite],
+                (known * tokens[rows])[finite],
+            )
             if not finite.all():
                 events.append(Event("nonfinite_loss", "dropped", "validation", rows[~finite]))
             continue

@@ -138,17 +138,16 @@ def connected(address: str | None, demand: Demand | None) -> Iterator[None]:
             except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
                 raise JobError(f"Cannot join the Ray cluster at {address}: {error}") from error
         else:
-            stack.enter_context(_loopback_only())
+            stack.enter_context(loopback_only())
             cpus = max(os.cpu_count() or 1, demand.most * demand.cpus)
             ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
         yield
 
 
 @contextmanager
-def _loopback_only() -> Iterator[None]:
+def loopback_only() -> Iterator[None]:
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     switches = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    switches["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # else its agents outlive a killed driver
     with (
         environment(switches | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported

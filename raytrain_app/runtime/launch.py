@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from raytrain_app import live
 from raytrain_app.assembly import Assembly, Draft, describe
 from raytrain_app.config import Job
 from raytrain_app.data.prepare import in_process
@@ -28,7 +29,7 @@ from raytrain_app.runtime.fit import train_environment
 from raytrain_app.runtime.ingest import prepare_with_ray
 from raytrain_app.runtime.process import Signals, logging_to
 from raytrain_app.runtime.supervisor import Supervisor, show
-from raytrain_app.runtime.worker import Brief
+from raytrain_app.runtime.worker import Brief, pack_objects
 from raytrain_app.storage import Location
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import Progress
@@ -47,8 +48,14 @@ class Result:
 
 
 def train(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Result:
-    """Trains a job file or a dict, or resumes it. Raises JobError, RunFailed or KeyboardInterrupt."""
-    return launch(read_job(job, overrides))
+    """Trains a job file or a dict, or resumes it. Raises JobError, RunFailed or KeyboardInterrupt.
+
+    A dict or the overrides may hold Python objects where a file would name them.
+    """
+    objects: dict[str, Any] = {}
+    parsed = read_job(live.named(job, objects), live.named(overrides, objects))
+    with live.holding(objects):
+        return launch(parsed)
 
 
 def launch(job: Job) -> Result:
@@ -83,7 +90,7 @@ def launch(job: Job) -> Result:
 
         demand = None if small else connect()
         if not small:
-            console.say(f"Preparing {draft.bytes_to_read / 2**20:,.0f} MiB of data. This is done once.")
+            console.say("Preparing the data.")
             draft.prepare(prepare_with_ray)
         assembly = draft.assemble(record.resumed_data(draft.identity()))
         if record.is_finished(job):
@@ -119,14 +126,18 @@ class _Session:
     def run(self, demand: cluster.Demand, identity: Mapping[str, Any]) -> None:
         assembly, record, folder = self._assembly, self._record, self._mirror.folder
         job, data = assembly.job, assembly.corpus.spec
+        objects = pack_objects(job)
         try:
             record.start(job, identity, data)
         except OSError as error:
             raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
-        actor = monitor.start_monitor(self._mirror, assembly.scheme(), WandbRun.of(job, record.id))
+        epochs = assembly.steps * job.train.batch_size / assembly.training_rows
+        actor = monitor.start_monitor(self._mirror, assembly.scheme(), WandbRun.of(job, record.id, epochs))
         if record.crashed:
             actor.lost.remote(None, "the driver died", False)
-        brief = Brief(assembly, folder, record.id, actor, search_path(), demand.cpus, preemptible=not demand.local)
+        brief = Brief(
+            assembly, folder, record.id, actor, search_path(), objects, demand.cpus, preemptible=not demand.local
+        )
         self._signals.patient = True
         try:
             Supervisor(brief, demand, self._console, self._stopping).run()

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -29,7 +30,8 @@ class Receipt:
 class Status:
     news: list[tuple[bool, str]]
     latest: Row
-    attempt: str  # the one that is training, if any
+    started: str  # the newest attempt
+    lost: bool  # whether its workers have been lost since
     failures: int
 
 
@@ -39,11 +41,15 @@ class Monitor:
         self._publisher = Publisher(mirror.local, scheme, lambda row: self._wandb.log(row))
         self._wandb = WandbSink(wandb, mirror.local, lambda text: self._publisher.news.append((True, text)))
         self._stop = ""
+        self._facts: dict[str, Any] = {}
         self._preempted: str | None = None
         self._sent_at = time.monotonic()
         self._controller: Any = None
 
     def record(self, attempt: Attempt, reports: Sequence[Report]) -> Receipt:
+        if attempt.facts != self._facts:
+            self._facts = attempt.facts
+            self._wandb.describe(attempt.facts)
         self._publisher.record(attempt, reports)
         return Receipt(self._publisher.incarnation, self._publisher.progress.step, self._stop == attempt.id)
 
@@ -72,7 +78,7 @@ class Monitor:
         self._stop = stop
         state, news = self._publisher.progress, self._publisher.news
         told = [news.popleft() for _ in range(len(news))]
-        return Status(told, state.latest, "" if state.loss else state.attempt, state.failures)
+        return Status(told, state.latest, state.attempt, bool(state.loss), state.failures)
 
     def controller(self, handle: Any = None) -> Any:
         """Passes Ray Train's controller from its callback to the driver."""
@@ -85,9 +91,17 @@ class Monitor:
         state.heard_at, state.loss, state.failures = None, None, 0
         self._publisher.save()
         self._send(FILES)
+        if status == "finished":
+            self._wandb.keep_model(self._best)
         self._wandb.close(state.summary(status))
         self._send(["wandb"])
         return state, self.status(""), self._wandb.url
+
+    def _best(self) -> Path:
+        folder = self._mirror.folder
+        name = "best" if (folder / "best").exists() else "final"
+        self._mirror.fetch(f"{name}/{file.name}" for file in (folder / name).files())
+        return self._mirror.local / name
 
     def _send(self, names: Sequence[str]) -> None:
         self._sent_at = time.monotonic()

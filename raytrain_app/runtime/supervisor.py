@@ -40,8 +40,9 @@ class Supervisor:
         self._brief, self._demand, self._console, self._stopping = brief, demand, console, stopping
         self._scaling = brief.assembly.job.scaling
         self._reservations = Reservations(demand)
-        self._status = Status([], {}, "", 0)
+        self._status = Status([], {}, "", False, 0)
         self._asked = None
+        self._heard = False
 
     def run(self) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
@@ -84,9 +85,10 @@ class Supervisor:
         self._poll("")
         if limit is not None and self._status.failures > limit:
             raise self._gave_up("A node was lost.")
+        earlier = self._status.started
         fit = Fit(self._brief, self._demand, workers, None if limit is None else limit - self._status.failures)
         try:
-            if not self._watch(fit):
+            if not self._watch(fit, earlier):
                 return False
         finally:
             self._reservations.release()
@@ -94,6 +96,8 @@ class Supervisor:
                 fit.abort()
         if error := fit.result.exception():
             if isinstance(error, WorkerGroupError):
+                if self._status.started != earlier and self._status.failures <= (limit or 0):
+                    return False  # Ray counts a preempted node as a failure when the other ranks raise too
                 raise self._gave_up(str(error).strip().splitlines()[-1])
             if isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
                 return False  # another job took the room
@@ -102,11 +106,11 @@ class Supervisor:
             raise result.error()
         return result
 
-    def _watch(self, fit: Fit) -> bool:
+    def _watch(self, fit: Fit, earlier: str) -> bool:
         """Until the fit ends, or the cluster no longer holds it."""
-        earlier, asked_for_more, room_since = self._status.attempt, False, None
+        asked_for_more, room_since = False, None
         while not wait([fit.result], _POLL_S).done:
-            attempt = "" if self._status.attempt == earlier else self._status.attempt
+            attempt = self._status.started if self._status.started != earlier and not self._status.lost else ""
             if (stop := self._stopping()) and not attempt:
                 raise Interrupted  # nothing is training, so there is nothing to save
             if attempt and not asked_for_more and fit.workers < self._demand.most:
@@ -132,10 +136,11 @@ class Supervisor:
     def _poll(self, stop: str) -> None:
         """One question at a time, so that no news is lost while the monitor is slow or being replaced."""
         self._asked = self._asked or self._brief.monitor.status.remote(stop)
-        if ray.wait([self._asked], timeout=_POLL_S if self._status.attempt else 30)[0]:
+        if ray.wait([self._asked], timeout=_POLL_S if self._heard else 30)[0]:
             asked, self._asked = self._asked, None
             with suppress(RayError):
                 self._status = ray.get(asked)
+                self._heard = True
                 show(self._status, self._console)
 
     def _gave_up(self, cause: str) -> RunFailed:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,10 +12,13 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from ray import cloudpickle
 from ray.train.v2._internal.execution.context import logger as report_logger
 
+from raytrain_app import live
 from raytrain_app.assembly import Assembly
 from raytrain_app.batch import Batch
+from raytrain_app.config import Job
 from raytrain_app.data.plan import Share
 from raytrain_app.engine.group import Failure, Group
 from raytrain_app.engine.host import Host
@@ -38,8 +42,19 @@ class Brief:
     run_id: str
     monitor: Any
     search_path: list[str]  # the driver's current folder comes first
+    objects: bytes  # the job's live objects, which can be rebuilt only once that path is in place
     cpus: int
     preemptible: bool
+
+
+def pack_objects(job: Job) -> bytes:
+    """They travel through Ray's object store, and are never written to the run's folder."""
+    try:
+        return cloudpickle.dumps({name: live.fetch(name, "task") for name in live.used_in(job.task)})
+    except (TypeError, pickle.PicklingError, RuntimeError) as error:
+        raise JobError(
+            f"An object in `task` cannot be sent to the workers ({error}). Pass a function that builds it."
+        ) from None
 
 
 def work(config: dict[str, Brief]) -> bool | Failure:
@@ -80,6 +95,7 @@ def _train(brief: Brief, share: Share, link: Link, watchdog: Watchdog) -> bool:
                 raise JobError(
                     f"A worker's node cannot see {location}. Set {key} to a shared folder or an s3:// address."
                 )
+        live.HELD.update(cloudpickle.loads(brief.objects))
         task = assembly.task()
     tasks = min(4, brief.cpus)
     validation: Callable[[], Iterable[Batch]] | None = None
@@ -106,6 +122,7 @@ def _attempt(trainer: Trainer, device: torch.device) -> Attempt:
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     workers = f"{world} {kind} worker{'s' * (world > 1)}"
     text = f"Training {parameters:,} parameters in {trainer.precision.name} on {workers}. {trainer.origin}".rstrip()
+    facts = {"model": type(trainer.state.model).__name__, "params": parameters, "precision": trainer.precision.name}
     return Attempt(
-        uuid.uuid4().hex, trainer.state.step, world, sum(under("seconds/", trainer.meter.counts).values()), text
+        uuid.uuid4().hex, trainer.state.step, world, sum(under("seconds/", trainer.meter.counts).values()), text, facts
     )

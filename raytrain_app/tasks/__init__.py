@@ -8,10 +8,17 @@ from raytrain_app.contract import Task
 from raytrain_app.errors import JobError, listing, suggestion
 from raytrain_app.jobfile import validate
 from raytrain_app.references import resolve
+from raytrain_app.tasks.causal_lm import CausalTask
+from raytrain_app.tasks.diffusion import DiffusionTask
 from raytrain_app.tasks.policy import PolicyTask
 from raytrain_app.tasks.supervised import SupervisedTask
 
-BUILT_IN: dict[str, type[Task]] = {"policy": PolicyTask, "supervised": SupervisedTask}
+BUILT_IN: dict[str, type[Task]] = {
+    "policy": PolicyTask,
+    "diffusion": DiffusionTask,
+    "supervised": SupervisedTask,
+    "causal_lm": CausalTask,
+}
 
 
 def find_task(section: Mapping[str, Any]) -> tuple[type[Task], TaskSettings]:
@@ -24,4 +31,6 @@ def find_task(section: Mapping[str, Any]) -> tuple[type[Task], TaskSettings]:
     task = BUILT_IN.get(use) or resolve(use, "task.use")
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise JobError(f"task.use: {use} is not a task. Make it a subclass of raytrain_app.Task.")
+    if missing := sorted(task.__abstractmethods__):
+        raise JobError(f"task.use: {use} must define {' and '.join(missing)}.")
     return task, validate(task.Settings, section, "task.")

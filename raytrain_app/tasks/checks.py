@@ -1,10 +1,13 @@
-"""Checks on what a user's model returns."""
+"""Checks on what a user's model returns, and on what `predict` is given."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from raytrain_app.errors import JobError
+from raytrain_app.spec import DataSpec
+from raytrain_app.tokens import as_array
 
 
 def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:
@@ -17,3 +20,15 @@ def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:
             "Make the model return exactly that shape."
         )
     return output.float()
+
+
+def as_batch(values: Any, name: str, data: DataSpec, device: torch.device) -> tuple[Tensor, bool]:
+    """One sample or a batch of them as a batch, and whether it was one sample."""
+    column = data.columns[name]
+    tensor = torch.tensor(as_array(values).astype(column.dtype), device=device)
+    if column.shape not in (tensor.shape, tensor.shape[1:]):
+        raise JobError(
+            f"{name} has shape {list(tensor.shape)}. The model takes {list(column.shape)}, or a batch of that."
+        )
+    single = tensor.shape == column.shape
+    return tensor[None] if single else tensor, single

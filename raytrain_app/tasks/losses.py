@@ -1,12 +1,14 @@
 """Named losses and a user's own, all brought to one value per target element."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from raytrain_app.config import TaskSettings, Text
 from raytrain_app.errors import JobError, suggestion
 from raytrain_app.references import resolve
 from raytrain_app.tasks.checks import shaped_like
@@ -19,6 +21,14 @@ NAMED = {
     "smoothl1": functional.smooth_l1_loss,
     "huber": functional.huber_loss,
 }
+
+
+class ScoredSettings(TaskSettings):
+    metrics: dict[str, Text] = Field(default_factory=dict)
+
+
+def find_metrics(metrics: Mapping[str, str]) -> dict[str, Loss]:
+    return {name: find_loss(reference, f"task.metrics.{name}") for name, reference in metrics.items()}
 
 
 def find_loss(name: str, key: str) -> Loss:

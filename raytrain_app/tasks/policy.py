@@ -1,6 +1,5 @@
 """A flow-matching policy over action chunks, for several robots at once."""
 
-import secrets
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch.nn import functional
 from raytrain_app.config import Count, TaskSettings
 from raytrain_app.contract import Noise, Samples, Task
 from raytrain_app.errors import JobError, suggestion
-from raytrain_app.hashing import keyed
 from raytrain_app.models.policy import Observation, PolicyNetwork
 from raytrain_app.reports import Term
 from raytrain_app.spec import Chunks
@@ -33,13 +31,16 @@ class PolicyTask(Task):
     """
 
     Settings = PolicySettings
-    learning_rate = 2e-3
     default_model = PolicyNetwork
     terms = (Term("action", "action"),)
 
     @classmethod
     def layout(cls, settings: PolicySettings) -> Chunks:
         return Chunks(settings.horizon)
+
+    @classmethod
+    def default_lr(cls, settings: PolicySettings) -> float:
+        return 2e-3
 
     def offered_arguments(self) -> dict[str, Any]:
         widths = {name: (robot.state.width, robot.action.width) for name, robot in self.data.robots.items()}
@@ -78,8 +79,7 @@ class PolicyTask(Task):
         )
         horizon, widest = self.data.columns["action"].shape
         real = torch.arange(widest, device=device) < robot.action.width
-        keys = keyed(secrets.randbits(63) if seed is None else seed, np.arange(len(states)))
-        chunk = Noise(keys, device).normal(horizon, widest) * real
+        chunk = Noise.seeded(seed, len(states), device).normal(horizon, widest) * real
         steps = self.settings.sampling_steps
         for step in range(steps):  # Euler
             clean = model(observation, chunk, torch.full((len(states),), step / steps, device=device))

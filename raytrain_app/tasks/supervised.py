@@ -7,16 +7,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from raytrain_app.config import TaskSettings, Text
+from raytrain_app.config import Text
 from raytrain_app.contract import Samples, Task
-from raytrain_app.errors import JobError
 from raytrain_app.models.mlp import Mlp
 from raytrain_app.reports import Term
 from raytrain_app.spec import DataSpec, Table, Tokens
-from raytrain_app.tasks.losses import find_loss
+from raytrain_app.tasks.checks import as_batch
+from raytrain_app.tasks.losses import NAMED, ScoredSettings, find_loss, find_metrics
 
 
-class SupervisedSettings(TaskSettings):
+class SupervisedSettings(ScoredSettings):
     loss: Text = "mse"
 
 
@@ -28,6 +28,12 @@ class SupervisedTask(Task):
     def __init__(self, settings: SupervisedSettings, data: DataSpec) -> None:
         super().__init__(settings, data)
         self._loss = find_loss(settings.loss, "task.loss")
+        self._scores = find_metrics({"mse": "mse", "smoothl1": "smoothl1"} | settings.metrics)
+        # The default metrics do not apply to class scores.
+        classes = data.columns["target"].dtype != "float32" or settings.loss.lower() not in NAMED
+        self.metrics = [
+            Term(name, "target", optional=classes and name not in settings.metrics) for name in self._scores
+        ]
 
     @classmethod
     def layout(cls, settings: SupervisedSettings) -> Table:
@@ -37,20 +43,19 @@ class SupervisedTask(Task):
         return {"x_shape": self.data.columns["x"].shape, "target_shape": self.data.columns["target"].shape}
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
-        return {"target": self._loss(_call(model, samples["x"], samples.get("timestep")), samples["target"])}
+        output, target = _call(model, samples["x"], samples.get("timestep")), samples["target"]
+        losses = {"target": self._loss(output, target)}
+        for name, score in self._scores.items() if samples.validating else ():
+            if name in self.settings.metrics or getattr(output, "shape", None) == target.shape:
+                losses[f"val/{name}"] = score(output, target)
+        return losses
 
     def predict(  # type: ignore[override]
         self, model: nn.Module, *, x: ArrayLike, timestep: ArrayLike | None = None
     ) -> np.ndarray:
         """The model's output for one sample or a batch. `timestep` counts from 1, as in the table."""
-        column, device = self.data.columns["x"], next(model.parameters()).device
-        inputs = torch.tensor(np.asarray(x, column.dtype), device=device)
-        single = inputs.shape == column.shape
-        if not single and inputs.shape[1:] != column.shape:
-            raise JobError(
-                f"x has shape {list(inputs.shape)}. The model takes {list(column.shape)}, or a batch of that."
-            )
-        inputs = inputs[None] if single else inputs
+        device = next(model.parameters()).device
+        inputs, single = as_batch(x, "x", self.data, device)
         steps = None if timestep is None else torch.tensor(np.asarray(timestep), device=device).expand(len(inputs))
         output = _call(model, inputs, steps).cpu().numpy()
         return output[0] if single else output

@@ -40,6 +40,8 @@ def combine(reports: Sequence[Report], scheme: Scheme) -> Row:
         sums = reduce(add, train)
         row |= _losses("train", sums, scheme)
         row["train/samples_per_sec"] = row["train/steps_per_sec"] * scheme.batch_size
+        windows = row["train/steps_per_sec"] / row.pop("train/window_steps")
+        row |= {f"train_tokens_per_sec/{kind}": n * windows for kind, n in under("window_tokens/", counts).items()}
     if validation := [report.validation for report in reports if report.validation]:
         sums = reduce(add, validation)
         row |= _losses("val", sums, scheme)
@@ -49,13 +51,19 @@ def combine(reports: Sequence[Report], scheme: Scheme) -> Row:
 
 
 def _losses(phase: str, sums: Sums, scheme: Scheme) -> Row:
-    losses = {f"{phase}/loss": sums.loss(scheme.terms)}
-    if len(scheme.terms) > 1:
-        losses |= {f"{phase}/{term.name}_loss": mean for term, mean in sums.means(scheme.terms).items()}
+    validation = phase == "val"
+    losses = {f"{phase}/loss": sums.loss(scheme.terms, None, validation)}
+    means = sums.means(scheme.terms)
+    if sum(not term.is_metric for term in scheme.terms) > 1:
+        losses |= {f"{phase}/{term.name}_loss": mean for term, mean in means.items() if not term.is_metric}
+    losses |= {term.name: mean for term, mean in means.items() if term.is_metric and validation}
     for position, name in enumerate(scheme.embodiments):
-        losses[f"{phase}_stats_loss/{name}"] = sums.loss(scheme.terms, position)
+        losses[f"{phase}_stats_loss/{name}"] = sums.loss(scheme.terms, position, validation)
         for term, mean in sums.means(scheme.terms, position).items():
-            losses[f"{phase}_stats_loss_detail/{name}_{term.name}_loss"] = mean
+            if not term.is_metric:
+                losses[f"{phase}_stats_loss_detail/{name}_{term.name}_loss"] = mean
+            elif validation:
+                losses[f"val_stats_metric/{name}_{term.name.removeprefix('val/')}"] = mean
     return {key: value for key, value in losses.items() if value is not None}
 
 

@@ -3,6 +3,7 @@
 import netrc
 import os
 import queue
+import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -26,16 +27,28 @@ class WandbRun:
     id: str
     name: str | None
     config: dict[str, Any]
+    chosen: dict[str, Any]  # the user's own config, which wins
+    artifact: bool
     environment: dict[str, str] = field(repr=False)  # may hold the API key
 
     @classmethod
-    def of(cls, job: Job, run_id: str) -> "WandbRun":
+    def of(cls, job: Job, run_id: str, epochs: float) -> "WandbRun":
         environment = {key: value for key, value in os.environ.items() if key.startswith("WANDB_")}
         mode: str = job.wandb.mode
         if mode == "auto":
             mode = environment.get("WANDB_MODE") or ("online" if _has_key(environment) else "offline")
         environment.pop("WANDB_SERVICE", None)  # the address of the driver's own wandb process
-        return cls(mode, job.wandb.project, run_id, job.run.name, job.model_dump(mode="json"), environment)
+        config = job.model_dump(mode="json") | {  # flat as well, under the names that widitapp's dashboards use
+            "use_diffusion": job.task["use"] == "diffusion",
+            "epochs": epochs,
+            "log_every": job.train.log_every,
+            "loss_fn": job.task.get("loss") or ("mse" if job.task["use"] in ("policy", "diffusion") else None),
+            "optimizer": "AdamW" if job.optim.name == "adamw" else "SGD",
+            "lr": job.optim.lr,
+            "weight_decay": job.optim.weight_decay,
+        }
+        own = job.wandb
+        return cls(mode, own.project, run_id, job.run.name, config, own.config, own.log_artifacts, environment)
 
 
 def _has_key(environment: Mapping[str, str]) -> bool:
@@ -51,20 +64,34 @@ class WandbSink:
     def __init__(self, run: WandbRun, folder: Path, warn: Callable[[str], None]) -> None:
         self.url: str | None = None
         self._run, self._folder, self._warn = run, folder, warn
-        self._rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
+        self._model = "model"
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._summary: Mapping[str, Any] = {}
         self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
         if run.mode != "disabled":
             self._thread.start()
 
     def log(self, row: Row) -> None:
+        self._later(lambda run: run.log(row))
+
+    def describe(self, facts: Mapping[str, Any]) -> None:
+        self._model = facts.get("model", self._model)
+        self._later(lambda run: run.config.update({**facts, **self._run.chosen}, allow_val_change=True))
+
+    def keep_model(self, fetch: Callable[[], Path]) -> None:
+        """Logs the folder that `fetch` returns as an artifact, if the job asks for one."""
+        if self._run.artifact:
+            name = re.sub(r"[^A-Za-z0-9_.-]", "_", self._model)
+            self._later(lambda run: run.log_artifact(str(fetch()), name=f"{name}-best", type="model"))
+
+    def _later(self, call: Callable[[Any], object]) -> None:
         if self._thread.is_alive():
-            self._rows.put(row)
+            self._calls.put(call)
 
     def close(self, summary: Mapping[str, Any]) -> None:
         if self._thread.is_alive():
             self._summary = summary
-            self._rows.put(None)
+            self._calls.put(None)
             self._thread.join(_FINISH_S)
         if self._thread.is_alive():
             self._warn(f"wandb did not finish in {_FINISH_S} s. Upload the rest with `wandb sync` on the run's wandb/.")
@@ -75,8 +102,8 @@ class WandbSink:
             # Steps are replayed after a restart, and wandb drops rows at or below its own last step.
             run.define_metric("global_step")
             run.define_metric("*", step_metric="global_step")
-            while (row := self._rows.get()) is not None:
-                run.log(row)
+            while (call := self._calls.get()) is not None:
+                call(run)
             run.summary.update({key: value for key, value in self._summary.items() if not isinstance(value, dict)})
             run.finish(exit_code=int(self._summary.get("status") == "failed"))
         except Exception as error:
@@ -91,7 +118,7 @@ class WandbSink:
             settings = wandb.Settings(silent=True, console="off", init_timeout=30)
             resume: Any = "allow" if mode == "online" else None
             where = {"project": run.project, "id": run.id, "name": run.name, "dir": self._folder}
-            return wandb.init(**where, config=run.config, mode=mode, resume=resume, settings=settings)  # type: ignore[arg-type]
+            return wandb.init(**where, config=run.config | run.chosen, mode=mode, resume=resume, settings=settings)  # type: ignore[arg-type]
 
         if run.mode in ("offline", "dryrun"):
             return start("offline")

@@ -27,7 +27,7 @@ def rows(first, last):
 
 @pytest.mark.parametrize("pattern", ["set", "set/*.parquet", "set/**/part-?.parquet"])
 def test_rows_are_numbered_through_the_files_in_order(tmp_path, pattern, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.tables.PIECE_BYTES", 1)
+    monkeypatch.setattr("raytrain_app.data.files.PIECE_BYTES", 1)
     for number, (first, last) in enumerate([(0, 5), (5, 5), (5, 9)]):
         write_parquet(tmp_path / f"set/part-{number}.parquet", rows(first, last), row_group_size=2)
     (tmp_path / "set/_SUCCESS").touch()
@@ -59,7 +59,7 @@ def test_labels(tmp_path):
 
 
 def test_nan_under_a_mask_is_the_same_as_zero(tmp_path):
-    columns = {"x": [1.0, 2.0], "target": [[1.0, np.nan], [None, 4.0]], "loss_mask": [[1, 0], [0, 1]]}
+    columns = {"x": [1.0, 2.0], "target": [[1.0, np.nan], [np.inf, 4.0]], "loss_mask": [[1, 0], [0, 1]]}
     batch, _ = epoch(write_parquet(tmp_path / "t.parquet", columns))
     assert batch.inputs["target"].tolist() == [[1, 0], [0, 4]] and batch.tokens["target"].tolist() == [1, 1]
 
@@ -71,8 +71,8 @@ def test_nan_under_a_mask_is_the_same_as_zero(tmp_path):
         ({"x": [[1.0, 2.0], None] * 2}, r"b\.parquet, row 1: x is null"),
         ({"target": [1, 2, None, 4]}, r"b\.parquet, row 2: target is null"),
         ({"x": [1.0] * 4}, r"b\.parquet, row 0: x has shape \[\]"),
-        ({"x": ["one"] * 4}, "column x holds string"),
-        ({"timestep": [1] * 4}, r"a\.parquet has no column timestep"),
+        ({"x": ["one"] * 4}, "row 0: x holds string"),
+        ({"timestep": [1] * 4}, r"b\.parquet has timestep"),
     ],
 )
 def test_bad_rows_are_named(tmp_path, change, words):

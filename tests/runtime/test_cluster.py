@@ -77,7 +77,7 @@ def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch, c
 
 
 def test_ray_data_prepares_the_same_store_and_names_a_bad_row(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.tables.PIECE_BYTES", 1)
+    monkeypatch.setattr("raytrain_app.data.files.PIECE_BYTES", 1)
     columns = {"x": np.arange(80.0).reshape(20, 2, 2).tolist(), "target": [True, False] * 10, "mode": ["a", "é"] * 10}
     path = datasets.write_parquet(tmp_path / "t.parquet", columns, row_group_size=3)
     draft = Draft(table_job(path, {"data.cache": str(tmp_path / "by ray")}))

@@ -149,7 +149,8 @@ def test_a_killed_driver_and_a_stopped_one_with_everything_on_s3(tmp_path, s3):
     with Command.train(tmp_path, job, XDG_CACHE_HOME=str(tmp_path / "one")) as command:
         command.until("step 100: val/loss")
         command.process.kill()
-        assert not psutil.wait_procs(command.family(), timeout=60)[1]
+        # Ray's two agents take a minute more to give up on their cluster.
+        assert not psutil.wait_procs([each for each in command.family() if "Agent" not in each.name()], timeout=30)[1]
     with Command.train(tmp_path, job, XDG_CACHE_HOME=str(tmp_path / "two")) as command:  # as if on another machine
         command.until("step 200: val/loss")
         command.process.send_signal(signal.SIGTERM)

@@ -30,7 +30,9 @@ def test_rows_equal_a_direct_computation_however_samples_are_divided(seed, world
         sums = Sums.zeros(3, 2)
         sums.add(embodiment[owner == rank], losses[owner == rank], tokens[owner == rank])
         counts = {f"samples/{name}": n for name, n in zip("abc", sums.samples, strict=True) if n}
-        reports.append(Report(5, rank, world, sums, counts=counts, gauges={"train/steps_per_sec": 2}))
+        reports.append(
+            Report(5, rank, world, sums, counts=counts, gauges={"train/steps_per_sec": 2, "train/window_steps": 1})
+        )
     row = combine(reports, SCHEME)
     assert row["train/loss"] == pytest.approx(losses.sum(0) / tokens.sum(0) @ [1, 0.5])
     for position, name in enumerate("abc"):
@@ -48,7 +50,17 @@ def report(step, rank, at=None):
     sums = Sums(np.ones(3), np.full((3, 2), float(step)), np.ones((3, 2)))
     incidents = [Incident(step, rank, "oom", "retried", "forward", [])]
     counts = {"seconds/steps": step} if rank == 0 else {}
-    return Report(step, rank, 2, sums, None, counts, {"train/steps_per_sec": 1}, incidents, sent_at=at or step)
+    return Report(
+        step,
+        rank,
+        2,
+        sums,
+        None,
+        counts,
+        {"train/steps_per_sec": 1, "train/window_steps": 1},
+        incidents,
+        sent_at=at or step,
+    )
 
 
 def send(publisher, attempt, steps, ranks=(1, 0), late=0):

@@ -1,0 +1,62 @@
+"""Python objects in a job. The job holds only their names, and the objects live in memory while it runs."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from raytrain_app.errors import JobError
+
+PREFIX = "live:"
+HELD: dict[str, Any] = {}
+
+
+def is_live(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(PREFIX)
+
+
+def fetch(name: str, key: str) -> Any:
+    if name not in HELD:
+        raise JobError(
+            f"{key} was the Python object {name.removeprefix(PREFIX)}, which is never stored. "
+            "Pass it to raytrain_app.train again, or open the run with raytrain_app.load(path, model=...)."
+        )
+    return HELD[name]
+
+
+@contextmanager
+def holding(objects: Mapping[str, Any]) -> Iterator[None]:
+    HELD.update(objects)
+    try:
+        yield
+    finally:
+        for name in objects:
+            HELD.pop(name, None)
+
+
+def named(value: Any, found: dict[str, Any], key: str = "") -> Any:
+    """A copy of a job, or of its overrides, with names in place of objects. `found` gets the objects."""
+    if value is None or isinstance(value, str | int | float | os.PathLike):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    is_dataset = key.startswith("data.") and key.endswith(".path")  # which may be a plain list
+    if isinstance(value, Mapping) and not is_dataset:
+        return {name: named(item, found, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple) and not is_dataset:
+        sources = key == "data.sources"
+        items = ({"path": item} if sources and not isinstance(item, Mapping) else item for item in value)
+        return [named(item, found, f"{key}.{position}") for position, item in enumerate(items)]
+    name = base = PREFIX + getattr(value, "__name__", type(value).__name__)
+    while name in found:
+        name = f"{base}-{len(found)}"
+    found[name] = value
+    return name
+
+
+def used_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [name for item in (value.values() if isinstance(value, dict) else value) for name in used_in(item)]
+    return [value] if is_live(value) else []
