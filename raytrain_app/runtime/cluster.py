@@ -1,9 +1,11 @@
 """Joining a Ray cluster or starting a local one, and sizing the run to it."""
 
+import itertools
 import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -29,9 +31,17 @@ class Demand:
     def bundle(self) -> dict[str, int]:
         return {"CPU": self.cpus} | ({"GPU": 1} if self.gpu else {})
 
-    def capacity(self) -> int:
-        """How many workers the live nodes could hold if nothing else ran there."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    def capacity(self, doubt: bool = False) -> int:
+        """How many workers the live nodes could hold if nothing else ran there.
+
+        Ray takes over 10 s to declare a node dead. When in `doubt`, a node whose raylet does not answer is left out.
+        """
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        if doubt:
+            with ThreadPoolExecutor(64) as pool:
+                answers = pool.map(lambda node: _listens(node["NodeManagerAddress"], node["NodeManagerPort"], 2), alive)
+            alive = list(itertools.compress(alive, answers))
+        nodes = [node["Resources"] for node in alive]
         return sum(min(int(node.get(name, 0) // amount) for name, amount in self.bundle.items()) for node in nodes)
 
 
@@ -62,8 +72,15 @@ def find_cluster() -> str | None:
 def _answers(address: str) -> bool:
     try:
         parts = urlparse(f"//{address}")
-        socket.create_connection((parts.hostname, parts.port or 6379), timeout=5).close()
-    except (OSError, ValueError):
+        return _listens(parts.hostname, parts.port or 6379, 5)
+    except ValueError:
+        return False
+
+
+def _listens(host: str | None, port: int, timeout_s: float) -> bool:
+    try:
+        socket.create_connection((host, port), timeout_s).close()
+    except OSError:
         return False
     return True
 

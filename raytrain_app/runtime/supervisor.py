@@ -63,7 +63,7 @@ class Supervisor:
             waited = time.monotonic() - start
             if ready >= demand.least:
                 enough_at = waited if enough_at is None else enough_at
-                if waited - enough_at >= _SETTLE_S or ready >= demand.capacity():
+                if waited - enough_at >= _SETTLE_S or ready >= demand.capacity(doubt=self._status.lost):
                     break
             elif waited > (self._scaling.wait_timeout_s or float("inf")):
                 raise RunFailed(
@@ -127,7 +127,7 @@ class Supervisor:
             fit.track()
             if attempt:
                 self._console.progress(self._status.latest, self._brief.assembly.steps)
-            if not self._demand.local and self._demand.capacity() < fit.workers:
+            if not self._demand.local and self._demand.capacity(doubt=self._status.lost) < fit.workers:
                 self._brief.monitor.lost.remote(None, "a node left the cluster")
                 return False
         self._poll("")

@@ -1,0 +1,14 @@
+# Conditional diffusion that cleans noisy pictures. Run from the repository's root.
+task:
+  use: diffusion
+  noise_schedule: cosine
+  clip: 1.0
+  model_args: {learn_variance: true}
+data:
+  sources:
+    - path: jobs.generated:discs
+train:
+  steps: 600
+  batch_size: 32
+optim:
+  lr: 3e-3

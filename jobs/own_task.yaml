@@ -1,0 +1,11 @@
+# Run from the repository's root, so that the references resolve.
+task:
+  use: jobs.own_task:WaveTask
+  label_weight: 0.5
+data:
+  sources:
+    - path: jobs.generated:waves
+train:
+  epochs: 30
+optim:
+  lr: 3e-3

@@ -1,0 +1,11 @@
+# Regression of a wave's height and frequency. Run from the repository's root.
+task:
+  use: supervised
+  loss: huber
+  metrics:
+    mae: torch.nn.functional:l1_loss
+data:
+  sources:
+    - path: jobs.generated:waves
+train:
+  epochs: 30
