@@ -2,22 +2,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint install
+.PHONY: demo test quick lint install models
 
 demo: $(VENV)/.installed
 	$(BIN)/raytrain demo
 
-test: install
-	$(BIN)/pytest
+test: quick
+	$(BIN)/pytest -m ray
 
 quick: install
-	$(BIN)/pytest -m "not ray"
+	$(BIN)/pytest -m "not ray" --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# One test fine-tunes this model, and skips without it.
+models: install
+	$(BIN)/hf download distilbert/distilgpt2 config.json model.safetensors tokenizer.json tokenizer_config.json >/dev/null
 
 install: $(VENV)/.installed-dev
 

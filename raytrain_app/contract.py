@@ -5,6 +5,7 @@ Data owns token kinds and masks, a task owns its model and loss terms, and the e
 
 import copy
 import math
+import random
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,6 +53,13 @@ class Noise:
 
     def normal(self, *shape: int) -> Tensor:
         return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+
+
+def seed_host(seed: int) -> None:
+    """Seeds what a model may draw from by itself, on the CPU."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed((seed ^ seed >> 32) % 2**32)
 
 
 def _signed(constant: int) -> int:
@@ -127,6 +135,14 @@ class Task(ABC):
     def offered_arguments(self) -> dict[str, Any]:
         """Facts about the data, passed to a model factory that requires parameters of these names."""
         return {}
+
+    def describe_model(self, model: nn.Module) -> Any:
+        """JSON for an export, if `rebuild_model` needs more than the settings."""
+        return None
+
+    def rebuild_model(self, description: Any) -> nn.Module:
+        """The model that an export's weights will be loaded into."""
+        return self.build_model()
 
     def model_factory(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         factory = resolve(self.settings.model, "task.model") if self.settings.model else type(self).default_model

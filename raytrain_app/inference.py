@@ -1,13 +1,17 @@
 """A trained model, opened without Ray, wandb or the dataset."""
 
 import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import nn
 
 from raytrain_app import live
-from raytrain_app.contract import Task
+from raytrain_app.contract import Task, seed_host
 from raytrain_app.errors import JobError
 from raytrain_app.export import export_of, read_meta, read_weights
 from raytrain_app.spec import DataSpec
@@ -49,15 +53,28 @@ def load(
     section |= {
         key: live.named(given, objects) for key, given in (("model", model), ("use", task)) if given is not None
     }
-    with live.holding(objects):
+    with live.holding(objects), _seeded(meta["seed"]):
         task_class, settings = find_task(section)
         built = task_class(settings, DataSpec.model_validate(meta["data"]))
-        module = built.build_model().float()
+        module = built.rebuild_model(meta["model"]).float()
     try:
         module.load_state_dict(read_weights(folder, meta, weights))
     except RuntimeError as error:
         raise JobError(f"The weights in {folder} do not fit the model. Has its code changed?\n{error}") from None
     return Trained(built, module.to(device).eval(), meta)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """What a model draws at random and does not save must come out as in training. The caller's state is kept."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    seed_host(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def _not_stored(*_: Any) -> None:

@@ -15,6 +15,11 @@ from raytrain_app.yamltext import Unquoted
 
 Model = TypeVar("Model", bound=BaseModel)
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
+# For these, `no` and `off` mean null. For other numbers they mean 0, since null there is a default or no limit.
+_NULL_IS_OFF = {
+    "clip", "clip_norm", "ema_decay", "every", "every_minutes", "max_drop_rate", "max_length", "micro_batch_size",
+    "spike_factor", "warn_drop_rate",
+}  # fmt: skip
 
 
 def read_job(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Job:
@@ -123,28 +128,27 @@ def _member(annotation: Any, key: str | int) -> Any:
     return Any
 
 
-def _typed(value: Any, annotation: Any) -> Any:
+def _typed(value: Any, annotation: Any, key: str = "") -> Any:
     """Gives each unquoted scalar the type that the schema wants for it."""
     options = _options(annotation)
     if isinstance(value, Mapping):
-        return {key: _typed(item, _member(annotation, key)) for key, item in value.items()}
+        return {name: _typed(item, _member(annotation, name), name) for name, item in value.items()}
     if isinstance(value, list):
         return [_typed(item, _member(annotation, 0)) for item in value]
     if value is None:
         return {} if _section(annotation) and type(None) not in options else None  # a heading with nothing under it
     if len(options) == 1 and get_origin(options[0]) is list and isinstance(value, str) and _typed_as_text(options[0]):
         return [str(value)]
+    text, numeric = str(value), bool({int, float} & {*options}) and bool not in options
     if isinstance(value, Unquoted):
         if str in options or all(get_origin(option) is Literal for option in options):
-            return str(value)
-        if type(None) in options and value.lower() == "none":
+            return text
+        if text == "None" and type(None) in options:
             return None
-        text, value = str(value), value.value()
-    else:
-        text = str(value)
-    if isinstance(value, bool) and {int, float} & {*options} and bool not in options:
-        return None if value is False and type(None) in options else text  # `clip_norm: no`, but not `steps: yes`
-    return value
+        value = False if numeric and text == "none" else value.value()
+    if numeric and value is False:
+        return None if key in _NULL_IS_OFF and type(None) in options else 0
+    return text if numeric and value is True else value  # `steps: yes` is no number
 
 
 def _typed_as_text(annotation: Any) -> bool:

@@ -56,6 +56,15 @@ def named(value: Any, found: dict[str, Any], key: str = "") -> Any:
     return name
 
 
+def restored(value: Any, key: str) -> Any:
+    """The other way round from `named`."""
+    if isinstance(value, Mapping):
+        return {name: restored(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [restored(item, key) for item in value]
+    return fetch(value, key) if is_live(value) else value
+
+
 def used_in(value: Any) -> list[str]:
     if isinstance(value, dict | list):
         return [name for item in (value.values() if isinstance(value, dict) else value) for name in used_in(item)]

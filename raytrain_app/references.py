@@ -55,10 +55,7 @@ def factory_arguments(
     factory: Callable[..., Any], given: Mapping[str, Any], offered: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`task.model_args`, plus those of the `offered` arguments that the factory requires."""
-    given = {
-        name: resolve(value, f"task.model_args.{name}") if live.is_live(value) else value
-        for name, value in given.items()
-    }
+    given = live.restored(given, "task.model_args")
     if not callable(factory):
         raise JobError("task.model is not callable. Name a class or a function that returns an nn.Module.")
     try:

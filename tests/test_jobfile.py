@@ -48,6 +48,15 @@ def test_scalars_take_the_type_that_the_key_wants(read):
     assert job.task["model_args"] == {"bias": False, "eps": 1e-6, "word": "no", "sizes": [1, 2]}
 
 
+def test_off_never_turns_something_on(read):
+    job = read("      weight: off\noptim: {warmup_steps: none}\nscaling: {max_failures: no}\n", "data.validation=no")
+    assert (job.data.sources[0].weight, job.optim.warmup_steps, job.scaling.max_failures, job.data.validation) == (
+        0,
+    ) * 4
+    with pytest.raises(JobError, match="validate_every"):
+        read("train: {validate_every: off}")
+
+
 def test_overrides(read):
     overrides = ["data.sources.0.weight=2", "data.sources.1.path=b=c", "scaling.workers=[1, 4]", "train.epochs=2"]
     job = read("train: {steps: 5}", *overrides, "guard.faults.0={kind: oom, step: 3}")

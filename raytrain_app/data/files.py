@@ -4,6 +4,7 @@ import glob
 import gzip
 import io
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -21,7 +22,6 @@ from raytrain_app.errors import JobError
 from raytrain_app.storage import Location
 
 _JSON = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
-# In a folder, only the first of these that it has is read: a `.json` beside Parquet files is not data.
 _FORMATS = ((".parquet", ".pq"), _JSON, (".npz",), (".json", ".json.gz"))
 
 
@@ -43,16 +43,21 @@ def files_at(location: Location) -> list[Location]:
     else:
         patterns = {"/" + location.path, "/" + location.path.replace("**/", "")}
         files = [file for file in base.files() if any(map(PurePosixPath("/", file.path).match, patterns))]
-    return [
-        file for file in files if not any(part[:1] in (".", "_") for part in file.path[len(base.path) :].split("/"))
-    ]
+    # Spark and Delta keep their own files in folders such as _temporary.
+    return [file for file in files if not re.search(r"/\.|/_[^/]*/", file.path[len(base.path) :])]
 
 
-def tables_among(files: list[Location]) -> list[Location]:
-    for endings in _FORMATS:
-        if found := [file for file in files if file.name.lower().endswith(endings)]:
-            return found
-    return []
+def tables_among(files: list[Location], location: Location) -> list[Location]:
+    """A `.json` beside other tables is taken for their description."""
+    kinds = [found for ends in _FORMATS if (found := [file for file in files if file.name.lower().endswith(ends)])]
+    if len(kinds) > 1 and kinds[-1][0].name.lower().endswith(_FORMATS[-1]):
+        kinds.pop()
+    if len(kinds) > 1 and not is_pattern(location):
+        names = " and ".join(kind[0].name for kind in kinds)
+        raise JobError(
+            f"{location} has tables in several formats, such as {names}. Choose with a glob, as in /*.parquet."
+        )
+    return sorted((file for kind in kinds for file in kind), key=str)
 
 
 def slabs_of(file: Location) -> Iterator[Slab]:

@@ -14,17 +14,17 @@ from raytrain_app.data.objects import is_dataset
 from raytrain_app.data.reader import Piece, Reader
 from raytrain_app.data.store import FORMAT_VERSION, Store, write_store
 from raytrain_app.data.tables import TableReader, dataset_pieces
-from raytrain_app.errors import JobError, suggestion
-from raytrain_app.live import is_live
+from raytrain_app.errors import JobError, RunFailed, suggestion
+from raytrain_app.live import is_live, restored
 from raytrain_app.references import resolve
 from raytrain_app.spec import Chunks, Layout
 from raytrain_app.storage import Location
 
-# Runs the pieces, somewhere, and yields their rows in order.
-Runner = Callable[[Sequence[Piece]], Iterable[Arrays]]
+# Runs the pieces and yields their rows in order. It is told whether they read this machine's own disk.
+Runner = Callable[[Sequence[Piece], bool], Iterable[Arrays]]
 
 
-def in_process(pieces: Iterable[Piece]) -> Iterable[Arrays]:
+def in_process(pieces: Iterable[Piece], local: bool = True) -> Iterable[Arrays]:
     return (piece() for piece in pieces)
 
 
@@ -41,7 +41,7 @@ class Preparation:
             LeRobotReader(location, source) if isinstance(layout, Chunks) else TableReader(location, layout)
         )
         self.embodiment = reader.embodiment
-        self._cache = cache
+        self._location, self._cache = location, cache
         # Files are recognised by size and time, so a cached source is not read. The store itself is named by
         # content, so a copied or touched dataset is read once more and then known to be the same.
         infos = location.filesystem.get_file_info([file.path for file in reader.files])
@@ -60,7 +60,9 @@ class Preparation:
     def store(self, run: Runner) -> Store:
         if self._store is None:
             with _writing_to(self._cache):
-                self._store = write_store(self._cache, run(self._pieces))
+                self._store = write_store(
+                    self._cache, _reading(lambda: run(self._pieces, self._location.is_local), self._location)
+                )
                 self._pointer.write_bytes(self._store.location.name.encode())
         return self._store
 
@@ -78,17 +80,27 @@ class DatasetPreparation:
         self.bytes_to_read = 0 if is_live(source.path) and is_dataset(resolve(source.path, "path")) else math.inf
 
     def store(self, run: Runner) -> Store:
-        path = self._source.path
+        path, name = self._source.path, self._source.name or ""
         dataset = resolve(path, "data.sources")
         if callable(dataset) and not is_dataset(dataset):
             try:
-                dataset = dataset(**self._source.args)
+                dataset = dataset(**restored(self._source.args, "args"))
             except Exception as error:
                 raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error
         with _writing_to(self._cache):
             return write_store(
-                self._cache, in_process(dataset_pieces(dataset, self._source.name or path, self._layout))
+                self._cache, _reading(lambda: in_process(dataset_pieces(dataset, name, self._layout)), name)
             )
+
+
+def _reading(rows: Callable[[], Iterable[Arrays]], where: object) -> Iterator[Arrays]:
+    """Rows are read while the store is written, and must not take the blame for each other's errors."""
+    try:
+        yield from rows()
+    except ConnectionError as error:
+        raise RunFailed(f"Reading {where} failed: {error}\nRun the job again.") from error
+    except OSError as error:
+        raise JobError(f"Cannot read {where}: {error}. Check the file and your access to it.") from None
 
 
 @contextmanager

@@ -30,14 +30,16 @@ class TableReader:
             raise JobError(f"{location} is a LeRobot dataset, and this task reads tables. Set task.use to policy.")
         self._location, self._layout = location, layout
         found = files.files_at(location)
-        self._tables = found if location.is_file() else files.tables_among(found)
-        self.files = self._tables or (images.images_among(found) if isinstance(layout, Table) else [])
+        tables = found if location.is_file() else files.tables_among(found, location)
+        pictures = images.images_among(found) if isinstance(layout, Table) else []
+        self._pictures = len(pictures) > len(tables)  # beside images, a table only describes them
+        self.files = pictures if self._pictures else tables
         if not self.files:
             raise JobError(f"{location} has no Parquet, JSON Lines, .npz or image files. Correct this source's `path`.")
         self.settings = asdict(layout)
 
     def pieces(self) -> list[Piece]:
-        if self._tables or isinstance(self._layout, Sequences):
+        if not self._pictures or isinstance(self._layout, Sequences):
             slabs = itertools.chain.from_iterable(map(files.slabs_of, self.files))
             return list(_pieces(slabs, self._layout, self._location))
         pictures = images.image_slabs(self._location, self.files, self._layout.columns, partial(_wanted, self._layout))

@@ -31,6 +31,10 @@ class Buffers:
     @torch.no_grad()
     def restore(self) -> None:
         for (module, name), saved in zip(self._slots, self._saved, strict=True):
+            now = module._buffers[name]
+            grown = now is not None and (saved is None or now.shape != saved[1].shape)
+            if grown and name in module._non_persistent_buffers_set:
+                continue  # a cache, whose module remembers its new size
             if saved and not saved[0].is_contiguous():  # it may be an expanded view, which cannot be written to
                 module._buffers[name] = saved[1].clone()
             else:

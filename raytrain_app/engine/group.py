@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -49,7 +50,7 @@ class Group:
         self.size = dist.get_world_size() if joined else 1
         self._control: Any = None
         if self.size > 1 and dist.get_backend() != "gloo":
-            self._control = dist.new_group(backend="gloo")
+            self._control = dist.new_group(backend="gloo", timeout=timedelta(hours=2))  # rank 0 may be saving
 
     def sum(self, values: ArrayLike) -> np.ndarray:
         return self._reduce(values, dist.ReduceOp.SUM)

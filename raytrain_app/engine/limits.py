@@ -16,6 +16,9 @@ _ADVICE = {
     "oom": "Lower train.micro_batch_size, or use a smaller model or guard.policy=drop_samples.",
     "spike": "Raise guard.spike_factor, or lower optim.lr.",
 }
+_NOTHING_TO_LEARN = (
+    "No sample had a token, or no loss reached a parameter. Check the masks, and for a detach() or no_grad."
+)
 
 
 class Limits:
@@ -60,7 +63,7 @@ class Limits:
 
     def check_end(self, state: State) -> None:
         if not state.updates:
-            why = self._diagnosis(state) if self.streak else "No sample had a token to learn from. Check the masks."
+            why = self._diagnosis(state) if self.streak else _NOTHING_TO_LEARN
             raise RunFailed(f"The run applied no update in {state.step} steps. {why}")
 
     def _diagnosis(self, state: State) -> str:

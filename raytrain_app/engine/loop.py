@@ -42,7 +42,7 @@ class Trainer:
         self.step = GuardedStep(replica, self.state, job.guard, group)
         self.meter = Meter(task.data, self.objective.terms, group)
         self._limits = Limits(job.guard)
-        self._saver = Saver(job, task.data, host, group, self.state, self.meter, self._limits, script)
+        self._saver = Saver(job, task, host, group, self.state, self.meter, self._limits, script)
         self.origin = ""
         if self._saver.resume():
             self.origin = f"Resumed from the checkpoint at step {self.state.step:,}."

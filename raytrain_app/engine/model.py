@@ -1,22 +1,18 @@
 """Building the model, and refusing those that the guarded step cannot serve."""
 
-import random
-
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain_app.contract import Task
+from raytrain_app.contract import Task, seed_host
 from raytrain_app.errors import JobError, differences, listing
 from raytrain_app.export import export_of, read_meta, read_weights
 from raytrain_app.storage import Location
 
 
 def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    seed_host(seed)
+    torch.cuda.manual_seed_all(seed)
     model = task.build_model()
     if not model.training:  # as pretrained models come. Parts that a factory froze on purpose are left so.
         model.train()

@@ -1,7 +1,6 @@
 """One micro-batch through the task, down to a masked sum per sample and term."""
 
 import math
-import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.batch import Batch
-from raytrain_app.contract import Samples, Task, measured_terms
+from raytrain_app.contract import Samples, Task, measured_terms, seed_host
 from raytrain_app.engine.faults import Script
 from raytrain_app.engine.group import Failure
 from raytrain_app.engine.memory import is_oom
@@ -73,11 +72,9 @@ class Objective:
 
     def _seed(self, key: int) -> None:
         """The model's own randomness, such as dropout, follows from the samples. There is none to save or restore."""
-        torch.default_generator.manual_seed(key)
+        seed_host(key)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index or 0].manual_seed(key)
-        random.seed(key)
-        np.random.seed(key >> 32)
 
 
 def _masked_sum(term: Term, loss: Tensor, mask: Tensor | None, batch: Batch) -> Tensor:

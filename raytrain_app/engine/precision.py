@@ -1,5 +1,6 @@
 """Mixed precision. Weights, losses and the EMA stay in fp32; only the model's arithmetic is narrowed."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from raytrain_app.errors import JobError
 LOWEST_SCALE = 2.0**-14
 _HIGHEST_SCALE = 2.0**40
 _GROW_AFTER = 2000
+_LOW_SCALE, _REGROW_AFTER = 1024.0, 20  # below this, small gradients are being lost
 
 
 class Precision:
@@ -41,13 +43,14 @@ class LossScale:
     value: float
     dynamic: bool
     streak: int = 0  # updates since the last overflow
+    needed: float | None = None  # what the last update had to lower it to, if it did
 
     def applied(self, used: float) -> None:
         """An update went through at the scale `used`."""
         if used < self.value:
-            # One outlier may need a far lower scale than the run does: follow it all the way only if it repeats.
-            self.value, self.streak = self.value / 2 if self.streak else used, 0
+            # One outlier may need a far lower scale than the run does: go further than half only if it repeats.
+            self.value, self.streak, self.needed = min(self.value / 2, max(used, self.needed or math.inf)), 0, used
         elif self.dynamic:
-            self.streak += 1
-            if self.streak % _GROW_AFTER == 0:
+            self.streak, self.needed = self.streak + 1, None
+            if self.streak % (_GROW_AFTER if self.value >= _LOW_SCALE else _REGROW_AFTER) == 0:
                 self.value = min(2 * self.value, _HIGHEST_SCALE)

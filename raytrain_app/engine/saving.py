@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from raytrain_app.config import Job
+from raytrain_app.contract import Task
 from raytrain_app.engine import checkpoints
 from raytrain_app.engine.faults import Script
 from raytrain_app.engine.group import Group
@@ -20,7 +21,6 @@ from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.state import State
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.export import write_export
-from raytrain_app.spec import DataSpec
 
 _SHORTEST_S, _LONGEST_S = 10.0, 1800.0
 
@@ -31,7 +31,7 @@ class Saver:
     def __init__(
         self,
         job: Job,
-        data: DataSpec,
+        task: Task,
         host: Host,
         group: Group,
         state: State,
@@ -39,7 +39,7 @@ class Saver:
         limits: Limits,
         script: Script,
     ) -> None:
-        self._job, self._data, self._host, self._group = job, data, host, group
+        self._job, self._task, self._host, self._group = job, task, host, group
         self._state, self._meter, self._limits, self._script = state, meter, limits, script
         self._folder = host.folder if group.rank == 0 else None
         self._files = self._folder and checkpoints.Checkpoints(self._folder / "checkpoints", job.checkpoint.keep)
@@ -87,6 +87,11 @@ class Saver:
         found = None
         with self._group.together("while looking for a checkpoint"), _storage_may_recover():
             found = self._files.newest(self._meter.warnings.append) if self._files else None
+            if self._folder and not found and (self._folder / "final").exists():
+                raise JobError(
+                    f"{self._folder} has a finished model and no whole checkpoint to continue from. "
+                    "Use a new run.name, and set run.init_from to this folder."
+                )
         folder = self._group.gather(found and found[0])[0]
         if folder is None:
             return False
@@ -119,7 +124,12 @@ class Saver:
                 return
             self._require_finite()
             meta = {"step": state.step, "updates": state.updates, **scores}
-            meta |= {"task": self._job.task, "data": self._data.model_dump(mode="json")}
+            meta |= {
+                "seed": self._job.run.seed,
+                "task": self._job.task,
+                "model": self._task.describe_model(state.model),
+            }
+            meta |= {"data": self._task.data.model_dump(mode="json")}
             try:
                 write_export(self._folder / name, state.weights(), meta)
             except OSError as error:

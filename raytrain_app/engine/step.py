@@ -76,6 +76,9 @@ class GuardedStep:
             mishap, bad_loss, norm, source = verdict[:4]
 
             if not (mishap or bad_loss or math.isinf(norm) or norm > state.spikes.limit()):
+                if not verdict[4:].any():  # the loss reaches no parameter, so there is nothing to apply
+                    replica.buffers.restore()
+                    return self._skip(recovery, count, tokens, False)
                 self._group.broadcast(replica.buffers.persistent(), int(-source))
                 state.apply(replica.gradients.tensors, verdict[4:] > 0, norm, recovery.scale)
                 self._learn_size(recovery, len(batch))
@@ -150,7 +153,7 @@ class GuardedStep:
     def _skip(self, recovery: Recovery, count: _Count, tokens: np.ndarray, most_are_bad: bool) -> Outcome:
         outcome = Outcome("empty", NOBODY, tokens[:0], tokens[:0], recovery.events, count.offered, 0, count.signals)
         if count.live == count.offered and not count.gave_up:
-            return outcome  # no tokens is no fault
+            return outcome  # nothing to learn from is no fault
         if recovery.oom_size:
             self._learn_size(recovery, len(tokens))
         if recovery.spike:

@@ -24,6 +24,7 @@ def validate(objective: Objective, batches: Iterable[Batch], step: int, size: in
             events, size = _score(objective, batch, size, sums)
             meter.add_events(step, batch, events)
     finally:
+        objective.model.train()  # some layers do more on this call than set a flag
         for module, training in modes:
             module.training = training
     return sums

@@ -21,9 +21,13 @@ class RunRecord:
         self.summary = self._read("summary.json")
         if not self._earlier and any(each.name[0] != "." and each.name != "log.txt" for each in folder.children()):
             raise JobError(f"{folder} holds files that are not a run's. Use another run.name or run.storage.")
-        if self.summary and not self.summary["steps"]:
-            self._earlier = {}  # it never took a step, so any job may have the name
         self.id: str = self._earlier.get("id") or uuid.uuid4().hex[:12]
+        saved = (
+            any(file.name == "state.json" for file in (folder / "checkpoints").files()) or (folder / "final").exists()
+        )
+        if self.summary and not self.summary["steps"] and not saved:
+            self._earlier = {}  # it never took a step, so any job may have the name
+        self._replaced: dict[str, bytes] = {}
 
     @property
     def crashed(self) -> bool:
@@ -56,9 +60,17 @@ class RunRecord:
 
     def start(self, job: Job, identity: Mapping[str, Any], data: DataSpec) -> None:
         record = {"id": self.id, "identity": identity, "settings": _settings(job), "data": data.model_dump(mode="json")}
+        files = [self._folder / name for name in ("run.json", "config.yaml", "summary.json")]
+        self._replaced = {file.name: file.read_bytes() for file in files if self._earlier and file.is_file()}
         self._write("run.json", record)
         (self._folder / "config.yaml").write_bytes(dump_job(job).encode())
         (self._folder / "summary.json").delete()
+
+    def undo(self) -> bool:
+        """Puts back what `start` replaced, and says whether there was anything."""
+        for name, data in self._replaced.items():
+            (self._folder / name).write_bytes(data)
+        return bool(self._replaced)
 
     def end(self, summary: Mapping[str, Any]) -> None:
         self.summary = self._write("summary.json", summary)

@@ -157,7 +157,13 @@ def connected(address: str | None, demand: Demand | None) -> Iterator[None]:
         else:
             stack.enter_context(loopback_only())
             cpus = max(os.cpu_count() or 1, demand.most * demand.cpus)
-            ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING)
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                num_gpus=torch.cuda.device_count(),
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+            )
         yield
 
 

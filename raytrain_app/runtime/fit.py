@@ -13,7 +13,7 @@ from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from raytrain_app.runtime.callbacks import Publish, ShareController
 from raytrain_app.runtime.cluster import Demand
 from raytrain_app.runtime.trainer import LeanTrainer, Rendezvous
-from raytrain_app.runtime.watchdog import START_UP_S
+from raytrain_app.runtime.watchdog import SAVING_S
 from raytrain_app.runtime.worker import Brief, work
 
 
@@ -23,8 +23,8 @@ def train_environment(demand: Demand) -> dict[str, str]:
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon a dead worker is noticed
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": str(int(not demand.local)),
         "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "2",
-        # Room is found before a fit starts. While the controller waits for more, it cannot be aborted.
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "2",
+        # The supervisor finds room before a fit starts. A controller that waits for more cannot be aborted.
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(5 if demand.local else 1 + demand.most / 10),
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
     }
 
@@ -43,7 +43,7 @@ class Fit:
             train_loop_config={"brief": brief},
             # The watchdog acts first. This only ends a wait that outlives it.
             torch_config=Rendezvous(
-                timeout_s=int(max(job.scaling.hang_timeout_s, START_UP_S)) + 60, local=demand.local, gpu=demand.gpu
+                timeout_s=int(job.scaling.hang_timeout_s + SAVING_S) + 60, local=demand.local, gpu=demand.gpu
             ),
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=demand.gpu, resources_per_worker=demand.bundle),
             run_config=RunConfig(
@@ -52,7 +52,7 @@ class Fit:
                 storage_filesystem=brief.folder.filesystem,
                 callbacks=[Publish(brief.monitor), ShareController(brief.monitor)],
                 failure_config=FailureConfig(
-                    -1 if failures_left is None else failures_left, controller_failure_limit=4
+                    -1 if failures_left is None else failures_left, controller_failure_limit=0
                 ),
                 logging_config=LoggingConfig(log_level="WARNING"),
             ),

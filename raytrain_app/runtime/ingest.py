@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,20 +24,23 @@ from raytrain_app.batch import Arrays, Batch
 from raytrain_app.data.reader import Piece
 from raytrain_app.data.stream import Stream
 from raytrain_app.errors import JobError
+from raytrain_app.runtime.nodes import this_node
 
 _WINDOW = 32  # blocks to a Dataset: starting one costs time for each, and they may all be loaded ahead
 _KEEP_BYTES = 256 << 20
 
 
-def prepare_with_ray(pieces: Sequence[Piece]) -> Iterator[Arrays]:
-    tasks = max(1, int(ray.cluster_resources().get("CPU", 1)))
+def prepare_with_ray(pieces: Sequence[Piece], local: bool) -> Iterator[Arrays]:
+    """Other nodes may not see this one's disk, so local files are read here."""
+    tasks = (os.cpu_count() or 1) if local else max(1, int(ray.cluster_resources().get("CPU", 1)))
+    options = {"compute": ray.data.TaskPoolStrategy(size=tasks), "label_selector": this_node() if local else None}
     for first in range(0, len(pieces), window := max(_WINDOW, 2 * tasks)):
-        yield from _in_order(pieces[first : first + window], compute=ray.data.TaskPoolStrategy(size=tasks))
+        yield from _in_order(pieces[first : first + window], **options)
 
 
 def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
     """Blocks are loaded on this node, where the store is mapped, and fetched a little ahead."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    here = this_node()
 
     def blocks() -> Iterator[Batch]:
         ranges = stream.blocks()

@@ -121,14 +121,20 @@ class _Session:
         self._assembly, self._record, self._mirror = assembly, record, mirror
         self._console, self._signals, self._evicted = console, signals, evicted
         self._stop_told = False
+        self._earlier_attempt = ""
         self._log_sent_at = time.monotonic()
 
     def run(self, demand: cluster.Demand, identity: Mapping[str, Any]) -> None:
         assembly, record, folder = self._assembly, self._record, self._mirror.folder
         job, data = assembly.job, assembly.corpus.spec
         objects = pack_objects(job)
+        progress = Progress.load(self._mirror.local)
+        progress.failures, self._earlier_attempt = 0, progress.attempt
+        if not record.crashed:  # the time since a deliberate stop is not lost time
+            progress.heard_at = None
         try:
             record.start(job, identity, data)
+            progress.save(self._mirror.local)
         except OSError as error:
             raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
         epochs = assembly.steps * job.train.batch_size / assembly.training_rows
@@ -144,7 +150,7 @@ class _Session:
         except BaseException as error:
             if not self._evicted.is_set():
                 stopped = self._signals.count and not isinstance(error, JobError | RunFailed)
-                self._end(actor, "interrupted" if stopped else "failed", None if stopped else str(error))
+                self._end(actor, "interrupted" if stopped else "failed", None if stopped else error)
             raise
         else:
             self._end(actor, "finished", None)
@@ -168,7 +174,7 @@ class _Session:
                 self._record.end(Progress.load(self._mirror.local).summary("interrupted"))
         return self._stop_told
 
-    def _end(self, actor: Any, status: str, error: str | None) -> None:
+    def _end(self, actor: Any, status: str, error: BaseException | None) -> None:
         console, url = self._console, None
         try:
             progress, last, url = ray.get(actor.close.remote(status), timeout=120)
@@ -176,8 +182,10 @@ class _Session:
             console.progress(progress.latest, self._assembly.steps)
         except RayError:
             progress = Progress.load(self._mirror.local)
-        summary = progress.summary(status) | ({"error": error} if error else {})
+        summary = progress.summary(status) | ({"error": str(error)} if error else {})
         try:
+            if isinstance(error, JobError) and progress.attempt == self._earlier_attempt and self._record.undo():
+                return  # the job was refused, and the folder's run is as it was
             self._record.end(summary)
         except OSError as failure:
             console.warn(f"Cannot write summary.json: {failure}.")

@@ -88,17 +88,18 @@ class Link:
             try:
                 receipt = self._deliver(fresh)
                 if receipt.incarnation != self._incarnation:
+                    self._incarnation = receipt.incarnation
                     receipt = self._deliver(list(self._unpublished))
             except RayError:
                 self._incarnation = ""
                 return
-            self._incarnation, self._stop = receipt.incarnation, receipt.stop
+            self._stop = receipt.stop
             self._step = fresh[-1].step if fresh else self._step
             while self._unpublished and self._unpublished[0].step <= receipt.step:
                 self._unpublished.popleft()
 
     def _deliver(self, reports: list[Report]) -> Any:
-        return ray.get(self._monitor.record.remote(self._attempt, reports), timeout=_PATIENCE_S)
+        return ray.get(self._monitor.record.remote(self._attempt, reports, self._incarnation), timeout=_PATIENCE_S)
 
     def _keep_reporting(self) -> None:
         """`ray.train.report` is a barrier and then waits for the controller's poll, so rank 0 sets the pace."""

@@ -10,6 +10,7 @@ import ray
 
 from raytrain_app.reports import Attempt, Report
 from raytrain_app.runfolder.mirror import Mirror
+from raytrain_app.runtime.nodes import this_node
 from raytrain_app.telemetry import progress
 from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, Publisher
 from raytrain_app.telemetry.stats import Row, Scheme
@@ -33,6 +34,7 @@ class Status:
     started: str  # the newest attempt
     lost: bool  # whether its workers have been lost since
     failures: int
+    fatal: str
 
 
 class Monitor:
@@ -40,23 +42,24 @@ class Monitor:
         self._mirror = mirror
         self._publisher = Publisher(mirror.local, scheme, lambda row: self._wandb.log(row))
         self._wandb = WandbSink(wandb, mirror.local, lambda text: self._publisher.news.append((True, text)))
-        self._stop = ""
+        self._stop = self._fatal = ""
         self._facts: dict[str, Any] = {}
         self._preempted: str | None = None
         self._sent_at = time.monotonic()
         self._controller: Any = None
 
-    def record(self, attempt: Attempt, reports: Sequence[Report]) -> Receipt:
+    def record(self, attempt: Attempt, reports: Sequence[Report], incarnation: str) -> Receipt:
+        """Reports meant for an earlier incarnation are passed over, or they would overtake those that died with it."""
         if attempt.facts != self._facts:
             self._facts = attempt.facts
             self._wandb.describe(attempt.facts)
-        self._publisher.record(attempt, reports)
+        self._publisher.record(attempt, reports if incarnation == self._publisher.incarnation else [])
         return Receipt(self._publisher.incarnation, self._publisher.progress.step, self._stop == attempt.id)
 
     def publish(self) -> None:
         self._publisher.publish()
         if time.monotonic() - self._sent_at > _SEND_EVERY_S:
-            self._send(FILES)
+            self._send([*FILES, "wandb"])
 
     def secure(self, step: int) -> bool:
         """Whether the rows up to `step` are safely stored, as they should be before its checkpoint counts."""
@@ -73,12 +76,15 @@ class Monitor:
     def lost(self, rank: int | None, detail: str, failure: bool = True) -> None:
         self._publisher.lost(rank, detail, failure and self._preempted != self._publisher.progress.attempt)
 
+    def fatal(self, text: str) -> None:
+        self._fatal = self._fatal or text
+
     def status(self, stop: str) -> Status:
         """For the driver, which names the attempt that should stop every time, in case this actor is a new one."""
         self._stop = stop
         state, news = self._publisher.progress, self._publisher.news
         told = [news.popleft() for _ in range(len(news))]
-        return Status(told, state.latest, state.attempt, bool(state.loss), state.failures)
+        return Status(told, state.latest, state.attempt, bool(state.loss), state.failures, self._fatal)
 
     def controller(self, handle: Any = None) -> Any:
         """Passes Ray Train's controller from its callback to the driver."""
@@ -86,10 +92,8 @@ class Monitor:
         return handle
 
     def close(self, status: str) -> tuple[progress.Progress, Status, str | None]:
-        self._publisher.publish()
+        self._publisher.close()
         state = self._publisher.progress
-        state.heard_at, state.loss, state.failures = None, None, 0
-        self._publisher.save()
         self._send(FILES)
         if status == "finished":
             self._wandb.keep_model(self._best)
@@ -113,6 +117,5 @@ class Monitor:
 
 def start_monitor(mirror: Mirror, scheme: Scheme, wandb: WandbRun) -> Any:
     """Ray restarts it whenever it dies. It then reads its state from the run's folder."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "label_selector": here}
+    options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "label_selector": this_node()}
     return ray.remote(**options)(Monitor).remote(mirror, scheme, wandb)

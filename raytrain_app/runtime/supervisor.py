@@ -12,7 +12,7 @@ from contextlib import suppress
 import ray
 from ray.exceptions import RayError
 from ray.train import WorkerGroupError
-from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 
 from raytrain_app.engine.group import Failure
 from raytrain_app.errors import Interrupted, RunFailed
@@ -26,6 +26,8 @@ from raytrain_app.telemetry.console import Console
 _POLL_S = 0.25
 _SETTLE_S = 1.0  # for the last few reservations, once there are enough to start
 _GROW_AFTER_S = 5.0  # nodes arrive together, and each resize is a restart
+_START_UP_ERRORS = (WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError)
+_MOST_FALSE_STARTS = 4
 
 
 def show(status: Status, console: Console) -> None:
@@ -40,9 +42,10 @@ class Supervisor:
         self._brief, self._demand, self._console, self._stopping = brief, demand, console, stopping
         self._scaling = brief.assembly.job.scaling
         self._reservations = Reservations(demand)
-        self._status = Status([], {}, "", False, 0)
+        self._status = Status([], {}, "", False, 0, "")
         self._asked = None
         self._heard = False
+        self._false_starts = 0
 
     def run(self) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
@@ -99,8 +102,10 @@ class Supervisor:
                 if self._status.started != earlier and self._status.failures <= (limit or 0):
                     return False  # Ray counts a preempted node as a failure when the other ranks raise too
                 raise self._gave_up(str(error).strip().splitlines()[-1])
-            if isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
-                return False  # another job took the room
+            self._false_starts = 1 + (self._false_starts if self._status.started == earlier else 0)
+            cause = getattr(error, "controller_failure", None)
+            if isinstance(cause, _START_UP_ERRORS) and self._false_starts < _MOST_FALSE_STARTS:
+                return False  # a node died just then, or another job took the room
             raise RunFailed(f"Ray Train failed: {str(error).strip()[-2000:]}") from error
         if isinstance(result := fit.result.result(), Failure):
             raise result.error()
@@ -142,6 +147,8 @@ class Supervisor:
                 self._status = ray.get(asked)
                 self._heard = True
                 show(self._status, self._console)
+        if self._status.fatal:
+            raise RunFailed(self._status.fatal)
 
     def _gave_up(self, cause: str) -> RunFailed:
         return RunFailed(

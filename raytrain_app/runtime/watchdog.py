@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
-START_UP_S = 900.0  # at least this long for downloads, copying data and the first step
+_START_UP_S = 900.0  # at least this long for downloads, copying data and the first step
+SAVING_S = 3600.0  # and this long to write or read a large model on slow storage
 _PEER_GRACE_S = 5.0
 _WAITS_FOR_PEERS = {
     ("gradients.py", "complete"),
@@ -26,7 +27,7 @@ class Watchdog:
 
     def __init__(self, timeout_s: float, alarm: Callable[[bool], None]) -> None:
         self._timeout_s, self._alarm = timeout_s, alarm
-        self._deadline = time.monotonic() + max(timeout_s, START_UP_S)
+        self._deadline = time.monotonic() + max(timeout_s, _START_UP_S)
         self._watched = threading.get_ident()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -41,18 +42,18 @@ class Watchdog:
         self._closed.set()
 
     def _watch(self) -> None:
+        saving_since = None
         while not self._closed.wait(min(1.0, self._timeout_s / 4)):
-            overdue = time.monotonic() - self._deadline
-            if overdue <= 0:
-                continue
+            frames = traceback.walk_stack(sys._current_frames()[self._watched])
+            stack = {(os.path.basename(frame.f_code.co_filename), frame.f_code.co_name) for frame, _ in frames}
+            now = time.monotonic()
+            saving_since = (saving_since or now) if any(file == "saving.py" for file, _ in stack) else None
+            if saving_since and now - saving_since < SAVING_S:
+                self._deadline = max(self._deadline, now + self._timeout_s)
             # All ranks stall together. Those that only wait let the culprit speak first.
-            waiting = self._waits_for_peers()
-            if not waiting or overdue > _PEER_GRACE_S:
+            waiting = bool(stack & _WAITS_FOR_PEERS)
+            if now - self._deadline > _PEER_GRACE_S * waiting:
                 with suppress(Exception):
                     faulthandler.dump_traceback(2)
                     self._alarm(not waiting)
                 os._exit(1)
-
-    def _waits_for_peers(self) -> bool:
-        stack = traceback.extract_stack(sys._current_frames().get(self._watched))
-        return any((os.path.basename(frame.filename), frame.name) in _WAITS_FOR_PEERS for frame in stack)

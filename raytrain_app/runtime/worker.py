@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from raytrain_app.data.plan import Share
 from raytrain_app.engine.group import Failure, Group
 from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.memory import is_oom
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.references import extend_path
 from raytrain_app.reports import Attempt
@@ -78,6 +80,12 @@ def work(config: dict[str, Brief]) -> bool | Failure:
         result: bool | Failure = _train(brief, share, link, watchdog)
     except (JobError, RunFailed) as error:
         result = Failure.of(error)
+    except Exception as error:
+        # These come from outside the guard, so the ranks cannot agree on them, yet a restart would meet them again.
+        if is_oom(error) or "device-side assert" in str(error):
+            ray.get(brief.monitor.fatal.remote(f"Rank {share.rank} failed:\n{Failure.of(error).text}"), timeout=30)
+            time.sleep(5)  # for the driver to end the run before Ray Train retries it
+        raise
     finally:
         watchdog.close()
     link.close()

@@ -1,5 +1,6 @@
 """Next-token prediction, with a small transformer, a Hugging Face model or the user's own."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ from raytrain_app.models.transformer import Transformer
 from raytrain_app.references import resolve
 from raytrain_app.reports import Term
 from raytrain_app.spec import Sequences
-from raytrain_app.tokenizer import BYTES, Tokenizer, from_hub
+from raytrain_app.tokenizer import BYTES, Tokenizer, from_hub, import_transformers
 
 
 class CausalSettings(TaskSettings):
@@ -61,6 +62,16 @@ class CausalTask(Task):
         if self.settings.hub_model:
             return partial(_pretrained, self.settings.hub_model), self.settings.model_args
         return super().model_factory()
+
+    def describe_model(self, model: nn.Module) -> Any:
+        return json.loads(model.config.to_json_string(use_diff=False)) if self.settings.hub_model else None  # type: ignore
+
+    def rebuild_model(self, description: Any) -> nn.Module:
+        """A Hugging Face model is built from its stored configuration, without the original weights."""
+        if not (description and self.settings.hub_model):
+            return self.build_model()
+        transformers = import_transformers("task.model")
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**description))
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
         logits, targets = self._logits(model, samples["input_ids"]), samples["shift_labels"]

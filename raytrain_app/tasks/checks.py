@@ -1,9 +1,11 @@
 """Checks on what a user's model returns, and on what `predict` is given."""
 
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytrain_app.errors import JobError
 from raytrain_app.spec import DataSpec
@@ -20,6 +22,17 @@ def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:
             "Make the model return exactly that shape."
         )
     return output.float()
+
+
+def keyword(model: nn.Module, name: str, value: Tensor | None) -> dict[str, Tensor | None]:
+    """`name=value` for the model's call. A model without that parameter, such as an nn.Sequential, is spared a None."""
+    return {name: value} if value is not None or _takes(type(model), name) else {}
+
+
+@cache
+def _takes(model: type[nn.Module], name: str) -> bool:
+    parameters = inspect.signature(model.forward).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def as_batch(values: Any, name: str, data: DataSpec, device: torch.device) -> tuple[Tensor, bool]:

@@ -15,7 +15,7 @@ from raytrain_app.errors import JobError, listing
 from raytrain_app.models.denoiser import Denoiser
 from raytrain_app.reports import Term
 from raytrain_app.spec import DataSpec, Table, Tokens
-from raytrain_app.tasks.checks import as_batch, shaped_like
+from raytrain_app.tasks.checks import as_batch, keyword, shaped_like
 from raytrain_app.tasks.gaussian import STEPS, Gaussian, visited
 from raytrain_app.tasks.losses import ScoredSettings, find_loss, find_metrics
 
@@ -73,15 +73,18 @@ class DiffusionTask(Task):
             if learned is not None:
                 losses["vb"] = self._gaussian.variational(target, noised, t, guess, learned)
         if self._loss:
-            losses["custom"] = self._loss(estimate(), target)
+            losses["custom"] = self._loss(estimate(), target, samples.masks.get("target"))
         if samples.validating:
-            losses |= {f"val/{name}": score(estimate(), target) for name, score in self._scores.items()}
+            losses |= {
+                f"val/{name}": score(estimate(), target, samples.masks.get("target"))
+                for name, score in self._scores.items()
+            }
         return losses
 
     def _call(self, model: nn.Module, noised: Tensor, t: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The prediction, and the learned variance if the model returns twice the channels."""
         condition = x.float() if x is not None and x.dtype == torch.uint8 else x
-        output, learned = model(noised, t, conditioned=condition), None
+        output, learned = model(noised, t, **keyword(model, "conditioned", condition)), None
         doubled = (len(noised), 2 * noised.shape[1], *noised.shape[2:])
         if self.settings.objective == "ddpm" and isinstance(output, Tensor) and output.shape == doubled:
             output, learned = output.float().chunk(2, dim=1)

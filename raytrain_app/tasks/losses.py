@@ -1,7 +1,11 @@
 """Named losses and a user's own, all brought to one value per target element."""
 
+import copy
+import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -13,7 +17,7 @@ from raytrain_app.errors import JobError, suggestion
 from raytrain_app.references import resolve
 from raytrain_app.tasks.checks import shaped_like
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[..., Tensor]  # of the prediction, the target and, if there is one, its mask
 
 NAMED = {
     "mse": functional.mse_loss,
@@ -43,46 +47,70 @@ def find_loss(name: str, key: str) -> Loss:
     return UserLoss(loss, key)
 
 
-def _named(loss: Callable[..., Tensor], prediction: Tensor, target: Tensor) -> Tensor:
+def _named(loss: Callable[..., Tensor], prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
     return loss(shaped_like(prediction, target, "the target"), target.float(), reduction="none")
+
+
+def _option(loss: Any, name: str) -> Any:
+    """A setting of one of torch's losses, be it a module or a function."""
+    if isinstance(loss, torch.nn.Module):
+        return getattr(loss, name, None)
+    with suppress(ValueError, TypeError, KeyError):
+        default = inspect.signature(loss).parameters[name].default
+        return None if default is inspect.Parameter.empty else default
+    return None
 
 
 class UserLoss:
     """A loss that may return a value per element, a mean per sample or a mean over the batch.
 
-    A batch mean is taken again sample by sample, so that no figure depends on which samples share a micro-batch.
+    One with `reduction="mean"` is asked not to reduce. Any other batch mean is taken again sample by sample, so
+    that no figure depends on which samples share a micro-batch.
     """
 
-    def __init__(self, loss: Loss, key: str) -> None:
+    def __init__(self, loss: Callable[..., Tensor], key: str) -> None:
+        self.ignore_index: int | None = _option(loss, "ignore_index")
+        if _option(loss, "reduction") == "mean" and isinstance(loss, torch.nn.Module):
+            loss = copy.deepcopy(loss)
+            loss.reduction = "none"  # type: ignore[assignment]
+        elif _option(loss, "reduction") == "mean":
+            loss = partial(loss, reduction="none")
         self._loss = loss
         self._key = key
         self._reduces = False
         self._vectorises = True
 
-    def __call__(self, prediction: Tensor, target: Tensor) -> Tensor:
+    def __call__(self, prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         if isinstance(self._loss, torch.nn.Module):
             self._loss.to(target.device)
         if isinstance(prediction, Tensor) and prediction.is_floating_point():
             prediction = prediction.float()
             if target.is_floating_point():  # an integer target holds classes, and the prediction their scores
                 shaped_like(prediction, target, "the target")
+        hides = mask is not None and getattr(prediction, "shape", None) == target.shape
+        if mask is not None and hides:  # a masked element then has no error, and no part in any mean
+            prediction = torch.where(mask, prediction, target.to(prediction.dtype))
+        with torch.autocast(target.device.type, enabled=False):
+            values = self._values(prediction, target)
+        if values.shape[1:] == (1,) and target.shape[1:2] != (1,):
+            values = values[:, 0]
+        if values.shape != target.shape[: values.ndim] or (mask is not None and not hides and values.ndim < mask.ndim):
+            raise JobError(
+                f"{self._key} returned shape {list(values.shape)} for a target of shape {list(target.shape)}. Return a "
+                "value per element or, unless classes are masked, a mean per sample or over the batch."
+            )
+        if mask is not None and values.ndim < mask.ndim:  # a mean over all elements, made one over those that count
+            values = values / mask.flatten(values.ndim).float().mean(-1).clamp(min=1e-12)
+        return values.reshape(values.shape + (1,) * (target.ndim - values.ndim)).expand(target.shape)
+
+    def _values(self, prediction: Tensor, target: Tensor) -> Tensor:
         if not self._reduces:
             values = self._loss(prediction, target)
             if not isinstance(values, Tensor):
                 raise JobError(f"{self._key} returned {type(values).__name__}. It must return a tensor.")
-            self._reduces = values.ndim == 0
-        if self._reduces:
-            values = self._each(prediction, target)
-        if values.shape[1:] == (1,) and target.shape[1:2] != (1,):
-            values = values[:, 0]
-        if values.shape != target.shape[: values.ndim]:
-            raise JobError(
-                f"{self._key} returned shape {list(values.shape)} for a target of shape {list(target.shape)}. "
-                "Return a value per element, a mean per sample, or a mean over the batch."
-            )
-        return values.reshape(values.shape + (1,) * (target.ndim - values.ndim)).expand(target.shape)
-
-    def _each(self, prediction: Tensor, target: Tensor) -> Tensor:
+            if values.ndim:
+                return values
+            self._reduces = True
         if self._vectorises:
             try:
                 return torch.vmap(self._loss, randomness="different")(prediction[:, None], target[:, None])

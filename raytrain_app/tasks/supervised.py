@@ -12,7 +12,7 @@ from raytrain_app.contract import Samples, Task
 from raytrain_app.models.mlp import Mlp
 from raytrain_app.reports import Term
 from raytrain_app.spec import DataSpec, Table, Tokens
-from raytrain_app.tasks.checks import as_batch
+from raytrain_app.tasks.checks import as_batch, keyword
 from raytrain_app.tasks.losses import NAMED, ScoredSettings, find_loss, find_metrics
 
 
@@ -37,17 +37,19 @@ class SupervisedTask(Task):
 
     @classmethod
     def layout(cls, settings: SupervisedSettings) -> Table:
-        return Table(("x", "target"), {"target": Tokens("target", mask="loss_mask")}, optional=("timestep",))
+        ignore = getattr(find_loss(settings.loss, "task.loss"), "ignore_index", None)
+        return Table(("x", "target"), {"target": Tokens("target", "loss_mask", ignore)}, optional=("timestep",))
 
     def offered_arguments(self) -> dict[str, Any]:
         return {"x_shape": self.data.columns["x"].shape, "target_shape": self.data.columns["target"].shape}
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
         output, target = _call(model, samples["x"], samples.get("timestep")), samples["target"]
-        losses = {"target": self._loss(output, target)}
+        mask = samples.masks.get("target")
+        losses = {"target": self._loss(output, target, mask)}
         for name, score in self._scores.items() if samples.validating else ():
             if name in self.settings.metrics or getattr(output, "shape", None) == target.shape:
-                losses[f"val/{name}"] = score(output, target)
+                losses[f"val/{name}"] = score(output, target, mask)
         return losses
 
     def predict(  # type: ignore[override]
@@ -62,4 +64,4 @@ class SupervisedTask(Task):
 
 
 def _call(model: nn.Module, x: Tensor, timestep: Tensor | None) -> Tensor:
-    return model(x, timestep=None if timestep is None else timestep - 1)
+    return model(x, **keyword(model, "timestep", None if timestep is None else timestep - 1))

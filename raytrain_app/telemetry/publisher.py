@@ -3,6 +3,7 @@
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -66,6 +67,15 @@ class Publisher:
             self._pending = {step: ranks for step, ranks in self._pending.items() if step > progress.step}
             self.save()
 
+    def close(self) -> None:
+        self.publish()
+        progress = self.progress
+        if progress.loss:
+            with suppress(OSError):
+                jsonl.append(self._folder / INCIDENTS, [progress.loss | {"action": "stopped"}])
+        progress.heard_at = progress.loss = None
+        self.save()
+
     def save(self) -> None:
         try:
             self.progress.save(self._folder)
@@ -86,7 +96,7 @@ class Publisher:
 
     def _trim(self) -> None:
         """Takes the files back to `progress.step`, after a restart or a write that was cut short."""
-        if self._trimmed:
+        if self._trimmed or not self.progress.attempt:  # without one, there is no step to go back to
             return
         progress = self.progress
         jsonl.keep_only(self._folder / METRICS, lambda row: row["global_step"] <= progress.step)

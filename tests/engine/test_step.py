@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from raytrain_app.engine.buffers import Buffers
 from raytrain_app.errors import RunFailed
 from tests.support import toys
 from tests.support.ranks import on_ranks
@@ -225,11 +226,12 @@ def test_any_other_exception_ends_all_ranks_with_its_traceback(phase):
         assert ("buggy_layer" if phase == "forward" else "in backward") in result.message
 
 
-def test_skewed_counts_and_ranks_with_5_3_and_0_samples():
-    batch = make_batch(0, 8, density=0)
-    batch.masks["left"][0, 0] = batch.masks["left"][5:] = True
+@pytest.mark.parametrize(("sizes", "density"), [((5, 3, 0), 0.6), ((1, 33, 0), 1)])
+def test_uneven_shares_and_token_counts_of_1_and_99(sizes, density):
+    batch = make_batch(0, sum(sizes), density=density)
+    batch.masks["left"][0] = [True, False, False]
     batch.tokens["left"] = batch.masks["left"].sum(1)
-    shares = [slice(0, 5), slice(5, 8), slice(0)]
+    shares = [slice(0, sizes[0]), slice(sizes[0], None), slice(0)]
 
     def train(rank):
         trainer = make_trainer(train={"micro_batch_size": 2})
@@ -303,3 +305,19 @@ def test_a_lasting_rise_in_the_norm_becomes_the_new_normal():
     batches = [*(make_batch(step, 16) for step in range(12)), *[spiky(12, slice(None))] * 8]
     actions = [action for action, _ in run(batches, 1, guard={"spike_factor": 10, "window": 10})[1][0]]
     assert actions[12] == "skipped" and "applied" in actions[13:]
+
+
+def test_a_cache_that_grew_in_a_failed_pass_stays_grown():
+    model = toys.Net()
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    buffers = Buffers(model)
+    buffers.save()
+    model.cache = torch.ones(9)
+    buffers.restore()
+    assert len(model.cache) == 9
+
+
+def test_a_loss_that_reaches_no_parameter_is_no_update():
+    trainer = make_trainer()
+    trainer.state.model.register_forward_hook(lambda model, inputs, output: output.detach())
+    assert (trainer.step(make_batch(0, 8)).action, trainer.state.updates) == ("empty", 0)

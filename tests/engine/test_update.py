@@ -90,16 +90,20 @@ def test_an_overflow_and_a_bad_sample_in_one_step_are_told_apart():
         make_batch(0, 16, {4: toys.NAN_GRAD}),
     )
     assert toys.events_of(batch, trainer.step(batch)) == [("nonfinite_grad", "dropped", [4])]
+    assert trainer.state.loss_scale.value == 2**29
+    trainer.step(batch)
     assert trainer.state.loss_scale.value < 2**20
 
 
 def test_a_target_beyond_fp16_is_trained_on_and_only_halves_the_scale():
     trainer = make_trainer(train={"precision": "fp16", "loss_scale": 1024}, optim={"clip_norm": 1.0})
-    trainer.step(make_batch(0, 8))
     batch = make_batch(1, 8, density=1)
     batch.inputs["y"][0] = 70000
     assert trainer.step(batch).lost == 0
     assert trainer.state.loss_scale.value == 512
+    for step in range(20):
+        trainer.step(make_batch(step, 8))
+    assert trainer.state.loss_scale.value == 1024
 
 
 def sharded():

@@ -2,22 +2,26 @@
 
 import json
 import os
+import shutil
 import time
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import ray
+import ray.data
+import torch
 from ray.cluster_utils import Cluster
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import raytrain_app
 from raytrain_app.assembly import Draft
 from raytrain_app.batch import Batch
 from raytrain_app.data.plan import Share
-from raytrain_app.errors import JobError
+from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.runtime import ingest
 from tests.support import datasets, toys
-from tests.support.commands import Command, reached, summary
+from tests.support.commands import Command, reached, summary, wandb_records
 from tests.support.jobs import SGD, assemble, exported, lines, policy_job, run_engine, steady_metrics, table_job
 
 pytestmark = pytest.mark.ray
@@ -97,6 +101,9 @@ def test_the_python_function_trains_and_then_continues(cluster, tmp_path, monkey
     with nodes(cluster, 1):
         first = raytrain_app.train(job)
         second = raytrain_app.train(job, overrides={"train.steps": 30})
+        shutil.rmtree(first.path / "checkpoints")
+        with pytest.raises(JobError, match="no whole checkpoint"):
+            raytrain_app.train(job, overrides={"train.steps": 40})
     assert (first.path, first.summary["steps"], second.summary) == (tmp_path / "runs/run", 20, summary(first.path))
     assert [row["global_step"] for row in lines(first.path / "metrics.jsonl") if "train/loss" in row] == [
         5,
@@ -158,3 +165,83 @@ def test_a_run_of_fixed_size_waits_for_a_lost_nodes_replacement(cluster, tmp_pat
     run_engine(table_job(tmp_path / "t.parquet", {"train.steps": 150}), tmp_path / "reference", 2)
     toys.assert_identical(exported(run), exported(tmp_path / "reference"))
     assert_nothing_is_held()
+
+
+def test_memory_that_the_optimiser_cannot_get_is_not_retried(cluster, tmp_path):
+    def factory():
+        def fail(*_):
+            raise toys.oom()
+
+        register_optimizer_step_pre_hook(fail)
+        return toys.TableNet()
+
+    job = table_job(datasets.table(tmp_path / "t.parquet"), {"run.name": "run"}).model_dump()
+    with nodes(cluster, 1), pytest.raises(RunFailed, match=r"(?s)Rank 0 failed.*out of memory"):
+        raytrain_app.train(job, {"task.model": factory})
+    assert summary(tmp_path / "runs/run")["restarts"] == 0
+    assert_nothing_is_held()
+
+
+def test_live_objects_and_a_ray_dataset(cluster, tmp_path):
+    slope = 3.0
+
+    class Line(torch.nn.Linear):
+        def forward(self, x, timestep):
+            return super().forward(x)
+
+    def factory():
+        return Line(2, 2)
+
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    held_out = torch.utils.data.TensorDataset(torch.tensor(x[:9]), torch.tensor(slope * x[:9]))
+    with nodes(cluster, 1):
+        rows = ray.data.from_items([{"x": each} for each in x], override_num_blocks=3).map(
+            lambda row: row | {"target": slope * row["x"]}
+        )
+        job = {
+            "run": {"storage": tmp_path},
+            "task": {
+                "use": "supervised",
+                "model": factory,
+                "loss": torch.nn.MSELoss(),
+                "metrics": {"gap": lambda p, t: (p - t).abs().mean()},
+            },
+            "data": {"sources": [rows, {"path": held_out, "split": "validation"}]},
+            "train": {"epochs": 30, "batch_size": 20},
+            "wandb": {"log_artifacts": True, "config": {"lr": "mine"}},
+        }
+        result = raytrain_app.train(job, overrides={"optim.lr": 0.1})
+    last = lines(result.path / "metrics.jsonl")[-1]
+    assert (last["global_step"], last["epoch"], last["val/samples"]) == (300, 30, 9) and last["val/gap"] < 0.05
+    assert "live:factory" in (result.path / "config.yaml").read_text()
+    with pytest.raises(JobError, match=r"load\(path, model=\.\.\.\)"):
+        raytrain_app.load(result.path)
+    np.testing.assert_allclose(raytrain_app.load(result.path, model=factory).predict(x=[1, -1]), [3, -3], atol=0.1)
+
+    records = list(wandb_records(next(result.path.glob("wandb/offline-run-*/*.wandb"))))
+    config = {
+        item.key or item.nested_key[0]: item.value_json
+        for each in records
+        for item in (*each.run.config.update, *each.config.update)
+    }
+    assert config.items() >= {"model": '"Line"', "params": "6", "lr": '"mine"', "use_diffusion": "false"}.items()
+    assert [(each.artifact.name, each.artifact.type) for each in records if each.HasField("artifact")] == [
+        ("Line-best", "model")
+    ]
+
+
+def test_ray_data_carries_ragged_rows(cluster, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("raytrain_app.data.files.PIECE_BYTES", 1)
+    path = datasets.write_parquet(
+        tmp_path / "t.parquet", {"input_ids": [[7] * n for n in (3, 3, 0, 9, 1, 2)]}, row_group_size=2
+    )
+    overrides = {"task": {"use": "causal_lm"}, "train.batch_size": 1, "data.validation": 0}
+    draft = Draft(table_job(path, overrides | {"data.cache": str(tmp_path / "by ray")}))
+    draft.prepare(ingest.prepare_with_ray)
+    stream = draft.assemble().training(Share(), 0)
+    monkeypatch.setattr("raytrain_app.data.stream._BLOCK_BYTES", 3 * stream.batch_bytes)
+    monkeypatch.setattr(ingest._Ahead, "started", True)
+    expected = assemble(table_job(path, overrides)).training(Share(), 0)
+    for ours, theirs in zip(ingest.batches(stream, tasks=1), expected, strict=True):
+        np.testing.assert_equal(ours.to_columns(), theirs.to_columns())
+    assert "its own batches" not in caplog.text

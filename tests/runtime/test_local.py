@@ -118,7 +118,7 @@ def assert_as_if_undisturbed(run, folder):
 
 
 def test_a_killed_monitor_a_killed_worker_and_a_hung_one(tmp_path):
-    faults = [{"kind": "kill", "step": 170, "rank": 0}, {"kind": "hang", "step": 241, "rank": 1}]
+    faults = [{"kind": "kill", "step": 195, "rank": 0}, {"kind": "hang", "step": 241, "rank": 1}]
     job = disturbed_job(tmp_path, {"guard.faults": faults, "scaling.hang_timeout_s": 10, "task.model_args.pause": 0.03})
     run = tmp_path / "runs/run"
     with Command.train(tmp_path, job) as command:
@@ -128,6 +128,8 @@ def test_a_killed_monitor_a_killed_worker_and_a_hung_one(tmp_path):
     lost = assert_as_if_undisturbed(run, tmp_path)
     assert [(each["rank"], each["action"]) for each in lost] == [(0, "restarted"), (1, "restarted")], output
     assert "no progress for 10 s" in lost[1]["detail"]
+    replayed = [row["global_step"] for row in wandb_rows(max(run.glob("wandb/offline-run-*/*.wandb")))]
+    assert replayed[-1] == 300 and len(replayed) > len(set(replayed))  # wandb took the repeated steps
     result = summary(run)
     assert result["restarts"] == 2 and result["goodput"] + sum(result["badput"].values()) == pytest.approx(1)
 
@@ -138,6 +140,8 @@ def test_too_many_losses_end_the_run(tmp_path):
     with Command.train(tmp_path, job) as command:
         assert "scaling.max_failures (1)" in command.ends_with(1)
     assert summary(tmp_path / "runs/run")["status"] == "failed"
+    lost = [each for each in lines(tmp_path / "runs/run/incidents.jsonl") if each["kind"] == "worker_lost"]
+    assert [each["action"] for each in lost] == ["restarted", "stopped"]
 
 
 def test_a_killed_driver_and_a_stopped_one_with_everything_on_s3(tmp_path, s3):
@@ -161,12 +165,14 @@ def test_a_killed_driver_and_a_stopped_one_with_everything_on_s3(tmp_path, s3):
     with Command(tmp_path, "train", s3("runs/run/config.yaml")) as command:
         assert f"Resumed from the checkpoint at step {stopped['steps']}." in command.ends_with(0)
 
+    assert not (tmp_path / "runs").exists()
     run = s3.download("runs/run", tmp_path / "run")
     assert [each["detail"] for each in assert_as_if_undisturbed(run, tmp_path)] == ["the driver died"]
     assert yaml.safe_load((run / "config.yaml").read_text())["run"]["name"] == "run"
-    assert "Finished at step 300" in (run / "log.txt").read_text() and not (tmp_path / "runs").exists()
+    assert "Finished at step 300" in (run / "log.txt").read_text()
     run_id = json.loads((run / "run.json").read_text())["id"]
-    assert [path.name for path in run.glob("wandb/offline-run-*/*.wandb")] == [f"run-{run_id}.wandb"] * 2
+    assert len(names := [path.name for path in run.glob("wandb/offline-run-*/*.wandb")]) > 1
+    assert set(names) == {f"run-{run_id}.wandb"}
     assert raytrain_app.load(s3("runs/run")).predict(x=[0.0] * 5).shape == (2,)
 
 

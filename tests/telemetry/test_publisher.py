@@ -111,6 +111,13 @@ def test_a_replacement_goes_on_where_a_killed_one_stopped(tmp_path):
     assert steps_in(tmp_path) == [1, 2, 3, 4]
 
 
+def test_without_its_own_state_it_leaves_the_rows_alone(tmp_path):
+    send(Publisher(tmp_path, SCHEME, lambda row: None), FIRST, [1, 2])
+    (tmp_path / ".progress.json").unlink()
+    Publisher(tmp_path, SCHEME, lambda row: None).close()
+    assert steps_in(tmp_path) == [1, 2]
+
+
 def test_rows_that_cannot_be_written_wait(tmp_path):
     folder = tmp_path / "run"
     folder.mkdir()
