@@ -1,7 +1,8 @@
 """Checks on what a user's model returns, and on what `predict` is given."""
 
 import inspect
-from functools import cache
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -26,12 +27,15 @@ def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:
 
 def keyword(model: nn.Module, name: str, value: Tensor | None) -> dict[str, Tensor | None]:
     """`name=value` for the model's call. A model without that parameter, such as an nn.Sequential, is spared a None."""
-    return {name: value} if value is not None or _takes(type(model), name) else {}
+    return {name: value} if value is not None or _takes(getattr(model.forward, "__func__", model.forward), name) else {}
 
 
-@cache
-def _takes(model: type[nn.Module], name: str) -> bool:
-    parameters = inspect.signature(model.forward).parameters
+@lru_cache(16)
+def _takes(forward: Callable[..., Any], name: str) -> bool:
+    try:
+        parameters = inspect.signature(forward).parameters
+    except ValueError:  # a scripted module
+        return True
     return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
