@@ -1,5 +1,7 @@
 """Rows on their way in, as Arrow tables that know where each row came from."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +59,7 @@ def label_text(name: str, value: Any) -> str:
         value = int(value)
     if name == "domain_id" and (isinstance(value, int) or str(value).isdecimal()):
         return DOMAINS.get(int(value), f"unknown_{int(value)}")
-    return str(value)
+    return " ".join(unicodedata.normalize("NFC", str(value)).split())  # names that look the same are the same
 
 
 def from_array(values: np.ndarray) -> pa.Array:
@@ -86,7 +88,9 @@ def _column(name: str, values: list[Any], rows: Rows) -> pa.Array:
     values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
     if (array := _convert(values)) is not None:
         return array
-    usual = next((value for value in values if value is not None and _convert([value]) is not None), None)
+    examples = {str(each.type): value for value in values[:16] if (each := _convert([value])) is not None}
+    kinds = Counter(str(each.type) for value in values[:16] if (each := _convert([value])) is not None)
+    usual = next((examples[kind] for kind, _ in kinds.most_common() if kind != "null"), None)
     odd = next((position for position, value in enumerate(values) if _convert([usual, value]) is None), 0)
     raise rows.error(odd, f"{name} is {repr(values[odd])[:60]}, which is not of the same type and shape throughout")
 

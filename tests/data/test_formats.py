@@ -17,7 +17,7 @@ from tests.data.test_tables import epoch
 from tests.support.datasets import write_parquet
 from tests.support.jobs import assemble, table_job
 
-ROWS = [{"x": [n, n / 2], "target": n * 1.5, "embodiment": "é\u2028" if n % 2 else "b"} for n in range(40)]
+ROWS = [{"x": [n, n / 2], "target": n * 1.5, "embodiment": "é" if n % 2 else "b"} for n in range(40)]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 CLEAN = "\n".join(LINES) + "\n"
 SAVED_AS = {
@@ -30,6 +30,7 @@ SAVED_AS = {
     "indented": "\n".join(json.dumps(row, indent=1, sort_keys=True) for row in ROWS).encode(),
     "whole floats as integers": CLEAN.replace(".0", "").encode(),
     "other fields": "\n".join(json.dumps(row | {"note": [n, "a", None][n % 3]}) for n, row in enumerate(ROWS)).encode(),
+    "stray spaces, other accents": CLEAN.replace('"é"', '" e\u0301\u2028"').encode(),
     "gzip": gzip.compress(CLEAN.encode()),
 }
 
