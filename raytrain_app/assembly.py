@@ -3,6 +3,8 @@
 import glob
 import math
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,8 +53,23 @@ class Assembly:
 
     def scheme(self) -> Scheme:
         held_out = sum(len(member.validation) for member in self.corpus.members)
+        members = [(member, weight) for member, weight in zip(self.corpus.members, self.weights, strict=True) if weight]
+        requested = {"source": _percent({member.name: weight for member, weight in members})}
+        sources = defaultdict(list)
+        for tag in ("embodiment", "mode"):
+            shares: dict[str, float] = defaultdict(float)
+            for member, weight in members:
+                for label, rows in member.mix(tag).items():
+                    shares[label] += weight * rows / len(member.training) * bool(label)
+            requested[tag] = _percent(shares)
+        for member in self.corpus.members:
+            for label in member.labels("embodiment"):
+                sources[label].append(member.name)
         names, terms = self.corpus.spec.embodiments, measured_terms(self.task())
-        return Scheme(names, terms, self.job.train.batch_size, self.training_rows, held_out)
+        rows_of = {member.name: len(member.training) for member, _ in members}
+        return Scheme(
+            names, terms, self.job.train.batch_size, self.training_rows, held_out, rows_of, requested, dict(sources)
+        )
 
     def task(self) -> Task:
         task_class, settings = find_task(self.job.task)
@@ -171,8 +188,13 @@ class Draft:
         job.train.validate_every = job.train.validate_every or max(1, epochs_apart) * math.ceil(epoch)
         # Wrong references, arguments and names show here, without building the model.
         assembly.task().model_factory()
-        assembly.scheme()
+        measured_terms(assembly.task())
         return assembly
+
+
+def _percent(shares: Mapping[str, float]) -> dict[str, float]:
+    total = sum(shares.values())
+    return {name: 100 * share / total for name, share in shares.items() if share}
 
 
 def describe(assembly: Assembly) -> list[str]:

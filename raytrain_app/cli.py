@@ -61,6 +61,16 @@ def check(job: str, overrides: tuple[str, ...]) -> None:
         click.echo(dump_job(resolved), nl=False)
 
 
+@main.command()
+@click.argument("run", metavar="RUN_DIR")
+def report(run: str) -> None:
+    """Write a run's report.html, also while it is running."""
+    with _exit_status():
+        from raytrain_app.reporting import report
+
+        click.echo(report(run))
+
+
 def _train(job: str, overrides: tuple[str, ...]) -> None:
     with _exit_status():
         from raytrain_app.jobfile import parse_overrides, read_job

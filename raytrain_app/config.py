@@ -163,6 +163,19 @@ class Scaling(Section):
         raise ValueError(f"should be auto, a number from 1, or [min, max], not {value!r}")
 
 
+class Ofu(Section):
+    backend: Literal["auto", "nvml", "dmon", "dcgm", "none"] = "auto"
+    interval_s: Annotated[float, Field(gt=0.1)] = 5.0
+    warmup_steps: Natural = 5
+    max_clock_mhz: Positive | None = None
+    peak_tflops: Positive | None = None
+
+    @field_validator("backend", mode="before")
+    @classmethod
+    def _switched_off(cls, value: Any) -> Any:
+        return "none" if value in ("no", "off", False) else value
+
+
 class Wandb(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: Text = "raytrain"
@@ -184,4 +197,5 @@ class Job(Section):
     guard: Guard = Guard()
     checkpoint: Checkpoint = Checkpoint()
     scaling: Scaling = Scaling()
+    ofu: Ofu = Ofu()
     wandb: Wandb = Wandb()

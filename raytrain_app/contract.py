@@ -132,6 +132,10 @@ class Task(ABC):
         """Serves `raytrain_app.load(...).predict`."""
         raise JobError(f"{type(self).__name__} defines no predict. Call the loaded `.model` yourself.")
 
+    def picture(self, model: nn.Module, samples: Samples) -> bytes | None:
+        """A PNG of what the model makes of a few held-out samples, for wandb and the report."""
+        return None
+
     def offered_arguments(self) -> dict[str, Any]:
         """Facts about the data, passed to a model factory that requires parameters of these names."""
         return {}

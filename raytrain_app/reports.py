@@ -98,6 +98,16 @@ class Report:
     incidents: list[Incident] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sent_at: float = field(default_factory=time.time)
+    node: str = ""
+    # With `train`: the steps, samples, tokens and FLOPs done, the seconds that took, and peak memory in GiB.
+    done: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    memory: dict[str, float] = field(default_factory=dict)
+    peak_flops: float | None = None
+    # For OFU, in the node's time: when warm-up ended, and each validation and checkpoint since the last report.
+    warm_since: float | None = None
+    pauses: list[tuple[str, float, float]] = field(default_factory=list)
+    picture: bytes | None = None  # a PNG of the model's samples
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """All of a job's sources, ready to be sampled."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from raytrain_app.data.split import Part, Scattered, split_episodes, split_rows
 from raytrain_app.data.store import RAGGED, Store
 from raytrain_app.errors import JobError, listing
 from raytrain_app.spec import Chunks, Column, DataSpec, Layout, Robot, Sequences, Table
+
+_SCAN_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,20 @@ class Member:
         """The names behind this store's codes for `embodiment` or `mode`."""
         default = self.embodiment if tag == "embodiment" else "policy" if "#episode" in self.store.columns else ""
         return [label or default for label in self.store.labels.get(f"#{tag}", [""])]
+
+    def mix(self, tag: str) -> Counter[str]:
+        """How many training rows have each `embodiment` or `mode`."""
+        labels = self.labels(tag)
+        counts = np.array([len(self.training)])
+        if len(labels) > 1:
+            counts = np.zeros(len(labels), np.int64)
+            for first in range(0, len(self.training), _SCAN_ROWS):
+                rows = self.training.rows(np.arange(first, min(first + _SCAN_ROWS, len(self.training))))
+                counts += np.bincount(self.store.arrays[f"#{tag}"][rows], minlength=len(labels))
+        mix: Counter[str] = Counter()
+        for label, count in zip(labels, counts.tolist(), strict=True):
+            mix[label] += count
+        return mix
 
 
 class Corpus:

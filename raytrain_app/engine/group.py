@@ -1,6 +1,7 @@
 """The ranks of a run, and the small collectives by which they agree."""
 
 import re
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,6 +49,7 @@ class Group:
         joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
+        self.waited = 0.0  # seconds spent on other ranks, until the meter takes them
         self._control: Any = None
         if self.size > 1 and dist.get_backend() != "gloo":
             self._control = dist.new_group(backend="gloo", timeout=timedelta(hours=2))  # rank 0 may be saving
@@ -61,7 +63,9 @@ class Group:
     def _reduce(self, values: ArrayLike, op: Any) -> np.ndarray:
         result = np.array(values, np.float64)
         if self.size > 1:
+            start = time.perf_counter()
             dist.all_reduce(torch.from_numpy(result), op, self._control)
+            self.waited += time.perf_counter() - start
         return result
 
     def gather(self, value: T) -> list[T]:

@@ -9,6 +9,7 @@ import torch
 from raytrain_app.config import Job
 from raytrain_app.contract import Task
 from raytrain_app.engine.faults import Script
+from raytrain_app.engine.flops import Flops
 from raytrain_app.engine.group import Group
 from raytrain_app.engine.host import Host
 from raytrain_app.engine.limits import Limits
@@ -40,7 +41,8 @@ class Trainer:
         replica = Replica(self.objective, group)
         self.state = State(model, job, fp16=self.precision.name == "fp16")
         self.step = GuardedStep(replica, self.state, job.guard, group)
-        self.meter = Meter(task.data, self.objective.terms, group)
+        self.meter = Meter(task.data, self.objective.terms, group, job.ofu.warmup_steps)
+        self._flops = Flops(replica, job, self.precision.name)
         self._limits = Limits(job.guard)
         self._saver = Saver(job, task, host, group, self.state, self.meter, self._limits, script)
         self.origin = ""
@@ -63,7 +65,7 @@ class Trainer:
             self._limits.check_end(self.state)
             self._saver.export("final", {})
         except (JobError, RunFailed):
-            self._host.report(self.meter.report(self.state, True))  # the incidents that led here
+            self._report(True)  # the incidents that led here
             with suppress(RunFailed):
                 self._saver.wait()
             raise
@@ -75,7 +77,7 @@ class Trainer:
             meter.lap("data_wait")
             save, stop = host.wishes()
             outcome = self.step(batch, (save or self._saver.wants_turn(), stop))
-            meter.add(state.step, batch, outcome)
+            meter.add(state.step, batch, outcome, self._flops.of(batch, outcome.rows))
             meter.lap("steps" if outcome.action == "applied" else "skipped_steps")
             if warning := self._limits.check(outcome, state):
                 meter.warnings.append(warning)
@@ -85,19 +87,31 @@ class Trainer:
             save = last or any(outcome.signals) or _due(state.step, self._job.checkpoint.every)
             validation = self._validate() if last or _due(state.step, train.validate_every) else None
             if log or validation or save:
-                host.report(meter.report(state, log, validation))
+                self._report(log, validation)
             if save:
                 self._saver.checkpoint()
                 meter.lap("checkpoint")
             if last or outcome.signals[1]:
                 return
 
+    def _report(self, close_window: bool, validation: Sums | None = None) -> None:
+        report = self.meter.report(self.state, close_window, validation)
+        report.peak_flops = self._flops.peak
+        self._host.report(report)
+
     def _validate(self) -> Sums | None:
         if self._host.validation is None:
             return None
         state = self.state
         with self.group.together(f"in the validation at step {state.step}"), state.averaged():
-            sums = validate(self.objective, self._host.validation(), state.step, state.micro_batch.size(), self.meter)
+            sums = validate(
+                self.objective,
+                self._host.validation(),
+                state.step,
+                state.micro_batch.size(),
+                self.meter,
+                self.group.rank == 0,
+            )
         total = Sums(sums.samples, *self.group.sum(np.stack([sums.losses, sums.tokens])))
         loss = total.loss(self.objective.terms, validation=True)
         if loss is not None and state.updates and (state.best is None or loss < state.best):

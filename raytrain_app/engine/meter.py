@@ -1,11 +1,13 @@
-"""One rank's sums, counts and incidents between two reports."""
+"""One rank's sums, counts, times and incidents between two reports."""
 
+import resource
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from raytrain_app.batch import Batch
 from raytrain_app.engine.group import Group
@@ -17,31 +19,45 @@ from raytrain_app.spec import DataSpec
 
 
 class Meter:
-    def __init__(self, data: DataSpec, terms: Sequence[Term], group: Group) -> None:
+    def __init__(self, data: DataSpec, terms: Sequence[Term], group: Group, warmup_steps: int) -> None:
         self._data, self._terms, self._group = data, terms, group
+        self._names = {"embodiment": data.embodiments, "mode": data.modes, "source": data.sources}
         self.sums = self.blank()
         self.counts: Counter[str] = Counter()
         self.warnings: list[str] = []
+        self.picture: bytes | None = None
         self._incidents: list[Incident] = []
-        self._modes = np.zeros(len(data.modes) + 1, np.int64)  # the last is for samples without a mode
+        # Samples and tokens by tag, not yet in `counts`. The last column is for samples without a mode.
+        self._mix = {tag: np.zeros((2, len(names) + 1), np.int64) for tag, names in self._names.items()}
         self._norms: list[float] = []
-        self._steps = 0
-        self._seconds = 0.0
+        # Rates are over this process's part of the window, so none of this is checkpointed.
+        self._done: Counter[str] = Counter()
+        self._seconds: dict[str, float] = {}
+        self._pauses: list[tuple[str, float, float]] = []
         self._lap_start: float | None = None
+        self._warm_in, self._warm_since = warmup_steps, None if warmup_steps else time.time()
 
     def blank(self) -> Sums:
         return Sums.zeros(len(self._data.embodiments), len(self._terms))
 
-    def add(self, step: int, batch: Batch, outcome: Outcome) -> None:
-        self._steps += 1
+    def add(self, step: int, batch: Batch, outcome: Outcome, flops: float = 0.0) -> None:
+        self._done["steps"] += 1
+        self._warm_in -= 1
+        if self._warm_in == 0:
+            self._warm_since = time.time()
         self.add_events(step, batch, outcome.events)
         if outcome.action == "applied":
+            rows = outcome.rows
             self._norms.append(outcome.norm)
-            self.sums.add(batch.tags["embodiment"][outcome.rows], outcome.losses, outcome.tokens)
-            np.add.at(self._modes, batch.tags["mode"][outcome.rows], 1)
+            self.sums.add(batch.tags["embodiment"][rows], outcome.losses, outcome.tokens)
+            self._done.update(samples=len(rows), flops=round(flops))
             for kind, tokens in batch.tokens.items():
-                count = int(tokens[outcome.rows].sum())
-                self.counts.update({f"tokens/{kind}": count, f"window_tokens/{kind}": count})
+                for counter in (self.counts, self._done):
+                    counter[f"tokens/{kind}"] += int(tokens[rows].sum())
+            every_kind = sum(tokens[rows] for tokens in batch.tokens.values())
+            for tag, (samples, tokens) in self._mix.items():
+                np.add.at(samples, batch.tags[tag][rows], 1)
+                np.add.at(tokens, batch.tags[tag][rows], every_kind)
         elif self._group.rank == 0 and outcome.action == "skipped":
             self.counts.update({"guard/steps_skipped": 1, f"guard_skipped/{outcome.cause}": 1})
             self.counts["guard/samples_skipped"] += outcome.lost
@@ -61,35 +77,45 @@ class Meter:
                 self.counts.update(f"guard_dropped_embodiment/{name}" for name in names)
 
     def _name(self, batch: Batch, row: int) -> dict[str, Any]:
-        name: dict[str, Any] = {"source": self._data.sources[batch.tags["source"][row]]}
-        return name | {
-            tag: int(batch.tags[tag][row]) for tag in ("index", "episode", "frame") if batch.tags[tag][row] >= 0
-        }
+        numbers = {tag: int(batch.tags[tag][row]) for tag in ("index", "episode", "frame")}
+        return {"source": self._data.sources[batch.tags["source"][row]]} | {k: v for k, v in numbers.items() if v >= 0}
 
     def lap(self, activity: str) -> None:
         """Books the time since the last lap. The clock starts with the first batch."""
         now = time.perf_counter()
         seconds, self._lap_start = now - (self._lap_start or now), now
+        waited, self._group.waited = min(seconds, self._group.waited), 0.0
         if self._group.rank == 0:
             self.counts[f"seconds/{activity}"] += seconds  # type: ignore[assignment]
-        if activity not in ("validation", "checkpoint"):
-            self._seconds += seconds
+        if activity in ("validation", "checkpoint"):
+            self._pauses.append((activity, time.time() - seconds, time.time()))
+            return
+        parts = (
+            {"data_wait": seconds}
+            if activity == "data_wait"
+            else {"compute": seconds - waited, "communication": waited}
+        )
+        for part, value in parts.items():
+            self._seconds[part] = self._seconds.get(part, 0.0) + value
 
     def snapshot(self) -> dict[str, Any]:
-        """The whole run's counts and open window, on rank 0. Every rank must call it."""
+        """The whole run's counts and open window, on rank 0. Every rank must call it, just after `report`."""
         counts: Counter[str] = Counter()
-        sums, modes = self.blank(), np.zeros_like(self._modes)
-        for own_counts, own_sums, own_modes in self._group.collect((self.counts, self.sums, self._modes)):
+        sums = self.blank()
+        for own_counts, own_sums in self._group.collect((self.counts, self.sums)):
             counts.update(own_counts)
-            sums, modes = sums + own_sums, modes + own_modes
-        window = {"norms": list(self._norms), "steps": self._steps, "seconds": self._seconds, "modes": modes.tolist()}
-        return {"counts": dict(counts), "sums": {name: each.tolist() for name, each in vars(sums).items()}} | window
+            sums += own_sums
+        return {
+            "counts": dict(counts),
+            "sums": {k: v.tolist() for k, v in vars(sums).items()},
+            "norms": list(self._norms),
+        }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Rank 0 takes over what all ranks had, so the number of ranks may differ."""
-        self._norms, self._steps, self._seconds = saved["norms"], saved["steps"], saved["seconds"]
+        self._norms = saved["norms"]
         if self._group.rank == 0:
-            self.counts, self._modes = Counter(saved["counts"]), np.array(saved["modes"])
+            self.counts = Counter(saved["counts"])
             self.sums = Sums(**{name: np.array(values) for name, values in saved["sums"].items()})
 
     def report(self, state: State, close_window: bool, validation: Sums | None = None) -> Report:
@@ -97,30 +123,27 @@ class Meter:
         report.gauges["train/updates"] = state.updates
         if state.best is not None:
             report.gauges["best/val_loss"] = state.best
-        if close_window and self._steps:
-            report.gauges |= {
-                "train/steps_per_sec": self._steps / max(self._seconds, 1e-9),
-                "train/window_steps": self._steps,
-                "train/lr": state.lr,
-            }
+        if close_window and self._done["steps"]:
+            report.gauges["train/lr"] = state.lr
             if self._norms:
                 report.gauges["train/grad_norm"] = sum(self._norms) / len(self._norms)
             if state.loss_scale.dynamic:
                 report.gauges["train/loss_scale"] = state.loss_scale.value
-            report.train = self.sums
-            self._count_window()
-            self.sums, self._norms, self._steps, self._seconds = self.blank(), [], 0, 0.0
-        report.counts = dict(self.counts)
-        for key in report.counts if report.train else ():
-            if key.startswith("window_tokens/"):
-                self.counts[key] = 0
-        report.incidents, report.warnings, self._incidents, self.warnings = self._incidents, self.warnings, [], []
+            report.train, report.done, report.seconds = self.sums, dict(self._done), self._seconds
+            report.memory = _peak_memory(state.parameters[0].device)
+            self.sums, self._norms, self._done, self._seconds = self.blank(), [], Counter(), {}
+        for tag, mix in self._mix.items():
+            for unit, values in zip(("samples", "tokens"), mix, strict=True):
+                pairs = zip(self._names[tag], values.tolist(), strict=False)
+                self.counts.update({f"{tag}_{unit}/{name}": count for name, count in pairs if count})
+            mix[:] = 0
+        report.counts, report.warm_since = dict(self.counts), self._warm_since
+        report.incidents, report.warnings, report.pauses = self._incidents, self.warnings, self._pauses
+        self._incidents, self.warnings, self._pauses = [], [], []
+        report.picture, self.picture = self.picture, None
         return report
 
-    def _count_window(self) -> None:
-        for prefix, names, counts in (
-            ("samples", self._data.embodiments, self.sums.samples),
-            ("modes", self._data.modes, self._modes),
-        ):
-            self.counts.update({f"{prefix}/{name}": int(n) for name, n in zip(names, counts, strict=False) if n})
-        self._modes[:] = 0
+
+def _peak_memory(device: torch.device) -> dict[str, float]:
+    memory = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+    return memory | ({"gpu": torch.cuda.max_memory_allocated(device) / 2**30} if device.type == "cuda" else {})

@@ -1,7 +1,9 @@
 """One rank's forward and backward passes. They report faults and never raise them."""
 
 import math
+import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,13 +35,13 @@ class Replica:
         self.objective = objective
         self.buffers = Buffers(model)
         self.gradients = Gradients([p for p in model.parameters() if p.requires_grad], group)
-        self._world = group.size
+        self._group = group
         self._armed = False
         group.broadcast([*(p.detach() for p in model.parameters() if not p.requires_grad), *self.buffers.persistent()])
 
     def shared(self, batch: Batch, rows: np.ndarray, size: int | None, weights: np.ndarray, scale: float) -> Pass:
         """Leaves `scale` x the gradient of all ranks' rows on every rank. Every rank must call it."""
-        factors = weights * scale * self._world  # DDP divides by the number of ranks
+        factors = weights * scale * self._group.size  # DDP divides by the number of ranks
         parts = split(rows, size)
         losses: list[Tensor] = []
         mishaps: list[Mishap] = []
@@ -56,10 +58,20 @@ class Replica:
                 break
         if not self._armed:
             self.gradients.arm()
+        before = self._mark()
         used = self.gradients.complete()
+        after = self._mark()
         result = self._read([] if mishaps else losses, scale)
+        if self._group.size > 1:  # the part of the averaging that backward did not hide
+            self._group.waited += after - before if isinstance(after, float) else before.elapsed_time(after) / 1000
         result.used, result.mishaps = used, mishaps
         return result
+
+    def _mark(self) -> Any:
+        """Now, on the device's own timeline, without waiting for it."""
+        if self.objective.device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(self.objective.device).record_event(torch.cuda.Event(enable_timing=True))
 
     def probe(self, batch: Batch, rows: np.ndarray, weights: np.ndarray, scale: float) -> Pass:
         """One micro-batch on this rank alone, leaving the buffers as they were."""

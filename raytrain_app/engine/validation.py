@@ -6,14 +6,19 @@ import numpy as np
 import torch
 
 from raytrain_app.batch import Batch
+from raytrain_app.contract import Samples
 from raytrain_app.engine.memory import release, split
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.objective import Mishap, Objective, nonfinite_inputs
 from raytrain_app.engine.recovery import Event
 from raytrain_app.reports import Sums
 
+_PICTURED = 4
 
-def validate(objective: Objective, batches: Iterable[Batch], step: int, size: int | None, meter: Meter) -> Sums:
+
+def validate(
+    objective: Objective, batches: Iterable[Batch], step: int, size: int | None, meter: Meter, illustrate: bool = False
+) -> Sums:
     """Sums over every row that gives a finite loss. The others are left out, counted and named."""
     sums = meter.blank()
     modes = [(module, module.training) for module in objective.model.modules()]
@@ -23,11 +28,23 @@ def validate(objective: Objective, batches: Iterable[Batch], step: int, size: in
             batch = objective.script.begin_validation(step, batch)
             events, size = _score(objective, batch, size, sums)
             meter.add_events(step, batch, events)
+            if illustrate and len(batch):
+                illustrate, meter.picture = False, _picture(objective, batch, meter)
     finally:
         objective.model.train()  # some layers do more on this call than set a flag
         for module, training in modes:
             module.training = training
     return sums
+
+
+@torch.no_grad()
+def _picture(objective: Objective, batch: Batch, meter: Meter) -> bytes | None:
+    try:
+        samples = Samples(batch.take(np.arange(min(_PICTURED, len(batch)))), objective.device, validating=True)
+        return objective.task.picture(objective.model, samples)
+    except Exception as error:  # it is only telemetry
+        meter.warnings.append(f"No sample picture could be made: {type(error).__name__}: {str(error)[:200]}")
+        return None
 
 
 def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> tuple[list[Event], int | None]:

@@ -34,9 +34,9 @@ class Publish(UserCallback):
 class ShareController(ControllerCallback):
     """`fit` has no public way to be cancelled, so the driver needs the controller's handle."""
 
-    def __init__(self, monitor: Any) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: Any, fit: str) -> None:
+        self._monitor, self._fit = monitor, fit
 
     def after_controller_start(self, train_run_context: Any) -> None:
         with suppress(Exception):
-            self._monitor.controller.remote(ray.get_runtime_context().current_actor)
+            self._monitor.share_controller.remote(self._fit, ray.get_runtime_context().current_actor)

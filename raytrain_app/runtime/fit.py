@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,7 @@ class Fit:
         job, self._monitor = brief.assembly.job, brief.monitor
         self.workers = workers
         self.result: Future[Any] = Future()
+        self._id = uuid.uuid4().hex
         self._controller: Any = None
         # The engine picks the checkpoint to resume from, after verifying it. Ray's own index of them is not
         # written atomically, and would stop a resumed run if it were damaged or named a deleted folder.
@@ -50,7 +52,7 @@ class Fit:
                 name="checkpoints",
                 storage_path=brief.folder.path,
                 storage_filesystem=brief.folder.filesystem,
-                callbacks=[Publish(brief.monitor), ShareController(brief.monitor)],
+                callbacks=[Publish(brief.monitor), ShareController(brief.monitor, self._id)],
                 failure_config=FailureConfig(
                     -1 if failures_left is None else failures_left, controller_failure_limit=0
                 ),
@@ -67,7 +69,7 @@ class Fit:
 
     def track(self) -> None:
         with suppress(RayError):
-            self._controller = self._controller or ray.get(self._monitor.controller.remote(), timeout=1)
+            self._controller = self._controller or ray.get(self._monitor.controller.remote(self._id), timeout=1)
 
     def abort(self) -> None:
         """Killing the controller alone would leave its placement group holding the workers' resources."""

@@ -21,6 +21,7 @@ from raytrain_app.data.prepare import in_process
 from raytrain_app.errors import Interrupted, JobError, RunFailed
 from raytrain_app.jobfile import JobLike, read_job
 from raytrain_app.references import search_path
+from raytrain_app.reporting import write_report
 from raytrain_app.runfolder.lock import claimed
 from raytrain_app.runfolder.mirror import Mirror, mirrored
 from raytrain_app.runfolder.record import RunRecord
@@ -138,7 +139,7 @@ class _Session:
         except OSError as error:
             raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
         epochs = assembly.steps * job.train.batch_size / assembly.training_rows
-        actor = monitor.start_monitor(self._mirror, assembly.scheme(), WandbRun.of(job, record.id, epochs))
+        actor = monitor.start_monitor(self._mirror, assembly.scheme(), WandbRun.of(job, record.id, epochs), job.ofu)
         if record.crashed:
             actor.lost.remote(None, "the driver died", False)
         brief = Brief(
@@ -190,6 +191,10 @@ class _Session:
         except OSError as failure:
             console.warn(f"Cannot write summary.json: {failure}.")
         console.summarise(progress, summary)
+        try:
+            console.say(f"Report: {write_report(self._mirror)}")
+        except Exception as failure:
+            console.warn(f"Cannot write the report: {type(failure).__name__}: {failure}")
         if error:
             console.log(f"Error: {error}")
         if url:

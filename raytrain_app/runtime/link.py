@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 from ray.train.collective import broadcast_from_rank_zero
 
 from raytrain_app.reports import Attempt, Report
+from raytrain_app.runtime.nodes import Place
 from raytrain_app.storage import Location
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ _MOST_KEPT = 100_000
 
 
 class Link:
-    def __init__(self, monitor: Any, rank: int, watch_preemption: bool) -> None:
-        self._monitor, self._rank, self._watch_preemption = monitor, rank, watch_preemption
+    def __init__(self, monitor: Any, place: Place, watch_preemption: bool) -> None:
+        self._monitor, self._place, self._rank, self._watch_preemption = monitor, place, place.rank, watch_preemption
         self._outbox: deque[Report] = deque(maxlen=_MOST_KEPT)
         self._unpublished: deque[Report] = deque(maxlen=_MOST_KEPT)  # sent, but a new monitor would need them again
         self._incarnation = ""
@@ -46,6 +47,7 @@ class Link:
             thread.start()
 
     def report(self, report: Report) -> None:
+        report.node = self._place.node
         self._outbox.append(report)
 
     def wishes(self) -> tuple[bool, bool]:
@@ -78,7 +80,7 @@ class Link:
     def _keep_sending(self) -> None:
         self._send()
         while not self._done.wait(_SEND_S):
-            if self._outbox or self._unpublished or self._rank == 0:  # rank 0 listens for the wish to stop
+            if self._outbox or self._rank == 0:  # rank 0 listens for the wish to stop
                 self._send()
 
     def _send(self) -> None:
@@ -99,7 +101,9 @@ class Link:
                 self._unpublished.popleft()
 
     def _deliver(self, reports: list[Report]) -> Any:
-        return ray.get(self._monitor.record.remote(self._attempt, reports, self._incarnation), timeout=_PATIENCE_S)
+        return ray.get(
+            self._monitor.record.remote(self._attempt, self._place, reports, self._incarnation), timeout=_PATIENCE_S
+        )
 
     def _keep_reporting(self) -> None:
         """`ray.train.report` is a barrier and then waits for the controller's poll, so rank 0 sets the pace."""

@@ -8,15 +8,17 @@ from typing import Any
 
 import ray
 
+from raytrain_app.config import Ofu
 from raytrain_app.reports import Attempt, Report
 from raytrain_app.runfolder.mirror import Mirror
-from raytrain_app.runtime.nodes import this_node
-from raytrain_app.telemetry import progress
-from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, Publisher
+from raytrain_app.runtime.nodes import Place, this_node
+from raytrain_app.runtime.samplers import Samplers
+from raytrain_app.telemetry import jsonl, progress
+from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, PICTURE, Publisher
 from raytrain_app.telemetry.stats import Row, Scheme
 from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
 
-FILES = (METRICS, INCIDENTS, progress.FILE)
+FILES = (METRICS, INCIDENTS, PICTURE, progress.FILE)
 _SEND_EVERY_S = 30.0
 
 
@@ -38,23 +40,31 @@ class Status:
 
 
 class Monitor:
-    def __init__(self, mirror: Mirror, scheme: Scheme, wandb: WandbRun) -> None:
+    def __init__(self, mirror: Mirror, scheme: Scheme, wandb: WandbRun, ofu: Ofu) -> None:
         self._mirror = mirror
-        self._publisher = Publisher(mirror.local, scheme, lambda row: self._wandb.log(row))
+        self._samplers = Samplers(ofu, lambda topic, text: self._publisher.complain(topic, text))
+        self._publisher: Publisher = Publisher(mirror.local, scheme, self._forward, self._samplers.ledger.row)
         self._wandb = WandbSink(wandb, mirror.local, lambda text: self._publisher.news.append((True, text)))
         self._stop = self._fatal = ""
         self._facts: dict[str, Any] = {}
         self._preempted: str | None = None
         self._sent_at = time.monotonic()
-        self._controller: Any = None
+        self._controllers: dict[str, Any] = {}
 
-    def record(self, attempt: Attempt, reports: Sequence[Report], incarnation: str) -> Receipt:
+    def record(self, attempt: Attempt, place: Place, reports: Sequence[Report], incarnation: str) -> Receipt:
         """Reports meant for an earlier incarnation are passed over, or they would overtake those that died with it."""
         if attempt.facts != self._facts:
             self._facts = attempt.facts
             self._wandb.describe(attempt.facts)
         self._publisher.record(attempt, reports if incarnation == self._publisher.incarnation else [])
+        if attempt.id == self._publisher.progress.attempt:
+            self._samplers.follow(attempt, place)
         return Receipt(self._publisher.incarnation, self._publisher.progress.step, self._stop == attempt.id)
+
+    def _forward(self, row: Row) -> None:
+        self._wandb.log(row)
+        if self._publisher.picture_step == row["global_step"]:
+            self._wandb.show(int(row["global_step"]), (self._mirror.local / PICTURE).read_bytes())
 
     def publish(self) -> None:
         self._publisher.publish()
@@ -82,17 +92,23 @@ class Monitor:
     def status(self, stop: str) -> Status:
         """For the driver, which names the attempt that should stop every time, in case this actor is a new one."""
         self._stop = stop
+        self._samplers.collect()
         state, news = self._publisher.progress, self._publisher.news
         told = [news.popleft() for _ in range(len(news))]
         return Status(told, state.latest, state.attempt, bool(state.loss), state.failures, self._fatal)
 
-    def controller(self, handle: Any = None) -> Any:
+    def share_controller(self, fit: str, handle: Any) -> None:
         """Passes Ray Train's controller from its callback to the driver."""
-        self._controller, handle = handle, self._controller
-        return handle
+        self._controllers = {fit: handle}
+
+    def controller(self, fit: str) -> Any:
+        return self._controllers.get(fit)
 
     def close(self, status: str) -> tuple[progress.Progress, Status, str | None]:
+        self._samplers.collect()
+        self._samplers.close()
         self._publisher.close()
+        self._wandb.tabulate(jsonl.read(self._mirror.local / INCIDENTS))
         state = self._publisher.progress
         self._send(FILES)
         if status == "finished":
@@ -115,7 +131,7 @@ class Monitor:
             self._publisher.complain("storage", f"Cannot store the metrics: {error}. Training goes on.")
 
 
-def start_monitor(mirror: Mirror, scheme: Scheme, wandb: WandbRun) -> Any:
+def start_monitor(mirror: Mirror, scheme: Scheme, wandb: WandbRun, ofu: Ofu) -> Any:
     """Ray restarts it whenever it dies. It then reads its state from the run's folder."""
     options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "label_selector": this_node()}
-    return ray.remote(**options)(Monitor).remote(mirror, scheme, wandb)
+    return ray.remote(**options)(Monitor).remote(mirror, scheme, wandb, ofu)

@@ -30,6 +30,7 @@ from raytrain_app.references import extend_path
 from raytrain_app.reports import Attempt
 from raytrain_app.runtime import ingest
 from raytrain_app.runtime.link import Link
+from raytrain_app.runtime.nodes import Place
 from raytrain_app.runtime.watchdog import Watchdog
 from raytrain_app.storage import Location
 from raytrain_app.telemetry.stats import under
@@ -75,7 +76,9 @@ def work(config: dict[str, Brief]) -> bool | Failure:
         ray.get(brief.monitor.lost.remote(share.rank if culprit else None, detail), timeout=5)
 
     watchdog = Watchdog(timeout, alarm)
-    link = Link(brief.monitor, share.rank, brief.preemptible)
+    device = ray.train.torch.get_device()
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    link = Link(brief.monitor, Place.here(share.rank, gpu), brief.preemptible)
     try:
         result: bool | Failure = _train(brief, share, link, watchdog)
     except (JobError, RunFailed) as error:

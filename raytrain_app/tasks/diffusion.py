@@ -1,5 +1,6 @@
 """Diffusion and flow matching of a `target`, with or without a condition `x`."""
 
+import io
 import itertools
 from collections.abc import Callable
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from PIL import Image
 from torch import Tensor, nn
 
 from raytrain_app.config import NonNegative, Positive, Text
@@ -20,6 +22,7 @@ from raytrain_app.tasks.gaussian import STEPS, Gaussian, visited
 from raytrain_app.tasks.losses import ScoredSettings, find_loss, find_metrics
 
 _SAMPLERS = {"ddpm": {"ddim": 50, "ddpm": STEPS}, "flow": {"euler": 50}}  # with their default steps
+_PICTURE_STEPS = 20
 
 
 class DiffusionSettings(ScoredSettings):
@@ -113,6 +116,21 @@ class DiffusionTask(Task):
         noise = Noise.seeded(seed, (count or 1) if condition is None else len(condition), device)
         sample = self._sample(model, condition, noise, sampler, steps).cpu().numpy()
         return sample[0] if single else sample
+
+    def picture(self, model: nn.Module, samples: Samples) -> bytes | None:
+        """Of volumes it shows the middle slice. The targets' range sets the brightness."""
+        target, x = samples["target"].float().nan_to_num(), samples.get("x")
+        if target.ndim not in (4, 5):
+            return None
+        sample = self._sample(model, x, samples.noise, next(iter(_SAMPLERS[self.settings.objective])), _PICTURE_STEPS)
+        rows = [*([x] if x is not None and x.shape[2:] == target.shape[2:] else []), sample, target]
+        rows = [row[:, :, row.shape[2] // 2] if row.ndim == 5 else row for row in rows]
+        rows = [(row if row.shape[1] == 3 else row[:, :1].expand(-1, 3, -1, -1)).float() for row in rows]
+        grid = torch.cat([torch.cat(list(row), dim=2) for row in rows], dim=1).permute(1, 2, 0)
+        grid = ((grid - target.min()) / (target.max() - target.min() + 1e-12)).nan_to_num().clamp(0, 1)
+        png = io.BytesIO()
+        Image.fromarray((255 * grid).byte().cpu().numpy()).save(png, "PNG")
+        return png.getvalue()
 
     def _sample(self, model: nn.Module, x: Tensor | None, noise: Noise, sampler: str, steps: int) -> Tensor:
         shape, gaussian, clip = self.data.columns["target"].shape, self._gaussian, self.settings.clip

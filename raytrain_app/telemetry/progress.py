@@ -18,6 +18,7 @@ class Progress:
     retired: list[str] = field(default_factory=list)  # attempts whose late reports are ignored
     step: int = 0  # all reports up to here are in the files
     latest: Row = field(default_factory=dict)  # the last value of every key
+    sources: dict[str, list[str]] = field(default_factory=dict)  # of each embodiment, for the report
     first_validation: Row = field(default_factory=dict)
     loss: dict[str, Any] | None = None  # a worker_lost incident that no restart has followed yet
     unwritten: list[dict[str, Any]] = field(default_factory=list)  # those that one has

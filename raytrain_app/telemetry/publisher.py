@@ -9,21 +9,32 @@ from pathlib import Path
 
 from raytrain_app.reports import Attempt, Incident, Report
 from raytrain_app.telemetry import jsonl
+from raytrain_app.telemetry.pace import Pace
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.stats import Row, Scheme, combine, under
 
-METRICS, INCIDENTS = "metrics.jsonl", "incidents.jsonl"
+METRICS, INCIDENTS, PICTURE = "metrics.jsonl", "incidents.jsonl", "samples.png"
 _TOLD_IN_FULL = 3
 
 
 class Publisher:
-    def __init__(self, folder: Path, scheme: Scheme, forward: Callable[[Row], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        scheme: Scheme,
+        forward: Callable[[Row], None],
+        measure: Callable[[Sequence[Report]], Row] = lambda reports: {},
+    ) -> None:
+        """`forward` gets each row that is written, and `measure` adds to it."""
         self.incarnation = uuid.uuid4().hex
         self.progress = Progress.load(folder)
         self.news: deque[tuple[bool, str]] = deque(maxlen=1000)  # for the console: whether it warns, and its text
         self._folder, self._scheme, self._forward = folder, scheme, forward
         self._pending: dict[int, dict[int, Report]] = {}
         self._told: Counter[tuple[str, str]] = Counter()
+        self._measure, self._pace = measure, Pace()
+        self.progress.sources = dict(scheme.sources)
+        self.picture_step: int | None = None
         self._trimmed = False
         self._complained: set[str] = set()
 
@@ -110,6 +121,13 @@ class Publisher:
     def _publish(self, reports: list[Report]) -> None:
         progress = self.progress
         row = combine(reports, self._scheme) | progress.goodput(reports[0])
+        times, warnings = self._pace.row(reports)
+        row |= times | self._measure(reports)
+        for topic, warning in warnings.items():
+            self.complain(topic, warning)
+        if reports[0].picture:
+            (self._folder / PICTURE).write_bytes(reports[0].picture)
+            self.picture_step = reports[0].step
         incidents = sorted((each for report in reports for each in report.incidents), key=lambda each: each.step)
         jsonl.append(self._folder / INCIDENTS, [asdict(each) for each in incidents])
         if reports[0].train or reports[0].validation:  # else it only marks a checkpoint
@@ -119,7 +137,8 @@ class Publisher:
         progress.first_validation = under("val_stats_loss/", row) | progress.first_validation
         for incident in incidents:
             self._tell(incident)
-        self.news.extend((True, warning) for warning in reports[0].warnings)
+        for warning in reports[0].warnings:
+            self.complain(warning, warning)
         if "val/loss" in row:
             best = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""
             self.news.append((False, f"step {reports[0].step:,}: val/loss {row['val/loss']:.4g}{best}"))

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
 
@@ -22,6 +22,9 @@ class Scheme:
     batch_size: int
     training_rows: int
     validation_rows: int
+    source_rows: Mapping[str, int] = field(default_factory=dict)  # to train on
+    requested: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # percent, by tag and name
+    sources: Mapping[str, list[str]] = field(default_factory=dict)  # of each embodiment
 
 
 def combine(reports: Sequence[Report], scheme: Scheme) -> Row:
@@ -33,21 +36,46 @@ def combine(reports: Sequence[Report], scheme: Scheme) -> Row:
         counts.update(report.counts)
     row |= dict.fromkeys(_ALWAYS, 0) | {key: value for key, value in counts.items() if key.startswith("guard")}
     row |= {f"train_tokens/{kind}": count for kind, count in under("tokens/", counts).items()}
-    for prefix, heading in (("samples/", "train_stats_embodiment"), ("modes/", "train_stats_mode")):
-        samples = under(prefix, counts)
-        row |= {f"{heading}/{name}": 100 * count / sum(samples.values()) for name, count in samples.items()}
+    row |= _mix(counts, scheme)
     if train := [report.train for report in reports if report.train]:
-        sums = reduce(add, train)
-        row |= _losses("train", sums, scheme)
-        row["train/samples_per_sec"] = row["train/steps_per_sec"] * scheme.batch_size
-        windows = row["train/steps_per_sec"] / row.pop("train/window_steps")
-        row |= {f"train_tokens_per_sec/{kind}": n * windows for kind, n in under("window_tokens/", counts).items()}
+        row |= _losses("train", reduce(add, train), scheme) | _rates(reports)
     if validation := [report.validation for report in reports if report.validation]:
         sums = reduce(add, validation)
         row |= _losses("val", sums, scheme)
         scored = int(sums.samples.sum())
         row |= {"val/samples": scored, "val/samples_dropped": scheme.validation_rows - scored}
     return {key: value for key, value in row.items() if math.isfinite(value)}
+
+
+def _mix(counts: Mapping[str, float], scheme: Scheme) -> Row:
+    row = {}
+    for tag in ("embodiment", "mode", "source"):
+        for unit, heading in (("samples", f"train_stats_{tag}"), ("tokens", f"train_stats_{tag}_tokens")):
+            own = under(f"{tag}_{unit}/", counts)
+            total = sum(own.values())
+            row |= {f"{heading}/{name}": 100 * count / total for name, count in own.items()}
+        row |= {f"train_stats_{tag}_requested/{name}": share for name, share in scheme.requested.get(tag, {}).items()}
+    for name, rows in scheme.source_rows.items():
+        row[f"train_stats_source_repeats/{name}"] = counts.get(f"source_samples/{name}", 0) / rows
+    return row
+
+
+def _rates(reports: Sequence[Report]) -> Row:
+    """Ranks keep in step, so rank 0's time is the run's."""
+    if not (seconds := sum(reports[0].seconds.values())):
+        return {}
+    done: Counter[str] = Counter()
+    for report in reports:
+        done.update(report.done)
+    row = {
+        "train/steps_per_sec": reports[0].done["steps"] / seconds,
+        "train/samples_per_sec": done["samples"] / seconds,
+    }
+    row |= {f"train_tokens_per_sec/{kind}": count / seconds for kind, count in under("tokens/", done).items()}
+    row |= {f"memory/{kind}_peak_gib": max(each.memory.get(kind, 0) for each in reports) for kind in reports[0].memory}
+    if done["flops"] and all(report.peak_flops for report in reports):
+        row["train/mfu"] = 100 * done["flops"] / seconds / sum(report.peak_flops or 0 for report in reports)
+    return row
 
 
 def _losses(phase: str, sums: Sums, scheme: Scheme) -> Row:

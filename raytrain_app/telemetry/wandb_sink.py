@@ -1,11 +1,14 @@
 """wandb, on a thread of its own, so that a slow or failing service holds nothing up."""
 
+import io
+import itertools
+import json
 import netrc
 import os
 import queue
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +19,7 @@ from raytrain_app.config import Job
 from raytrain_app.telemetry.stats import Row
 
 _FINISH_S = 60
+_MOST_INCIDENTS = 5000
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,31 @@ class WandbSink:
         self._model = facts.get("model", self._model)
         self._later(lambda run: run.config.update({**facts, **self._run.chosen}, allow_val_change=True))
 
+    def show(self, step: int, png: bytes) -> None:
+        def log(run: Any) -> None:
+            import wandb
+            from PIL import Image
+
+            run.log({"global_step": step, "samples": wandb.Image(Image.open(io.BytesIO(png)))})
+
+        self._later(log)
+
+    def tabulate(self, incidents: Iterable[Mapping[str, Any]]) -> None:
+        """The first of them, as the table `incidents` in the run's summary."""
+        columns = ["step", "rank", "kind", "action", "phase", "detail"]
+        first = itertools.islice(incidents, _MOST_INCIDENTS)
+        rows = [
+            [*(each[key] for key in columns), json.dumps(each["samples"][:20], ensure_ascii=False)] for each in first
+        ]
+
+        def log(run: Any) -> None:
+            import wandb
+
+            run.summary["incidents"] = wandb.Table(columns=[*columns, "samples"], data=rows)
+
+        if rows:
+            self._later(log)
+
     def keep_model(self, fetch: Callable[[], Path]) -> None:
         """Logs the folder that `fetch` returns as an artifact, if the job asks for one."""
         if self._run.artifact:
@@ -115,7 +144,7 @@ class WandbSink:
         import wandb
 
         def start(mode: Any) -> Any:
-            settings = wandb.Settings(silent=True, console="off", init_timeout=30)
+            settings = wandb.Settings(silent=True, console="off", init_timeout=20)
             resume: Any = "allow" if mode == "online" else None
             where = {"project": run.project, "id": run.id, "name": run.name, "dir": self._folder}
             return wandb.init(**where, config=run.config | run.chosen, mode=mode, resume=resume, settings=settings)  # type: ignore[arg-type]
@@ -124,8 +153,10 @@ class WandbSink:
             return start("offline")
         try:
             opened = start(run.mode)
-        except wandb.Error as error:
-            self._warn(f"wandb is not available ({error}). Logging offline: upload it later with `wandb sync`.")
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            self._warn(f"wandb is not available ({reason}). Logging offline: upload it later with `wandb sync`.")
+            wandb.teardown()  # the failed start still holds the run's id
             return start("offline")
         self.url = opened.url
         return opened

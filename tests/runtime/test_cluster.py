@@ -23,6 +23,7 @@ from raytrain_app.runtime import ingest
 from tests.support import datasets, toys
 from tests.support.commands import Command, reached, summary, wandb_records
 from tests.support.jobs import SGD, assemble, exported, lines, policy_job, run_engine, steady_metrics, table_job
+from tests.support.nvidia import H100, assert_gone, stand_ins, started
 
 pytestmark = pytest.mark.ray
 
@@ -245,3 +246,36 @@ def test_ray_data_carries_ragged_rows(cluster, tmp_path, monkeypatch, caplog):
     for ours, theirs in zip(ingest.batches(stream, tasks=1), expected, strict=True):
         np.testing.assert_equal(ours.to_columns(), theirs.to_columns())
     assert "its own batches" not in caplog.text
+
+
+def test_ofu_on_two_nodes_through_a_restart(cluster, tmp_path, monkeypatch):
+    # With a maximum clock of 2000, their OFUs are 40 and 20 on the first node, and 6 on the second.
+    cards = [
+        [("GPU-a", H100, 9.0, 80, 1000), ("GPU-b", H100, 9.0, 20, 2000)],
+        [("GPU-c", "NVIDIA B200", 10.0, 8, 1500)],
+    ]
+    settings = {
+        "run.name": "run",
+        "scaling.workers": 2,
+        "train.steps": 240,
+        "train.log_every": 40,
+        "data.validation": 0,
+    }
+    settings |= {"ofu.backend": "dmon", "ofu.interval_s": 1, "task.model_args.pause": 0.06, "checkpoint.every": 120}
+    job = table_job(
+        datasets.table(tmp_path / "t.parquet"), settings | {"guard.faults": [{"kind": "kill", "step": 125}]}
+    )
+    with nodes(cluster, 0):
+        for number, gpus in enumerate(cards):
+            with monkeypatch.context() as patch:
+                patch.setenv("PATH", stand_ins(tmp_path / str(number), gpus))
+                cluster.add_node(num_cpus=1)
+        with Command.train(tmp_path, job, RAY_ADDRESS=cluster.address) as command:
+            assert "OFU is not" not in command.ends_with(0)
+        assert_gone([*started(tmp_path / "0"), *started(tmp_path / "1")])
+    row = lines(tmp_path / "runs/run/metrics.jsonl")[-1]
+    assert sorted(value for key, value in row.items() if key.startswith("ofu_gpu/")) == [6, 20, 40]
+    assert (row["ofu/B200"], row["ofu/slowest"], row["ofu/max_clock_mhz"]) == (6, 6, 2000)
+    assert row["ofu/H100"] == pytest.approx(30, abs=1) and row["ofu/overall"] == pytest.approx(22, abs=3)
+    assert sorted(value for key, value in row.items() if key.startswith("ofu_node/")) == [6, row["ofu/H100"]]
+    assert "Mean OFU" in (tmp_path / "runs/run/report.html").read_text()

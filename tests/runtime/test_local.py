@@ -98,6 +98,7 @@ def test_an_error_in_the_users_code_is_shown_and_not_retried(tmp_path):
         output = command.ends_with(1)
     assert "Rank 0 failed at step 1" in output and "a bug in the user's model" in output and "toys.py" in output
     assert output.count("Training ") == 1
+    assert "a bug in the user&#39;s model" in (tmp_path / "runs/run/report.html").read_text()
     assert summary(tmp_path / "runs/run").items() >= {"status": "failed", "restarts": 0, "updates": 0}.items()
 
 
@@ -170,6 +171,7 @@ def test_a_killed_driver_and_a_stopped_one_with_everything_on_s3(tmp_path, s3):
     assert [each["detail"] for each in assert_as_if_undisturbed(run, tmp_path)] == ["the driver died"]
     assert yaml.safe_load((run / "config.yaml").read_text())["run"]["name"] == "run"
     assert "Finished at step 300" in (run / "log.txt").read_text()
+    assert "The run finished 300 steps" in (run / "report.html").read_text()
     run_id = json.loads((run / "run.json").read_text())["id"]
     assert len(names := [path.name for path in run.glob("wandb/offline-run-*/*.wandb")]) > 1
     assert set(names) == {f"run-{run_id}.wandb"}

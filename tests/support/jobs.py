@@ -97,7 +97,7 @@ def lines(path):
 
 def steady_metrics(folder):
     """The rows without the figures that depend on the clock."""
-    timed = ("goodput", "badput", "per_sec")
+    timed = ("goodput", "badput", "per_sec", "time", "memory")
     return [
         {k: v for k, v in row.items() if not any(word in k for word in timed)}
         for row in lines(folder / "metrics.jsonl")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.distributions import Normal, kl_divergence
 
 import raytrain_app
@@ -178,6 +179,8 @@ def test_models_train_and_sample(tmp_path, shape, conditional, task):
     )
     rest = row["val/vb_loss"] + row["val/custom_loss"] / 4 if "loss" in task else 0
     assert row["val/loss"] == pytest.approx(row["val/mse_loss"] + rest)
+    if len(shape) > 1:  # four samples across, and a row each for condition, sample and target
+        assert Image.open(tmp_path / "run/samples.png").size == (4 * shape[-1], (2 + conditional) * shape[-2])
     model = raytrain_app.load(tmp_path / "run")
     one, many = ({"x": np.zeros(shape)}, {"x": np.zeros((2, *shape))}) if conditional else ({}, {"count": 2})
     first, both = model.predict(**one, steps=3, seed=0), model.predict(**many, steps=3, seed=0)

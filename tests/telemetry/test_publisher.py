@@ -29,10 +29,8 @@ def test_rows_equal_a_direct_computation_however_samples_are_divided(seed, world
     for rank in range(world):
         sums = Sums.zeros(3, 2)
         sums.add(embodiment[owner == rank], losses[owner == rank], tokens[owner == rank])
-        counts = {f"samples/{name}": n for name, n in zip("abc", sums.samples, strict=True) if n}
-        reports.append(
-            Report(5, rank, world, sums, counts=counts, gauges={"train/steps_per_sec": 2, "train/window_steps": 1})
-        )
+        counts = {f"embodiment_samples/{name}": n for name, n in zip("abc", sums.samples, strict=True) if n}
+        reports.append(Report(5, rank, world, sums, counts=counts))
     row = combine(reports, SCHEME)
     assert row["train/loss"] == pytest.approx(losses.sum(0) / tokens.sum(0) @ [1, 0.5])
     for position, name in enumerate("abc"):
@@ -57,7 +55,7 @@ def report(step, rank, at=None):
         sums,
         None,
         counts,
-        {"train/steps_per_sec": 1, "train/window_steps": 1},
+        {},
         incidents,
         sent_at=at or step,
     )

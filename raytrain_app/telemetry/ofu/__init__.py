@@ -1,0 +1,1 @@
+"""Overall FLOP utilisation: tensor activity x clock / maximum clock, from the GPUs' own counters."""

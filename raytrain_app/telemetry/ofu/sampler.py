@@ -1,0 +1,52 @@
+"""One node's sampler: the first back end that works, on a thread."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+
+from raytrain_app.config import Ofu
+from raytrain_app.telemetry.ofu.devices import Sample, Unavailable
+from raytrain_app.telemetry.ofu.nvml import nvml
+from raytrain_app.telemetry.ofu.programs import dcgm, dmon
+
+BACKENDS = {"nvml": nvml, "dmon": dmon, "dcgm": dcgm}
+MOST_SAMPLES = 10_000
+
+
+class Sampler:
+    def __init__(self, settings: Ofu, uuids: Collection[str]) -> None:
+        """With no `uuids`, it watches every GPU of the node."""
+        self._settings, self._uuids = settings, uuids
+        self._samples: deque[Sample] = deque(maxlen=MOST_SAMPLES)
+        self._problem = ""
+        self._heard = time.monotonic()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="ofu", daemon=True)
+        self._thread.start()
+
+    def drain(self) -> tuple[list[Sample], str]:
+        """The samples since the last call, and why there are no more, if there are not."""
+        quiet = time.monotonic() - self._heard > 60 + 3 * self._settings.interval_s
+        samples = [self._samples.popleft() for _ in range(len(self._samples))]
+        return samples, self._problem or ("the counters give no values" if quiet else "")
+
+    def close(self) -> None:
+        self._stop.set()
+        self._thread.join(10)
+
+    def _run(self) -> None:
+        settings, problems = self._settings, []
+        for name in BACKENDS if settings.backend == "auto" else [settings.backend]:
+            try:
+                for sample in BACKENDS[name](self._uuids, settings.interval_s, self._stop):
+                    if not (settings.max_clock_mhz or sample.gpu.max_clock_mhz):
+                        raise Unavailable("the maximum clock is unknown; set ofu.max_clock_mhz")
+                    self._samples.append(sample)
+                    self._heard = time.monotonic()
+                problems.append(f"{name}: its program has ended")
+            except Exception as error:
+                problems.append(f"{name}: {error}")
+            if self._stop.is_set():
+                return
+        self._problem = "; ".join(problems)
