@@ -48,7 +48,7 @@ def combine(reports: Sequence[Report], scheme: Scheme) -> Row:
 
 
 def _mix(counts: Mapping[str, float], scheme: Scheme) -> Row:
-    row = {}
+    row: Row = {}
     for tag in ("embodiment", "mode", "source"):
         for unit, heading in (("samples", f"train_stats_{tag}"), ("tokens", f"train_stats_{tag}_tokens")):
             own = under(f"{tag}_{unit}/", counts)
