@@ -179,7 +179,7 @@ def test_a_killed_driver_and_a_stopped_one_with_everything_on_s3(tmp_path, s3):
 
 
 def test_ctrl_c_saves_and_a_second_run_cannot_share_the_folder(tmp_path):
-    job, run = disturbed_job(tmp_path, {"train.steps": 10**6, "checkpoint.every": None}), tmp_path / "runs/run"
+    job, run = disturbed_job(tmp_path, {"train.steps": 10**6, "checkpoint.every": 10**6}), tmp_path / "runs/run"
     with Command.train(tmp_path, job, "scaling.workers=1", "wandb.mode=online") as command:
         command.until(reached(run, 10))
         with Command(tmp_path, "train", "job.yaml") as second:
