@@ -99,6 +99,7 @@ class Publisher:
             self.news.append((True, text))
 
     def _begin(self, attempt: Attempt) -> None:
+        self.publish()  # so that the steps about to be undone are booked as such
         self.progress.rewind(attempt)
         self._pending, self._trimmed = {}, False
         self.news.append((False, attempt.description))
