@@ -1,6 +1,7 @@
 """The model's FLOPs, counted once, and the card's peak: the two sides of MFU."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ def peak_flops(job: Job, device_name: str, precision: str) -> float | None:
     if job.ofu.peak_tflops:
         return 1e12 * job.ofu.peak_tflops
     peak = next((peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", device_name)), None)
-    if peak is None or (precision == "fp32" and not job.train.tf32):
+    if peak is None or "MIG" in device_name or (precision == "fp32" and not job.train.tf32):
         return None
     return 1e12 * peak / (2 if precision == "fp32" else 1)
 
@@ -46,18 +47,19 @@ class Flops:
         self._replica = replica
         self._per_unit: float | None = None
 
-    def of(self, batch: Batch, rows: np.ndarray) -> float:
+    def of(self, batch: Batch, rows: np.ndarray, size: int | None, warn: Callable[[str], None]) -> float:
         if not self.peak or not len(rows):
             return 0.0
         lengths = batch.lengths.get("inputs/input_ids", np.ones(len(batch)))
         if self._per_unit is None:
-            counted, replica = rows[:_COUNTED_ROWS], self._replica
+            counted, replica = rows[: min(_COUNTED_ROWS, size or _COUNTED_ROWS)], self._replica
             replica.buffers.save()
+            weights = np.array([term.weight for term in replica.objective.terms])
             with FlopCounterMode(display=False) as counter:
-                failed = replica.probe(
-                    batch, counted, np.array([t.weight for t in replica.objective.terms]), 1.0
-                ).mishaps
-            self._per_unit = (
-                0.0 if failed else counter.get_total_flops() / len(counted) / max(1, lengths[counted].max())
-            )
+                failed = replica.probe(batch, counted, weights, 1.0).mishaps
+            if failed:
+                self.peak = None  # without this rank's FLOPs, any figure would be too low
+                warn(f"MFU is not reported, because counting FLOPs failed ({failed[0].detail}).")
+                return 0.0
+            self._per_unit = counter.get_total_flops() / len(counted) / max(1, lengths[counted].max())
         return float(self._per_unit * lengths[rows].sum())

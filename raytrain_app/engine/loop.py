@@ -77,7 +77,8 @@ class Trainer:
             meter.lap("data_wait")
             save, stop = host.wishes()
             outcome = self.step(batch, (save or self._saver.wants_turn(), stop))
-            meter.add(state.step, batch, outcome, self._flops.of(batch, outcome.rows))
+            flops = self._flops.of(batch, outcome.rows, outcome.size, meter.warnings.append)
+            meter.add(state.step, batch, outcome, flops)
             meter.lap("steps" if outcome.action == "applied" else "skipped_steps")
             if warning := self._limits.check(outcome, state):
                 meter.warnings.append(warning)

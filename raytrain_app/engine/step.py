@@ -35,6 +35,7 @@ class Outcome:
     norm: float = math.nan
     cause: str = ""
     detail: str = ""
+    size: int | None = None  # the micro-batch size that fitted on this rank
 
 
 @dataclass
@@ -84,7 +85,7 @@ class GuardedStep:
                 self._learn_size(recovery, len(batch))
                 lost = count.offered - count.live
                 kept = (recovery.rows, result.losses, tokens[recovery.rows], recovery.events)
-                return Outcome("applied", *kept, count.offered, lost, count.signals, norm)
+                return Outcome("applied", *kept, count.offered, lost, count.signals, norm, size=recovery.size)
 
             replica.buffers.restore()
             if mishap:

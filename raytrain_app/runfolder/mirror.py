@@ -2,10 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from raytrain_app.storage import Location
 
@@ -39,6 +41,33 @@ class Mirror:
                 else:
                     Location.of(path).copy_to(self.folder / path.relative_to(self.local).as_posix())
                 self._sent[path] = stamp
+
+
+class Upload:
+    """Sends some files on a thread, one round at a time, so that slow storage holds up nothing else."""
+
+    def __init__(self, mirror: Mirror, names: Sequence[str], failed: Callable[[OSError], None]) -> None:
+        self.sent: Any = None  # the mark of the last round that ended
+        self._mirror, self._names, self._failed = mirror, names, failed
+        self._thread: threading.Thread | None = None
+
+    def start(self, mark: Any) -> None:
+        """Does nothing while a round is under way."""
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._send, args=(mark,), name="upload", daemon=True)
+            self._thread.start()
+
+    def finish(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self._send(self.sent)
+
+    def _send(self, mark: Any) -> None:
+        try:
+            self._mirror.send(self._names)
+        except OSError as error:
+            self._failed(error)
+        self.sent = mark
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from raytrain_app.jobfile import JobLike, read_job
 from raytrain_app.references import search_path
 from raytrain_app.reporting import write_report
 from raytrain_app.runfolder.lock import claimed
-from raytrain_app.runfolder.mirror import Mirror, mirrored
+from raytrain_app.runfolder.mirror import Mirror, Upload, mirrored
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.runtime import cluster, monitor
 from raytrain_app.runtime.fit import train_environment
@@ -124,6 +124,8 @@ class _Session:
         self._stop_told = False
         self._earlier_attempt = ""
         self._log_sent_at = time.monotonic()
+        self._closing_s = 120.0
+        self._log = Upload(mirror, [LOG], lambda error: None)
 
     def run(self, demand: cluster.Demand, identity: Mapping[str, Any]) -> None:
         assembly, record, folder = self._assembly, self._record, self._mirror.folder
@@ -139,7 +141,9 @@ class _Session:
         except OSError as error:
             raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
         epochs = assembly.steps * job.train.batch_size / assembly.training_rows
-        actor = monitor.start_monitor(self._mirror, assembly.scheme(), WandbRun.of(job, record.id, epochs), job.ofu)
+        wandb = WandbRun.of(job, record.id, epochs)
+        self._closing_s += wandb.finish_s
+        actor = monitor.start_monitor(self._mirror, assembly.scheme(), wandb, job.ofu)
         if record.crashed:
             actor.lost.remote(None, "the driver died", False)
         brief = Brief(
@@ -157,13 +161,14 @@ class _Session:
             self._end(actor, "finished", None)
         finally:
             ray.kill(actor)
+            self._log.finish()
 
     def _stopping(self) -> bool:
         if self._evicted.is_set():
             raise RunFailed(f"Another run has taken over {self._mirror.folder}, so this one has stopped.")
         if time.monotonic() - self._log_sent_at > _SEND_LOG_EVERY_S:
             self._log_sent_at = time.monotonic()
-            threading.Thread(target=_send_log, args=(self._mirror,), daemon=True).start()
+            self._log.start(None)
         if self._signals.count > 1:
             raise Interrupted
         if self._signals.count and not self._stop_told:
@@ -178,7 +183,7 @@ class _Session:
     def _end(self, actor: Any, status: str, error: BaseException | None) -> None:
         console, url = self._console, None
         try:
-            progress, last, url = ray.get(actor.close.remote(status), timeout=120)
+            progress, last, url = ray.get(actor.close.remote(status), timeout=self._closing_s)
             show(last, console)
             console.progress(progress.latest, self._assembly.steps)
         except RayError:

@@ -31,7 +31,7 @@ class Link:
         self._unpublished: deque[Report] = deque(maxlen=_MOST_KEPT)  # sent, but a new monitor would need them again
         self._incarnation = ""
         self._sending = threading.Lock()
-        self._step = 0
+        self._step, self._sent_at = 0, 0.0
         self._checkpoint: Location | None = None
         self._register_at = 0.0
         self._save = self._stop = False
@@ -85,6 +85,7 @@ class Link:
 
     def _send(self) -> None:
         with self._sending:
+            self._sent_at = time.monotonic()
             fresh = [self._outbox.popleft() for _ in range(len(self._outbox))]
             self._unpublished.extend(fresh)
             try:
@@ -118,7 +119,8 @@ class Link:
                     self._save = warned = True
                     if self._rank == 0:
                         self._monitor.preempted.remote(notice.preempted_ranks)
-                self._send()
+                if done or self._outbox or (self._unpublished and time.monotonic() - self._sent_at > 2 * _REPORT_S):
+                    self._send()
                 folder, self._checkpoint = self._checkpoint, None
                 ray.train.report(
                     {"global_step": self._step},

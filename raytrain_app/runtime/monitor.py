@@ -10,7 +10,7 @@ import ray
 
 from raytrain_app.config import Ofu
 from raytrain_app.reports import Attempt, Report
-from raytrain_app.runfolder.mirror import Mirror
+from raytrain_app.runfolder.mirror import Mirror, Upload
 from raytrain_app.runtime.nodes import Place, this_node
 from raytrain_app.runtime.samplers import Samplers
 from raytrain_app.telemetry import jsonl, progress
@@ -48,6 +48,8 @@ class Monitor:
         self._stop = self._fatal = ""
         self._facts: dict[str, Any] = {}
         self._preempted: str | None = None
+        self._rows = Upload(mirror, FILES, self._cannot_store)
+        self._wandb_files = Upload(mirror, ["wandb"], self._cannot_store)
         self._sent_at = time.monotonic()
         self._controllers: dict[str, Any] = {}
 
@@ -69,15 +71,22 @@ class Monitor:
     def publish(self) -> None:
         self._publisher.publish()
         if time.monotonic() - self._sent_at > _SEND_EVERY_S:
-            self._send([*FILES, "wandb"])
+            self._sent_at = time.monotonic()
+            self._rows.start(self._position())
+            self._wandb_files.start(None)
 
     def secure(self, step: int) -> bool:
         """Whether the rows up to `step` are safely stored, as they should be before its checkpoint counts."""
         self._publisher.publish()
-        if self._publisher.progress.step < step:
-            return False
-        self._send(FILES)
-        return True
+        attempt, published = self._position()
+        if self._rows.sent and self._rows.sent[0] == attempt and self._rows.sent[1] >= step:
+            return True
+        if published >= step:
+            self._rows.start(self._position())
+        return False
+
+    def _position(self) -> tuple[str, int]:
+        return self._publisher.progress.attempt, self._publisher.progress.step
 
     def preempted(self, ranks: list[int]) -> None:
         self._preempted = self._publisher.progress.attempt
@@ -110,11 +119,12 @@ class Monitor:
         self._publisher.close()
         self._wandb.tabulate(jsonl.read(self._mirror.local / INCIDENTS))
         state = self._publisher.progress
-        self._send(FILES)
+        self._rows.finish()
+        self._wandb.conclude(state.summary(status))
         if status == "finished":
             self._wandb.keep_model(self._best)
-        self._wandb.close(state.summary(status))
-        self._send(["wandb"])
+        self._wandb.close()
+        self._wandb_files.finish()
         return state, self.status(""), self._wandb.url
 
     def _best(self) -> Path:
@@ -123,12 +133,8 @@ class Monitor:
         self._mirror.fetch(f"{name}/{file.name}" for file in (folder / name).files())
         return self._mirror.local / name
 
-    def _send(self, names: Sequence[str]) -> None:
-        self._sent_at = time.monotonic()
-        try:
-            self._mirror.send(names)
-        except OSError as error:
-            self._publisher.complain("storage", f"Cannot store the metrics: {error}. Training goes on.")
+    def _cannot_store(self, error: OSError) -> None:
+        self._publisher.complain("storage", f"Cannot store the metrics: {error}. Training goes on.")
 
 
 def start_monitor(mirror: Mirror, scheme: Scheme, wandb: WandbRun, ofu: Ofu) -> Any:

@@ -138,7 +138,7 @@ class Publisher:
         progress.first_validation = under("val_stats_loss/", row) | progress.first_validation
         for incident in incidents:
             self._tell(incident)
-        for warning in reports[0].warnings:
+        for warning in (warning for report in reports for warning in report.warnings):
             self.complain(warning, warning)
         if "val/loss" in row:
             best = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""

@@ -8,8 +8,8 @@ import os
 import queue
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from urllib.parse import urlparse
 from raytrain_app.config import Job
 from raytrain_app.telemetry.stats import Row
 
-_FINISH_S = 60
 _MOST_INCIDENTS = 5000
 
 
@@ -34,6 +33,11 @@ class WandbRun:
     chosen: dict[str, Any]  # the user's own config, which wins
     artifact: bool
     environment: dict[str, str] = field(repr=False)  # may hold the API key
+
+    @property
+    def finish_s(self) -> float:
+        """How long the end of a run waits for uploads."""
+        return 3600 if self.artifact else 60
 
     @classmethod
     def of(cls, job: Job, run_id: str, epochs: float) -> "WandbRun":
@@ -70,7 +74,7 @@ class WandbSink:
         self._run, self._folder, self._warn = run, folder, warn
         self._model = "model"
         self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
-        self._summary: Mapping[str, Any] = {}
+        self._failed = self._warned = False
         self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
         if run.mode != "disabled":
             self._thread.start()
@@ -117,26 +121,36 @@ class WandbSink:
         if self._thread.is_alive():
             self._calls.put(call)
 
-    def close(self, summary: Mapping[str, Any]) -> None:
+    def conclude(self, summary: Mapping[str, Any]) -> None:
+        self._failed = summary.get("status") == "failed"
+        self._later(lambda run: run.summary.update({k: v for k, v in summary.items() if not isinstance(v, dict)}))
+
+    def close(self) -> None:
         if self._thread.is_alive():
-            self._summary = summary
             self._calls.put(None)
-            self._thread.join(_FINISH_S)
+            self._thread.join(self._run.finish_s)
         if self._thread.is_alive():
-            self._warn(f"wandb did not finish in {_FINISH_S} s. Upload the rest with `wandb sync` on the run's wandb/.")
+            self._warn("wandb did not finish in time. Upload the rest with `wandb sync` on the run's wandb/.")
 
     def _serve(self) -> None:
-        try:
+        with self._forgiven():
             run = self._open()
             # Steps are replayed after a restart, and wandb drops rows at or below its own last step.
             run.define_metric("global_step")
             run.define_metric("*", step_metric="global_step")
             while (call := self._calls.get()) is not None:
-                call(run)
-            run.summary.update({key: value for key, value in self._summary.items() if not isinstance(value, dict)})
-            run.finish(exit_code=int(self._summary.get("status") == "failed"))
+                with self._forgiven():
+                    call(run)
+            run.finish(exit_code=int(self._failed))
+
+    @contextmanager
+    def _forgiven(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
-            self._warn(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
+            if not self._warned:
+                self._warn(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
+            self._warned = True
 
     def _open(self) -> Any:
         run = self._run

@@ -21,13 +21,15 @@ def drive(folder):
     warnings, png = [], io.BytesIO()
     Image.new("RGB", (8, 4)).save(png, "PNG")
     sink = WandbSink(WandbRun.of(make_job(wandb={"mode": "online"}), "abc", 1.0), folder, warnings.append)
+    sink.show(0, b"not a picture")  # one failing call must not cost the others
     for step in range(1, 4):
         sink.log({"global_step": step, "train_stats_loss/<script>/é": 1 / step})
     sink.show(3, png.getvalue())
     sink.tabulate(
         [{"step": 2, "rank": None, "kind": "oom", "action": "retried", "phase": "", "detail": "", "samples": []}]
     )
-    sink.close({"status": "finished", "best/val_loss": 0.5})
+    sink.conclude({"status": "finished", "best/val_loss": 0.5})
+    sink.close()
     print(json.dumps(warnings))
 
 
@@ -38,8 +40,8 @@ def test_an_unreachable_server_loses_nothing_and_the_key_is_in_no_file(tmp_path,
         monkeypatch.setenv("WANDB_API_KEY", KEY)
         code = f"import pathlib, sys, {__name__} as test; test.drive(pathlib.Path(sys.argv[1]))"
         result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, timeout=120)
-    (warning,) = json.loads(result.stdout)
-    assert "Logging offline" in warning and KEY not in result.stdout + result.stderr
+    warning, failure = json.loads(result.stdout)
+    assert "Logging offline" in warning and "wandb failed" in failure and KEY not in result.stdout + result.stderr
     (offline,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     *rows, picture = wandb_rows(offline)
     assert rows == [{"global_step": step, "train_stats_loss/<script>/é": 1 / step} for step in range(1, 4)]

@@ -194,7 +194,9 @@ def test_warm_up_is_discarded_and_pauses_are_kept_apart():
         }
     )
     one.pauses, one.sent_at = [], 61
-    assert ledger.row([one, two])["ofu/overall"] == 77
+    assert ledger.row([one, two]) == {}  # it waits for the other node
+    ledger.add("two", [Sample(slow, 1020, 1030, 13, 1000)])
+    assert ledger.row([one, two])["ofu/overall"] == (77 + 13) / 2
     assert ledger.row([one, two]) == {}
 
 

@@ -98,7 +98,14 @@ def test_requested_shares_mfu_and_a_slow_rank_in_a_real_run(tmp_path):
 
 
 def test_peaks():
-    cards = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA GB200", "NVIDIA B200", "NVIDIA RTX A1000", ""]
+    cards = [
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA H100 PCIe",
+        "NVIDIA GB200",
+        "NVIDIA B200",
+        "NVIDIA RTX A1000",
+        "NVIDIA H100 MIG 1g.10gb",
+    ]
     assert [peak_flops(toys.make_job(), name, "bf16") for name in cards] == [
         989e12,
         756e12,

@@ -1,6 +1,6 @@
 """From all nodes' samples to metrics. A sample waits until a worker on its node has said what it was doing then."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
@@ -9,12 +9,14 @@ from raytrain_app.telemetry.ofu.devices import Sample, short_name
 from raytrain_app.telemetry.ofu.sampler import MOST_SAMPLES
 from raytrain_app.telemetry.stats import Row
 
+_MOST_HELD = 3  # samples of one GPU, after which a silent node is not waited for
 _PAUSED = 0.05  # a sample that spends more of its interval than this in a pause belongs to the pause
 
 
 class Ledger:
     def __init__(self, max_clock_mhz: float | None) -> None:
         self._max_clock_mhz = max_clock_mhz
+        self._held: list[tuple[str, Sample]] = []
         self._waiting: dict[str, deque[Sample]] = defaultdict(lambda: deque(maxlen=MOST_SAMPLES))
         self._pauses: dict[str, deque[tuple[str, float, float]]] = defaultdict(lambda: deque(maxlen=1000))
 
@@ -34,10 +36,14 @@ class Ledger:
                     self._waiting[node].append(sample)
                 elif report.warm_since is not None and sample.start >= report.warm_since:
                     during[self._activity(node, sample)].append((node, sample))
-        training = during.pop("training", [])
+        self._held += during.pop("training", [])
         row = {f"ofu/{activity}": fmean(self._ofu(s) for _, s in pairs) for activity, pairs in during.items()}
-        if not training:
+        # Nodes sample at different moments. A row waits for all of them, or it would speak for only some.
+        counts = Counter((node, sample.gpu.uuid) for node, sample in self._held)
+        unheard = {report.node for report in reports} - {node for node, _ in counts}
+        if unheard and max(counts.values(), default=0) < _MOST_HELD:
             return row
+        training, self._held = self._held, []
         samples = [sample for _, sample in training]
         per_gpu = self._means(training, lambda node, sample: f"ofu_gpu/{node}/{sample.gpu.index}")
         row |= per_gpu | self._means(training, lambda node, _: f"ofu_node/{node}")

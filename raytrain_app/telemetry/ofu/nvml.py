@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import pynvml
 
 from raytrain_app.telemetry.ofu.devices import Gpu, Sample, Unavailable, chosen
+
+_MOST_EMPTY = 5
 
 
 def nvml(uuids: Collection[str], interval_s: float, stop: threading.Event) -> Iterator[Sample]:
@@ -16,11 +18,18 @@ def nvml(uuids: Collection[str], interval_s: float, stop: threading.Event) -> It
         with ExitStack() as stack:
             pynvml.nvmlInit()
             stack.callback(pynvml.nvmlShutdown)
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-            gpus = chosen([_describe(index, handle) for index, handle in enumerate(handles)], uuids)
-            counters = [_Counter(gpu, handles[gpu.index], stack) for gpu in gpus]
+            handles = {}
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError):  # another job's GPU may be closed to us
+                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    handles[_describe(index, handle)] = handle
+            counters = [_Counter(gpu, handles[gpu], stack) for gpu in chosen(list(handles), uuids)]
+            empty = 0
             while not stop.wait(interval_s):
-                yield from filter(None, [counter.read() for counter in counters])
+                samples = [sample for counter in counters if (sample := counter.read())]
+                if (empty := 0 if samples else empty + 1) == _MOST_EMPTY:
+                    raise Unavailable("its counters give no values")
+                yield from samples
     except pynvml.NVMLError as error:
         raise Unavailable(f"NVML says: {error}") from None
 

@@ -11,6 +11,7 @@ from raytrain_app.telemetry.ofu.child import ask, follow
 from raytrain_app.telemetry.ofu.devices import Gpu, Sample, Unavailable, bare, chosen
 
 Reading = tuple[int, float, float]  # a GPU's number, its tensor activity in percent, and its clock
+_MOST_EMPTY_ROWS = 24
 
 
 def dmon(uuids: Collection[str], interval_s: float, stop: threading.Event) -> Iterator[Sample]:
@@ -49,11 +50,15 @@ def dmon_rows(lines: Iterable[str]) -> Iterator[dict[str, float | None]]:
 
 
 def parse_dmon(lines: Iterable[str]) -> Iterator[Reading]:
+    empty = 0
     for row in dmon_rows(lines):
         if missing := {"mmaact", "pclk"} - row.keys():
             raise Unavailable(f"nvidia-smi dmon prints no {min(missing)} column")
         if row["gpu"] is not None and row["mmaact"] is not None and row["pclk"] is not None:
+            empty = 0
             yield int(row["gpu"]), row["mmaact"], row["pclk"]
+        elif (empty := empty + 1) == _MOST_EMPTY_ROWS:
+            raise Unavailable("nvidia-smi dmon prints no values")
 
 
 def parse_dcgm(lines: Iterable[str]) -> Iterator[Reading]:

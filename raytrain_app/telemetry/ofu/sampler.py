@@ -12,6 +12,7 @@ from raytrain_app.telemetry.ofu.programs import dcgm, dmon
 
 BACKENDS = {"nvml": nvml, "dmon": dmon, "dcgm": dcgm}
 MOST_SAMPLES = 10_000
+_RETRY_S = 120.0
 
 
 class Sampler:
@@ -36,17 +37,22 @@ class Sampler:
         self._thread.join(10)
 
     def _run(self) -> None:
-        settings, problems = self._settings, []
-        for name in BACKENDS if settings.backend == "auto" else [settings.backend]:
-            try:
-                for sample in BACKENDS[name](self._uuids, settings.interval_s, self._stop):
-                    if not (settings.max_clock_mhz or sample.gpu.max_clock_mhz):
-                        raise Unavailable("the maximum clock is unknown; set ofu.max_clock_mhz")
-                    self._samples.append(sample)
-                    self._heard = time.monotonic()
-                problems.append(f"{name}: its program has ended")
-            except Exception as error:
-                problems.append(f"{name}: {error}")
-            if self._stop.is_set():
-                return
-        self._problem = "; ".join(problems)
+        names = list(BACKENDS) if self._settings.backend == "auto" else [self._settings.backend]
+        while not self._stop.is_set():
+            problems = [f"{name}: {self._measure(name)}" for name in names if not self._stop.is_set()]
+            if not self._stop.is_set():
+                self._problem = self._problem or "; ".join(problems)
+            self._stop.wait(_RETRY_S)
+
+    def _measure(self, backend: str) -> str:
+        """Returns why it has stopped."""
+        settings = self._settings
+        try:
+            for sample in BACKENDS[backend](self._uuids, settings.interval_s, self._stop):
+                if not (settings.max_clock_mhz or sample.gpu.max_clock_mhz):
+                    raise Unavailable("the maximum clock is unknown; set ofu.max_clock_mhz")
+                self._samples.append(sample)
+                self._heard, self._problem = time.monotonic(), ""
+        except Exception as error:
+            return str(error)
+        return "its program has ended"
