@@ -1,5 +1,6 @@
 """The driver: from a job to a finished run's folder."""
 
+import os
 import secrets
 import shlex
 import sys
@@ -79,11 +80,15 @@ def launch(job: Job) -> Result:
         except OSError as error:
             raise JobError(f"Cannot use {folder}: {error}. Set run.storage to a place you can write to.") from None
 
+        log, finished = Upload(mirror, [LOG], lambda error: None), False
+        logged = (mirror.local / LOG).stat().st_size if (mirror.local / LOG).exists() else 0
+
         def connect() -> cluster.Demand:
             console.say(
                 f"Run {job.run.name}: " + (f"joining Ray at {address}." if address else "starting a local Ray.")
             )
-            stack.callback(_send_log, mirror)
+            # Reading the data may take a cluster, only to find the run finished. Then its log is left as it was.
+            stack.callback(lambda: os.truncate(mirror.local / LOG, logged) if finished else log.finish())
             stack.enter_context(logging_to(mirror.local / LOG, console))
             stack.enter_context(cluster.connected(address, local))
             stack.enter_context(signals.handled())  # Ray has installed its own
@@ -94,7 +99,7 @@ def launch(job: Job) -> Result:
             console.say("Preparing the data.")
             draft.prepare(prepare_with_ray)
         assembly = draft.assemble(record.resumed_data(draft.identity()))
-        if record.is_finished(job):
+        if finished := record.is_finished(job):
             console.say(f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on.")
         else:
             for line in describe(assembly):
@@ -103,11 +108,11 @@ def launch(job: Job) -> Result:
                 console.warn(warning)
             demand = demand or connect()
             stack.enter_context(cluster.environment(train_environment(demand)))
-            _Session(assembly, record, mirror, console, signals, evicted).run(demand, draft.identity())
+            _Driver(assembly, record, mirror, log, console, signals, evicted).run(demand, draft.identity())
     return Result(Path(folder.path) if folder.is_local else str(folder), record.summary)
 
 
-class _Session:
+class _Driver:
     """One driver's part of a run, from its first worker to its summary."""
 
     def __init__(
@@ -115,6 +120,7 @@ class _Session:
         assembly: Assembly,
         record: RunRecord,
         mirror: Mirror,
+        log: Upload,
         console: Console,
         signals: Signals,
         evicted: threading.Event,
@@ -125,7 +131,7 @@ class _Session:
         self._earlier_attempt = ""
         self._log_sent_at = time.monotonic()
         self._closing_s = 120.0
-        self._log = Upload(mirror, [LOG], lambda error: None)
+        self._log = log
 
     def run(self, demand: cluster.Demand, identity: Mapping[str, Any]) -> None:
         assembly, record, folder = self._assembly, self._record, self._mirror.folder
@@ -161,7 +167,6 @@ class _Session:
             self._end(actor, "finished", None)
         finally:
             ray.kill(actor)
-            self._log.finish()
 
     def _stopping(self) -> bool:
         if self._evicted.is_set():
@@ -205,11 +210,6 @@ class _Session:
         if url:
             console.say(f"wandb: {url}")
         console.say(f"Run folder: {self._mirror.folder}", "bold")
-
-
-def _send_log(mirror: Mirror) -> None:
-    with suppress(OSError):
-        mirror.send([LOG])
 
 
 def _new_name(job: Job) -> str:
