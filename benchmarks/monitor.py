@@ -14,7 +14,7 @@ from raytrain_app.config import Ofu
 from raytrain_app.jobfile import read_job
 from raytrain_app.reports import Attempt, Report, Sums, Term
 from raytrain_app.runfolder.mirror import Mirror
-from raytrain_app.runtime.cluster import Demand, connected
+from raytrain_app.runtime.cluster import connected
 from raytrain_app.runtime.monitor import start_monitor
 from raytrain_app.runtime.nodes import Place
 from raytrain_app.storage import Location
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200)
     arguments = parser.parse_args()
     world, rounds = arguments.workers, arguments.rounds
-    with tempfile.TemporaryDirectory() as folder, connected(None, Demand(1, 1, 1, False, True)):
+    with tempfile.TemporaryDirectory() as folder, connected(None):
         scheme = Scheme(ROBOTS, [Term("action", "action")], 8 * world, 10**9, 0)
         wandb = WandbRun.of(read_job(demo.JOB_FILE, {"wandb.mode": "offline"}), "benchmark", 1)
         monitor = start_monitor(Mirror(Location.of(folder), Path(folder)), scheme, wandb, Ofu())

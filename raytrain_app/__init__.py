@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from raytrain_app.inference import load
     from raytrain_app.reports import Term
     from raytrain_app.runtime.launch import train
+    from raytrain_app.runtime.trial import trainable
     from raytrain_app.spec import Chunks, Sequences, Table, Tokens
     from raytrain_app.tokens import count_loss_tokens
 
@@ -27,6 +28,7 @@ __all__ = [
     "count_loss_tokens",
     "load",
     "train",
+    "trainable",
 ]
 
 _MODULES = {
@@ -36,6 +38,7 @@ _MODULES = {
     "inference": ["load"],
     "reports": ["Term"],
     "runtime.launch": ["train"],
+    "runtime.trial": ["trainable"],
     "spec": ["Chunks", "Sequences", "Table", "Tokens"],
     "tokens": ["count_loss_tokens"],
 }

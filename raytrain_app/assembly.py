@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain_app import demo
+from raytrain_app import demo, submission
 from raytrain_app.config import Job, Source
 from raytrain_app.contract import Task, measured_terms
 from raytrain_app.data.corpus import Corpus, Member
@@ -93,10 +93,10 @@ class Draft:
         task_class, settings = find_task(job.task)
         job.task = settings.model_dump(mode="json")
         job.optim.lr = job.optim.lr or task_class.default_lr(settings)
-        job.run.storage = str(Location.of(job.run.storage))
-        job.run.init_from = job.run.init_from and str(Location.of(job.run.init_from))
-        job.data.cache = job.data.cache and str(Location.of(job.data.cache))
-        self._cache = Location.of(job.data.cache) if job.data.cache else Location.of(job.run.storage) / ".cache"
+        job.run.storage = submission.lasting(job.run.storage, "run.storage")
+        job.run.init_from = job.run.init_from and submission.repeatable(Location.of(job.run.init_from))
+        job.data.cache = job.data.cache and submission.lasting(job.data.cache, "data.cache")
+        self._cache = cache_of(job)
         self._layout = task_class.layout(settings)
         self._preparations = [self._open(position, source) for position, source in enumerate(job.data.sources)]
         self.bytes_to_read = sum(each.bytes_to_read for each in self._preparations)
@@ -121,7 +121,7 @@ class Draft:
                 location = demo_dataset(source.path, self._cache)
             else:
                 location = Location.of(source.path)
-                source.path = str(location)
+                source.path = submission.repeatable(location)
             preparation = Preparation(source, location, self._layout, self._cache)
         except JobError as error:
             raise JobError(f"data.sources.{position}: {error}") from None
@@ -190,6 +190,10 @@ class Draft:
         assembly.task().model_factory()
         measured_terms(assembly.task())
         return assembly
+
+
+def cache_of(job: Job) -> Location:
+    return Location.of(job.data.cache) if job.data.cache else Location.of(job.run.storage) / ".cache"
 
 
 def _percent(shares: Mapping[str, float]) -> dict[str, float]:

@@ -71,6 +71,21 @@ def report(run: str) -> None:
         click.echo(report(run))
 
 
+@main.command()
+@click.argument("file", metavar="SWEEP.yaml")
+@_overrides
+def sweep(file: str, overrides: tuple[str, ...]) -> None:
+    """Tune a job with Ray Tune, or resume doing so. The overrides apply to the job."""
+    with _exit_status():
+        from raytrain_app.jobfile import parse_overrides
+        from raytrain_app.sweeps.file import read_sweep
+
+        parsed, job = read_sweep(file, parse_overrides(overrides))
+        from raytrain_app.runtime.sweep import run_sweep
+
+        run_sweep(parsed, job)
+
+
 def _train(job: str, overrides: tuple[str, ...]) -> None:
     with _exit_status():
         from raytrain_app.jobfile import parse_overrides, read_job

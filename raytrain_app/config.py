@@ -33,7 +33,7 @@ class Run(Section):
 
     @field_validator("name")
     @classmethod
-    def _one_folder(cls, name: str | None) -> str | None:
+    def one_folder(cls, name: str | None) -> str | None:
         if name and (
             name[0] == "." or len(name.encode()) > 200 or {"/", "\\", "?"} & {*name} or not name.isprintable()
         ):
@@ -179,6 +179,7 @@ class Ofu(Section):
 class Wandb(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: Text = "raytrain"
+    group: Text | None = None
     log_artifacts: bool = False
     config: dict[str, Any] = {}
 

@@ -16,6 +16,10 @@ class RunFailed(RuntimeError):
     status = 1
 
 
+class Diverged(RunFailed):
+    """The numbers went bad, as they would again."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run. Running it again continues it."""
 

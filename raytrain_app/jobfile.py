@@ -23,17 +23,27 @@ _NULL_IS_OFF = {
 
 
 def read_job(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Job:
-    raw = _copy(job) if isinstance(job, Mapping) else _read_file(os.fspath(job))
-    for key, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
-        if (overrides or {}).get(key) is not None:
-            _assign(raw, other, None)  # either gives the run's length, so one replaces the other
-    for key, value in (overrides or {}).items():
-        _assign(raw, key, _copy(value))
+    raw = overridden(job, overrides or {})
     # The task's class knows the types of its keys, so they stay as written until it has been found.
     task = raw.get("task")
     if isinstance(task, dict):
         return validate(Job, raw | {"task": {}}).model_copy(update={"task": task})
     return validate(Job, raw)
+
+
+def overridden(job: JobLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the job as it was written, with the overrides, and not yet validated."""
+    raw = _copy(job) if isinstance(job, Mapping) else read_yaml(os.fspath(job), "job")
+    if not isinstance(raw, dict):
+        raise JobError(f"{job} is not a job. It needs at least task.use and data.sources.")
+    if "space" in raw and "job" in raw:
+        raise JobError(f"{job} is a sweep, not a job. Run it with `raytrain sweep`.")
+    for key, other in (("train.steps", "train.epochs"), ("train.epochs", "train.steps")):
+        if overrides.get(key) is not None:
+            _assign(raw, other, None)  # either gives the run's length, so one replaces the other
+    for key, value in overrides.items():
+        _assign(raw, key, _copy(value))
+    return raw
 
 
 def dump_job(job: Job) -> str:
@@ -64,15 +74,12 @@ def validate(model: type[Model], raw: Mapping[str, Any], prefix: str = "") -> Mo
         raise JobError("\n".join(lines[:8] + ([f"... and {len(lines) - 8} more."] if lines[8:] else []))) from None
 
 
-def _read_file(path: str) -> dict[str, Any]:
+def read_yaml(path: str, what: str) -> Any:
     try:
         with Location.of(path).open() if "://" in path else open(path, "rb") as file:
-            raw = yamltext.parse(file.read(yamltext.MAX_BYTES + 1), path)
+            return yamltext.parse(file.read(yamltext.MAX_BYTES + 1), path)
     except OSError as error:
-        raise JobError(f"Cannot read the job file {path}: {error.strerror or error}. Check the path.") from None
-    if not isinstance(raw, dict):
-        raise JobError(f"{path} is not a job. It needs at least task.use and data.sources.")
-    return raw
+        raise JobError(f"Cannot read the {what} file {path}: {error.strerror or error}. Check the path.") from None
 
 
 def _copy(value: Any) -> Any:
@@ -168,7 +175,7 @@ def _explain(model: type[BaseModel], error: Any) -> tuple[str, str]:
         annotation = _member(annotation, part)
     key, message, given = ".".join(path), error["msg"], error["input"]
     if error["type"] == "missing":
-        return key, "this key is required. Add it to the job."
+        return key, "this key is required. Add it."
     if error["type"] == "value_error":
         return key, message.removeprefix("Value error, ") + "."
     if error["type"] in ("model_type", "dict_type"):

@@ -25,6 +25,7 @@ def pytest_configure(config):
         HOME=str(home),
         RAY_TMPDIR=str(home),
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="",  # else a head reports that they are off
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",
         WANDB_MODE="offline",

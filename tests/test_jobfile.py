@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from raytrain_app import demo, yamltext
 from raytrain_app.errors import JobError
 from raytrain_app.jobfile import dump_job, parse_overrides, read_job
+from raytrain_app.sweeps.file import read_sweep
 from raytrain_app.tasks import find_task
 
 JOBS = Path(__file__).parent.parent / "jobs"
@@ -123,7 +124,8 @@ def test_a_dumped_job_reads_back_the_same(text, number):
 @pytest.mark.parametrize("path", sorted(JOBS.glob("*.yaml")), ids=lambda path: path.name)
 def test_shipped_jobs_parse(path, monkeypatch):
     monkeypatch.chdir(JOBS.parent)
-    assert find_task(read_job(path).task)
+    job = read_sweep(str(path), {})[1] if "sweep" in path.name else path
+    assert find_task(read_job(job).task)
 
 
 def test_the_shipped_demo_is_the_built_in_one():

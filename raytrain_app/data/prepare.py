@@ -19,6 +19,7 @@ from raytrain_app.live import is_live, restored
 from raytrain_app.references import resolve
 from raytrain_app.spec import Chunks, Layout
 from raytrain_app.storage import Location
+from raytrain_app.submission import hint_for_missing
 
 # Runs the pieces and yields their rows in order. It is told whether they read this machine's own disk.
 Runner = Callable[[Sequence[Piece], bool], Iterable[Arrays]]
@@ -36,7 +37,9 @@ class Preparation:
             siblings = [each.name for each in location.parent.children()] if not location.parent.is_file() else []
             hint = suggestion(location.name, siblings)
             hint = hint if hint.startswith("Did") else "Relative paths start from the current folder."
-            raise JobError(f"{location} does not exist. Correct this source's `path`. {hint}")
+            raise JobError(
+                f"{location} does not exist. Correct this source's `path`. {hint}{hint_for_missing(location)}"
+            )
         reader: Reader = (
             LeRobotReader(location, source) if isinstance(layout, Chunks) else TableReader(location, layout)
         )

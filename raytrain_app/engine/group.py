@@ -15,7 +15,7 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.errors import Diverged, JobError, RunFailed
 
 T = TypeVar("T")
 _HARDWARE = re.compile(r"CUDA error: (uncorrectable|unspecified launch failure|unknown error)|GPU is lost|NCCL error")
@@ -26,20 +26,17 @@ class Failure:
     """An exception, as text that can cross to the other ranks and holds no frame or tensor alive."""
 
     text: str
-    of_the_job: bool = False
-    transient: bool = False  # the hardware or the network failed, so a restart may help
+    kind: type[Exception] = RunFailed  # ConnectionError if the hardware or the network failed, so a restart may help
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, JobError | RunFailed):
-            return cls(str(error), isinstance(error, JobError))
+            return cls(str(error), next(kind for kind in (JobError, Diverged, RunFailed) if isinstance(error, kind)))
         transient = isinstance(error, ConnectionError | TimeoutError | dist.DistError) or _HARDWARE.search(str(error))
-        return cls("".join(traceback.format_exception(error)).rstrip(), transient=bool(transient))
+        return cls("".join(traceback.format_exception(error)).rstrip(), ConnectionError if transient else RunFailed)
 
     def error(self, heading: str = "") -> Exception:
-        if self.of_the_job:
-            return JobError(self.text)
-        return (ConnectionError if self.transient else RunFailed)(heading + self.text)
+        return self.kind(self.text if self.kind is JobError else heading + self.text)
 
 
 class Group:

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from raytrain_app.config import Guard
 from raytrain_app.engine.state import State
 from raytrain_app.engine.step import Outcome
-from raytrain_app.errors import RunFailed
+from raytrain_app.errors import Diverged
 
 _WARN_AFTER = 10  # steps, before which a rate says little
 
@@ -32,7 +32,7 @@ class Limits:
         self.detail = ""
 
     def check(self, outcome: Outcome, state: State) -> str | None:
-        """Raises RunFailed, or may return a warning."""
+        """Raises Diverged, or may return a warning."""
         settings = self._settings
         if outcome.action == "applied":
             self.streak.clear()
@@ -40,7 +40,7 @@ class Limits:
             self.streak[outcome.cause] += 1
             self.detail = outcome.detail
         if 0 < settings.max_consecutive_skips <= self.streak.total():
-            raise RunFailed(
+            raise Diverged(
                 f"Stopped at step {state.step}: {self.streak.total()} steps in a row were skipped, which is "
                 f"guard.max_consecutive_skips. {self._diagnosis(state)}"
             )
@@ -51,7 +51,7 @@ class Limits:
         text = f"{rate:.1%} of the samples in the last {len(self.recent)} steps were dropped or skipped"
         # A run of skips is the other limit's business.
         if self.streak.total() <= 1 and len(self.recent) == settings.window and rate > (settings.max_drop_rate or 1):
-            raise RunFailed(
+            raise Diverged(
                 f"Stopped at step {state.step}: {text}, which is over guard.max_drop_rate. "
                 "incidents.jsonl names them. Repair the data or the model, or raise that limit."
             )
@@ -64,7 +64,7 @@ class Limits:
     def check_end(self, state: State) -> None:
         if not state.updates:
             why = self._diagnosis(state) if self.streak else _NOTHING_TO_LEARN
-            raise RunFailed(f"The run applied no update in {state.step} steps. {why}")
+            raise Diverged(f"The run applied no update in {state.step} steps. {why}")
 
     def _diagnosis(self, state: State) -> str:
         causes = ", ".join(f"{cause} in {count}" for cause, count in self.streak.most_common())

@@ -79,7 +79,11 @@ class Recovery:
     def refused(self, mishap: Mishap) -> bool:
         """Whether an exception came from a micro-batch that only this recovery made so small, as BatchNorm's do."""
         planned = self._share // -(-self._share // (self._first_size or self._share))
-        if len(mishap.rows) >= planned or not self.events or (mishap.failure and mishap.failure.transient):
+        if (
+            len(mishap.rows) >= planned
+            or not self.events
+            or (mishap.failure and mishap.failure.kind is ConnectionError)
+        ):
             return False
         self.gave_up, self.oom_size = True, None
         self.note(self.events[-1].kind, "skipped", f"the model refused a batch of {len(mishap.rows)}: {mishap.detail}")

@@ -19,7 +19,7 @@ from raytrain_app.engine.limits import Limits
 from raytrain_app.engine.memory import MicroBatch
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.state import State
-from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.errors import Diverged, JobError, RunFailed
 from raytrain_app.export import write_export
 
 _SHORTEST_S, _LONGEST_S = 10.0, 1800.0
@@ -140,7 +140,7 @@ class Saver:
 
     def _require_finite(self) -> None:
         if not self._state.finite():
-            raise RunFailed(
+            raise Diverged(
                 "The model diverged: its weights or optimiser state are not finite, so they were not saved. "
                 "Run the job again with a lower optim.lr to continue from the last checkpoint."
             )

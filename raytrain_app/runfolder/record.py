@@ -37,11 +37,7 @@ class RunRecord:
         """The description of the data that the folder's run started with. Refuses a job that is not that run."""
         if not self._earlier:
             return None
-        was = self._earlier["identity"]
-        # A task key that only one side has was added or removed by a release, not by the user.
-        both = {key for key in {*was, *identity} if not _is_task_key(key) or (key in was and key in identity)}
-        was, now = ({key: value for key, value in side.items() if key in both} for side in (was, identity))
-        if changes := differences(was, now):
+        if changes := changes_to(self._earlier["identity"], identity):
             raise JobError(
                 f"{self._folder} holds a run of a different job:\n{changes}\n"
                 "Use a new run.name. To start from this run's weights, add run.init_from with its folder."
@@ -51,7 +47,7 @@ class RunRecord:
     def is_finished(self, job: Job) -> bool:
         if self.summary.get("status") != "finished" or self.summary["steps"] < (job.train.steps or 0):
             return False
-        if changes := differences(self._earlier["settings"], _settings(job)):
+        if changes := differences(self._earlier["settings"], settings_of(job)):
             raise JobError(
                 f"{self._folder} has finished, with other settings:\n{changes}\n"
                 "Use a new run.name, or raise train.steps to go on with the new ones."
@@ -59,7 +55,12 @@ class RunRecord:
         return True
 
     def start(self, job: Job, identity: Mapping[str, Any], data: DataSpec) -> None:
-        record = {"id": self.id, "identity": identity, "settings": _settings(job), "data": data.model_dump(mode="json")}
+        record = {
+            "id": self.id,
+            "identity": identity,
+            "settings": settings_of(job),
+            "data": data.model_dump(mode="json"),
+        }
         files = [self._folder / name for name in ("run.json", "config.yaml", "summary.json")]
         self._replaced = {file.name: file.read_bytes() for file in files if self._earlier and file.is_file()}
         self._write("run.json", record)
@@ -94,11 +95,18 @@ class RunRecord:
         return values
 
 
+def changes_to(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """A task key that only one side has was added or removed by a release, not by the user."""
+    both = {key for key in {*was, *now} if not _is_task_key(key) or (key in was and key in now)}
+    was, now = ({key: value for key, value in side.items() if key in both} for side in (was, now))
+    return differences(was, now)
+
+
 def _is_task_key(key: str) -> bool:
     return key.startswith("task.") and not key.startswith("task.model_args.")
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def settings_of(job: Job) -> dict[str, Any]:
     """What may change on the way, but would have given a finished run another result."""
     settings = {f"optim.{key}": value for key, value in job.optim.model_dump().items()}
     return settings | {"train.precision": job.train.precision, "train.ema_decay": job.train.ema_decay}

@@ -1,11 +1,12 @@
-"""Finding room for workers on a joined cluster."""
+"""Finding room for workers on a cluster."""
 
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from raytrain_app.runtime.cluster import Demand
+from raytrain_app.runtime.demand import Demand
 
 
 class Reservations:
@@ -29,3 +30,14 @@ class Reservations:
     def release(self) -> None:
         while self._groups:
             remove_placement_group(self._groups.pop()[0])
+
+
+def free_abandoned() -> None:
+    """Removes placement groups whose actors have all died. Ray Train's own cleaner needs the dashboard."""
+    table = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, None)
+    actors = [ActorTableData.FromString(each) for each in table]
+    used = {actor.placement_group_id.hex() for actor in actors}
+    alive = {actor.placement_group_id.hex() for actor in actors if actor.state != ActorTableData.DEAD}
+    for key, group in ray.util.placement_group_table().items():
+        if group["state"] == "CREATED" and key in used - alive and "CPU" in group["bundles"][0]:
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))

@@ -1,13 +1,11 @@
-"""Joining a Ray cluster or starting a local one, and sizing the run to it."""
+"""Joining a Ray cluster, or starting a local one."""
 
-import itertools
+import json
 import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from unittest import mock
 from urllib.parse import urlparse
 
@@ -15,34 +13,10 @@ import ray
 import torch
 from ray._private import ray_constants, services
 
-from raytrain_app.config import Scaling
 from raytrain_app.errors import JobError
+from raytrain_app.submission import JOB_CONFIG
 
-
-@dataclass(frozen=True)
-class Demand:
-    least: int
-    most: int
-    cpus: int
-    gpu: bool
-    local: bool
-
-    @property
-    def bundle(self) -> dict[str, int]:
-        return {"CPU": self.cpus} | ({"GPU": 1} if self.gpu else {})
-
-    def capacity(self, doubt: bool = False) -> int:
-        """How many workers the live nodes could hold if nothing else ran there.
-
-        Ray takes over 10 s to declare a node dead. When in `doubt`, a node whose raylet does not answer is left out.
-        """
-        alive = [node for node in ray.nodes() if node["Alive"]]
-        if doubt:
-            with ThreadPoolExecutor(64) as pool:
-                answers = pool.map(lambda node: _listens(node["NodeManagerAddress"], node["NodeManagerPort"], 2), alive)
-            alive = list(itertools.compress(alive, answers))
-        nodes = [node["Resources"] for node in alive]
-        return sum(min(int(node.get(name, 0) // amount) for name, amount in self.bundle.items()) for node in nodes)
+_WANDB_KEY = "WANDB_API_KEY"
 
 
 def find_cluster() -> str | None:
@@ -72,60 +46,17 @@ def find_cluster() -> str | None:
 def _answers(address: str) -> bool:
     try:
         parts = urlparse(f"//{address}")
-        return _listens(parts.hostname, parts.port or 6379, 5)
+        return listens(parts.hostname, parts.port or 6379, 5)
     except ValueError:
         return False
 
 
-def _listens(host: str | None, port: int, timeout_s: float) -> bool:
+def listens(host: str | None, port: int, timeout_s: float) -> bool:
     try:
         socket.create_connection((host, port), timeout_s).close()
     except OSError:
         return False
     return True
-
-
-def local_demand(scaling: Scaling) -> Demand:
-    """Known before any cluster starts. CPU workers may outnumber the cores."""
-    gpus = torch.cuda.device_count()
-    least, most, gpu = _workers(scaling, gpus)
-    if gpu and least > gpus:
-        raise JobError(_too_few_gpus(least, gpus, "this machine"))
-    workers = min(most, gpus) if gpu else most
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Demand(workers, workers, scaling.cpus_per_worker or max(1, min(8, (cores - 1) // workers)), gpu, local=True)
-
-
-def joined_demand(scaling: Scaling) -> Demand:
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    least, most, gpu = _workers(scaling, gpus)
-    demand = Demand(least, most, scaling.cpus_per_worker or 1, gpu, local=False)
-    if least > (capacity := demand.capacity()) and not _may_grow():
-        if gpu and least > gpus:
-            raise JobError(_too_few_gpus(least, gpus, "the cluster"))
-        raise JobError(
-            f"scaling.workers asks for {least} workers of {demand.cpus} CPU each, and the cluster can hold {capacity}. "
-            "Lower scaling.workers or scaling.cpus_per_worker, or add nodes."
-        )
-    return demand
-
-
-def _workers(scaling: Scaling, gpus: int) -> tuple[int, int, bool]:
-    gpu = gpus > 0 if scaling.gpu == "auto" else scaling.gpu
-    workers = (max(1, gpus) if gpu else scaling.cpu_workers) if scaling.workers == "auto" else scaling.workers
-    least, most = workers if isinstance(workers, list) else (workers, workers)
-    return least, most, gpu
-
-
-def _too_few_gpus(wanted: int, found: int, where: str) -> str:
-    fix = f"Set scaling.workers to {found}, or" if found else "Add a GPU, or"
-    return f"The job needs {wanted} GPU{'s' * (wanted > 1)}, and {where} has {found}. {fix} set scaling.gpu=false."
-
-
-def _may_grow() -> bool:
-    """The cluster launcher and KubeRay give their nodes a type or an instance id, and `ray start` does not."""
-    nodes = ray._private.worker.global_worker.gcs_client.get_all_node_info().values()
-    return any(node.node_type_name or node.instance_id for node in nodes)
 
 
 @contextmanager
@@ -141,30 +72,43 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def connected(address: str | None, demand: Demand | None) -> Iterator[None]:
-    """Joins `address`, or starts a cluster for `demand`. A connection that the caller made is left as it is."""
+def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
+    """Joins `address`, or starts a cluster with at least `cpus`. A connection that the caller made is left as it is."""
     if ray.is_initialized():
         yield
         return
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         stack.enter_context(environment({"RAY_COLOR_PREFIX": "0"}))
-        if demand is None:
+        if address:
             try:
-                ray.init(address, logging_level=logging.WARNING)
+                with _without_wandb_key():
+                    ray.init(address, logging_level=logging.WARNING)
             except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
                 raise JobError(f"Cannot join the Ray cluster at {address}: {error}") from error
         else:
             stack.enter_context(loopback_only())
-            cpus = max(os.cpu_count() or 1, demand.most * demand.cpus)
-            ray.init(
-                "local",
-                num_cpus=cpus,
-                num_gpus=torch.cuda.device_count(),
-                include_dashboard=False,
-                logging_level=logging.WARNING,
-            )
+            resources = {"num_cpus": max(os.cpu_count() or 1, cpus), "num_gpus": torch.cuda.device_count()}
+            with _without_wandb_key():
+                ray.init("local", **resources, include_dashboard=False, logging_level=logging.WARNING)
         yield
+
+
+@contextmanager
+def _without_wandb_key() -> Iterator[None]:
+    """Ray hands every worker the environment that it starts in, and a submitted job's. Only the monitor needs this."""
+    kept = {name: os.environ.pop(name) for name in (_WANDB_KEY, JOB_CONFIG) if name in os.environ}
+    if JOB_CONFIG in kept:
+        config = json.loads(kept[JOB_CONFIG])
+        runtime = config.setdefault("runtime_env", {})
+        runtime.get("env_vars", {}).pop(_WANDB_KEY, None)
+        # Nodes get the job's files when they get a worker, after the driver has read its own copy.
+        runtime["config"] = runtime.get("config", {}) | {"eager_install": False}
+        os.environ[JOB_CONFIG] = json.dumps(config)
+    try:
+        yield
+    finally:
+        os.environ.update(kept)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
 from raytrain_app.runtime.callbacks import Publish, ShareController
-from raytrain_app.runtime.cluster import Demand
+from raytrain_app.runtime.demand import Demand
 from raytrain_app.runtime.trainer import LeanTrainer, Rendezvous
 from raytrain_app.runtime.watchdog import SAVING_S
 from raytrain_app.runtime.worker import Brief, work

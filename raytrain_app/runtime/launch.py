@@ -6,16 +6,16 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
-from raytrain_app import live
+from raytrain_app import live, submission
 from raytrain_app.assembly import Assembly, Draft, describe
 from raytrain_app.config import Job
 from raytrain_app.data.prepare import in_process
@@ -27,6 +27,7 @@ from raytrain_app.runfolder.lock import claimed
 from raytrain_app.runfolder.mirror import Mirror, Upload, mirrored
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.runtime import cluster, monitor
+from raytrain_app.runtime.demand import Demand, joined_demand, local_demand
 from raytrain_app.runtime.fit import train_environment
 from raytrain_app.runtime.ingest import prepare_with_ray
 from raytrain_app.runtime.process import Signals, logging_to
@@ -49,6 +50,16 @@ class Result:
     summary: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What a sweep decides for its trials."""
+
+    signals: Signals = field(default_factory=Signals)
+    own_cluster: bool = False  # whether the sweep started it, on this machine
+    parts: int = 1  # runs that share it
+    watch: Callable[[Path, int], None] = lambda folder, steps: None  # told where its files grow, and its length
+
+
 def train(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Result:
     """Trains a job file or a dict, or resumes it. Raises JobError, RunFailed or KeyboardInterrupt.
 
@@ -60,15 +71,16 @@ def train(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Result:
         return launch(parsed)
 
 
-def launch(job: Job) -> Result:
-    console, signals = Console(sys.stdout), Signals()
+def launch(job: Job, setting: Setting | None = None) -> Result:
+    setting = setting or Setting()
+    console, signals = Console(sys.stdout), setting.signals
     with ExitStack() as stack:
         stack.enter_context(signals.handled())
         address = cluster.find_cluster()
-        local = None if address else cluster.local_demand(job.scaling)
+        local = local_demand(job.scaling, setting.parts) if setting.own_cluster or not address else None
         draft = Draft(job)
         job = draft.job
-        job.run.name = job.run.name or _new_name(job)
+        job.run.name = job.run.name or new_name(job.task["use"].rpartition(":")[2].lower())
         folder = Location.of(job.run.storage) / job.run.name
         if small := draft.bytes_to_read < SMALL_BYTES:
             draft.prepare(in_process)
@@ -83,16 +95,16 @@ def launch(job: Job) -> Result:
         log, finished = Upload(mirror, [LOG], lambda error: None), False
         logged = (mirror.local / LOG).stat().st_size if (mirror.local / LOG).exists() else 0
 
-        def connect() -> cluster.Demand:
+        def connect() -> Demand:
             console.say(
                 f"Run {job.run.name}: " + (f"joining Ray at {address}." if address else "starting a local Ray.")
             )
             # Reading the data may take a cluster, only to find the run finished. Then its log is left as it was.
             stack.callback(lambda: os.truncate(mirror.local / LOG, logged) if finished else log.finish())
             stack.enter_context(logging_to(mirror.local / LOG, console))
-            stack.enter_context(cluster.connected(address, local))
+            stack.enter_context(cluster.connected(address, local.most * local.cpus if local else 0))
             stack.enter_context(signals.handled())  # Ray has installed its own
-            return local or cluster.joined_demand(job.scaling)
+            return local or joined_demand(job.scaling, console.warn, setting.parts)
 
         demand = None if small else connect()
         if not small:
@@ -108,6 +120,7 @@ def launch(job: Job) -> Result:
                 console.warn(warning)
             demand = demand or connect()
             stack.enter_context(cluster.environment(train_environment(demand)))
+            setting.watch(mirror.local, assembly.steps)
             _Driver(assembly, record, mirror, log, console, signals, evicted).run(demand, draft.identity())
     return Result(Path(folder.path) if folder.is_local else str(folder), record.summary)
 
@@ -133,7 +146,7 @@ class _Driver:
         self._closing_s = 120.0
         self._log = log
 
-    def run(self, demand: cluster.Demand, identity: Mapping[str, Any]) -> None:
+    def run(self, demand: Demand, identity: Mapping[str, Any]) -> None:
         assembly, record, folder = self._assembly, self._record, self._mirror.folder
         job, data = assembly.job, assembly.corpus.spec
         objects = pack_objects(job)
@@ -169,6 +182,7 @@ class _Driver:
             ray.kill(actor)
 
     def _stopping(self) -> bool:
+        submission.reenter_folder()
         if self._evicted.is_set():
             raise RunFailed(f"Another run has taken over {self._mirror.folder}, so this one has stopped.")
         if time.monotonic() - self._log_sent_at > _SEND_LOG_EVERY_S:
@@ -180,7 +194,9 @@ class _Driver:
             # `ray job stop` kills the driver 3 s from now, so what must be said is said first.
             self._stop_told = True
             config = shlex.quote(str(self._mirror.folder / "config.yaml"))
-            self._console.say(f"Saving a checkpoint and stopping. To continue: raytrain train {config}", "bold")
+            again = f"submit it again with run.name={shlex.quote(self._mirror.folder.name)}"
+            how = again if submission.is_submitted() else f"raytrain train {config}"
+            self._console.say(f"Saving a checkpoint and stopping. To continue: {how}", "bold")
             with suppress(OSError):
                 self._record.end(Progress.load(self._mirror.local).summary("interrupted"))
         return self._stop_told
@@ -212,5 +228,5 @@ class _Driver:
         console.say(f"Run folder: {self._mirror.folder}", "bold")
 
 
-def _new_name(job: Job) -> str:
-    return f"{job.task['use'].rpartition(':')[2].lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+def new_name(stem: str) -> str:
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -46,9 +46,10 @@ class Samplers:
         for node in [node for node, running in self._running.items() if wanted.get(node) != running.uuids]:
             ray.kill(self._running.pop(node).actor)
         for node in wanted.keys() - self._running.keys():
-            actor = ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3, label_selector=on_node(node[0]))(
-                Sampler
-            ).remote(self._settings, wanted[node])
+            # In a sweep, the default is the trial's placement group, which is on the driver's node.
+            where = {"label_selector": on_node(node[0]), "scheduling_strategy": "DEFAULT"}
+            kind = ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3, **where)(Sampler)
+            actor = kind.remote(self._settings, wanted[node])
             self._running[node] = _Running(wanted[node], actor, actor.drain.remote())
 
     def collect(self) -> None:

@@ -17,7 +17,7 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, Wor
 from raytrain_app.engine.group import Failure
 from raytrain_app.errors import Interrupted, RunFailed
 from raytrain_app.runtime.capacity import Reservations
-from raytrain_app.runtime.cluster import Demand
+from raytrain_app.runtime.demand import Demand, may_grow
 from raytrain_app.runtime.fit import Fit
 from raytrain_app.runtime.monitor import Status
 from raytrain_app.runtime.worker import Brief
@@ -28,6 +28,7 @@ _SETTLE_S = 1.0  # for the last few reservations, once there are enough to start
 _GROW_AFTER_S = 5.0  # nodes arrive together, and each resize is a restart
 _START_UP_ERRORS = (WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError)
 _MOST_FALSE_STARTS = 4
+_TELL_EVERY_S = 60.0
 
 
 def show(status: Status, console: Console) -> None:
@@ -61,7 +62,7 @@ class Supervisor:
         if demand.local:
             return demand.most
         self._reservations.request(running=0)
-        start, told, enough_at = time.monotonic(), False, None
+        start, tell_at, enough_at = time.monotonic(), 3.0, None
         while (ready := self._reservations.ready()) < demand.most:
             waited = time.monotonic() - start
             if ready >= demand.least:
@@ -73,14 +74,21 @@ class Supervisor:
                     f"The cluster had no room for {demand.least} workers within scaling.wait_timeout_s. "
                     "Add nodes, or lower scaling.workers, and run the job again to continue."
                 )
-            elif waited > 3 and not told:
-                told = True
-                self._console.say(f"Waiting for the cluster to have room for {demand.least} x {demand.bundle}.")
+            elif waited > tell_at:
+                tell_at += _TELL_EVERY_S
+                self._console.say(self._waiting(waited))
             if self._stopping():
                 raise Interrupted
             time.sleep(0.05)
         self._reservations.release()
         return ready
+
+    def _waiting(self, waited: float) -> str:
+        demand = self._demand
+        each = " and ".join(f"{count} {name}" for name, count in demand.bundle.items())
+        why = "Its autoscaler has been asked for nodes." if may_grow() else "`ray status` shows what holds it."
+        wanted = f"{demand.least} worker{'s' * (demand.least > 1)} of {each}"
+        return f"Waiting for the cluster to have room for {wanted}, {waited:.0f} s so far. {why}"
 
     def _fit(self, workers: int) -> bool:
         """Returns False if the run should go on at another size, or has saved and stopped."""

@@ -104,10 +104,17 @@ def _train(brief: Brief, share: Share, link: Link, watchdog: Watchdog) -> bool:
         for key, location in (("run.storage", brief.folder / "run.json"), *stores):
             if not location.exists():
                 raise JobError(
-                    f"A worker's node cannot see {location}. Set {key} to a shared folder or an s3:// address."
+                    f"A worker's node cannot see {location}. Set {key} to a folder that every node mounts, "
+                    "or to an address such as s3://BUCKET/FOLDER."
                 )
         live.HELD.update(cloudpickle.loads(brief.objects))
-        task = assembly.task()
+        try:
+            task = assembly.task()
+            task.model_factory()
+        except JobError as error:
+            raise JobError(
+                f"On a worker's node, {error} `ray job submit --working-dir .` sends this folder to every node."
+            ) from None
     tasks = min(4, brief.cpus)
     validation: Callable[[], Iterable[Batch]] | None = None
     if stream := assembly.validation(share):

@@ -1,7 +1,7 @@
 """What a person sees: a live bar on a terminal, plain lines elsewhere, and the same lines in log.txt."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TextIO
@@ -47,6 +47,18 @@ class Console:
                 encoding = self._rich.encoding
                 print(text.encode(encoding, "backslashreplace").decode(encoding), file=self.stream, flush=True)
         self.log(text)
+
+    def say_rarely(self, text: str) -> None:
+        if time.monotonic() - self._line_at >= _LINE_EVERY_S:
+            self._line_at = time.monotonic()
+            self.say(text)
+
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        """The first row is the heading, and is not shown alone."""
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        for position, row in enumerate(rows if rows[1:] else ()):
+            cells = [" " * (width - cell_len(cell)) + cell for cell, width in zip(row[1:], widths[1:], strict=True)]
+            self.say("  ".join([row[0] + " " * (widths[0] - cell_len(row[0])), *cells]), "" if position else "bold")
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
@@ -97,10 +109,7 @@ class Console:
             losses = (latest.get(f"train_stats_loss/{name}"), progress.first_validation.get(name), validation.get(name))
             dropped = latest.get(f"guard_dropped_embodiment/{name}", 0)
             rows.append([name, f"{shares.get(name, 0):.1f}%", *map(_number, losses), f"{dropped:,}"])
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        for position, row in enumerate(rows if rows[1:] else ()):
-            cells = [cell.rjust(width) for cell, width in zip(row[1:], widths[1:], strict=True)]
-            self.say("  ".join([row[0] + " " * (widths[0] - cell_len(row[0])), *cells]), "" if position else "bold")
+        self.table(rows)
         counts = [("updates", "updates"), ("samples dropped", "samples_dropped"), ("steps skipped", "steps_skipped")]
         facts = ", ".join(f"{label} {summary[key]:,}" for label, key in [*counts, ("restarts", "restarts")])
         goodput = f", goodput {summary['goodput']:.0%}" if summary["goodput"] is not None else ""

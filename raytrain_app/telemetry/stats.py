@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
 
+import numpy as np
+
 from raytrain_app.reports import Report, Sums, Term
 
 Row = dict[str, float]
@@ -45,6 +47,17 @@ def combine(reports: Sequence[Report], scheme: Scheme) -> Row:
         scored = int(sums.samples.sum())
         row |= {"val/samples": scored, "val/samples_dropped": scheme.validation_rows - scored}
     return {key: value for key, value in row.items() if math.isfinite(value)}
+
+
+def comparable_keys(scheme: Scheme) -> list[str]:
+    """The figures that a run's last row will have, found by combining a report in which everything happened once."""
+    shape = (len(scheme.embodiments), len(scheme.terms))
+    sums = Sums(np.ones(shape[0]), np.ones(shape), np.ones(shape))
+    kinds = {f"tokens/{term.kind}": 1.0 for term in scheme.terms}
+    report = Report(1, 0, 1, sums, sums if scheme.validation_rows else None, kinds, seconds={"compute": 1})
+    report.done, report.memory = {"steps": 1, "samples": 1, **kinds}, {"host": 1}
+    report.gauges = {"train/grad_norm": 1} | ({"best/val_loss": 1} if scheme.validation_rows else {})
+    return [*combine([report], scheme), "goodput"]
 
 
 def _mix(counts: Mapping[str, float], scheme: Scheme) -> Row:

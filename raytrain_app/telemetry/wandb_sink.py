@@ -33,6 +33,7 @@ class WandbRun:
     chosen: dict[str, Any]  # the user's own config, which wins
     artifact: bool
     environment: dict[str, str] = field(repr=False)  # may hold the API key
+    group: str | None = None
 
     @property
     def finish_s(self) -> float:
@@ -41,11 +42,10 @@ class WandbRun:
 
     @classmethod
     def of(cls, job: Job, run_id: str, epochs: float) -> "WandbRun":
-        environment = {key: value for key, value in os.environ.items() if key.startswith("WANDB_")}
+        environment = wandb_environment()
         mode: str = job.wandb.mode
         if mode == "auto":
             mode = environment.get("WANDB_MODE") or ("online" if _has_key(environment) else "offline")
-        environment.pop("WANDB_SERVICE", None)  # the address of the driver's own wandb process
         config = job.model_dump(mode="json") | {  # flat as well, under the names that widitapp's dashboards use
             "use_diffusion": job.task["use"] == "diffusion",
             "epochs": epochs,
@@ -56,7 +56,14 @@ class WandbRun:
             "weight_decay": job.optim.weight_decay,
         }
         own = job.wandb
-        return cls(mode, own.project, run_id, job.run.name, config, own.config, own.log_artifacts, environment)
+        return cls(
+            mode, own.project, run_id, job.run.name, config, own.config, own.log_artifacts, environment, own.group
+        )
+
+
+def wandb_environment() -> dict[str, str]:
+    """Without the address of this process's own wandb service."""
+    return {key: value for key, value in os.environ.items() if key.startswith("WANDB_") and key != "WANDB_SERVICE"}
 
 
 def _has_key(environment: Mapping[str, str]) -> bool:
@@ -160,7 +167,7 @@ class WandbSink:
         def start(mode: Any) -> Any:
             settings = wandb.Settings(silent=True, console="off", init_timeout=20)
             resume: Any = "allow" if mode == "online" else None
-            where = {"project": run.project, "id": run.id, "name": run.name, "dir": self._folder}
+            where = {"project": run.project, "id": run.id, "name": run.name, "group": run.group, "dir": self._folder}
             return wandb.init(**where, config=run.config | run.chosen, mode=mode, resume=resume, settings=settings)  # type: ignore[arg-type]
 
         if run.mode in ("offline", "dryrun"):

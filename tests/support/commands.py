@@ -18,11 +18,11 @@ from raytrain_app.jobfile import dump_job
 class Command:
     """Ends whatever it started when its `with` block does."""
 
-    def __init__(self, folder, *arguments, **environment):
+    def __init__(self, folder, *arguments, program=(sys.executable, "-m", "raytrain_app"), **environment):
         self._output = folder / f"output-{uuid.uuid4().hex}.txt"
         self._family = set()
         with self._output.open("w") as output:
-            command = [sys.executable, "-m", "raytrain_app", *map(str, arguments)]
+            command = [*map(str, program), *map(str, arguments)]
             self.process = psutil.Popen(
                 command, cwd=folder, env=os.environ | environment, stdout=output, stderr=subprocess.STDOUT
             )

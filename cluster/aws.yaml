@@ -1,0 +1,61 @@
+# A CPU head and up to four spot GPU workers on AWS, with run.storage=s3://BUCKET/runs.
+# Replace AMI twice, with your region's "Deep Learning Base OSS Nvidia Driver GPU AMI" for Ubuntu. Ray's default is too old.
+# This file passes Ray's validation, and has never been launched. docs/cluster.md has the commands.
+cluster_name: raytrain
+auth_mode: token
+max_workers: 4
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}   # it drives runs and prepares data, and trains nothing
+    max_workers: 0
+    node_config:
+      ImageId: AMI
+      InstanceType: m6i.2xlarge
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}]
+  gpu:
+    resources: {CPU: 8, GPU: 1}
+    min_workers: 0
+    max_workers: 4
+    node_config:
+      ImageId: AMI
+      InstanceType: g5.2xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}]
+      # Ray makes this profile for the head, with access to all of S3 and EC2. A narrower one needs only the bucket.
+      IamInstanceProfile: {Name: ray-autoscaler-v1}
+
+docker:
+  container_name: raytrain
+  head_image: rayproject/ray:2.61.0-py311
+  worker_image: rayproject/ray:2.61.0-py311-gpu
+  run_options: [--ulimit nofile=65536:65536]
+
+# Run `ray up` from the repository's root. It is copied to every node and installed there.
+file_mounts:
+  ~/raytrain: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+setup_commands:
+  - pip install --constraint ~/raytrain/constraints.txt ~/raytrain[video,optuna]
+head_setup_commands:
+  - pip install boto3
+
+# The dashboard listens on loopback. `ray dashboard` reaches it through SSH.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=120 ray start --head --port=6379 --num-cpus=0 --dashboard-host=127.0.0.1
+    --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

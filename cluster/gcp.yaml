@@ -1,0 +1,67 @@
+# A CPU head and up to four spot GPU workers on Google Cloud, with run.storage=gs://BUCKET/runs.
+# Replace PROJECT twice. This file passes Ray's validation, and has never been launched. docs/cluster.md has the commands.
+cluster_name: raytrain
+auth_mode: token
+max_workers: 4
+idle_timeout_minutes: 5
+
+provider:
+  type: gcp
+  region: us-central1
+  availability_zone: us-central1-a
+  project_id: PROJECT
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}   # it drives runs and prepares data, and trains nothing
+    max_workers: 0
+    node_config:
+      machineType: n2-standard-8
+      disks: &disks
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 256
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580
+  gpu:
+    resources: {CPU: 8, GPU: 1}
+    min_workers: 0
+    max_workers: 4
+    node_config:
+      machineType: g2-standard-8   # it comes with one L4
+      disks: *disks
+      scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
+      # Ray makes this account for the head, with access to all storage and compute. A narrower one needs only the bucket.
+      serviceAccounts:
+        - email: ray-autoscaler-sa-v1@PROJECT.iam.gserviceaccount.com
+          scopes: [https://www.googleapis.com/auth/cloud-platform]
+
+docker:
+  container_name: raytrain
+  head_image: rayproject/ray:2.61.0-py311
+  worker_image: rayproject/ray:2.61.0-py311-gpu
+  run_options: [--ulimit nofile=65536:65536]
+
+# Run `ray up` from the repository's root. It is copied to every node and installed there.
+file_mounts:
+  ~/raytrain: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+setup_commands:
+  - pip install --constraint ~/raytrain/constraints.txt ~/raytrain[video,optuna]
+head_setup_commands:
+  - pip install google-api-python-client cryptography
+
+# The dashboard listens on loopback. `ray dashboard` reaches it through SSH.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; RAY_JOB_STOP_WAIT_TIME_S=120 ray start --head --port=6379 --num-cpus=0 --dashboard-host=127.0.0.1
+    --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,0 +1,1 @@
+"""A sweep without Ray: its file, its search, its folder and its results."""
