@@ -25,13 +25,13 @@ from raytrain_app.data.prepare import in_process
 from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.jobfile import read_job
-from raytrain_app.models.policy import PolicyNetwork
+from raytrain_app.models.policy import Inputs, PolicyNetwork
 from raytrain_app.storage import Location
 
 
-def stamped(embodiments: dict[str, tuple[int, int]], horizon: int, stamps: str) -> PolicyNetwork:
+def stamped(embodiments: dict[str, tuple[int, int]], horizon: int, inputs: Inputs, stamps: str) -> PolicyNetwork:
     """The default policy. After its first step it leaves a file named for its process."""
-    model, calls = PolicyNetwork(embodiments, horizon), iter(range(2))
+    model, calls = PolicyNetwork(embodiments, horizon, inputs), iter(range(2))
 
     def stamp(*_: Any) -> None:
         if next(calls, None) == 1:

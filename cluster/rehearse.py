@@ -55,7 +55,8 @@ def serve(nodes: int, cpus: int, stack: ExitStack) -> None:
     )
     write_ray_address(cluster.address)  # else a job could pick another cluster on this machine
     for number in range(1, nodes + 1):
-        node = cluster.add_node(num_cpus=cpus, dashboard_agent_listen_port=free_port())
+        own = f"runtime_resources_{number}"  # else nodes unpack a job's files over each other's
+        node = cluster.add_node(num_cpus=cpus, runtime_env_dir_name=own, dashboard_agent_listen_port=free_port())
         print(f"Node {number} is up. To lose it: kill -9 {node.all_processes['raylet'][0].process.pid}")
     settings = {
         "RAY_ADDRESS": cluster.address,

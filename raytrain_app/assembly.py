@@ -11,16 +11,19 @@ from typing import Any
 from raytrain_app import demo, submission
 from raytrain_app.config import Job, Source
 from raytrain_app.contract import Task, measured_terms
-from raytrain_app.data.corpus import Corpus, Member
+from raytrain_app.data.corpus import Corpus
 from raytrain_app.data.files import is_pattern
+from raytrain_app.data.member import Member
 from raytrain_app.data.plan import Share, TrainingPlan, ValidationPlan
-from raytrain_app.data.prepare import DatasetPreparation, Preparation, Runner
+from raytrain_app.data.prepare import DatasetPreparation, Preparation, Tell
+from raytrain_app.data.reader import Runner
+from raytrain_app.data.robots import spans
 from raytrain_app.data.stream import Stream
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.export import export_of, read_meta
 from raytrain_app.references import is_reference
-from raytrain_app.spec import DataSpec
+from raytrain_app.spec import Chunks, DataSpec
 from raytrain_app.storage import Location
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import Scheme
@@ -53,7 +56,8 @@ class Assembly:
 
     def scheme(self) -> Scheme:
         held_out = sum(len(member.validation) for member in self.corpus.members)
-        members = [(member, weight) for member, weight in zip(self.corpus.members, self.weights, strict=True) if weight]
+        pairs = zip(self.corpus.members, self.weights, strict=True)
+        members = [(member, weight) for member, weight in pairs if weight]
         requested = {"source": _percent({member.name: weight for member, weight in members})}
         sources = defaultdict(list)
         for tag in ("embodiment", "mode"):
@@ -62,13 +66,23 @@ class Assembly:
                 for label, rows in member.mix(tag).items():
                     shares[label] += weight * rows / len(member.training) * bool(label)
             requested[tag] = _percent(shares)
+        if isinstance(self.corpus.layout, Chunks):
+            requested["mode"] = _percent(self.corpus.layout.modes)
         for member in self.corpus.members:
             for label in member.labels("embodiment"):
                 sources[label].append(member.name)
         names, terms = self.corpus.spec.embodiments, measured_terms(self.task())
         rows_of = {member.name: len(member.training) for member, _ in members}
         return Scheme(
-            names, terms, self.job.train.batch_size, self.training_rows, held_out, rows_of, requested, dict(sources)
+            names,
+            terms,
+            self.job.train.batch_size,
+            self.training_rows,
+            held_out,
+            rows_of,
+            requested,
+            dict(sources),
+            self.corpus.spec.modes,
         )
 
     def task(self) -> Task:
@@ -88,7 +102,7 @@ class Assembly:
 class Draft:
     """A job with its defaults filled in, checked as far as it can be before its rows are read."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, trains: bool = True) -> None:
         self.job = job = job.model_copy(deep=True)
         task_class, settings = find_task(job.task)
         job.task = settings.model_dump(mode="json")
@@ -104,7 +118,7 @@ class Draft:
         names = [source.name for source in job.data.sources]
         if twice := next((name for position, name in enumerate(names) if name in names[:position]), None):
             raise JobError(f"data.sources: two sources are called {twice}. Give each its own `name`.")
-        if all(source.weight == 0 or source.split == "validation" for source in job.data.sources):
+        if trains and all(source.weight == 0 or source.split == "validation" for source in job.data.sources):
             raise JobError("data.sources: none is trained on. Give one `split: train` and a positive weight.")
 
     def _open(self, position: int, source: Source) -> Preparation | DatasetPreparation:
@@ -136,16 +150,11 @@ class Draft:
         source.embodiment = source.embodiment or preparation.embodiment or location.name
         return preparation
 
-    def prepare(self, run: Runner) -> None:
+    def prepare(self, run: Runner, tell: Tell = lambda progress: None) -> None:
         # An explicit validation source replaces the share that would be held out of the others.
         share = 0 if any(each.split == "validation" for each in self.job.data.sources) else self.job.data.validation
         self._members = self._members or [
-            Member.of(
-                source.name or "",
-                source.embodiment or "",
-                preparation.store(run),
-                1 if source.split == "validation" else share,
-            )
+            preparation.member(run, 1 if source.split == "validation" else share, tell)
             for source, preparation in zip(self.job.data.sources, self._preparations, strict=True)
         ]
 
@@ -164,7 +173,9 @@ class Draft:
                 "embodiment": member.labels("embodiment"),
                 "weight": source.weight,
             }
-            facts["split"] = source.split
+            facts |= {"split": source.split, "stride": source.stride, "relative": source.relative}
+            # Not their checksum, which another release of a codec may change.
+            facts["cameras"] = [f"{key}: {store.total('present')} frames" for key, store in member.cameras.items()]
             identity |= {f"data.sources.{position}.{key}": value for key, value in facts.items()}
         return identity
 
@@ -179,7 +190,7 @@ class Draft:
             if meta["task"]["use"] == job.task["use"]:
                 earlier = DataSpec.model_validate(meta["data"])
         assembly = Assembly(job, Corpus(self._members, self._layout, earlier))
-        epoch = assembly.training_rows / job.train.batch_size
+        epoch = max(1, assembly.training_rows) / job.train.batch_size
         steps = job.train.steps or (
             math.ceil(round(job.train.epochs * epoch, 6)) if job.train.epochs else _DEFAULT_STEPS
         )
@@ -207,7 +218,11 @@ def describe(assembly: Assembly) -> list[str]:
     for member, weight in zip(assembly.corpus.members, assembly.weights, strict=True):
         held = f"{len(member.validation):,} held out" if len(member.validation) else "none held out"
         robot = assembly.corpus.spec.robots.get(member.embodiment)
-        widths = f"{member.embodiment}, state {robot.state.width}, action {robot.action.width}; " if robot else ""
+        widths = ""
+        if robot:
+            relative = f" ({spans(robot.relative)} relative)" if robot.relative else ""
+            cameras = f", cameras {len(member.cameras)}" if member.cameras else ""
+            widths = f"{member.embodiment}, state {robot.state.width}, action {robot.action.width}{relative}{cameras}; "
         share = weight / sum(assembly.weights)
         lines.append(
             f"{member.name}: {widths}{len(member.training):,} rows to train on, {held}; {share:.1%} of each batch"

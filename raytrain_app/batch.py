@@ -58,3 +58,12 @@ class Batch:
             group, _, name = column.partition("/")
             getattr(batch, group)[name] = values
         return batch
+
+
+def padded(values: np.ndarray, width: int) -> np.ndarray:
+    """With zeros at the end of the last axis."""
+    if values.shape[-1] == width:
+        return values
+    wide = np.zeros((*values.shape[:-1], width), values.dtype)
+    wide[..., : values.shape[-1]] = values
+    return wide

@@ -18,7 +18,7 @@ from raytrain_app.telemetry.console import Console
 def check(job: Job, console: Console) -> Job:
     """Returns the resolved job. Of a run's storage it writes only the prepared data."""
     draft = Draft(job)
-    draft.prepare(in_process)
+    draft.prepare(in_process, console.say_rarely)
     assembly = draft.assemble()
     for line in describe(assembly):
         console.say(line)

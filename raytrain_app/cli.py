@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Literal
 
 import click
 
@@ -59,6 +60,33 @@ def check(job: str, overrides: tuple[str, ...]) -> None:
                 stack.enter_context(loopback_only())  # the user's code may make a Ray dataset, and so start Ray
             resolved = check(parsed, Console(sys.stderr))
         click.echo(dump_job(resolved), nl=False)
+
+
+@main.command()
+@click.argument("dataset")
+def inspect(dataset: str) -> None:
+    """Describe a dataset and its faults, and print a source entry to paste."""
+    with _exit_status():
+        from raytrain_app.inspection import inspect
+        from raytrain_app.telemetry.console import Console
+
+        inspect(dataset, Console(sys.stdout))
+
+
+@main.command("eval")
+@click.argument("run", metavar="RUN_DIR")
+@_overrides
+@click.option("--weights", type=click.Choice(["ema", "model"]), help="The default is the EMA, if there is one.")
+def evaluate(run: str, overrides: tuple[str, ...], weights: Literal["ema", "model"] | None) -> None:
+    """Score a run's best/, else final/, for each embodiment. Overrides can name other data."""
+    with _exit_status():
+        from raytrain_app.evaluation import evaluate
+        from raytrain_app.jobfile import parse_overrides
+        from raytrain_app.reporting import report
+        from raytrain_app.telemetry.console import Console
+
+        if folder := evaluate(run, parse_overrides(overrides), weights, Console(sys.stdout)):
+            click.echo(f"Report: {report(str(folder))}")
 
 
 @main.command()

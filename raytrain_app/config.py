@@ -56,17 +56,12 @@ class Source(Section):
     weight: NonNegative | None = None
     state: Annotated[list[Text], Field(min_length=1)] = ["observation.state"]
     action: Annotated[list[Text], Field(min_length=1)] = ["action"]
-    cameras: list[Text] = []
+    cameras: Annotated[list[Text], Field(max_length=32)] = []
+    stride: Annotated[int, Field(ge=1, le=10_000)] = 1
+    relative: Literal["auto"] | list[Natural] = "auto"
     episodes: Annotated[list[Natural], Field(min_length=1)] | None = None
     split: Literal["train", "validation"] = "train"
     args: dict[str, Any] = {}
-
-    @field_validator("cameras")
-    @classmethod
-    def _state_only(cls, cameras: list[str]) -> list[str]:
-        if cameras:
-            raise ValueError("policies train from state alone; leave this list empty")
-        return cameras
 
 
 class Data(Section):

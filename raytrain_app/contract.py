@@ -9,6 +9,7 @@ import random
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -37,8 +38,17 @@ class Noise:
 
     @classmethod
     def seeded(cls, seed: int | None, rows: int, device: torch.device) -> "Noise":
+        return cls(cls.keys(seed, rows), device)
+
+    @staticmethod
+    def keys(seed: int | None, rows: int) -> np.ndarray:
         """For inference. Without a seed, every call differs."""
-        return cls(hashing.keyed(secrets.randbits(63) if seed is None else seed % 2**63, np.arange(rows)), device)
+        return hashing.keyed(secrets.randbits(63) if seed is None else seed % 2**63, np.arange(rows))
+
+    def on_host(self) -> np.ndarray:
+        """`[B]`, from 0 up to 1, for choices that must not wait for the device."""
+        self._draws += 1
+        return hashing.uniform(self._keys, self._draws)
 
     def uniform(self, *shape: int) -> Tensor:
         """`[B, *shape]`, strictly between 0 and 1."""
@@ -71,23 +81,24 @@ class Samples(Mapping[str, Tensor]):
 
     def __init__(self, batch: Batch, device: torch.device, validating: bool = False) -> None:
         self.validating = validating
+        self.host = batch  # the same rows as numpy arrays, with their tags
         self._device = device
         self._embodiment = batch.tags["embodiment"]
-        self._columns = {name: self._move(values) for name, values in batch.inputs.items()}
-        self.masks = {kind: self._move(mask) for kind, mask in batch.masks.items()}
+        self._columns = {name: self.move(values) for name, values in batch.inputs.items()}
+        self.masks = {kind: self.move(mask) for kind, mask in batch.masks.items()}
         self.noise = Noise(batch.tags["key"], device)
 
     @cached_property
     def embodiment(self) -> Tensor:
         """Each sample's position in `DataSpec.embodiments`."""
-        return self._move(self._embodiment)
+        return self.move(self._embodiment)
 
     @cached_property
     def groups(self) -> dict[int, Tensor]:
         """The rows of each embodiment present. They are found on the host, so routing never waits for the device."""
-        return {int(each): self._move(np.flatnonzero(self._embodiment == each)) for each in np.unique(self._embodiment)}
+        return {int(each): self.move(np.flatnonzero(self._embodiment == each)) for each in np.unique(self._embodiment)}
 
-    def _move(self, values: np.ndarray) -> Tensor:
+    def move(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self._device, non_blocking=True)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -171,7 +182,7 @@ class Task(ABC):
 
 def measured_terms(task: Task) -> tuple[Term, ...]:
     """The task's terms, and then its metrics as terms."""
-    metrics = (Term(f"val/{each.name}", each.kind, 0.0, optional=each.optional) for each in task.metrics)
+    metrics = (replace(each, name=f"val/{each.name}", weight=0.0) for each in task.metrics)
     terms = (*getattr(task, "terms", ()), *metrics)
     if not getattr(task, "terms", ()) or len({term.name for term in terms}) < len(terms):
         raise JobError(f"{type(task).__name__} needs at least one Term in `terms`, and no name twice.")

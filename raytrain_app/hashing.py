@@ -20,6 +20,11 @@ def keyed(*parts: ArrayLike) -> np.ndarray:
     return state
 
 
+def uniform(keys: np.ndarray, draw: int) -> np.ndarray:
+    """A number from 0 up to 1 for each key."""
+    return (keyed(keys, draw) >> np.uint64(11)) * 2.0**-53
+
+
 def permute(positions: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
     """Where a shuffle of `range(size)` sends `positions`, without building it. `key` broadcasts against them.
 

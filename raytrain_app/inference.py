@@ -23,13 +23,13 @@ class Trained:
     """`model` is the `nn.Module`, in evaluation mode, and `meta` is the export's meta.json."""
 
     def __init__(self, task: Task, model: nn.Module, meta: dict[str, Any]) -> None:
-        self._task = task
+        self.task = task
         self.model = model
         self.meta = meta
 
     def predict(self, **inputs: Any) -> Any:
         with torch.no_grad():
-            return self._task.predict(self.model, **inputs)
+            return self.task.predict(self.model, **inputs)
 
 
 def load(

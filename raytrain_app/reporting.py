@@ -3,7 +3,7 @@
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.mirror import Mirror, mirrored
 from raytrain_app.storage import Location
-from raytrain_app.telemetry import progress
+from raytrain_app.telemetry import progress, scores
 from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, PICTURE
 
 
@@ -11,7 +11,7 @@ def write_report(mirror: Mirror) -> Location:
     """The mirror must already have the files that grow."""
     from raytrain_app.telemetry.report.page import REPORT, render  # matplotlib takes a second
 
-    mirror.fetch(["config.yaml", "summary.json"])
+    mirror.fetch(["config.yaml", "summary.json", scores.FILE])
     (mirror.folder / REPORT).write_bytes(render(mirror.local, mirror.folder.name).encode(errors="replace"))
     return mirror.folder / REPORT
 

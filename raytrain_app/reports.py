@@ -1,7 +1,7 @@
 """What workers tell the monitor. Sums and counts only: division comes last, over all workers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ class Term:
     weight: float = 1.0
     scored: bool = True  # whether it is part of `val/loss`
     optional: bool = False  # whether the task may leave it out
+    baselines: tuple[str, ...] = ()  # of a metric: others that it is also reported as a share of the lowest of
 
     @property
     def is_metric(self) -> bool:
@@ -31,18 +32,34 @@ class Sums:
     samples: np.ndarray
     losses: np.ndarray
     tokens: np.ndarray
+    modes: "Sums | None" = None  # the same totals with a row per mode, and a last one for samples without any
 
     @classmethod
-    def zeros(cls, embodiments: int, terms: int) -> "Sums":
-        return cls(np.zeros(embodiments), np.zeros((embodiments, terms)), np.zeros((embodiments, terms)))
+    def zeros(cls, embodiments: int, terms: int, modes: int = 0) -> "Sums":
+        by_mode = cls.zeros(modes + 1, terms) if modes else None
+        return cls(np.zeros(embodiments), np.zeros((embodiments, terms)), np.zeros((embodiments, terms)), by_mode)
 
-    def add(self, embodiment: np.ndarray, losses: np.ndarray, tokens: np.ndarray) -> None:
+    def add(
+        self, embodiment: np.ndarray, losses: np.ndarray, tokens: np.ndarray, mode: np.ndarray | None = None
+    ) -> None:
         np.add.at(self.samples, embodiment, 1.0)
         np.add.at(self.losses, embodiment, losses.astype(np.float64))
         np.add.at(self.tokens, embodiment, tokens.astype(np.float64))
+        if self.modes and mode is not None:
+            self.modes.add(mode, losses, tokens)
 
     def __add__(self, other: "Sums") -> "Sums":
-        return Sums(self.samples + other.samples, self.losses + other.losses, self.tokens + other.tokens)
+        modes = self.modes and other.modes and self.modes + other.modes
+        return Sums(self.samples + other.samples, self.losses + other.losses, self.tokens + other.tokens, modes)
+
+    def to_json(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name).tolist() for name in ("samples", "losses", "tokens")}
+        return arrays | {"modes": self.modes and self.modes.to_json()}
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Sums":
+        modes = cls.from_json(values["modes"]) if values["modes"] else None
+        return cls(np.array(values["samples"]), np.array(values["losses"]), np.array(values["tokens"]), modes)
 
     def means(self, terms: Sequence[Term], embodiment: int | None = None) -> dict[Term, float]:
         """The mean loss per token of each term that has tokens."""

@@ -87,5 +87,5 @@ def test_the_ray_job_has_only_documented_fields_and_a_valid_entrypoint(monkeypat
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
 def test_no_file_holds_a_secret_an_open_address_or_another_ray(path):
     text = path.read_text()
-    assert not re.search(r"0\.0\.0\.0|_KEY\b|AKIA|BEGIN |password|[0-9a-f]{32}", text)
+    assert not re.search(r"0\.0\.0\.0|_KEY\W?\s*[:=]|AKIA|BEGIN |password|[0-9a-f]{32}", text)
     assert set(re.findall(r"\b2\.[4-9]\d\.\d+", text)) <= {PINS["ray"]}

@@ -6,26 +6,8 @@ import numpy as np
 
 from raytrain_app.batch import Batch
 from raytrain_app.data.store import RAGGED, Store
-from raytrain_app.spec import Chunks, DataSpec, Robot, Table
+from raytrain_app.spec import DataSpec, Table
 from raytrain_app.tokens import IGNORE_INDEX, token_masks
-
-
-def chunks(store: Store, rows: np.ndarray, layout: Chunks, robot: Robot, spec: DataSpec) -> Batch:
-    """A chunk stops at its episode's end, where the last action repeats under the mask."""
-    arrays, starts = store.arrays, store.episode_starts
-    episode = np.searchsorted(starts, rows, side="right") - 1
-    steps, end = rows[:, None] + np.arange(layout.horizon), starts[episode + 1][:, None]
-    real = steps < end
-    state = np.zeros((len(rows), *spec.columns["state"].shape), np.float32)
-    action = np.zeros((len(rows), *spec.columns["action"].shape), np.float32)
-    mask = np.zeros(action.shape, bool)
-    state[:, : robot.state.width] = robot.state.normalise(arrays["state"][rows])
-    action[..., : robot.action.width] = robot.action.normalise(arrays["action"][np.minimum(steps, end - 1)])
-    mask[..., : robot.action.width] = real[..., None]
-    tags = {"index": arrays["#index"][rows], "episode": arrays["#episode"][rows], "frame": rows - starts[episode]}
-    return Batch(
-        {"state": state, "action": action}, {"action": mask}, {"action": real.sum(1) * robot.action.width}, tags
-    )
 
 
 def table(store: Store, rows: np.ndarray, layout: Table, spec: DataSpec) -> Batch:

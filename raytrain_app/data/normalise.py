@@ -13,28 +13,33 @@ MOST_ROWS = 200_000  # statistics come from an even sample of at most this many
 @dataclass(frozen=True)
 class Fit:
     normaliser: Normaliser
-    constant: list[int]
     glitched: list[int]
+    mean: list[float]
 
 
-def fit(values: np.ndarray) -> Fit:
-    """Mean and standard deviation of each column of `[rows, width]`.
+def fit(values: np.ndarray, kind: str = "mean_std") -> Fit:
+    """A centre and a scale for each column of `[rows, width]`.
 
     Glitches, far beyond all the other values, are left out and will be clipped. A dimension that is mostly idle
     gets a scale wide enough to keep its rare, real values within the limit. A constant one gets scale 1.
     """
-    means, scales, constant, glitched = [], [], [], []
+    means, centres, scales, constant, glitched = [], [], [], [], []
     for dimension, column in enumerate(values.T):
         finite = np.sort(column[np.isfinite(column)]).astype(np.float64)
         kept = _without_glitches(finite) if len(finite) else np.zeros(1)
-        mean, reach = kept.mean(), np.abs(kept - kept.mean()).max()
+        centre, spread = kept.mean(), kept.std()
+        means.append(float(centre))
+        if kind != "mean_std":
+            low, high = np.quantile(kept, (0.01, 0.99) if kind == "quantile" else (0, 1))
+            centre, spread = (low + high) / 2, (high - low) / 2
+        reach = max(centre - kept[0], kept[-1] - centre)
         if len(kept) < len(finite):
             glitched.append(dimension)
-        if is_constant := reach <= _resolution(mean):
+        if is_constant := reach <= _resolution(centre):
             constant.append(dimension)
-        means.append(float(mean))
-        scales.append(1.0 if is_constant else float(max(kept.std(), reach / LIMIT)))
-    return Fit(Normaliser(mean=means, scale=scales, limit=LIMIT), constant, glitched)
+        centres.append(float(centre))
+        scales.append(1.0 if is_constant else float(max(spread, reach / LIMIT)))
+    return Fit(Normaliser(mean=centres, scale=scales, limit=LIMIT, constant=constant), glitched, means)
 
 
 def _resolution(value: float) -> float:

@@ -4,14 +4,18 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
 from raytrain_app.batch import Arrays
 from raytrain_app.config import Source
+from raytrain_app.data.cameras import Camera
 from raytrain_app.data.files import is_pattern
 from raytrain_app.data.lerobot import LeRobotReader
+from raytrain_app.data.member import Member
 from raytrain_app.data.objects import is_dataset
-from raytrain_app.data.reader import Piece, Reader
+from raytrain_app.data.reader import Piece, Reader, Runner
 from raytrain_app.data.store import FORMAT_VERSION, Store, write_store
 from raytrain_app.data.tables import TableReader, dataset_pieces
 from raytrain_app.errors import JobError, RunFailed, suggestion
@@ -21,8 +25,8 @@ from raytrain_app.spec import Chunks, Layout
 from raytrain_app.storage import Location
 from raytrain_app.submission import hint_for_missing
 
-# Runs the pieces and yields their rows in order. It is told whether they read this machine's own disk.
-Runner = Callable[[Sequence[Piece], bool], Iterable[Arrays]]
+Tell = Callable[[str], None]
+_DECODING_COST = 10  # a byte of video takes as long as this many of a table
 
 
 def in_process(pieces: Iterable[Piece], local: bool = True) -> Iterable[Arrays]:
@@ -43,31 +47,68 @@ class Preparation:
         reader: Reader = (
             LeRobotReader(location, source) if isinstance(layout, Chunks) else TableReader(location, layout)
         )
-        self.embodiment = reader.embodiment
+        self.embodiment, self._reader, self._source = reader.embodiment, reader, source
         self._location, self._cache = location, cache
-        # Files are recognised by size and time, so a cached source is not read. The store itself is named by
-        # content, so a copied or touched dataset is read once more and then known to be the same.
-        infos = location.filesystem.get_file_info([file.path for file in reader.files])
+        self._rows = _Known(cache, reader.files, reader.settings)
+        self._pieces = [] if self._rows.store else reader.pieces()
+        self._cameras: dict[Camera, _Known] = {}
+        if isinstance(reader, LeRobotReader) and isinstance(layout, Chunks):
+            source.cameras = list(dict.fromkeys(map(reader.metadata.camera, source.cameras)))
+            for key in source.cameras:
+                camera = Camera(reader, key, layout.image_size)
+                known = self._cameras[camera] = _Known(cache, camera.files, [self._rows.key, key, layout.image_size])
+                if not known.store:
+                    camera.check()
+        elif source.cameras or source.stride != 1 or source.relative != "auto":
+            raise JobError("`cameras`, `stride` and `relative` are for robots' data. Remove them from this source.")
+        decoding = sum(known.bytes_to_read for known in self._cameras.values())
+        self.bytes_to_read: float = self._rows.bytes_to_read + _DECODING_COST * decoding
+
+    def member(self, run: Runner, held_out: float, tell: Tell) -> Member:
+        source, reader = self._source, self._reader
+        store = self._rows.made(lambda: run(self._pieces, self._location.is_local), self._location)
+        member = Member.of(source.name or "", source.embodiment or "", store, held_out)
+        if not isinstance(reader, LeRobotReader):
+            return member
+        cameras = {}
+        for camera, known in self._cameras.items():
+            parts = self._cache / ".parts" / known.key
+            decode = partial(camera.decode, store, parts, run, partial(_progress, tell, f"{source.name}, {camera.key}"))
+            cameras[camera.key] = known.made(decode, self._location)
+            with suppress(OSError):
+                parts.delete()
+        rate = reader.metadata.fps and reader.metadata.fps / source.stride
+        relative = None if source.relative == "auto" else source.relative
+        return replace(member, cameras=cameras, texts=reader.texts, stride=source.stride, rate=rate, relative=relative)
+
+
+class _Known:
+    """Files are recognised by size and time, so a cached source is not read.
+
+    The store itself is named by content, so a copied or touched dataset is read once more and known to be the same.
+    """
+
+    def __init__(self, cache: Location, files: Sequence[Location], settings: object) -> None:
+        infos = files[0].filesystem.get_file_info([file.path for file in files])
         stamps = [(info.path, info.size, info.mtime_ns) for info in infos]
-        key = json.dumps([FORMAT_VERSION, location.root, reader.settings, stamps])
-        self._pointer = cache / "index" / hashlib.sha256(key.encode()).hexdigest()[:32]
-        self._store = self._cached()
-        self._pieces = [] if self._store else reader.pieces()
-        self.bytes_to_read: float = 0 if self._store else sum(info.size or 0 for info in infos)
-
-    def _cached(self) -> Store | None:
+        self.key = hashlib.sha256(json.dumps([FORMAT_VERSION, files[0].root, settings, stamps]).encode()).hexdigest()[
+            :32
+        ]
+        self._cache, self._pointer = cache, cache / "index" / self.key
         name = self._pointer.read_bytes().decode(errors="replace") if self._pointer.is_file() else ""
-        store = Store(self._cache / name)
-        return store if name.isalnum() and store.is_whole() else None
+        self.store = Store(cache / name) if name.isalnum() and Store(cache / name).is_whole() else None
+        self.bytes_to_read = 0 if self.store else sum(info.size or 0 for info in infos)
 
-    def store(self, run: Runner) -> Store:
-        if self._store is None:
+    def made(self, rows: Callable[[], Iterable[Arrays]], where: Location) -> Store:
+        if self.store is None:
             with _writing_to(self._cache):
-                self._store = write_store(
-                    self._cache, _reading(lambda: run(self._pieces, self._location.is_local), self._location)
-                )
-                self._pointer.write_bytes(self._store.location.name.encode())
-        return self._store
+                self.store = write_store(self._cache, _reading(rows, where))
+                self._pointer.write_bytes(self.store.location.name.encode())
+        return self.store
+
+
+def _progress(tell: Tell, what: str, share: float) -> None:
+    tell(f"Decoding {what}: {share:.0%}")
 
 
 class DatasetPreparation:
@@ -82,7 +123,7 @@ class DatasetPreparation:
         # The user's code may make a Ray dataset, which would start a cluster of its own if ours were not up yet.
         self.bytes_to_read = 0 if is_live(source.path) and is_dataset(resolve(source.path, "path")) else math.inf
 
-    def store(self, run: Runner) -> Store:
+    def member(self, run: Runner, held_out: float, tell: Tell) -> Member:
         path, name = self._source.path, self._source.name or ""
         dataset = resolve(path, "data.sources")
         if callable(dataset) and not is_dataset(dataset):
@@ -91,9 +132,10 @@ class DatasetPreparation:
             except Exception as error:
                 raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error
         with _writing_to(self._cache):
-            return write_store(
+            store = write_store(
                 self._cache, _reading(lambda: in_process(dataset_pieces(dataset, name, self._layout)), name)
             )
+        return Member.of(name, self._source.embodiment or "", store, held_out)
 
 
 def _reading(rows: Callable[[], Iterable[Arrays]], where: object) -> Iterator[Arrays]:

@@ -1,15 +1,17 @@
 """What every source format offers to preparation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from raytrain_app.batch import Arrays
 from raytrain_app.storage import Location
 
 # Reads some consecutive rows, in any process. Names that start with # are tags, not inputs: `#embodiment` and
-# `#mode` hold text, and robot data has `#episode` and `#index`, with each episode's frames together and in order.
+# `#mode` hold text, and robot data has `#episode`, `#frame`, `#index` and `#text`, each episode together and in order.
 # A name that ends in `store.RAGGED` has an array of any length for each row.
 Piece = Callable[[], Arrays]
+# Runs the pieces and yields their rows in order. It is told whether they use this machine's own disk.
+Runner = Callable[[Sequence[Piece], bool], Iterable[Arrays]]
 PIECE_BYTES = 32 << 20
 
 

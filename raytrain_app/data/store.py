@@ -59,6 +59,10 @@ class Store:
         """The largest value of a column of token ids or lengths."""
         return next(each["highest"] for each in self.manifest["columns"] if each["name"] == name)
 
+    def total(self, name: str) -> int:
+        """How many values of a boolean column are true."""
+        return next(each["total"] for each in self.manifest["columns"] if each["name"] == name)
+
     @cached_property
     def episode_starts(self) -> np.ndarray:
         """The first row of each episode, and then the number of rows."""
@@ -115,13 +119,15 @@ def _copy(source: Location, target: Location) -> None:
 class _ColumnFile:
     def __init__(self, path: Path, like: np.ndarray) -> None:
         self.path, self.dtype, self.shape = path, like.dtype, like.shape[1:]
-        self.highest = 0
+        self.highest = self.total = 0
 
     def append(self, values: np.ndarray) -> None:
         if values.dtype != self.dtype:  # in JSON, a column of whole numbers may meet its first fraction late
             self._widen(np.dtype(np.float32 if "f" in (values.dtype.kind, self.dtype.kind) else np.int64))
         if values.dtype == np.int32:
             self.highest = max(self.highest, int(values.max(initial=0)))
+        if values.dtype == bool:
+            self.total += int(values.sum())
         with self.path.open("ab") as file:
             file.write(np.ascontiguousarray(values, self.dtype).reshape(-1).view(np.uint8).data)
 
@@ -138,7 +144,7 @@ class _ColumnFile:
         with self.path.open("rb") as file:
             os.fsync(file.fileno())
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        layout = {"dtype": self.dtype.name, "shape": self.shape, "highest": self.highest}
+        layout = {"dtype": self.dtype.name, "shape": self.shape, "highest": self.highest, "total": self.total}
         return layout | {"bytes": self.path.stat().st_size, "sha256": digest}
 
 
@@ -159,7 +165,10 @@ def _write_columns(folder: Path, pieces: Iterable[Arrays]) -> dict[str, Any]:
                 lengths = np.array([len(each) for each in values], np.int32)
                 append(f"#length {name}", lengths)
                 append(f"#end {name}", ends.get(name, 0) + np.cumsum(lengths, dtype=np.int64))
-                append(name, np.concatenate([np.asarray(each, np.int32) for each in values]))
+                if isinstance(values[0], bytes):
+                    append(name, np.frombuffer(b"".join(values), np.uint8))
+                else:
+                    append(name, np.concatenate([np.asarray(each, np.int32) for each in values]))
                 ends[name] = ends.get(name, 0) + int(lengths.sum(dtype=np.int64))
             elif values.dtype.kind in "OU":
                 texts, first, inverse = np.unique(values.astype(str), return_index=True, return_inverse=True)

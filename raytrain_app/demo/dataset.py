@@ -1,39 +1,49 @@
 """The expert's demonstrations, written as a LeRobot v3.0 dataset on first use."""
 
+import io
 import json
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
-from raytrain_app.demo import PREFIX
+from raytrain_app.demo import PREFIX, camera
 from raytrain_app.demo.arms import ARMS, FPS, Arm
 from raytrain_app.errors import JobError, suggestion
 from raytrain_app.storage import Location
 
 EPISODES = 300
+FILMED = "-camera"  # the goal is then in the picture, and not in the state
 _TASK = "reach the goal"
-_FOLDER = "demo-1"  # a new number for each change to the demonstrations
+_FOLDER = "demo-2"  # a new number for each change to the demonstrations
+# Tells pandas, and so LeRobot, that the text is this table's index.
+_PANDAS = {"index_columns": ["task"], "columns": [{"name": "task", "pandas_type": "unicode", "numpy_type": "object"}]}
+
+
+def demo_arm(path: str) -> Arm:
+    names = [PREFIX + name + end for name in ARMS for end in ("", FILMED)]
+    if path not in names:
+        raise JobError(f"There is no demo dataset {path}. {suggestion(path, names)}")
+    return ARMS[path.removeprefix(PREFIX).removesuffix(FILMED)]
 
 
 def demo_dataset(path: str, cache: Location) -> Location:
-    name = path.removeprefix(PREFIX)
-    if name not in ARMS:
-        raise JobError(f"There is no demo dataset {path}. {suggestion(path, [PREFIX + each for each in ARMS])}")
-    root = cache / _FOLDER / name
+    arm, root = demo_arm(path), cache / _FOLDER / path.removeprefix(PREFIX)
     if not (root / "meta/info.json").is_file():
-        _write(root, name, ARMS[name])
+        _write(root, arm, path.endswith(FILMED))
     return root
 
 
-def _write(root: Location, name: str, arm: Arm) -> None:
+def _write(root: Location, arm: Arm, filmed: bool) -> None:
     random = np.random.default_rng(arm.joints)
     states, actions = zip(*(arm.demonstration(random) for _ in range(EPISODES)), strict=True)
-    lengths = np.array([len(each) for each in states])
+    lengths, state = np.array([len(each) for each in states]), np.concatenate(states)
     ends, zeros = np.cumsum(lengths), np.zeros(EPISODES, np.int64)
     frames = np.concatenate([np.arange(length) for length in lengths])
     columns = {
-        "observation.state": np.concatenate(states),
+        "observation.state": state[:, : arm.joints] if filmed else state,
         "action": np.concatenate(actions),
         "timestamp": (frames / FPS).astype(np.float32),
         "frame_index": frames,
@@ -41,6 +51,16 @@ def _write(root: Location, name: str, arm: Arm) -> None:
         "index": np.arange(ends[-1]),
         "task_index": np.zeros(ends[-1], np.int64),
     }
+    table = {key: _arrow(values) for key, values in columns.items()}
+    features: dict[str, Any] = {
+        key: {"dtype": values.dtype.name, "shape": values.shape[1:] or [1], "names": None}
+        for key, values in columns.items()
+    }
+    if filmed:
+        cells = [{"bytes": _png(camera.render(arm, each[:-2], each[-2:])), "path": None} for each in state]
+        table[camera.KEY] = pa.array(cells, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+        shape = [camera.SIZE, camera.SIZE, 3]
+        features[camera.KEY] = {"dtype": "image", "shape": shape, "names": ["height", "width", "channels"]}
     episodes = {
         "episode_index": np.arange(EPISODES),
         "tasks": [[_TASK]] * EPISODES,
@@ -50,12 +70,13 @@ def _write(root: Location, name: str, arm: Arm) -> None:
         "dataset_from_index": ends - lengths,
         "dataset_to_index": ends,
     }
-    _write_table(root / "data/chunk-000/file-000.parquet", {key: _arrow(values) for key, values in columns.items()})
-    _write_table(root / "meta/episodes/chunk-000/file-000.parquet", episodes)
-    _write_table(root / "meta/tasks.parquet", {"task_index": [0], "task": [_TASK]})
+    tasks = pa.table({"task_index": [0], "task": [_TASK]}, metadata={"pandas": json.dumps(_PANDAS)})
+    _write_table(root / "data/chunk-000/file-000.parquet", pa.table(table))
+    _write_table(root / "meta/episodes/chunk-000/file-000.parquet", pa.table(episodes))
+    _write_table(root / "meta/tasks.parquet", tasks)
     info = {
         "codebase_version": "v3.0",
-        "robot_type": name,
+        "robot_type": root.name,
         "total_episodes": EPISODES,
         "total_frames": int(ends[-1]),
         "total_tasks": 1,
@@ -64,19 +85,22 @@ def _write(root: Location, name: str, arm: Arm) -> None:
         "splits": {"train": f"0:{EPISODES}"},
         "data_path": "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
         "video_path": None,
-        "features": {
-            key: {"dtype": values.dtype.name, "shape": values.shape[1:] or [1], "names": None}
-            for key, values in columns.items()
-        },
+        "features": features,
     }
     (root / "meta/info.json").write_bytes(json.dumps(info, indent=1).encode())  # last, so it marks a whole dataset
+
+
+def _png(image: np.ndarray) -> bytes:
+    data = io.BytesIO()
+    Image.fromarray(image).save(data, "PNG", compress_level=1)
+    return data.getvalue()
 
 
 def _arrow(values: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1]) if values.ndim > 1 else pa.array(values)
 
 
-def _write_table(file: Location, columns: dict[str, object]) -> None:
+def _write_table(file: Location, table: pa.Table) -> None:
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns), buffer)
+    pq.write_table(table, buffer)
     file.write_bytes(buffer.getvalue().to_pybytes())

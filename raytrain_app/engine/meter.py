@@ -38,7 +38,7 @@ class Meter:
         self._warm_in, self._warm_since = warmup_steps, None if warmup_steps else time.time()
 
     def blank(self) -> Sums:
-        return Sums.zeros(len(self._data.embodiments), len(self._terms))
+        return Sums.zeros(len(self._data.embodiments), len(self._terms), len(self._data.modes))
 
     def add(self, step: int, batch: Batch, outcome: Outcome, flops: float = 0.0) -> None:
         self._done["steps"] += 1
@@ -49,7 +49,7 @@ class Meter:
         if outcome.action == "applied":
             rows = outcome.rows
             self._norms.append(outcome.norm)
-            self.sums.add(batch.tags["embodiment"][rows], outcome.losses, outcome.tokens)
+            self.sums.add(batch.tags["embodiment"][rows], outcome.losses, outcome.tokens, batch.tags["mode"][rows])
             self._done.update(samples=len(rows), flops=round(flops))
             for kind, tokens in batch.tokens.items():
                 for counter in (self.counts, self._done):
@@ -107,7 +107,7 @@ class Meter:
             sums += own_sums
         return {
             "counts": dict(counts),
-            "sums": {k: v.tolist() for k, v in vars(sums).items()},
+            "sums": sums.to_json(),
             "norms": list(self._norms),
         }
 
@@ -116,7 +116,7 @@ class Meter:
         self._norms = saved["norms"]
         if self._group.rank == 0:
             self.counts = Counter(saved["counts"])
-            self.sums = Sums(**{name: np.array(values) for name, values in saved["sums"].items()})
+            self.sums = Sums.from_json(saved["sums"])
 
     def report(self, state: State, close_window: bool, validation: Sums | None = None) -> Report:
         report = Report(state.step, self._group.rank, self._group.size, validation=validation)

@@ -36,14 +36,15 @@ class Objective:
         self.phase = "transfer"
         self._precision = precision
 
-    def tokens(self, batch: Batch) -> np.ndarray:
+    def tokens(self, batch: Batch, validating: bool = False) -> np.ndarray:
         """`[B, terms]`."""
         for term in self.terms:
-            if term.kind not in batch.tokens:
+            if term.kind not in batch.tokens and (validating or not term.is_metric):
                 raise JobError(
                     f"The term {term.name} counts {term.kind} tokens. The data has: {listing(batch.tokens)}."
                 )
-        return np.stack([batch.tokens[term.kind] for term in self.terms], axis=1)
+        none = np.zeros(len(batch), np.int64)
+        return np.stack([batch.tokens.get(term.kind, none) for term in self.terms], axis=1)
 
     def losses(self, batch: Batch, active: np.ndarray | None = None) -> Tensor:
         """`[B, terms]` in fp32. Terms that are not `active` stay out of the graph, and validation has none that are."""

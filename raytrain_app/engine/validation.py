@@ -48,7 +48,7 @@ def _picture(objective: Objective, batch: Batch, meter: Meter) -> bytes | None:
 
 
 def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> tuple[list[Event], int | None]:
-    tokens, first_size = objective.tokens(batch), size
+    tokens, first_size = objective.tokens(batch, validating=True), size
     bad = nonfinite_inputs(batch)
     events = [Event("nonfinite_input", "dropped", "validation", bad)] if len(bad) else []
     pending = split(np.setdiff1d(np.arange(len(batch)), bad), size)[::-1]
@@ -69,6 +69,7 @@ def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> 
                 batch.tags["embodiment"][rows[finite]],
                 np.where(known, losses, 0)[finite],
                 (known * tokens[rows])[finite],
+                batch.tags["mode"][rows[finite]],
             )
             if not finite.all():
                 events.append(Event("nonfinite_loss", "dropped", "validation", rows[~finite]))

@@ -61,11 +61,12 @@ class RunRecord:
             "settings": settings_of(job),
             "data": data.model_dump(mode="json"),
         }
-        files = [self._folder / name for name in ("run.json", "config.yaml", "summary.json")]
+        files = [self._folder / name for name in ("run.json", "config.yaml", "summary.json", "eval.json")]
         self._replaced = {file.name: file.read_bytes() for file in files if self._earlier and file.is_file()}
         self._write("run.json", record)
         (self._folder / "config.yaml").write_bytes(dump_job(job).encode())
-        (self._folder / "summary.json").delete()
+        for file in files[2:]:  # they would be of a model that is about to be replaced
+            file.delete()
 
     def undo(self) -> bool:
         """Puts back what `start` replaced, and says whether there was anything."""

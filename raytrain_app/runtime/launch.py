@@ -15,7 +15,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raytrain_app import live, submission
+from raytrain_app import evaluation, live, submission
 from raytrain_app.assembly import Assembly, Draft, describe
 from raytrain_app.config import Job
 from raytrain_app.data.prepare import in_process
@@ -34,6 +34,7 @@ from raytrain_app.runtime.process import Signals, logging_to
 from raytrain_app.runtime.supervisor import Supervisor, show
 from raytrain_app.runtime.worker import Brief, pack_objects
 from raytrain_app.storage import Location
+from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.wandb_sink import WandbRun
@@ -83,7 +84,7 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
         job.run.name = job.run.name or new_name(job.task["use"].rpartition(":")[2].lower())
         folder = Location.of(job.run.storage) / job.run.name
         if small := draft.bytes_to_read < SMALL_BYTES:
-            draft.prepare(in_process)
+            draft.prepare(in_process, console.say_rarely)
         try:
             evicted = stack.enter_context(claimed(folder))
             record = RunRecord(folder)
@@ -109,7 +110,7 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
         demand = None if small else connect()
         if not small:
             console.say("Preparing the data.")
-            draft.prepare(prepare_with_ray)
+            draft.prepare(prepare_with_ray, console.say_rarely)
         assembly = draft.assemble(record.resumed_data(draft.identity()))
         if finished := record.is_finished(job):
             console.say(f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on.")
@@ -217,6 +218,8 @@ class _Driver:
         except OSError as failure:
             console.warn(f"Cannot write summary.json: {failure}.")
         console.summarise(progress, summary)
+        if status == "finished":
+            self._score()
         try:
             console.say(f"Report: {write_report(self._mirror)}")
         except Exception as failure:
@@ -226,6 +229,13 @@ class _Driver:
         if url:
             console.say(f"wandb: {url}")
         console.say(f"Run folder: {self._mirror.folder}", "bold")
+
+    def _score(self) -> None:
+        try:
+            if results := evaluation.conclude(self._assembly, self._mirror.folder):
+                scores.show(results, self._console)
+        except Exception as failure:
+            self._console.warn(f"Cannot try the model here: {type(failure).__name__}: {failure}. Run `raytrain eval`.")
 
 
 def new_name(stem: str) -> str:

@@ -62,7 +62,8 @@ class Supervisor:
         if demand.local:
             return demand.most
         self._reservations.request(running=0)
-        start, tell_at, enough_at = time.monotonic(), 3.0, None
+        start, enough_at = time.monotonic(), None
+        tell_at = 3.0 if demand.capacity() >= demand.least else 0.0
         while (ready := self._reservations.ready()) < demand.most:
             waited = time.monotonic() - start
             if ready >= demand.least:

@@ -37,7 +37,7 @@ def run_sweep(sweep: Sweep, job: dict[str, Any]) -> None:
         address, rehearsal = cluster.find_cluster(), Rehearsal(sweep, job)
         scalings, parts = [case.scaling for _, case in rehearsal.cases], min(sweep.max_concurrent, sweep.trials)
         demands = [] if address else [local_demand(scaling, parts) for scaling in scalings]
-        identity = rehearsal.prepare(in_process) if rehearsal.bytes_to_read < SMALL_BYTES else None
+        identity = rehearsal.prepare(in_process, console.say_rarely) if rehearsal.bytes_to_read < SMALL_BYTES else None
         name = sweep.name or new_name("sweep")
         folder = Location.of(submission.lasting(rehearsal.cases[0][1].run.storage, "run.storage")) / name
         try:
@@ -68,7 +68,7 @@ def run_sweep(sweep: Sweep, job: dict[str, Any]) -> None:
                 console.warn(warning)
             if not identity:
                 console.say("Preparing the data.")
-                book.begin(rehearsal.prepare(prepare_with_ray))
+                book.begin(rehearsal.prepare(prepare_with_ray, console.say_rarely))
             console.say(f"{left:,} of {max(sweep.trials, len(book.entries)):,} trials to run, {parts} at a time.")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
             orders = Orders(job, sweep.metric, name, not address, parts, scratch / "stop")

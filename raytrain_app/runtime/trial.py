@@ -26,9 +26,8 @@ from raytrain_app.runtime.launch import Result, Setting, launch
 from raytrain_app.runtime.nodes import this_node
 from raytrain_app.runtime.process import Signals
 from raytrain_app.storage import Location
-from raytrain_app.sweeps.book import rows_of
 from raytrain_app.telemetry import jsonl
-from raytrain_app.telemetry.publisher import METRICS
+from raytrain_app.telemetry.publisher import METRICS, rows_of
 from raytrain_app.telemetry.stats import Row
 from raytrain_app.telemetry.wandb_sink import wandb_environment
 

@@ -3,18 +3,15 @@
 Resuming needs nothing else. Ray Tune's own snapshots are pickles, and lag behind its trials.
 """
 
-import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.record import changes_to
 from raytrain_app.storage import Location
-from raytrain_app.telemetry import jsonl
-from raytrain_app.telemetry.publisher import METRICS
-from raytrain_app.telemetry.stats import Row
+from raytrain_app.telemetry.publisher import rows_of
 
 FORMAT_VERSION = 1
 _STANDING = {"finished": 0, "stopped": 1}
@@ -87,9 +84,3 @@ class Book:
 
     def curve(self, entry: Entry, metric: str) -> list[tuple[int, float]]:
         return [(int(row["global_step"]), row[metric]) for row in rows_of(self.folder / entry.trial) if metric in row]
-
-
-def rows_of(run: Location) -> Iterator[Row]:
-    if (run / METRICS).is_file():
-        with (run / METRICS).open() as file:
-            yield from jsonl.parse(io.BufferedReader(file))

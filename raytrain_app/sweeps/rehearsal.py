@@ -6,7 +6,8 @@ from typing import Any
 
 from raytrain_app.assembly import Draft
 from raytrain_app.config import Job
-from raytrain_app.data.prepare import Runner
+from raytrain_app.data.prepare import Tell
+from raytrain_app.data.reader import Runner
 from raytrain_app.errors import JobError, suggestion
 from raytrain_app.jobfile import read_job
 from raytrain_app.runfolder.record import settings_of
@@ -34,13 +35,13 @@ class Rehearsal:
         self._distinct = [self.cases[0], *(each for each in self.cases[1:] if each[0].startswith(("task.", "data.")))]
         self.bytes_to_read = max(Draft(case).bytes_to_read for _, case in self._distinct)
 
-    def prepare(self, run: Runner) -> dict[str, Any]:
+    def prepare(self, run: Runner, tell: Tell = lambda progress: None) -> dict[str, Any]:
         """Prepares the data that the trials will share. Returns what may not change when the sweep resumes."""
         sweep = self._sweep
         identity: dict[str, Any] = {}
         for key, case in self._distinct:
             draft = Draft(case)
-            draft.prepare(run)
+            draft.prepare(run, tell)
             with _blaming(f"space.{key}" if identity else ""):
                 assembly = draft.assemble()
             if sweep.metric not in (keys := comparable_keys(assembly.scheme())):

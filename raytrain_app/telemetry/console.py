@@ -78,7 +78,7 @@ class Console:
         if "train/steps_per_sec" not in latest:
             return
         step, speed = int(latest["global_step"]), latest["train/steps_per_sec"]
-        loss, left = _number(latest.get("train/loss")), timedelta(seconds=int((steps - step) / speed))
+        loss, left = number(latest.get("train/loss")), timedelta(seconds=int((steps - step) / speed))
         text = f"step {step:,}/{steps:,}  loss {loss}  {speed:.1f} steps/s  {left} left"
         due = step != self._line_step and (time.monotonic() - self._line_at >= _LINE_EVERY_S or step == steps)
         if due:
@@ -108,7 +108,7 @@ class Console:
         for name in shares | validation:
             losses = (latest.get(f"train_stats_loss/{name}"), progress.first_validation.get(name), validation.get(name))
             dropped = latest.get(f"guard_dropped_embodiment/{name}", 0)
-            rows.append([name, f"{shares.get(name, 0):.1f}%", *map(_number, losses), f"{dropped:,}"])
+            rows.append([name, f"{shares.get(name, 0):.1f}%", *map(number, losses), f"{dropped:,}"])
         self.table(rows)
         counts = [("updates", "updates"), ("samples dropped", "samples_dropped"), ("steps skipped", "steps_skipped")]
         facts = ", ".join(f"{label} {summary[key]:,}" for label, key in [*counts, ("restarts", "restarts")])
@@ -116,7 +116,7 @@ class Console:
         self.say(f"{summary['status'].capitalize()} at step {summary['steps']:,}: {facts}{goodput}.", "bold")
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 

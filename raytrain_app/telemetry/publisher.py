@@ -1,13 +1,15 @@
 """Collects every rank's reports and publishes each step once, through restarts of the workers or of itself."""
 
+import io
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from raytrain_app.reports import Attempt, Incident, Report
+from raytrain_app.storage import Location
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.pace import Pace
 from raytrain_app.telemetry.progress import Progress
@@ -15,6 +17,12 @@ from raytrain_app.telemetry.stats import Row, Scheme, combine, under
 
 METRICS, INCIDENTS, PICTURE = "metrics.jsonl", "incidents.jsonl", "samples.png"
 _TOLD_IN_FULL = 3
+
+
+def rows_of(run: Location) -> Iterator[Row]:
+    if (run / METRICS).is_file():
+        with (run / METRICS).open() as file:
+            yield from jsonl.parse(io.BufferedReader(file))
 
 
 class Publisher:

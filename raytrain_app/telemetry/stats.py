@@ -27,12 +27,17 @@ class Scheme:
     source_rows: Mapping[str, int] = field(default_factory=dict)  # to train on
     requested: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # percent, by tag and name
     sources: Mapping[str, list[str]] = field(default_factory=dict)  # of each embodiment
+    modes: Sequence[str] = ()
 
 
 def combine(reports: Sequence[Report], scheme: Scheme) -> Row:
     """`reports` are in order of rank. A figure without a finite value is left out."""
     step = reports[0].step
-    row: Row = {"global_step": step, "epoch": step * scheme.batch_size / scheme.training_rows, **reports[0].gauges}
+    row: Row = {
+        "global_step": step,
+        "epoch": step * scheme.batch_size / max(1, scheme.training_rows),
+        **reports[0].gauges,
+    }
     counts: Counter[str] = Counter()
     for report in reports:
         counts.update(report.counts)
@@ -53,7 +58,9 @@ def comparable_keys(scheme: Scheme) -> list[str]:
     """The figures that a run's last row will have, found by combining a report in which everything happened once."""
     shape = (len(scheme.embodiments), len(scheme.terms))
     sums = Sums(np.ones(shape[0]), np.ones(shape), np.ones(shape))
-    kinds = {f"tokens/{term.kind}": 1.0 for term in scheme.terms}
+    ones = np.ones((len(scheme.modes), shape[1]))
+    sums.modes = Sums(ones[:, 0], ones, ones)
+    kinds = {f"tokens/{term.kind}": 1.0 for term in scheme.terms if not term.is_metric}
     report = Report(1, 0, 1, sums, sums if scheme.validation_rows else None, kinds, seconds={"compute": 1})
     report.done, report.memory = {"steps": 1, "samples": 1, **kinds}, {"host": 1}
     report.gauges = {"train/grad_norm": 1} | ({"best/val_loss": 1} if scheme.validation_rows else {})
@@ -105,7 +112,22 @@ def _losses(phase: str, sums: Sums, scheme: Scheme) -> Row:
                 losses[f"{phase}_stats_loss_detail/{name}_{term.name}_loss"] = mean
             elif validation:
                 losses[f"val_stats_metric/{name}_{term.name.removeprefix('val/')}"] = mean
+    for position, name in enumerate(scheme.modes):
+        if sums.modes:
+            losses[f"{phase}_stats_mode_loss/{name}"] = sums.modes.loss(scheme.terms, position, validation)
+    for term in (term for term in scheme.terms if term.baselines and validation):
+        losses[f"{term.name}_ratio"] = _ratio(sums, term, scheme)
     return {key: value for key, value in losses.items() if value is not None}
+
+
+def _ratio(sums: Sums, term: Term, scheme: Scheme) -> float | None:
+    """The mean over embodiments of a metric as a share of its lowest baseline, so neither units nor sizes count."""
+    ratios = []
+    for position in range(len(scheme.embodiments)):
+        means = {each.name: mean for each, mean in sums.means(scheme.terms, position).items()}
+        if baselines := [mean for name in term.baselines if (mean := means.get(f"val/{name}"))]:
+            ratios.append(means.get(term.name, math.inf) / min(baselines))
+    return sum(ratios) / len(ratios) if ratios else None
 
 
 def under(prefix: str, values: Mapping[str, float]) -> Row:

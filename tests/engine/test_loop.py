@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from raytrain_app.data.plan import Share
-from raytrain_app.errors import RunFailed
+from raytrain_app.errors import Diverged
 from tests.support import datasets, toys
 from tests.support.jobs import SGD, assemble, exported, lines, plain_table_loop, policy_job, run_engine, table_job
 
@@ -124,7 +124,7 @@ def test_a_bad_frame_is_named_by_episode_and_frame(tmp_path):
 def failure(tmp_path, overrides, codes=None):
     job = table_job(datasets.table(tmp_path / "t.parquet", codes=codes), {"data.validation": 0, **overrides})
     results = run_engine(job, tmp_path / "run", 2, may_fail=True)
-    assert [result.type for result in results] == [RunFailed, RunFailed]
+    assert [result.type for result in results] == [Diverged, Diverged]
     assert not (tmp_path / "run/final").exists()
     return results[0].message
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import raytrain_app
 from raytrain_app.engine import checkpoints
-from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.errors import Diverged, JobError, RunFailed
 from raytrain_app.storage import Location
 from tests.support import datasets, toys
 from tests.support.jobs import SGD, exported, lines, policy_job, run_engine, steady_metrics, table_job
@@ -212,7 +212,7 @@ def test_non_finite_state_is_never_published(tmp_path):
         host.report = report
 
     results = run_engine(hard_job(tmp_path, {"checkpoint.keep": 2}), tmp_path / "run", 2, poison, may_fail=True)
-    assert all(result.type is RunFailed and "not finite" in result.message for result in results)
+    assert all(result.type is Diverged and "not finite" in result.message for result in results)
     assert saved_steps(tmp_path / "run") == [3, 6]
 
 

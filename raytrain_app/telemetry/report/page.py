@@ -7,11 +7,13 @@ from typing import Any
 
 import jinja2
 
+from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.pace import PARTS
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import PICTURE
 from raytrain_app.telemetry.report.charts import chart, data_uri
 from raytrain_app.telemetry.report.history import History
+from raytrain_app.telemetry.report.motion import animation, chunk_chart
 from raytrain_app.telemetry.stats import under
 
 REPORT = "report.html"
@@ -49,6 +51,7 @@ def render(folder: Path, name: str) -> str:
         for robot in (robots[:_MOST_CHARTS] if len(robots) > 1 else ())
     }
     ranks = sorted({int(key.partition("_")[0]) for key in under("time_rank/", latest)})
+    scored = json.loads((folder / scores.FILE).read_bytes()) if (folder / scores.FILE).exists() else None
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -61,6 +64,11 @@ def render(folder: Path, name: str) -> str:
         robots=robots,
         overall=losses("train/loss", "val/loss", [None], True) if latest else None,
         charts=charts,
+        scored=scored,
+        scores=scores.table(scored) if scored else [],
+        notes=scores.notes(scored) if scored else [],
+        chunks={robot: chunk_chart(each) for robot, each in scored["chunks"].items()} if scored else {},
+        reaches={robot: animation(each["reaches"]) for robot, each in scored["closed_loop"].items()} if scored else {},
         picture=data_uri("image/png", (folder / PICTURE).read_bytes()) if (folder / PICTURE).exists() else None,
         sources=under("train_stats_source_requested/", latest),
         modes=under("train_stats_mode/", latest),
