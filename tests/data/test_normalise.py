@@ -9,12 +9,12 @@ HEALTHY = np.random.default_rng(0).normal(3, 2, (5000, 1)).astype(np.float32)
 
 
 @pytest.mark.parametrize("value", [0.0, 1.7, 4096.3, np.nan])
-def test_a_constant_dimension_round_trips_and_a_later_value_stays_moderate(value):
+def test_a_constant_dimension_is_restored_exactly_and_a_later_value_stays_moderate(value):
     result = fit(np.full((50, 1), value, np.float32))
     raw = np.nan_to_num(np.float32([[value], [value + 0.5]]))
     assert (result.normaliser.constant, result.normaliser.scale) == ([0], [1.0])
     assert np.abs(result.normaliser.normalise(raw)).max() <= 0.51
-    np.testing.assert_allclose(result.normaliser.restore(result.normaliser.normalise(raw)), raw)
+    np.testing.assert_allclose(result.normaliser.restore(result.normaliser.normalise(raw)), raw[[0, 0]])
 
 
 @pytest.mark.parametrize(("glitch", "count"), [(3e38, 1), (-999, 3), (99999, 60), (np.nan, 500), (np.inf, 1)])

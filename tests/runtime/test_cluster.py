@@ -20,7 +20,7 @@ from raytrain_app.batch import Batch
 from raytrain_app.data.plan import Share
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.runtime import ingest
-from tests.support import datasets, toys
+from tests.support import datasets, toys, videos
 from tests.support.commands import Command, reached, summary, wandb_records
 from tests.support.jobs import SGD, assemble, exported, lines, policy_job, run_engine, steady_metrics, table_job
 from tests.support.nvidia import H100, assert_gone, stand_ins, started
@@ -94,6 +94,17 @@ def test_ray_data_prepares_the_same_store_and_names_a_bad_row(cluster, tmp_path,
     draft = Draft(table_job(datasets.write_parquet(path, columns, row_group_size=3)))
     with pytest.raises(JobError, match=r"^\S+t\.parquet, row 19: x is null"):
         draft.prepare(ingest.prepare_with_ray)
+
+
+def test_ray_data_decodes_and_delivers_the_same_frames(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_app.data.cameras._PART_FRAMES", 4)
+    root, settings = videos.filmed(tmp_path / "bot", version="v3.0"), {"data__sources__0__cameras": ["top"]}
+    draft, told = Draft(policy_job(root, **settings, data__cache=str(tmp_path / "by ray"))), []
+    draft.prepare(ingest.prepare_with_ray, told.append)
+    assert told[-1].endswith("100%")
+    monkeypatch.setattr(ingest._Ahead, "started", True)
+    ours = Batch.join(list(ingest.batches(draft.assemble().training(Share(), 0), tasks=1)))
+    np.testing.assert_equal(ours.to_columns(), Batch.join(list(assemble(policy_job(root, **settings)).training(Share(), 0))).to_columns())
 
 
 def test_the_python_function_trains_and_then_continues(cluster, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import json
 import signal
 
 import psutil
@@ -54,6 +55,9 @@ def test_the_demo(tmp_path):
     )
     assert summary(run).items() >= {"status": "finished", "steps": 400, "updates": 400, "restarts": 0}.items()
     assert summary(run)["best/val_loss"] == min(row["val/loss"] for row in rows if "val/loss" in row) < 0.05
+    driven = json.loads((run / "eval.json").read_text())["closed_loop"]
+    assert len(driven) == 3 and all(each["success"] > 0.5 for each in driven.values()) and "closed-loop" in output
+    assert "arm5 reaching for its first goals" in (run / "report.html").read_text()
     assert raytrain_app.load(run).predict(embodiment="arm3", state=[0, 0.5, 0.5, 0.7, 0.3]).shape == (16, 3)
 
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*") if path.is_file()}

@@ -1,0 +1,67 @@
+"""The default policy's held-out error on real robots, and the time that `predict` takes."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import raytrain_app
+from raytrain_app.assembly import Draft
+from raytrain_app.data.plan import Share
+from raytrain_app.data.prepare import in_process
+from raytrain_app.engine.host import Host
+from raytrain_app.engine.loop import Trainer
+from raytrain_app.jobfile import parse_overrides, read_job
+from raytrain_app.reports import Report
+from raytrain_app.storage import Location
+from raytrain_app.telemetry.stats import combine
+
+ROBOTS = ("g1_inspire", "koch_screwdriver", "dobot_cr5", "gr1_arms")
+EPISODES = {"all": None, "first20": list(range(20)), "spread20": list(range(4, 100, 5))}
+
+
+def train(robots: Path, episodes: list[int] | None, overrides: dict[str, Any], folder: str) -> None:
+    sources: list[dict[str, Any]] = [{"path": robots / name, "embodiment": name} for name in ROBOTS]
+    sources[0]["episodes"] = episodes
+    job = {"run": {"storage": folder}, "task": {"use": "policy"}, "data": {"sources": sources}}
+    draft = Draft(read_job(job, {"train.steps": 4000, "train.validate_every": 4000} | overrides))
+    draft.prepare(in_process)
+    assembly, reports = draft.assemble(), list[Report]()
+    held_out = list(assembly.validation(Share()) or ())
+    host = Host(partial(assembly.training, Share()), lambda: held_out, reports.append, Location.of(folder))
+    Trainer(assembly.task(), assembly.job, torch.device("cpu"), host).run()
+    row = combine(reports[-1:], assembly.scheme())
+    for name in ROBOTS:
+        errors = {kind: row.get(f"val_stats_metric/{name}_{kind}_error") for kind in ("action", "hold", "mean_action")}
+        print(f"{name:17}", *(f"{kind} {error:.4g}" for kind, error in errors.items() if error is not None))
+
+
+def time_predict(folder: str) -> None:
+    policy, times = raytrain_app.load(folder), []
+    for state in np.random.default_rng(0).normal(size=(500, 26)):
+        start = time.perf_counter()
+        policy.predict(embodiment=ROBOTS[0], state=state)
+        times.append(1000 * (time.perf_counter() - start))
+    print(f"predict on one core: median {statistics.median(times):.1f} ms, 99% {np.quantile(times, 0.99):.1f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("robots", type=Path, help="the folder that holds the datasets of docs/development.md")
+    parser.add_argument("episodes", choices=EPISODES, help="of g1_inspire")
+    parser.add_argument("overrides", nargs="*")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        train(arguments.robots, EPISODES[arguments.episodes], parse_overrides(arguments.overrides), folder)
+        time_predict(folder)
+
+
+if __name__ == "__main__":
+    main()
