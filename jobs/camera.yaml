@@ -8,7 +8,7 @@ data:
     - {path: "demo:arm3-camera", cameras: [top]}
     - {path: "demo:arm5-camera", cameras: [top]}
 train:
-  steps: 2000
+  steps: 1500
   batch_size: 64
   validate_every: 500
 scaling:

@@ -77,6 +77,7 @@ class Train(Section):
     micro_batch_size: Count | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     tf32: bool = True
+    compile: bool | Literal["inductor", "aot_eager"] = False
     loss_scale: Positive = 65536.0
     ema_decay: Annotated[float, Field(ge=0, lt=1)] | None = 0.9999
     log_every: Count = 10

@@ -28,6 +28,15 @@ from raytrain_app.spec import DataSpec, Layout
 _TAKEN = {"loss", "samples", "samples_dropped"}
 
 
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Always a copy. For a GPU it goes through pinned memory, since a copy from any other waits for the device."""
+    if device.type != "cuda":
+        return torch.from_numpy(np.array(values, order="C")).to(device)
+    pinned = torch.empty(values.shape, dtype=torch.from_numpy(np.empty(0, values.dtype)).dtype, pin_memory=True)
+    pinned.numpy()[...] = values
+    return pinned.to(device, non_blocking=True)
+
+
 class Noise:
     """Random tensors whose row for a sample depends on that sample's key and the order of draws alone."""
 
@@ -53,9 +62,9 @@ class Noise:
     def uniform(self, *shape: int) -> Tensor:
         """`[B, *shape]`, strictly between 0 and 1."""
         self._draws += 1
-        seeds = torch.from_numpy(hashing.keyed(self._keys, self._draws).view(np.int64))
+        seeds = to_device(hashing.keyed(self._keys, self._draws).view(np.int64), self._device)
         counters = torch.arange(math.prod(shape), device=self._device) * _signed(hashing.GOLDEN)
-        bits = seeds.to(self._device, non_blocking=True)[:, None] + counters
+        bits = seeds[:, None] + counters
         for shift, multiplier in hashing.ROUNDS:
             bits.bitwise_xor_((bits >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(_signed(multiplier))
         # The top 23 bits, which float32 holds exactly even after the half is added.
@@ -79,10 +88,13 @@ def _signed(constant: int) -> int:
 class Samples(Mapping[str, Tensor]):
     """A micro-batch on the model's device: its columns by name, with `masks` by token kind and `noise`."""
 
-    def __init__(self, batch: Batch, device: torch.device, validating: bool = False) -> None:
+    def __init__(
+        self, batch: Batch, device: torch.device, validating: bool = False, ready: Mapping[int, Tensor] | None = None
+    ) -> None:
+        """`ready` has copies that are already on the device, by the `id` of their array."""
         self.validating = validating
         self.host = batch  # the same rows as numpy arrays, with their tags
-        self._device = device
+        self._device, self._ready = device, ready or {}
         self._embodiment = batch.tags["embodiment"]
         self._columns = {name: self.move(values) for name, values in batch.inputs.items()}
         self.masks = {kind: self.move(mask) for kind, mask in batch.masks.items()}
@@ -99,7 +111,8 @@ class Samples(Mapping[str, Tensor]):
         return {int(each): self.move(np.flatnonzero(self._embodiment == each)) for each in np.unique(self._embodiment)}
 
     def move(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values)).to(self._device, non_blocking=True)
+        ready = self._ready.get(id(values))
+        return to_device(values, self._device) if ready is None else ready
 
     def __getitem__(self, name: str) -> Tensor:
         return self._columns[name]

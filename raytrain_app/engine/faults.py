@@ -38,6 +38,9 @@ class Script:
             [f for f in self._faults if f.phase != "validation" and _due(f, step - 1, step)], step, batch
         )
 
+    def is_due(self, step: int) -> bool:
+        return any(_due(fault, step - 1, step) for fault in self._faults)
+
     def begin_validation(self, step: int, batch: Batch) -> Batch:
         """Call for each batch. A fault strikes the first batch of the first validation at or after its step."""
         since, self.validated_at = self.validated_at, step

@@ -1,5 +1,6 @@
 """The ranks of a run, and the small collectives by which they agree."""
 
+import itertools
 import re
 import time
 import traceback
@@ -52,18 +53,17 @@ class Group:
             self._control = dist.new_group(backend="gloo", timeout=timedelta(hours=2))  # rank 0 may be saving
 
     def sum(self, values: ArrayLike) -> np.ndarray:
-        return self._reduce(values, dist.ReduceOp.SUM)
-
-    def max(self, values: ArrayLike) -> np.ndarray:
-        return self._reduce(values, dist.ReduceOp.MAX)
-
-    def _reduce(self, values: ArrayLike, op: Any) -> np.ndarray:
         result = np.array(values, np.float64)
         if self.size > 1:
             start = time.perf_counter()
-            dist.all_reduce(torch.from_numpy(result), op, self._control)
+            dist.all_reduce(torch.from_numpy(result), group=self._control)
             self.waited += time.perf_counter() - start
         return result
+
+    def sums(self, *vectors: Any) -> list[np.ndarray]:
+        """Several in one collective."""
+        total, ends = self.sum(np.concatenate(vectors)), itertools.accumulate(map(len, vectors), initial=0)
+        return [total[start:end] for start, end in itertools.pairwise(ends)]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value. Too slow for a healthy step."""

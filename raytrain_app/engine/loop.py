@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import suppress
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
@@ -38,6 +39,8 @@ class Trainer:
             self.precision = Precision(job.train, device)
         script = Script(job.guard.faults, group, host.folder)
         self.objective = Objective(task, model, device, self.precision, script)
+        if job.train.compile:
+            self.objective.compile("inductor" if job.train.compile is True else job.train.compile)
         replica = Replica(self.objective, group)
         self.state = State(model, job, fp16=self.precision.name == "fp16")
         self.step = GuardedStep(replica, self.state, job.guard, group)
@@ -73,10 +76,11 @@ class Trainer:
 
     def _loop(self) -> None:
         state, meter, host, train = self.state, self.meter, self._host, self._job.train
-        for batch in host.batches(state.step):
+        for batch, upcoming in pairwise(chain(host.batches(state.step), [None])):
+            assert batch is not None
             meter.lap("data_wait")
             save, stop = host.wishes()
-            outcome = self.step(batch, (save or self._saver.wants_turn(), stop))
+            outcome = self.step(batch, (save or self._saver.wants_turn(), stop), upcoming)
             flops = self._flops.of(batch, outcome.rows, outcome.size, meter.warnings.append)
             meter.add(state.step, batch, outcome, flops)
             meter.lap("steps" if outcome.action == "applied" else "skipped_steps")
@@ -104,7 +108,11 @@ class Trainer:
         if self._host.validation is None:
             return None
         state = self.state
-        with self.group.together(f"in the validation at step {state.step}"), state.averaged():
+        with (
+            self.group.together(f"in the validation at step {state.step}"),
+            state.averaged(),
+            self.objective.uncompiled(),
+        ):
             sums = validate(
                 self.objective,
                 self._host.validation(),

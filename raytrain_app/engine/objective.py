@@ -1,7 +1,9 @@
 """One micro-batch through the task, down to a masked sum per sample and term."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from raytrain_app.engine.faults import Script
 from raytrain_app.engine.group import Failure
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.precision import Precision
+from raytrain_app.engine.staging import Staging
 from raytrain_app.errors import JobError, listing
 from raytrain_app.reports import Term
 
@@ -34,7 +37,8 @@ class Objective:
         self.task, self.model, self.device, self.script = task, model, device, script
         self.terms = measured_terms(task)
         self.phase = "transfer"
-        self._precision = precision
+        self.staging = Staging(device)
+        self._precision, self._compiled = precision, False
 
     def tokens(self, batch: Batch, validating: bool = False) -> np.ndarray:
         """`[B, terms]`."""
@@ -51,7 +55,7 @@ class Objective:
         self._seed(int(batch.tags["key"][0]))
         self.phase = "transfer"
         self.script.strike("transfer", batch)
-        samples = Samples(batch, self.device, validating=active is None)
+        samples = Samples(batch, self.device, active is None, self.staging.claim(batch))
         self.phase = "forward"
         with self._precision.autocast():
             losses = self.task.losses(self.model, samples)
@@ -66,6 +70,13 @@ class Objective:
             total = _masked_sum(term, losses[term.name], samples.masks.get(term.kind), batch)
             sums.append(total if active is None or active[position] else total.detach())
         return self.script.corrupt(batch, torch.stack(sums, dim=1))
+
+    def compile(self, backend: str) -> None:
+        self.model.compile(backend=backend)
+        self._compiled = True
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        return torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
 
     def mishap(self, error: Exception, rows: np.ndarray) -> Mishap:
         detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]

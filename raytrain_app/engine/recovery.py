@@ -27,7 +27,7 @@ _PHASES = {"nonfinite_input": "transfer", "nonfinite_loss": "forward"}
 
 
 class Recovery:
-    def __init__(self, batch: Batch, policy: str, size: int | None, scale: float) -> None:
+    def __init__(self, batch: Batch, policy: str, size: int | None, scale: float, inputs_checked: bool) -> None:
         self.rows = np.arange(len(batch))  # those still in the step
         self.size = size
         self.scale = scale
@@ -42,7 +42,7 @@ class Recovery:
         self._first_size = size
         self._share = len(batch)
         self._failed_alone: set[int] = set()
-        if len(bad := nonfinite_inputs(batch)):
+        if not inputs_checked and len(bad := nonfinite_inputs(batch)):
             self.blame("nonfinite_input", bad)
 
     def blame(self, kind: str, rows: np.ndarray, detail: str = "") -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from raytrain_app.batch import Batch
+from raytrain_app.contract import to_device
 from raytrain_app.engine.buffers import Buffers
 from raytrain_app.engine.gradients import Gradients
 from raytrain_app.engine.group import Group
@@ -39,8 +41,19 @@ class Replica:
         self._armed = False
         group.broadcast([*(p.detach() for p in model.parameters() if not p.requires_grad), *self.buffers.persistent()])
 
-    def shared(self, batch: Batch, rows: np.ndarray, size: int | None, weights: np.ndarray, scale: float) -> Pass:
-        """Leaves `scale` x the gradient of all ranks' rows on every rank. Every rank must call it."""
+    def shared(
+        self,
+        batch: Batch,
+        rows: np.ndarray,
+        size: int | None,
+        weights: np.ndarray,
+        scale: float,
+        meanwhile: Callable[[], None],
+    ) -> Pass:
+        """Leaves `scale` x the gradient of all ranks' rows on every rank. Every rank must call it.
+
+        `meanwhile` runs on the host while the device and the network are busy.
+        """
         factors = weights * scale * self._group.size  # DDP divides by the number of ranks
         parts = split(rows, size)
         losses: list[Tensor] = []
@@ -58,6 +71,8 @@ class Replica:
                 break
         if not self._armed:
             self.gradients.arm()
+        if not mishaps:
+            meanwhile()
         before = self._mark()
         used = self.gradients.complete()
         after = self._mark()
@@ -76,7 +91,8 @@ class Replica:
     def probe(self, batch: Batch, rows: np.ndarray, weights: np.ndarray, scale: float) -> Pass:
         """One micro-batch on this rank alone, leaving the buffers as they were."""
         self.gradients.zero()
-        outcome = self._backward(batch, rows, weights * scale, arm=False)
+        with self.objective.uncompiled():  # every size would be compiled anew
+            outcome = self._backward(batch, rows, weights * scale, arm=False)
         if isinstance(outcome, Tensor):
             result = self._read([outcome], scale)
         else:
@@ -87,15 +103,14 @@ class Replica:
 
     def _backward(self, batch: Batch, rows: np.ndarray, factors: np.ndarray, arm: bool) -> Tensor | Mishap:
         try:
-            losses = self.objective.losses(batch.take(rows), factors != 0)
+            losses = self.objective.losses(batch if len(rows) == len(batch) else batch.take(rows), factors != 0)
             self.objective.phase = "backward"
             if losses.requires_grad:
-                seed = torch.from_numpy(factors.astype(np.float32)).to(losses.device, non_blocking=True)
-                total = (losses * seed).sum()
+                seed = to_device(factors.astype(np.float32), losses.device).expand_as(losses)
                 if arm:
                     self.gradients.arm()
                     self._armed = True
-                total.backward()
+                losses.backward(seed)
             return losses.detach()
         except Exception as error:
             return self.objective.mishap(error, rows)

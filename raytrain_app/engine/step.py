@@ -5,6 +5,7 @@ Every branch here is taken on the result of a collective, so all ranks take it t
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from raytrain_app.batch import Batch
 from raytrain_app.config import Guard
 from raytrain_app.engine.group import Group
+from raytrain_app.engine.lookahead import Lookahead
 from raytrain_app.engine.memory import split
 from raytrain_app.engine.precision import LOWEST_SCALE
 from raytrain_app.engine.recovery import NOBODY, Event, Recovery
@@ -40,7 +42,7 @@ class Outcome:
 
 @dataclass
 class _Count:
-    """Sums over all ranks, taken before each attempt."""
+    """Sums over all ranks, known before each attempt."""
 
     offered: int
     live: int
@@ -50,54 +52,86 @@ class _Count:
     signals: np.ndarray
 
 
+@dataclass
+class _Verdict:
+    """What all ranks found in an attempt."""
+
+    mishap: bool
+    bad_loss: bool
+    norm: float
+    first_with_rows: int
+    used: np.ndarray
+
+
 class GuardedStep:
     def __init__(self, replica: Replica, state: State, settings: Guard, group: Group) -> None:
         self._replica, self._state, self._settings, self._group = replica, state, settings, group
         self._term_weights = np.array([term.weight for term in replica.objective.terms])
+        self._ahead = Lookahead(replica.objective)
 
-    def __call__(self, batch: Batch, signals: tuple[bool, ...] = ()) -> Outcome:
-        """Takes the next step. `signals` ride along, and come back true where any rank's was."""
+    def __call__(self, batch: Batch, signals: tuple[bool, ...] = (), upcoming: Batch | None = None) -> Outcome:
+        """Takes the next step. `signals` ride along, and come back true where any rank's was.
+
+        If every rank gives its `upcoming` batch, and then passes that, a healthy step needs only one vote.
+        """
         replica, state = self._replica, self._state
         state.step += 1
         batch = replica.objective.script.begin_step(state.step, batch)
-        tokens = replica.objective.tokens(batch)
-        recovery = Recovery(batch, self._settings.policy, state.micro_batch.size(), state.loss_scale.value)
+        tokens, foreseen = replica.objective.tokens(batch), self._ahead.take()
+        recovery = Recovery(
+            batch, self._settings.policy, state.micro_batch.size(), state.loss_scale.value, bool(foreseen)
+        )
+        look_ahead = partial(self._ahead.look, upcoming, state.step + 1, recovery.size)
         replica.buffers.save()
         while True:
-            count = self._count(recovery, tokens, signals)
-            most_are_bad = count.blamed > count.live
+            count = (
+                _Count(foreseen[0], foreseen[0], 0, 0, foreseen[1], NOBODY)
+                if foreseen
+                else self._count(recovery, tokens, signals)
+            )
+            most_are_bad, foreseen = count.blamed > count.live, None
             if count.gave_up or most_are_bad or not count.tokens[self._term_weights != 0].any():
                 return self._skip(recovery, count, tokens, most_are_bad)
 
             weights = np.divide(self._term_weights, count.tokens, np.zeros(len(count.tokens)), where=count.tokens > 0)
-            result = replica.shared(batch, recovery.rows, recovery.size, weights, recovery.scale)
-            first_with_rows = -self._group.rank if len(recovery.rows) else -self._group.size
-            votes = [bool(result.mishaps), result.bad_losses.any(), result.norm, first_with_rows]
-            verdict = self._group.max(np.concatenate([votes, result.used]))
-            mishap, bad_loss, norm, source = verdict[:4]
+            result = replica.shared(batch, recovery.rows, recovery.size, weights, recovery.scale, look_ahead)
+            verdict, count.signals = self._vote(result, bool(len(recovery.rows)), signals)
+            norm = verdict.norm
 
-            if not (mishap or bad_loss or math.isinf(norm) or norm > state.spikes.limit()):
-                if not verdict[4:].any():  # the loss reaches no parameter, so there is nothing to apply
+            if not (verdict.mishap or verdict.bad_loss or math.isinf(norm) or norm > state.spikes.limit()):
+                if not verdict.used.any():  # the loss reaches no parameter, so there is nothing to apply
                     replica.buffers.restore()
                     return self._skip(recovery, count, tokens, False)
-                self._group.broadcast(replica.buffers.persistent(), int(-source))
-                state.apply(replica.gradients.tensors, verdict[4:] > 0, norm, recovery.scale)
+                self._group.broadcast(replica.buffers.persistent(), verdict.first_with_rows)
+                state.apply(replica.gradients.tensors, verdict.used, norm, recovery.scale)
                 self._learn_size(recovery, len(batch))
                 lost = count.offered - count.live
                 kept = (recovery.rows, result.losses, tokens[recovery.rows], recovery.events)
                 return Outcome("applied", *kept, count.offered, lost, count.signals, norm, size=recovery.size)
 
             replica.buffers.restore()
-            if mishap:
+            self._ahead.forget()  # a retry may need its memory
+            look_ahead = partial(self._ahead.look, None, 0, None)
+            if verdict.mishap:
                 self._after_mishap(recovery, result)
             else:
-                self._after_bad_numbers(recovery, result, batch, weights, count, bool(bad_loss), norm)
+                self._after_bad_numbers(recovery, result, batch, weights, count, verdict.bad_loss, norm)
 
     def _count(self, recovery: Recovery, tokens: np.ndarray, signals: tuple[bool, ...]) -> _Count:
         own = [len(tokens), len(recovery.rows), recovery.blamed, recovery.gave_up]
-        sums = self._group.sum(np.concatenate([own, tokens[recovery.rows].sum(0), signals]))
-        offered, live, blamed, gave_up = map(int, sums[:4])
-        return _Count(offered, live, blamed, gave_up, sums[4:][: tokens.shape[1]], sums[4:][tokens.shape[1] :] > 0)
+        sums, totals, wishes = self._group.sums(own, tokens[recovery.rows].sum(0), signals)
+        offered, live, blamed, gave_up = map(int, sums)
+        return _Count(offered, live, blamed, gave_up, totals, wishes > 0)
+
+    def _vote(self, result: Pass, has_rows: bool, signals: tuple[bool, ...]) -> tuple[_Verdict, np.ndarray]:
+        group = self._group
+        # Ranks on different hardware may round the norm differently, so all go by rank 0's.
+        norm = result.norm if group.rank == 0 or math.isinf(result.norm) else 0
+        ranks = np.arange(group.size if self._replica.buffers.persistent() else 1)
+        votes = [bool(result.mishaps), result.bad_losses.any(), norm], (ranks == group.rank) & has_rows, result.used
+        (mishap, bad_loss, norm), with_rows, used, wishes, ahead = group.sums(*votes, signals, self._ahead.offer())
+        self._ahead.agree(ahead)
+        return _Verdict(bool(mishap), bool(bad_loss), float(norm), int(with_rows.argmax()), used > 0), wishes > 0
 
     def _after_mishap(self, recovery: Recovery, result: Pass) -> None:
         recovery.out_of_memory([mishap for mishap in result.mishaps if not mishap.failure])

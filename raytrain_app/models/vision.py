@@ -14,6 +14,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.tokenizer import from_hub, import_transformers
 
 _POINTS = 32
+_SHARPNESS = 3.0
 FEATURES = 3 * _POINTS
 _KEY = "task.model_args.encoder"
 
@@ -30,7 +31,9 @@ class Keypoints(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         where, what = self.maps(features).float().chunk(2, dim=1)
-        attention = (4 * where).flatten(2).softmax(-1).view_as(where)
+        # Standardised, a small object stands out from the first step. Otherwise it takes thousands to be noticed.
+        logits = nn.functional.layer_norm(where.flatten(2), [math.prod(where.shape[2:])])
+        attention = (_SHARPNESS * logits).softmax(-1).view_as(where)
         down, across = (torch.linspace(-2, 2, size, device=where.device) for size in where.shape[2:])
         places = [(attention.sum(3) * down).sum(2), (attention.sum(2) * across).sum(2)]
         return torch.cat([*places, (attention * what).sum((2, 3))], dim=1)

@@ -17,7 +17,7 @@ _PEER_GRACE_S = 5.0
 _WAITS_FOR_PEERS = {
     ("gradients.py", "complete"),
     ("replica.py", "_read"),
-    ("group.py", "_reduce"),
+    ("group.py", "sum"),
     ("group.py", "gather"),
 }
 

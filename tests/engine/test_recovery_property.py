@@ -1,5 +1,7 @@
 """Whatever goes wrong, on whichever rank, the weights are those of a plain loop over the clean samples."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -42,9 +44,9 @@ def train(seed, world, rank):
 
     trainer.state.model.interfere = small_memory
     dropped = []
-    for batch, owner in zip(batches, owners, strict=True):
-        share = batch.take(np.flatnonzero(owner == rank))
-        events = toys.events_of(share, trainer.step(share))
+    shares = [batch.take(np.flatnonzero(owner == rank)) for batch, owner in zip(batches, owners, strict=True)]
+    for share, upcoming in itertools.pairwise([*shares, None]):
+        events = toys.events_of(share, trainer.step(share, upcoming=upcoming))
         dropped += [(index, kind) for kind, action, indices in events if action != "retried" for index in indices]
     return toys.weights_of(trainer), dropped
 

@@ -2,6 +2,7 @@
 
 import resource
 import weakref
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -27,7 +28,8 @@ def run(batches, world=2, prepare=None, **sections):
         trainer = make_trainer(**sections)
         if prepare:
             prepare(trainer, rank)
-        outcomes = [(share := deal(batch, rank, world), trainer.step(share)) for batch in batches]
+        shares = [deal(batch, rank, world) for batch in batches]
+        outcomes = [(share, trainer.step(share, upcoming=then)) for share, then in pairwise([*shares, None])]
         return weights_of(trainer), [(outcome.action, events_of(share, outcome)) for share, outcome in outcomes]
 
     results = on_ranks(world, train) if world > 1 else [train(0)]
@@ -264,23 +266,24 @@ def test_a_head_that_no_rank_uses_does_not_drift():
     toys.assert_identical(first, second)
 
 
-def test_a_healthy_step_adds_two_small_collectives_and_reads_the_device_once():
+def test_a_healthy_step_adds_one_small_collective_and_reads_the_device_once():
     def train(rank):
         trainer = make_trainer(optim=ADAMW, train={"micro_batch_size": 2})
         batch = deal(make_batch(0, 16), rank, 2)
+        trainer.step(batch, upcoming=batch)
         reads = []
         with (
             torch.profiler.profile() as profile,
             mock.patch.object(torch.Tensor, "cpu", lambda tensor: reads.append(1) or tensor),
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as ours,
         ):
-            trainer.step(batch)
+            trainer.step(batch, upcoming=batch)
         collectives = [event.name for event in profile.events() if event.name.startswith("c10d::")]
         return collectives, [call.args[0].numel() for call in ours.call_args_list], len(reads)
 
     for collectives, sizes, reads in on_ranks(2, train):
-        assert collectives == ["c10d::allreduce_"] * 3  # one is DDP's only bucket
-        assert len(sizes) == 2 and max(sizes) < 20
+        assert collectives == ["c10d::allreduce_"] * 2  # one is DDP's only bucket
+        assert len(sizes) == 1 and max(sizes) < 20
         assert reads == 1
 
 

@@ -104,7 +104,9 @@ def test_ray_data_decodes_and_delivers_the_same_frames(cluster, tmp_path, monkey
     assert told[-1].endswith("100%")
     monkeypatch.setattr(ingest._Ahead, "started", True)
     ours = Batch.join(list(ingest.batches(draft.assemble().training(Share(), 0), tasks=1)))
-    np.testing.assert_equal(ours.to_columns(), Batch.join(list(assemble(policy_job(root, **settings)).training(Share(), 0))).to_columns())
+    np.testing.assert_equal(
+        ours.to_columns(), Batch.join(list(assemble(policy_job(root, **settings)).training(Share(), 0))).to_columns()
+    )
 
 
 def test_the_python_function_trains_and_then_continues(cluster, tmp_path, monkeypatch):

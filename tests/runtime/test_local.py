@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import json
 import signal
 
 import psutil
