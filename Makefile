@@ -7,11 +7,12 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/raytrain demo
 
-test: quick
+test: install
+	$(BIN)/pytest -m "not ray" --numprocesses 2
 	$(BIN)/pytest -m ray
 
 quick: install
-	$(BIN)/pytest -m "not ray" --numprocesses 2
+	$(BIN)/pytest -m "not ray and not slow" --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .

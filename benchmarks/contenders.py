@@ -53,7 +53,8 @@ def plain(workload: Workload) -> bool:
 
 
 def tuned(workload: Workload) -> bool:
-    return _loop(DistributedDataParallel(Loss(workload), gradient_as_bucket_view=True), workload.batches(), tuned=True)
+    model = DistributedDataParallel(Loss(workload), gradient_as_bucket_view=True, bucket_cap_mb=25)
+    return _loop(model, workload.batches(), tuned=True)
 
 
 def accelerate(workload: Workload) -> bool:

@@ -26,8 +26,8 @@ from benchmarks.workloads import FAULTS, WORLD, Workload
 from raytrain_app.jobfile import dump_job
 
 NAMES = ("plain", "raytrain", "tuned", "accelerate", "lightning", "ray_train")
-# Width, rows a rank, and steps that take about eight seconds.
-SIZES = {"256": (256, 64, 900), "768": (768, 128, 120), "policy": (None, 64, 600)}
+# Width, rows a rank, and steps that take about ten seconds.
+SIZES = {"256": (256, 64, 600), "768": (768, 128, 90), "policy": (None, 64, 500)}
 _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["torch._dynamo", "benchmarks.contenders", "accelerate", "lightning"])
 _HUNG_S = 15

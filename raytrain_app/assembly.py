@@ -189,7 +189,7 @@ class Draft:
                 raise JobError(f"run.init_from: {error}") from None
             if meta["task"]["use"] == job.task["use"]:
                 earlier = DataSpec.model_validate(meta["data"])
-        assembly = Assembly(job, Corpus(self._members, self._layout, earlier))
+        assembly = Assembly(job, Corpus(self._members, self._layout, earlier, adapt=not resumed))
         epoch = max(1, assembly.training_rows) / job.train.batch_size
         steps = job.train.steps or (
             math.ceil(round(job.train.epochs * epoch, 6)) if job.train.epochs else _DEFAULT_STEPS

@@ -13,6 +13,7 @@ from raytrain_app import demo
 from raytrain_app.assembly import Assembly, Draft
 from raytrain_app.data.plan import Picks, Share
 from raytrain_app.data.prepare import in_process
+from raytrain_app.data.robots import mismatches
 from raytrain_app.demo.dataset import FILMED, demo_arm
 from raytrain_app.demo.drive import drive
 from raytrain_app.engine.faults import Script
@@ -58,15 +59,15 @@ def evaluate(
         job.task["scored_rows"] = None
     draft, known = Draft(job, trains=False), DataSpec.model_validate(trained.meta["data"])
     draft.prepare(in_process, console.say_rarely)
+    for source in draft.job.data.sources if known.robots else ():
+        if source.embodiment not in known.robots:
+            raise JobError(
+                f"The model does not know {source.embodiment}. Set `embodiment` to: {listing(known.robots)}."
+            )
     assembly = draft.assemble(known)
-    if new := [
-        name
-        for name in assembly.corpus.spec.robots
-        if assembly.corpus.spec.robots[name].cameras != getattr(known.robots.get(name), "cameras", None)
-    ]:
-        raise JobError(
-            f"The model does not know {new[0]}, or not with these cameras. It knows: {listing(known.robots)}."
-        )
+    for member in assembly.corpus.members if known.robots else ():
+        for warning in mismatches(member, known.robots[member.embodiment]):
+            console.warn(warning)
     if not (batches := assembly.validation(Share())):
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")
     task, group = assembly.task(), Group()

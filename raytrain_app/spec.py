@@ -72,15 +72,17 @@ class Normaliser(BaseModel, frozen=True):
     mean: list[float]
     scale: list[float]
     limit: float
-    constant: list[int] = []  # these are restored exactly, whatever the model says
+    constant: list[int] = []  # nothing was learnt of these, so they become 0 and are restored exactly
 
     @property
     def width(self) -> int:
         return len(self.mean)
 
     def normalise(self, raw: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             values = (raw - np.array(self.mean, np.float32)) / np.array(self.scale, np.float32)
+            if self.constant:
+                values[..., self.constant] *= 0
         if values.size and -self.limit <= values.min() and values.max() <= self.limit:
             return values
         # An infinity is a fault for the guard to name, and must not be clipped into looking healthy.

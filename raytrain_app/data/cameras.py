@@ -53,7 +53,13 @@ class Camera:
         for finished in run(left, folder.is_local or self.files[0].is_local) if left else ():
             count += len(finished["parts"])
             tell(count / len(parts))
-        return map(_read_part, parts)
+        present = False
+        for piece in map(_read_part, parts):
+            present = present or bool(piece and piece["present"].any())
+            yield piece
+        if not present:
+            folder.delete()
+            raise JobError(f"The camera {self.key} has no frame at all. Download them, or take it out of `cameras`.")
 
     def _work(self, rows: Store) -> Iterator[Callable[[], list[Shot]]]:
         if not self._clips:

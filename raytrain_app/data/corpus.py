@@ -9,15 +9,20 @@ from raytrain_app.data import cameras, collate
 from raytrain_app.data.chunks import chunks
 from raytrain_app.data.member import Member
 from raytrain_app.data.plan import Picks
-from raytrain_app.data.robots import describe_robot, lookalikes
+from raytrain_app.data.robots import check_widths, describe_robot, lookalikes
 from raytrain_app.data.store import RAGGED
 from raytrain_app.errors import JobError, listing
 from raytrain_app.spec import Chunks, Column, DataSpec, Layout, Robot, Sequences, Table
 
 
 class Corpus:
-    def __init__(self, members: Sequence[Member], layout: Layout, earlier: DataSpec | None = None) -> None:
-        """Weights trained with the `earlier` description stay valid: its order and normalisation are kept."""
+    def __init__(
+        self, members: Sequence[Member], layout: Layout, earlier: DataSpec | None = None, adapt: bool = False
+    ) -> None:
+        """Weights trained with the `earlier` description stay valid: its order and normalisation are kept.
+
+        Its robots stay exactly as they were, unless they are to `adapt` to new data.
+        """
         self.members, self.layout = list(members), layout
         self.warnings: list[str] = []
         embodiments = list(dict.fromkeys(label for member in members for label in member.labels("embodiment")))
@@ -33,7 +38,10 @@ class Corpus:
         if isinstance(layout, Chunks):
             for name in present:
                 own = [member for member in members if member.embodiment == name]
-                robots[name] = describe_robot(name, own, layout, robots.get(name), self.warnings.append)
+                if name in robots and not adapt:
+                    check_widths(name, own, robots[name])
+                else:
+                    robots[name] = describe_robot(name, own, layout, robots.get(name), self.warnings.append)
             for member in members:
                 for camera, store in member.cameras.items():
                     self.warnings += [f"{member.name}, {camera}: {fault}." for fault in cameras.faults(store)]

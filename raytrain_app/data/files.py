@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain_app.data.parquet import open_parquet, refuse_lfs_pointer
-from raytrain_app.data.reader import PIECE_BYTES
+from raytrain_app.data.reader import MOST_ROW_BYTES, PIECE_BYTES
 from raytrain_app.data.records import Rows, Slab, Wanted, from_array, from_records
 from raytrain_app.errors import JobError
 from raytrain_app.storage import Location
@@ -121,11 +121,15 @@ def _json_slabs(file: Location) -> Iterator[Slab]:
             return
         stream.seek(0)
         lines, offset, row, line = io.BufferedReader(stream), 0, 0, 1
-        while chunk := lines.readlines(PIECE_BYTES):
-            size, rows = sum(map(len, chunk)), sum(not each.isspace() for each in chunk)
+        while chunk := lines.read(PIECE_BYTES):
+            chunk += b"" if chunk.endswith(b"\n") else lines.readline(MOST_ROW_BYTES)
+            if len(chunk) == PIECE_BYTES + MOST_ROW_BYTES:
+                at = line + chunk.count(b"\n", 0, PIECE_BYTES)
+                raise JobError(f"{file}, line {at}, is over {MOST_ROW_BYTES >> 20:,} MiB. Put one row on each line.")
+            size, rows = len(chunk), sum(bool(each.strip()) for each in chunk.split(b"\n"))
             if rows:
                 yield partial(_json, file, (size, offset), row, line)
-            offset, row, line = offset + size, row + rows, line + len(chunk)
+            offset, row, line = offset + size, row + rows, line + chunk.count(b"\n")
 
 
 def _json(file: Location, span: tuple[int, int] | None, row: int, line: int, wanted: Wanted, most: int | None) -> Rows:

@@ -13,7 +13,7 @@ from raytrain_app.batch import Arrays
 from raytrain_app.config import Source
 from raytrain_app.data.lerobot_meta import Episode, read_metadata
 from raytrain_app.data.parquet import as_float32, dense, is_numeric, open_parquet
-from raytrain_app.data.reader import PIECE_BYTES, Piece
+from raytrain_app.data.reader import MOST_WIDTH, PIECE_BYTES, Piece
 from raytrain_app.errors import JobError, listing
 from raytrain_app.storage import Location
 
@@ -61,6 +61,11 @@ class LeRobotReader:
         if first is None:
             raise JobError(f"{self.parts[0].location} and the other episodes are empty. Record or download them again.")
         widths = {name: values.shape[1] for name, values in read_file(first, self._vectors)[0].items()}
+        if (widest := max(widths.values())) > MOST_WIDTH:
+            raise JobError(
+                f"{first.location} has a column of {widest:,} values, over {MOST_WIDTH:,}. "
+                "If it is a picture, name it in `cameras`."
+            )
         groups = itertools.groupby(zip(self.parts, np.cumsum(sizes) // PIECE_BYTES, strict=True), lambda pair: pair[1])
         return [partial(_read, [file for file, _ in pairs], self._vectors, widths) for _, pairs in groups]
 

@@ -1,5 +1,6 @@
 """Statistics that constant dimensions, glitches and NaNs cannot spoil."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,19 +16,24 @@ class Fit:
     normaliser: Normaliser
     glitched: list[int]
     mean: list[float]
+    span: list[float]
 
 
-def fit(values: np.ndarray, kind: str = "mean_std") -> Fit:
+def fit(values: np.ndarray, kind: str = "mean_std", plausible: Sequence[float] | None = None) -> Fit:
     """A centre and a scale for each column of `[rows, width]`.
 
     Glitches, far beyond all the other values, are left out and will be clipped. A dimension that is mostly idle
     gets a scale wide enough to keep its rare, real values within the limit. A constant one gets scale 1.
+    No value within ±`plausible` is a glitch.
     """
-    means, centres, scales, constant, glitched = [], [], [], [], []
+    means, spans, centres, scales, constant, glitched = [], [], [], [], [], []
     for dimension, column in enumerate(values.T):
         finite = np.sort(column[np.isfinite(column)]).astype(np.float64)
         kept = _without_glitches(finite) if len(finite) else np.zeros(1)
+        if plausible and len(finite):
+            kept = finite[((finite >= kept[0]) & (finite <= kept[-1])) | (np.abs(finite) <= plausible[dimension])]
         centre, spread = kept.mean(), kept.std()
+        spans.append(float(kept[-1] - kept[0]))
         means.append(float(centre))
         if kind != "mean_std":
             low, high = np.quantile(kept, (0.01, 0.99) if kind == "quantile" else (0, 1))
@@ -39,7 +45,7 @@ def fit(values: np.ndarray, kind: str = "mean_std") -> Fit:
             constant.append(dimension)
         centres.append(float(centre))
         scales.append(1.0 if is_constant else float(max(spread, reach / LIMIT)))
-    return Fit(Normaliser(mean=centres, scale=scales, limit=LIMIT, constant=constant), glitched, means)
+    return Fit(Normaliser(mean=centres, scale=scales, limit=LIMIT, constant=constant), glitched, means, spans)
 
 
 def _resolution(value: float) -> float:

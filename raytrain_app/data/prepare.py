@@ -95,14 +95,23 @@ class _Known:
             :32
         ]
         self._cache, self._pointer = cache, cache / "index" / self.key
-        name = self._pointer.read_bytes().decode(errors="replace") if self._pointer.is_file() else ""
-        self.store = Store(cache / name) if name.isalnum() and Store(cache / name).is_whole() else None
+        self.store = self._published()
         self.bytes_to_read = 0 if self.store else sum(info.size or 0 for info in infos)
+
+    def _published(self) -> Store | None:
+        name = self._pointer.read_bytes().decode(errors="replace") if self._pointer.is_file() else ""
+        store = Store(self._cache / name)
+        return store if name.isalnum() and store.is_whole() else None
 
     def made(self, rows: Callable[[], Iterable[Arrays]], where: Location) -> Store:
         if self.store is None:
             with _writing_to(self._cache):
-                self.store = write_store(self._cache, _reading(rows, where))
+                try:
+                    self.store = write_store(self._cache, _reading(rows, where))
+                except JobError:  # another run may have finished first, and cleared the parts away
+                    if not (published := self._published()):
+                        raise
+                    self.store = published
                 self._pointer.write_bytes(self.store.location.name.encode())
         return self.store
 

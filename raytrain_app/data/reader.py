@@ -13,6 +13,8 @@ Piece = Callable[[], Arrays]
 # Runs the pieces and yields their rows in order. It is told whether they use this machine's own disk.
 Runner = Callable[[Sequence[Piece], bool], Iterable[Arrays]]
 PIECE_BYTES = 32 << 20
+MOST_ROW_BYTES = 1 << 30
+MOST_WIDTH = 1 << 16  # of a robot's state or action
 
 
 class Reader(Protocol):

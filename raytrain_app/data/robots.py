@@ -12,13 +12,14 @@ from raytrain_app.spec import Chunks, Normaliser, Robot
 
 # An action dimension is taken to be a target for the state's if it stays this much closer to it than to its own mean.
 _TRACKING = 0.5
+_OFTEN = 0.02
 
 
 def describe_robot(
     name: str, members: Sequence[Member], layout: Chunks, known: Robot | None, warn: Callable[[str], None]
 ) -> Robot:
     """A `known` robot keeps its normalisation, so that weights trained with it stay valid."""
-    _check_widths(name, members, known)
+    check_widths(name, members, known)
     cameras = list(dict.fromkeys([*(known.cameras if known else ()), *(k for each in members for k in each.cameras)]))
     trained = [member for member in members if len(member.training)]
     if not trained:
@@ -26,35 +27,51 @@ def describe_robot(
             raise JobError(f"{name} has only validation sources. Add one to train on, or correct their `embodiment`.")
         return known.model_copy(update={"cameras": cameras})
     state, action, later_state, later_action, texts = _sample(trained, layout.horizon)
-    absolute = normalise.fit(action, layout.normalisation)
-    tracked = tracked_dimensions(state, action, absolute)
-    relative = _relative(name, members, tracked, min(state.shape[1], action.shape[1]), known)
-    anchor = np.zeros_like(action)
-    anchor[:, relative] = state[:, relative]
-    with np.errstate(invalid="ignore", over="ignore"):
-        values = {
-            "state": state,
-            "action": np.where(np.isin(range(action.shape[1]), relative), later_action - anchor, action),
-        }
-        values["change"] = later_state - state
-    fits = {vector: normalise.fit(each, layout.normalisation) for vector, each in values.items()}
-    normalisers = {vector: fit.normaliser for vector, fit in fits.items()}
-    text = texts.pop() if len(texts) == 1 else None
-    if known:
-        kept = {vector: _still(getattr(known, vector), now) for vector, now in normalisers.items()}
-        return known.model_copy(update=kept | {"cameras": cameras, "text": text if text == known.text else None})
-    for vector, fit in (("state", fits["state"]), ("action", absolute)):
-        for dimensions, what in (
-            (fit.normaliser.constant, "are constant"),
-            (fit.glitched, "have outliers, which are clipped"),
-        ):
+    fits = {
+        vector: normalise.fit(values, layout.normalisation) for vector, values in (("state", state), ("action", action))
+    }
+    for vector, fit in fits.items():
+        faults = ((fit.normaliser.constant, "are constant"), (fit.glitched, "have outliers, which are clipped"))
+        for dimensions, what in faults:
             if dimensions:
                 warn(f"{name}: {vector} dimensions {spans(dimensions)} {what}.")
     if len(rates := {round(member.rate, 2) for member in members if member.rate}) > 1:
         warn(f"{name}'s sources step at {listing(sorted(rates))} Hz. Set `stride` on the faster ones to match.")
+    tracked = tracked_dimensions(state, action, fits["action"])
+    relative = _relative(name, members, tracked, min(state.shape[1], action.shape[1]), known)
+    targets = action.copy()
+    with np.errstate(invalid="ignore", over="ignore"):
+        targets[:, relative], change = later_action[:, relative] - state[:, relative], later_state - state
+    # Among differences, a gripper's one stroke would look like a glitch.
+    normalisers = {
+        "state": fits["state"].normaliser,
+        "action": normalise.fit(targets, layout.normalisation, [1.5 * span for span in fits["action"].span]).normaliser,
+        "change": normalise.fit(change, layout.normalisation, [1.5 * span for span in fits["state"].span]).normaliser,
+    }
+    text = texts.pop() if len(texts) == 1 else None
+    if known:
+        text = text if text == known.text else None
+        normalisers = {vector: _carried_over(getattr(known, vector), now) for vector, now in normalisers.items()}
+        for vector, values in (("state", state), ("action", targets)):
+            clipped = (np.abs(normalisers[vector].normalise(values)) == normalise.LIMIT).mean(0) > _OFTEN
+            if clipped.any():
+                warn(
+                    f"{name}: {vector} dimensions {spans(np.flatnonzero(clipped).tolist())} often lie beyond the "
+                    "earlier run's range, and are clipped. Give its sources a new `embodiment`."
+                )
     held = list(range(action.shape[1])) if state.shape == action.shape else tracked
-    facts = {"relative": relative, "held": held, "mean_action": absolute.mean, "cameras": cameras, "text": text}
+    facts = {"relative": relative, "held": held, "mean_action": fits["action"].mean, "cameras": cameras, "text": text}
     return Robot.model_validate(normalisers | facts | {"hz": rates.pop() if len(rates) == 1 else None})
+
+
+def mismatches(member: Member, robot: Robot) -> list[str]:
+    """How a source differs from what a model was trained on."""
+    lines = [
+        f"{member.name} lacks the camera {key}, so it is masked." for key in robot.cameras if key not in member.cameras
+    ]
+    if member.rate and robot.hz and round(member.rate, 2) != robot.hz:
+        lines.append(f"{member.name} steps at {member.rate:.4g} Hz, and the model at {robot.hz:.4g}. Set its `stride`.")
+    return lines
 
 
 def tracked_dimensions(state: np.ndarray, action: np.ndarray, fit: normalise.Fit) -> list[int]:
@@ -119,13 +136,17 @@ def _relative(name: str, members: Sequence[Member], tracked: list[int], width: i
     return chosen
 
 
-def _still(known: Normaliser, now: Normaliser) -> Normaliser:
-    """What was constant may move in the new data."""
-    same = [each for each in known.constant if each in now.constant and np.isclose(now.mean[each], known.mean[each])]
-    return known.model_copy(update={"constant": same})
+def _carried_over(known: Normaliser, now: Normaliser) -> Normaliser:
+    """What was constant has no scale worth keeping, and may move in the new data."""
+    mean, scale = list(known.mean), list(known.scale)
+    for each in known.constant:
+        mean[each], scale[each] = now.mean[each], now.scale[each]
+    return Normaliser(
+        mean=mean, scale=scale, limit=known.limit, constant=[n for n in known.constant if n in now.constant]
+    )
 
 
-def _check_widths(name: str, members: Sequence[Member], known: Robot | None) -> None:
+def check_widths(name: str, members: Sequence[Member], known: Robot | None) -> None:
     for vector in ("state", "action"):
         widths = {member.name: member.store.columns[vector].shape[0] for member in members}
         if len(set(widths.values())) > 1:

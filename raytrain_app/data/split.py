@@ -13,15 +13,18 @@ class Ranges:
     """Whole episodes."""
 
     starts: np.ndarray
-    lengths: np.ndarray
+    before: np.ndarray  # the rows of this part before each, and then all of them
+
+    @classmethod
+    def of(cls, starts: np.ndarray, lengths: np.ndarray) -> "Ranges":
+        return cls(starts, np.concatenate([[0], np.cumsum(lengths)]))
 
     def __len__(self) -> int:
-        return int(self.lengths.sum())
+        return int(self.before[-1])
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
-        ends = np.cumsum(self.lengths)
-        which = np.searchsorted(ends, positions, side="right")
-        return self.starts[which] + positions - (ends - self.lengths)[which]
+        which = np.searchsorted(self.before, positions, side="right") - 1
+        return self.starts[which] + positions - self.before[which]
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def split_episodes(starts: np.ndarray, share: float) -> tuple[Part, Part]:
         held[-1] = True
     held[0] = False
     starts, lengths = starts[:-1], np.diff(starts)
-    return Ranges(starts[~held], lengths[~held]), Ranges(starts[held], lengths[held])
+    return Ranges.of(starts[~held], lengths[~held]), Ranges.of(starts[held], lengths[held])
 
 
 def split_rows(total: int, share: float) -> tuple[Part, Part]:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ class Store:
     def __init__(self, location: Location) -> None:
         self.location = location
 
-    def __reduce__(self) -> tuple[type, tuple[Location]]:
-        return Store, (self.location,)
+    def __reduce__(self) -> tuple[Any, tuple[Location]]:
+        return _opened, (self.location,)
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -83,6 +83,12 @@ class Store:
         if not Store(local).is_whole():
             _copy(self.location, local)
         return Path(local.path)
+
+
+@lru_cache(8192)
+def _opened(location: Location) -> Store:
+    """A process serves many blocks, and mapping a large store anew for each would cost a page fault for every row."""
+    return Store(location)
 
 
 def node_cache() -> Path:

@@ -12,7 +12,7 @@ from raytrain_app.batch import Arrays
 from raytrain_app.data import files, images
 from raytrain_app.data.objects import dataset_slabs
 from raytrain_app.data.parquet import as_float32, dense, is_numeric
-from raytrain_app.data.reader import Piece
+from raytrain_app.data.reader import MOST_ROW_BYTES, Piece
 from raytrain_app.data.records import LABELS, Rows, Slab, Wanted
 from raytrain_app.data.sequences import SequenceColumns
 from raytrain_app.errors import JobError, listing
@@ -65,7 +65,11 @@ def _pieces(slabs: Iterator[Slab], layout: Table | Sequences, where: object) -> 
     else:
         raise JobError(f"{where} has no rows. Write some, or remove this source.")
     convert = SequenceColumns.like(head, layout) if isinstance(layout, Sequences) else _Columns.like(head, layout)
-    convert(head)  # so that a wrong column shows before any cluster starts
+    # So that a wrong column or size shows before any cluster starts.
+    if (size := sum(values[:1].nbytes for values in convert(head).values())) > MOST_ROW_BYTES:
+        raise JobError(
+            f"A row of {where} takes {size >> 20:,} MiB, over the limit of {MOST_ROW_BYTES >> 20:,}. Split it."
+        )
     for each in itertools.chain([slab], slabs):
         yield partial(_read, each, wanted, convert)
 

@@ -3,7 +3,7 @@
 import io
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -20,11 +20,12 @@ _IMAGES = ["PNG", "JPEG", "WEBP", "BMP", "TIFF"]
 
 
 def require_av() -> Any:
-    try:
+    with suppress(ImportError):
         import av
-    except ImportError:
-        raise JobError("Reading video needs PyAV. Run `pip install av`.") from None
-    return av
+
+        if int(av.__version__.partition(".")[0]) >= 18:
+            return av
+    raise JobError("Reading video needs PyAV 18 or newer. Run `pip install --upgrade av`.")
 
 
 @contextmanager

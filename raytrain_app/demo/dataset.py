@@ -74,7 +74,7 @@ def _write(root: Location, arm: Arm, filmed: bool) -> None:
     _write_table(root / "data/chunk-000/file-000.parquet", pa.table(table))
     _write_table(root / "meta/episodes/chunk-000/file-000.parquet", pa.table(episodes))
     _write_table(root / "meta/tasks.parquet", tasks)
-    measures = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
+    measures: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
     stats = {
         key: {name: of(columns[key], 0).tolist() for name, of in measures.items()}
         for key in ("observation.state", "action")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,9 @@ class Gradients:
             parameter.grad = torch.zeros_like(parameter)
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, position))
         if group.size > 1:
-            self._ddp = DistributedDataParallel(_Parameters([self._last, *parameters]), gradient_as_bucket_view=True)
+            # This is DDP's usual size. Naming it does away with a small first bucket, which costs a collective.
+            buckets: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb": 25}
+            self._ddp = DistributedDataParallel(_Parameters([self._last, *parameters]), **buckets)
             self._settle()
         # Zeroed in place and never freed, so that `complete` needs no memory just after running out of it.
         self.tensors: list[Tensor] = [p.grad for p in parameters if p.grad is not None]

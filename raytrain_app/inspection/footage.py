@@ -18,15 +18,23 @@ _FIRST_FRAMES = 30  # a camera may take this long to wake
 
 def inspect_camera(metadata: Metadata, key: str, lengths: Mapping[int, int], findings: Findings) -> bool:
     """Returns whether it is worth training on. `lengths` has the episodes that were found."""
+    try:
+        return _inspect(metadata, key, lengths, findings)
+    except JobError as error:
+        findings.warn(f"{key}: {error}")
+        return False
+
+
+def _inspect(metadata: Metadata, key: str, lengths: Mapping[int, int], findings: Findings) -> bool:
     episodes = [episode for episode in metadata.episodes if episode.number in lengths]
     is_video = metadata.cameras[key]["dtype"] == "video"
     if is_video:
-        video.require_av()
         files = {episode.number: metadata.clip(episode, key).file for episode in episodes}
         present = {file for file in {*files.values()} if file.is_file()}
         if not present:
             findings.warn(f"{key} is declared, but its video is missing, as at {files[episodes[0].number]}.")
             return False
+        video.require_av()
         if missing := [number for number, file in files.items() if file not in present]:
             findings.warn(
                 f"{key}: video is missing for {len(missing)} of {len(episodes)} episodes: {spans(missing)}. "

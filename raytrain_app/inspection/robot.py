@@ -41,8 +41,14 @@ class _Scan:
             numeric = [field.name for field in parquet.schema_arrow if is_numeric(field.type)]
         self.absent |= {*BOOKKEEPING} - {*numeric}
         usual = {*_VECTORS.values()} <= {*numeric}
-        names = [*_VECTORS.values()] if usual else [name for name in numeric if name not in BOOKKEEPING]
-        columns, tags = read_file(file, {"": names + ["timestamp"] * ("timestamp" in numeric)})
+        names = (
+            [*_VECTORS.values()]
+            if usual
+            else [name for name in numeric if name not in BOOKKEEPING and _reads(file, name)]
+        )
+        columns, tags = read_file(
+            file, {"": names + ["timestamp"] * ("timestamp" in numeric and _reads(file, "timestamp"))}
+        )
         episode, frame, times = tags["#episode"], tags["#frame"], columns.pop("timestamp", None)
         if not len(episode):
             return
@@ -60,6 +66,15 @@ class _Scan:
             lag = times[:, 0] - frame / fps
             lag -= lag[np.searchsorted(episode, episode)]  # a clock need not start from zero
             self.drift = max(self.drift, float(np.abs(lag[np.isfinite(lag)]).max(initial=0)))
+
+
+def _reads(file: SourceFile, name: str) -> bool:
+    """A ragged or null column that nobody asked for is no fault."""
+    try:
+        read_file(file, {"": [name]})
+    except JobError:
+        return False
+    return True
 
 
 def inspect_robot(root: Location, findings: Findings) -> None:

@@ -111,8 +111,10 @@ class PolicyNetwork(nn.Module):
     def _views(self, observation: Observation) -> Tensor | None:
         """`[B, cameras, FEATURES]`, with zeros for a missing frame."""
         images, seen = observation.images, observation.seen
-        if self.vision is None or images is None or seen is None or not len(seen):
+        if self.vision is None or images is None or seen is None:
             return None
+        if not len(seen):  # not None, or which layers count as used would depend on the micro-batch
+            return observation.state.new_zeros(*images.shape[:2], FEATURES)
         features = self.vision(images.flatten(0, 1)[seen])
         views = features.new_zeros(images.shape[0] * images.shape[1], FEATURES).index_copy(0, seen, features)
         return views.unflatten(0, images.shape[:2])

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,13 +82,25 @@ def joined_demand(scaling: Scaling, warn: Callable[[str], None], parts: int = 1)
             f"scaling.workers asks for {least} workers of {demand.cpus} CPU each, and the cluster can hold {room}. "
             "Lower scaling.workers or scaling.cpus_per_worker, or add nodes."
         )
+    if nodes is not None and parts > 1:  # else an elastic run would take the others' room
+        return replace(demand, most=max(least, min(most, room // parts)))
     return demand
 
 
 def may_grow() -> bool:
     """The cluster launcher and KubeRay give their nodes a type or an instance id, and `ray start` does not."""
     nodes = ray._private.worker.global_worker.gcs_client.get_all_node_info().values()
+    provider = _launcher_file().get("provider") or {}
+    if "worker_ips" in provider and sum(node["Alive"] for node in ray.nodes()) > len(provider["worker_ips"]):
+        return False  # all the listed machines have joined
     return any(node.node_type_name or node.instance_id for node in nodes)
+
+
+def _launcher_file() -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_bytes()))
+    except (OSError, yaml.YAMLError, TypeError, ValueError):
+        return {}
 
 
 def _nodes_at_most() -> list[Node] | None:
@@ -96,8 +108,8 @@ def _nodes_at_most() -> list[Node] | None:
     if not may_grow():
         return [node["Resources"] for node in ray.nodes() if node["Alive"]]
     try:
-        return launcher_nodes(yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_bytes()))
-    except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError):
+        return launcher_nodes(_launcher_file())
+    except (KeyError, TypeError, AttributeError):
         return None
 
 

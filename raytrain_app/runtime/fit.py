@@ -13,7 +13,8 @@ from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
 from raytrain_app.runtime.callbacks import Publish, ShareController
 from raytrain_app.runtime.demand import Demand
-from raytrain_app.runtime.trainer import LeanTrainer, Rendezvous
+from raytrain_app.runtime.rendezvous import Rendezvous
+from raytrain_app.runtime.trainer import LeanTrainer
 from raytrain_app.runtime.watchdog import SAVING_S
 from raytrain_app.runtime.worker import Brief, work
 
@@ -40,13 +41,11 @@ class Fit:
         # The engine picks the checkpoint to resume from, after verifying it. Ray's own index of them is not
         # written atomically, and would stop a resumed run if it were damaged or named a deleted folder.
         (brief.folder / "checkpoints/checkpoint_manager_snapshot.json").delete()
+        # The watchdog acts first. This only ends a wait that outlives it.
+        timeout_s = int(job.scaling.hang_timeout_s + SAVING_S) + 60
         trainer = LeanTrainer(
-            work,
-            train_loop_config={"brief": brief},
-            # The watchdog acts first. This only ends a wait that outlives it.
-            torch_config=Rendezvous(
-                timeout_s=int(job.scaling.hang_timeout_s + SAVING_S) + 60, local=demand.local, gpu=demand.gpu
-            ),
+            lambda: work(brief),  # the controller would unpickle a `train_loop_config`, and so import torch
+            torch_config=Rendezvous("nccl" if demand.gpu else "gloo", timeout_s, demand.local),
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=demand.gpu, resources_per_worker=demand.bundle),
             run_config=RunConfig(
                 name="checkpoints",

@@ -58,7 +58,7 @@ class Setting:
     signals: Signals = field(default_factory=Signals)
     own_cluster: bool = False  # whether the sweep started it, on this machine
     parts: int = 1  # runs that share it
-    watch: Callable[[Path, int], None] = lambda folder, steps: None  # told where its files grow, and its length
+    watch: Callable[[Path, Assembly], None] = lambda folder, assembly: None  # told where its files will grow
 
 
 def train(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Result:
@@ -121,7 +121,7 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
                 console.warn(warning)
             demand = demand or connect()
             stack.enter_context(cluster.environment(train_environment(demand)))
-            setting.watch(mirror.local, assembly.steps)
+            setting.watch(mirror.local, assembly)
             _Driver(assembly, record, mirror, log, console, signals, evicted).run(demand, draft.identity())
     return Result(Path(folder.path) if folder.is_local else str(folder), record.summary)
 
@@ -171,7 +171,7 @@ class _Driver:
         )
         self._signals.patient = True
         try:
-            Supervisor(brief, demand, self._console, self._stopping).run()
+            Supervisor(brief, demand, self._console, self._stopping, progress.attempt).run()
         except BaseException as error:
             if not self._evicted.is_set():
                 stopped = self._signals.count and not isinstance(error, JobError | RunFailed)

@@ -37,13 +37,18 @@ def show(status: Status, console: Console) -> None:
 
 
 class Supervisor:
-    """`stopping` is asked all the time. It says whether to save and stop, and may raise to stop at once."""
+    """`stopping` is asked all the time. It says whether to save and stop, and may raise to stop at once.
 
-    def __init__(self, brief: Brief, demand: Demand, console: Console, stopping: Callable[[], bool]) -> None:
+    `earlier` is the last attempt before this driver's.
+    """
+
+    def __init__(
+        self, brief: Brief, demand: Demand, console: Console, stopping: Callable[[], bool], earlier: str
+    ) -> None:
         self._brief, self._demand, self._console, self._stopping = brief, demand, console, stopping
         self._scaling = brief.assembly.job.scaling
         self._reservations = Reservations(demand)
-        self._status = Status([], {}, "", False, 0, "")
+        self._status = Status([], {}, earlier, False, 0, "")
         self._asked = None
         self._heard = False
         self._false_starts = 0
@@ -94,7 +99,8 @@ class Supervisor:
     def _fit(self, workers: int) -> bool:
         """Returns False if the run should go on at another size, or has saved and stopped."""
         limit = self._scaling.max_failures
-        self._poll("")
+        if self._heard:  # else the monitor is still starting, and has nothing to tell
+            self._poll("")
         if limit is not None and self._status.failures > limit:
             raise self._gave_up("A node was lost.")
         earlier = self._status.started

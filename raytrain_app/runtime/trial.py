@@ -18,7 +18,7 @@ from typing import Any
 from ray import tune
 
 from raytrain_app import live, submission
-from raytrain_app.assembly import cache_of
+from raytrain_app.assembly import Assembly, cache_of
 from raytrain_app.errors import Diverged, Interrupted, RunFailed
 from raytrain_app.jobfile import JobLike, overridden, read_job
 from raytrain_app.references import search_path
@@ -26,6 +26,7 @@ from raytrain_app.runtime.launch import Result, Setting, launch
 from raytrain_app.runtime.nodes import this_node
 from raytrain_app.runtime.process import Signals
 from raytrain_app.storage import Location
+from raytrain_app.sweeps.rehearsal import require_metric
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.publisher import METRICS, rows_of
 from raytrain_app.telemetry.stats import Row
@@ -94,8 +95,9 @@ class Trial(tune.Trainable):
 
         threading.Thread(target=run, name="trial", daemon=True).start()
 
-    def _watch(self, folder: Path, steps: int) -> None:
-        self._steps, self._rows = steps, jsonl.Follower(folder / METRICS)
+    def _watch(self, folder: Path, assembly: Assembly) -> None:
+        require_metric(self._orders.metric, assembly)
+        self._steps, self._rows = assembly.steps, jsonl.Follower(folder / METRICS)
 
     def step(self) -> dict[str, Any]:
         """The next row that has the metric. The last one waits until the run has closed."""
@@ -106,7 +108,7 @@ class Trial(tune.Trainable):
             for row in self._rows or ():
                 if self._orders.metric in row and self._reported < row["global_step"] < self._steps:
                     self._reported = row["global_step"]
-                    return row | {"progress": self._reported / self._steps}
+                    return row | {"progress": self._reported / self._steps, "path": str(self._folder)}
             wait([self._run], _POLL_S)
         outcome = self.conclude()
         if outcome["status"] == "failed" and not self._orders.group:

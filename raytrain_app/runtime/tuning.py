@@ -22,8 +22,10 @@ from raytrain_app.sweeps.book import Book, Entry
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.sweeps.search import propose
 from raytrain_app.telemetry.console import Console
+from raytrain_app.telemetry.publisher import rows_of
 
 _LAST_RUNG = 0.8  # stopping a trial later than this would save too little
+_MOST_FALSE_STARTS = 3  # with no trial that ran, the fault is the job's or the cluster's
 _DYING_S = 30.0  # how long the workers of a dead trial may outlive it
 _QUIET = {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_SIGINT_HANDLER": "1", "RAY_CHDIR_TO_TRIAL_DIR": "0"}
 
@@ -39,7 +41,7 @@ class Tuning:
         self._waiting = [entry for entry in book.entries if not entry.settled]
         self._running: dict[str, Entry] = {}  # by Tune's id
         self._error: BaseException | None = None
-        self._crashed_at = -math.inf
+        self._crashed_at, self._false_starts = -math.inf, 0
 
     def run(self, scratch: Path) -> None:
         sweep = self._sweep
@@ -60,7 +62,8 @@ class Tuning:
     def _asha(self) -> ASHAScheduler:
         """Trials are compared at the same share of their length. The scheduler is first told of those that ended."""
         sweep = self._sweep
-        rungs = {"grace_period": sweep.grace, "max_t": max(sweep.grace, _LAST_RUNG)}
+        # A little early, since 0.2 x 3 comes out above 0.6.
+        rungs = {"grace_period": sweep.grace * (1 - 1e-9), "max_t": max(sweep.grace, _LAST_RUNG)}
         scheduler = _Asha("progress", **rungs, reduction_factor=sweep.reduction_factor, stop_last_trials=False)
         scheduler.set_search_properties(sweep.metric, sweep.mode)
         for entry in (each for each in self._book.entries if each.settled):
@@ -74,7 +77,7 @@ class Tuning:
 
     def suggest(self, trial_id: str) -> Any:
         book = self._book
-        if self._stopped:
+        if self._stopped or (self._false_starts >= _MOST_FALSE_STARTS and not any(e.settled for e in book.entries)):
             return Searcher.FINISHED
         entry = (
             self._waiting.pop(0) if self._waiting else book.add(propose(self._sweep, len(book.entries), book.entries))
@@ -119,10 +122,12 @@ class Tuning:
                 None,
                 f"{error or ''}\nIts driver died, or could not start.",
             )
+            entry.steps = max((int(row["global_step"]) for row in rows_of(self._book.folder / entry.trial)), default=0)
             self._record(entry)
         self._crashed_at = time.monotonic()
 
     def _record(self, entry: Entry) -> None:
+        self._false_starts += entry.status == "failed" and not entry.steps
         try:
             self._book.save()
         except OSError as error:

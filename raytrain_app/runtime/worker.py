@@ -60,9 +60,9 @@ def pack_objects(job: Job) -> bytes:
         ) from None
 
 
-def work(config: dict[str, Brief]) -> bool | Failure:
+def work(brief: Brief) -> bool | Failure:
     """Returns whether the run reached its end. An error that would recur is returned, so that Ray does not retry."""
-    brief, context = config["brief"], ray.train.get_context()
+    context = ray.train.get_context()
     share = Share(context.get_world_rank(), context.get_world_size())
     if os.path.isdir(brief.search_path[0]):
         os.chdir(brief.search_path[0])

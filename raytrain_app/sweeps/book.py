@@ -59,7 +59,9 @@ class Book:
         if self._identity is not None and (changes := changes_to(self._identity, identity)):
             if any(entry.steps or entry.status != "failed" for entry in self.entries):
                 raise JobError(f"{self.folder} holds a different sweep:\n{changes}\nUse a new name.")
-            self.entries = []
+            while self.entries:
+                (self.folder / f"trial-{len(self.entries):03d}").delete()
+                self.entries.pop()
             self.save()
         record = {"format_version": FORMAT_VERSION, "identity": identity}
         (self.folder / "sweep.json").write_bytes(json.dumps(record, indent=1).encode() + b"\n")

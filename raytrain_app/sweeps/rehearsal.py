@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from raytrain_app.assembly import Draft
+from raytrain_app.assembly import Assembly, Draft
 from raytrain_app.config import Job
 from raytrain_app.data.prepare import Tell
 from raytrain_app.data.reader import Runner
@@ -44,13 +44,18 @@ class Rehearsal:
             draft.prepare(run, tell)
             with _blaming(f"space.{key}" if identity else ""):
                 assembly = draft.assemble()
-            if sweep.metric not in (keys := comparable_keys(assembly.scheme())):
-                unscored = sweep.metric.startswith(("val", "best")) and "val/loss" not in keys
-                fix = "Nothing is held out: raise data.validation." if unscored else suggestion(sweep.metric, keys)
-                raise JobError(f"metric: the job does not report {sweep.metric}. {fix}")
+            require_metric(sweep.metric, assembly)
             identity = identity or draft.identity() | settings_of(draft.job) | {"train.steps": assembly.steps}
         own = sweep.model_dump(mode="json", exclude={"job", "name", "samples", "max_concurrent", "space"})
+        own["space"] = list(sweep.space)
         return identity | own | {f"space.{key}": {each.kind: each.values} for key, each in sweep.space.items()}
+
+
+def require_metric(metric: str, assembly: Assembly) -> None:
+    if metric not in (keys := comparable_keys(assembly.scheme())):
+        unscored = metric.startswith(("val", "best")) and "val/loss" not in keys
+        fix = "Nothing is held out: raise data.validation." if unscored else suggestion(metric, keys)
+        raise JobError(f"metric: the job does not report {metric}. {fix}")
 
 
 def _value_of(job: Job, key: str) -> Any:

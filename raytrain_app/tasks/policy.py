@@ -62,8 +62,10 @@ class PolicyTask(Task):
     def __init__(self, settings: PolicySettings, data: DataSpec) -> None:
         super().__init__(settings, data)
         self._layout, self._objective = self.layout(settings), OBJECTIVES[settings.objective]()
-        asked = [any(MODES[name][part] for name in settings.modes) for part in (1, 2)]
-        self.terms = [Term(kind, kind) for kind, wanted in zip(("action", "state"), asked, strict=True) if wanted]
+        # Each term weighs as much as the share of samples that ask for it.
+        total = sum(settings.modes.values())
+        shares = [sum(w for name, w in settings.modes.items() if MODES[name][part]) / total for part in (1, 2)]
+        self.terms = [Term(kind, kind, share) for kind, share in zip(("action", "state"), shares, strict=True) if share]
         self._acting = next((mode for mode in ("policy", "wam") if mode in settings.modes), None)
         self.metrics = SCORES if self._acting and settings.scored_rows != 0 else ()
         self._widths = [data.columns[name].shape[-1] for name in ("action", "next_states") if name in data.columns]

@@ -1,8 +1,10 @@
 """Append-only JSON Lines files that can be taken back to a step."""
 
 import json
+import mmap
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +56,19 @@ class Follower:
                     yield from parse([line])
 
 
-def keep_only(path: Path, wanted: Callable[[Record], bool]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w") as file:
-        file.writelines(json.dumps(record) + "\n" for record in read(path) if wanted(record))
-    partial.replace(path)
+def take_back(path: Path, undone: Callable[[Record], bool], lasting: Callable[[Record], bool]) -> None:
+    """Removes the records at the end that are `undone`, but for `lasting` ones. The rest of the file is not read."""
+    kept: list[Record] = []
+    with path.open("a+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if end else nullcontext(b"") as text:
+            while end:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                record = next(parse([text[start:end]]), None) if text[end - 1 : end] == b"\n" else None
+                if record and lasting(record):
+                    kept.insert(0, record)
+                elif record and not undone(record):
+                    break
+                end = start
+        file.truncate(end)
+    append(path, kept)

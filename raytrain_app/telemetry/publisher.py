@@ -119,9 +119,11 @@ class Publisher:
         if self._trimmed or not self.progress.attempt:  # without one, there is no step to go back to
             return
         progress = self.progress
-        jsonl.keep_only(self._folder / METRICS, lambda row: row["global_step"] <= progress.step)
-        jsonl.keep_only(
-            self._folder / INCIDENTS, lambda each: each["step"] <= progress.step or each["kind"] == "worker_lost"
+        jsonl.take_back(self._folder / METRICS, lambda row: row["global_step"] > progress.step, lambda row: False)
+        jsonl.take_back(
+            self._folder / INCIDENTS,
+            lambda each: each["step"] > progress.step,
+            lambda each: each["kind"] == "worker_lost",
         )
         jsonl.append(self._folder / INCIDENTS, progress.unwritten)
         progress.unwritten = []

@@ -10,7 +10,7 @@ from raytrain_app.data import normalise
 from raytrain_app.data.plan import Share
 from raytrain_app.errors import JobError
 from tests.support import datasets
-from tests.support.jobs import assemble, policy_job
+from tests.support.jobs import assemble, policy_job, run_engine
 
 MODES = {"policy": 4, "forward_dynamics": 3, "inverse_dynamics": 2, "wam": 1}
 
@@ -123,3 +123,25 @@ def test_one_robot_under_two_spellings_or_at_two_rates_is_pointed_out(tmp_path):
     ]
     warnings = "\n".join(assemble(policy_job(*roots, data__sources__2__stride=2)).corpus.warnings)
     assert "so100, SO-100_follower may be one robot" in warnings and "step at 5.0, 10.0 Hz" in warnings
+
+
+def test_a_grippers_one_stroke_is_no_glitch(tmp_path):
+    def grip(columns):
+        place = 90.0 * (np.arange(1000) > 500)[:, None] + np.random.default_rng(0).normal(0, 1e-4, (1000, 1))
+        return columns | {"observation.state": place.tolist(), "action": place.tolist()}
+
+    robot = rows(policy_job(datasets.lerobot(tmp_path / "bot", (1000,) * 3, change=grip)))[0].robots["bot"]
+    stroke, state = np.full((1, 1, 1), 90, np.float32), np.zeros((1, 1), np.float32)
+    assert robot.relative == [0]
+    assert robot.restore_actions(robot.normalise_actions(stroke, state), state) == pytest.approx(90, 1e-3)
+
+
+def test_fine_tuning_frees_a_constant_joint_and_takes_the_new_rate(tmp_path):
+    parked = datasets.lerobot(tmp_path / "old", change=lambda c: c | {"action": [[row[0], 5] for row in c["action"]]})
+    run_engine(policy_job(parked, train__steps=1), tmp_path / "run")
+    job = policy_job(
+        datasets.lerobot(tmp_path / "new"), run__init_from=str(tmp_path / "run"), data__sources__0__stride=2
+    )
+    old, new = (rows(each)[0].robots["bot"] for each in (policy_job(parked), job))
+    assert (old.action.constant, new.action.constant, old.hz, new.hz) == ([1], [], 10, 5)
+    assert new.action.scale == pytest.approx([old.action.scale[0]] * 2)

@@ -4,9 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from raytrain_app.assembly import Draft
 from raytrain_app.batch import Batch
 from raytrain_app.data.plan import Share
 from raytrain_app.errors import JobError
+from tests.support import datasets
 from tests.support.datasets import write_parquet
 from tests.support.jobs import assemble, table_job
 
@@ -80,3 +82,14 @@ def test_bad_rows_are_named(tmp_path, change, words):
     write_parquet(tmp_path / "set/b.parquet", rows(0, 4) | change)
     with pytest.raises(JobError, match=words):
         epoch(tmp_path / "set")
+
+
+def test_a_row_or_a_line_over_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_app.data.tables.MOST_ROW_BYTES", 20)
+    with pytest.raises(JobError, match="over the limit"):
+        Draft(table_job(datasets.table(tmp_path / "t.parquet")))
+    monkeypatch.setattr("raytrain_app.data.files.PIECE_BYTES", 10)
+    monkeypatch.setattr("raytrain_app.data.files.MOST_ROW_BYTES", 50)
+    (tmp_path / "t.jsonl").write_text('{"x": [1], "target": [1]}\n{"x": [' + "1, " * 99 + '1], "target": [1]}\n')
+    with pytest.raises(JobError, match="line 2, is over"):
+        Draft(table_job(tmp_path / "t.jsonl"))

@@ -1,5 +1,7 @@
 """The guarded step on CUDA. These need no Ray."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -27,7 +29,8 @@ def test_the_five_faults(precision, tolerance):
         def train(rank, backend=backend, world=world):
             settings = {"precision": precision, "tf32": False, "loss_scale": 2.0**24}
             trainer = make_trainer(device=device(backend, rank), train=settings)
-            return [trainer.step(deal(batch, rank, world)).lost for batch in batches], weights_of(trainer)
+            shares = pairwise([*(deal(batch, rank, world) for batch in batches), None])
+            return [trainer.step(share, upcoming=then).lost for share, then in shares], weights_of(trainer)
 
         results = on_ranks(world, train, backend=backend, deadline=120)
         for lost, weights in results:
@@ -63,6 +66,19 @@ def test_a_real_cuda_oom(phase):
         events, weights = on_ranks(world, train, backend=backend, deadline=120)[-1]
         assert events == {("oom", phase, "retried")}
         toys.assert_close(weights, plain_loop(batches))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_staged_batches_give_the_same_weights(compiled):
+    batches = [make_batch(step, 4096) for step in range(20)]
+
+    def train(rank):
+        trainer = make_trainer(device="cuda:0", train={"precision": "fp32", "tf32": False, "compile": compiled})
+        for batch, then in pairwise([*batches, None]):
+            trainer.step(batch, upcoming=then)
+        return weights_of(trainer)
+
+    toys.assert_close(on_ranks(1, train, deadline=240)[0], plain_loop(batches), 1e-4)
 
 
 @pytest.mark.parametrize("tf32", [True, False])

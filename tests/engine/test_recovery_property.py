@@ -51,7 +51,7 @@ def train(seed, world, rank):
     return toys.weights_of(trainer), dropped
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_any_mix_of_faults_costs_only_the_bad_samples(world):
     results = on_ranks(world, lambda rank: [train(seed, world, rank) for seed in range(CASES)], deadline=120)
     for seed in range(CASES):

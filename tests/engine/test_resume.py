@@ -87,6 +87,7 @@ def assert_same_run(folder, expected):
     assert steady_metrics(folder) == [pytest.approx(row, 1e-12) for row in steady_metrics(expected)]
 
 
+@pytest.mark.slow
 def test_killed_at_every_step_in_turn_it_ends_bit_identical(undisturbed, tmp_path):
     job = hard_job(undisturbed)
     for step in range(1, 17):
@@ -291,7 +292,8 @@ def test_a_new_run_starts_from_earlier_weights_with_a_new_robot(tmp_path):
     first, second = (raytrain_app.load(tmp_path / name) for name in ("first", "second"))
     earlier = first.model.state_dict()
     toys.assert_close({name: second.model.state_dict()[name] for name in earlier}, earlier, 1e-7)
-    assert second.meta["data"]["robots"]["bot"] == first.meta["data"]["robots"]["bot"]
+    was, now = (each.meta["data"]["robots"]["bot"] | {"mean_action": "of its own data"} for each in (first, second))
+    assert now == was
     assert second.predict(embodiment="wide", state=[0.0] * 6).shape == (4, 5)
     assert "New layers: heads.robot_wide" in (tmp_path / "second/news.txt").read_text()
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app.engine.buffers import Buffers
+from raytrain_app.engine.group import Group
 from raytrain_app.errors import RunFailed
 from tests.support import toys
 from tests.support.ranks import on_ranks
@@ -46,6 +47,20 @@ def test_the_five_faults_on_one_rank_lose_one_sample_each():
     assert [events[-1] for _, events in second] == [
         (toys.KINDS[c], "dropped", [1000 * s + 3]) for s, c in enumerate(FAULTS)
     ]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_guarded_too():
+    batches = [make_batch(step, 8, {3: code}) for step, code in enumerate([toys.CLEAN, *FAULTS])]
+
+    def compiled_frames(rank):
+        trainer = make_trainer(train={"compile": "aot_eager"})
+        lost = [trainer.step(deal(batch, rank, 2)).lost for batch in batches]
+        return lost, weights_of(trainer), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    for lost, weights, graphs in on_ranks(2, compiled_frames):
+        assert lost == [0, 1, 1, 1, 1, 1] and graphs
+        toys.assert_close(weights, plain_loop(map(toys.clean, batches)))
 
 
 def test_drop_rank_keeps_the_clean_ranks_gradients():
@@ -275,16 +290,25 @@ def test_a_healthy_step_adds_one_small_collective_and_reads_the_device_once():
         with (
             torch.profiler.profile() as profile,
             mock.patch.object(torch.Tensor, "cpu", lambda tensor: reads.append(1) or tensor),
-            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as ours,
+            mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as ours,
         ):
             trainer.step(batch, upcoming=batch)
         collectives = [event.name for event in profile.events() if event.name.startswith("c10d::")]
-        return collectives, [call.args[0].numel() for call in ours.call_args_list], len(reads)
+        return collectives, [call.args[0][0].numel() for call in ours.call_args_list], len(reads)
 
     for collectives, sizes, reads in on_ranks(2, train):
-        assert collectives == ["c10d::allreduce_"] * 2  # one is DDP's only bucket
+        assert collectives == ["c10d::allreduce_", "c10d::alltoall_base_"]  # the first is DDP's only bucket
         assert len(sizes) == 1 and max(sizes) < 20
         assert reads == 1
+
+
+@pytest.mark.parametrize("few", [1, 64])
+def test_sums_are_exact_in_small_groups_and_large(few):
+    def add(rank):
+        with mock.patch("raytrain_app.engine.group._FEW", few):
+            return [each.tolist() for each in Group().sums([2**40 + rank], [], [np.inf if rank else 0, True])]
+
+    assert on_ranks(3, add) == [[[3 * 2**40 + 3], [], [np.inf, 3]]] * 3
 
 
 def spiky(step, rows):

@@ -161,15 +161,3 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, name, text, 
     (tmp_path / name).write_text(text)
     with pytest.raises(JobError, match=words):
         Book(Location.of(tmp_path))
-
-
-def test_following_a_file_through_half_lines_and_a_rewind(tmp_path):
-    path = tmp_path / "rows.jsonl"
-    rows = jsonl.Follower(path)
-    assert list(rows) == []
-    path.write_text('{"n": 1}\n{"n": 2}\n{"n"')
-    assert next(iter(rows)) == {"n": 1} and list(rows) == [{"n": 2}] and list(rows) == []
-    path.write_text('{"n": 1}\n{"n": 2}\n{"n": 3}\n')
-    assert list(rows) == [{"n": 3}]
-    path.write_text('{"n": 1}\n{"n": 20}\n{"n": 30}\n')
-    assert [row["n"] for row in rows] == [1, 20, 30]

@@ -17,6 +17,7 @@ from raytrain_app.jobfile import dump_job
 from tests.support import datasets, videos
 from tests.support.jobs import assemble, lines, policy_job, run_engine
 
+pytestmark = pytest.mark.slow
 FAST = {"train__batch_size": 64, "optim__lr": 0.01, "train__validate_every": 10_000}
 
 
