@@ -107,6 +107,7 @@ def ray_train(workload: Workload) -> bool:
     import ray.train.torch
     from ray.train import RunConfig, ScalingConfig
 
+    ray.data.DataContext.get_current().enable_progress_bars = False
     kept = workload.kept(Share())
     rows = {name: np.concatenate([batch[name] for batch in kept]) for name in kept[0]}
     passes = -(-workload.steps // len(kept))

@@ -26,10 +26,12 @@ from benchmarks.workloads import FAULTS, WORLD, Workload
 from raytrain_app.jobfile import dump_job
 
 NAMES = ("plain", "raytrain", "tuned", "accelerate", "lightning", "ray_train")
-# Width, rows a rank, and steps that take about ten seconds.
-SIZES = {"256": (256, 64, 600), "768": (768, 128, 90), "policy": (None, 64, 500)}
+# Width, rows a rank, and steps that take about seven seconds.
+SIZES = {"256": (256, 64, 450), "768": (768, 128, 64), "policy": (None, 64, 350)}
 _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["torch._dynamo", "benchmarks.contenders", "accelerate", "lightning"])
+# In timed spans. Ray Data's processes start beside the product's first steps, and mostly before stock Ray Train's.
+_WARM = {"raytrain": 2.0, "ray_train": 0.5}
 _HUNG_S = 15
 
 
@@ -45,7 +47,8 @@ def product(workload: Workload) -> bool:
     run = workload.folder / job.run.name
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     waits = [row["time/data_wait"] for row in rows if row["global_step"] > workload.warm and "time/data_wait" in row]
-    print(f"  raytrain waited for data {statistics.fmean(waits):.2f}% of the time", file=sys.stderr)
+    if not workload.faults:
+        print(f"  raytrain waited for data {statistics.fmean(waits):.2f}% of the time", file=sys.stderr)
     return all(each.isfinite().all() for each in load_file(run / "final/model.safetensors").values())
 
 
@@ -113,8 +116,7 @@ def timings(names: Sequence[str], workloads: Sequence[Workload], rounds: int) ->
     seconds: dict[tuple[str, str], list[float]] = defaultdict(list)
     for number in range(rounds):
         for name in names[:: -1 if number % 2 else 1]:
-            # Ray's helper processes are still starting for the first seconds.
-            own = [replace(each, warm=each.timed // 2) if name.startswith("ray") else each for each in workloads]
+            own = [replace(each, warm=max(each.warm, int(_WARM.get(name, 0) * each.timed))) for each in workloads]
             for workload, finished in zip(own, run(name, own), strict=True):
                 if not finished:
                     sys.exit(f"{name} failed on {workload.name}.")
@@ -137,11 +139,13 @@ def timings(names: Sequence[str], workloads: Sequence[Workload], rounds: int) ->
 def faults(names: Sequence[str], folder: Path) -> None:
     """A run survives if it ends with finite weights. One that survives all five at once is not tried on each."""
     base = Workload("faults", 32, 8, 8, folder, warm=1, faults=tuple(range(len(FAULTS))))
-    for number in base.faults:  # here, or the ranks would race to write them
-        replace(base, faults=(number,)).assembly()
+    each = [replace(base, faults=(number,)) for number in (*base.faults, len(FAULTS))]  # the last is harmless
+    for workload in each:
+        workload.assembly()  # here, or the ranks would race to write it
     for name in names:
-        each = [replace(base, faults=(number,)) for number in base.faults]
-        survived = [True] * len(FAULTS) if name == "raytrain" and product(base) else run(name, each)
+        *survived, control = [True] * len(each) if name == "raytrain" and product(base) else run(name, each)
+        if not control:
+            sys.exit(f"{name} fails without any fault.")
         listed = ", ".join(fault for fault, lived in zip(FAULTS, survived, strict=True) if lived)
         print(f"{name:11} survives {sum(survived)} of {len(FAULTS)}. {listed}", flush=True)
 

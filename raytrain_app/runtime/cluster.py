@@ -17,6 +17,13 @@ from raytrain_app.errors import JobError
 from raytrain_app.submission import JOB_CONFIG
 
 _WANDB_KEY = "WANDB_API_KEY"
+# These feed the dashboard, which a cluster of our own lacks, and take CPU time from its workers.
+_UNWATCHED = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+}
 
 
 def find_cluster() -> str | None:
@@ -88,6 +95,7 @@ def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
                 raise JobError(f"Cannot join the Ray cluster at {address}: {error}") from error
         else:
             stack.enter_context(loopback_only())
+            stack.enter_context(environment(_UNWATCHED))
             resources = {"num_cpus": max(os.cpu_count() or 1, cpus), "num_gpus": torch.cuda.device_count()}
             with _without_wandb_key():
                 ray.init("local", **resources, include_dashboard=False, logging_level=logging.WARNING)
