@@ -17,7 +17,7 @@ from raytrain_app.runtime.nodes import Place
 from raytrain_app.storage import Location
 
 logger = logging.getLogger(__name__)
-_SEND_S = 0.5
+_SEND_S = 0.25
 _REPORT_S = 1.0
 _PATIENCE_S = 30.0  # how long anything waits for a monitor that does not answer
 _REGISTER_EVERY_S = 300.0

@@ -23,7 +23,7 @@ from raytrain_app.runtime.monitor import Status
 from raytrain_app.runtime.worker import Brief
 from raytrain_app.telemetry.console import Console
 
-_POLL_S = 0.4
+_POLL_S = 0.25
 _SETTLE_S = 1.0  # for the last few reservations, once there are enough to start
 _GROW_AFTER_S = 5.0  # nodes arrive together, and each resize is a restart
 _START_UP_ERRORS = (WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError)

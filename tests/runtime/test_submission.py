@@ -28,7 +28,8 @@ def build(pause):
 JOB = """
 task: {use: supervised, model: "mine:build", model_args: {pause: 0.03}}
 data: {sources: [{path: t.parquet}]}
-train: {steps: 150, batch_size: 16, log_every: 5}
+train: {steps: 1000000, batch_size: 16, log_every: 5}
+optim: {schedule: constant, warmup_steps: 0}
 """
 
 
@@ -87,12 +88,16 @@ def test_a_stopped_job_resumes_when_submitted_again(project, settings, tmp_path)
     assert "submit it again with run.name=mine" in output and "was stopped" in output
     assert (stopped := summary(run))["status"] == "interrupted"
     (project / "notes.txt").write_text("so that the working folder is another")
-    with submit(project, settings, "second", *overrides) as command:
+    steps = stopped["steps"] + 10
+    with submit(project, settings, "second", *overrides, f"train.steps={steps}") as command:
         output = command.ends_with(0)
     assert f"Resumed from the checkpoint at step {stopped['steps']}." in output and "'second' succeeded" in output
     ours = output[output.index("Running entrypoint") : output.index("Run folder:")]
-    assert "\x1b" not in ours and "\r" not in ours and "pid=" not in ours and "step 150/150" in ours
-    run_engine(table_job(project / "t.parquet", {"train.steps": 150}), tmp_path / "reference")
+    assert "\x1b" not in ours and "\r" not in ours and "pid=" not in ours and f"step {steps}/{steps}" in ours
+    run_engine(
+        table_job(project / "t.parquet", {"train.steps": steps, "optim.schedule": "constant", "optim.warmup_steps": 0}),
+        tmp_path / "reference",
+    )
     toys.assert_identical(exported(run), exported(tmp_path / "reference"))
     assert "path: t.parquet" in (run / "config.yaml").read_text()
     assert not [path for path in run.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]

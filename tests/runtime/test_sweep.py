@@ -46,7 +46,7 @@ def assert_nothing_is_left():
 
 @pytest.mark.timeout(400)
 def test_asha_stops_a_poor_trial_and_a_killed_sweep_resumes(tmp_path):
-    (tmp_path / "job.yaml").write_text(dump_job(job_at(tmp_path)))
+    (tmp_path / "job.yaml").write_text(dump_job(job_at(tmp_path, **{"task.model_args.pause": 0.08})))
     (tmp_path / "sweep.yaml").write_text(SWEEP)
     folder = tmp_path / "runs/rates"
     with Command(tmp_path, "sweep", "sweep.yaml") as command:
