@@ -86,7 +86,8 @@ def test_a_stopped_job_resumes_when_submitted_again(project, settings, tmp_path)
         ray_job(tmp_path, settings, "stop", "first")
         output = command.ends_with(0)
     assert "submit it again with run.name=mine" in output and "was stopped" in output
-    assert (stopped := summary(run))["status"] == "interrupted"
+    stopped = summary(run)
+    assert stopped["status"] == "interrupted"
     (project / "notes.txt").write_text("so that the working folder is another")
     steps = stopped["steps"] + 10
     with submit(project, settings, "second", *overrides, f"train.steps={steps}") as command:

@@ -3,6 +3,7 @@
 import os
 import time
 
+import psutil
 import pytest
 import ray
 from ray import tune
@@ -51,7 +52,9 @@ def test_asha_stops_a_poor_trial_and_a_killed_sweep_resumes(tmp_path):
     folder = tmp_path / "runs/rates"
     with Command(tmp_path, "sweep", "sweep.yaml") as command:
         command.until("trial-002: optim.lr=1e-06")
-        assert not [each for each in command.family() if "ray::Monitor" in " ".join(each.cmdline())]
+        # The first trial's. Ray takes a moment to end an actor that it has been told to kill.
+        monitors = [each for each in psutil.process_iter(["name"]) if each.info["name"].startswith("ray::Monitor")]
+        command.until(lambda: not {*monitors} & {*command.family()}, deadline=10)
     first = {path: path.stat().st_mtime_ns for path in (folder / "trial-001").rglob("*")}
     with Command(tmp_path, "sweep", "sweep.yaml") as command:
         output = command.ends_with(0, deadline=300)
