@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -107,11 +106,11 @@ def ray_train(workload: Workload) -> bool:
     import ray.train.torch
     from ray.train import RunConfig, ScalingConfig
 
-    ray.data.DataContext.get_current().enable_progress_bars = False
+    from raytrain_app.runtime.cluster import connected
+
     kept = workload.kept(Share())
     rows = {name: np.concatenate([batch[name] for batch in kept]) for name in kept[0]}
     passes = -(-workload.steps // len(kept))
-    dataset = ray.data.range(passes, override_num_blocks=passes).map_batches(lambda _: rows, batch_size=1)
 
     def work() -> bool:
         torch.set_num_threads(1)
@@ -119,7 +118,11 @@ def ray_train(workload: Workload) -> bool:
         batches = ray.train.get_dataset_shard("train").iter_batches(batch_size=workload.rows)
         return _loop(ray.train.torch.prepare_model(Loss(workload)), batches)
 
-    own = RunConfig(os.urandom(4).hex(), str(workload.folder))
-    scaling = ScalingConfig(num_workers=WORLD)
-    trainer = ray.train.torch.TorchTrainer(work, scaling_config=scaling, run_config=own, datasets={"train": dataset})
-    return trainer.fit().return_value
+    with connected(None, WORLD + 1):  # a CPU more than the workers hold, or its data would never load
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        dataset = ray.data.range(passes, override_num_blocks=passes).map_batches(lambda _: rows, batch_size=1)
+        own, scaling = RunConfig(workload.id, str(workload.folder)), ScalingConfig(num_workers=WORLD)
+        trainer = ray.train.torch.TorchTrainer(
+            work, scaling_config=scaling, run_config=own, datasets={"train": dataset}
+        )
+        return trainer.fit().return_value

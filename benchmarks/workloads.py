@@ -1,8 +1,8 @@
-"""The models and data that `speed` gives every contender, and the clock inside them."""
+"""The models and data that `speed` gives every contender, and the step counter inside them."""
 
-import time
+import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from benchmarks.turns import step_counter
 from raytrain_app import demo
 from raytrain_app.assembly import Assembly, Draft
 from raytrain_app.batch import Arrays, Batch
@@ -29,15 +30,12 @@ _MARK = 1000  # a sample whose first value is this, plus a fault's position, car
 _KEPT_BATCHES = 64
 
 
-def clocked(model: nn.Module, marks: tuple[int, int], file: str) -> nn.Module:
-    """Rank 0 writes the mean time between its forward passes numbered `marks`."""
-    calls, times = iter(range(2**62)), []
+def counted(model: nn.Module, counter: str) -> nn.Module:
+    """Rank 0 counts its forward passes."""
+    steps = step_counter(counter) if dist.get_rank() == 0 else np.zeros(1)
 
     def tick(*_: Any) -> None:
-        if next(calls) in marks:
-            times.append(time.perf_counter())
-            if len(times) == 2 and not dist.get_rank():
-                Path(file).write_text(str((times[1] - times[0]) / (marks[1] - marks[0])))
+        steps[0] += 1
 
     model.register_forward_pre_hook(tick)
     return model
@@ -65,14 +63,12 @@ class Layers(nn.Module):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
-def layers(width: int, faulty: bool, marks: tuple[int, int], file: str) -> nn.Module:
-    return clocked(Layers(width, faulty), marks, file)
+def layers(width: int, faulty: bool, counter: str) -> nn.Module:
+    return counted(Layers(width, faulty), counter)
 
 
-def policy(
-    embodiments: dict[str, tuple[int, int]], horizon: int, inputs: Inputs, marks: tuple[int, int], file: str
-) -> nn.Module:
-    return clocked(PolicyNetwork(embodiments, horizon, inputs), marks, file)
+def policy(embodiments: dict[str, tuple[int, int]], horizon: int, inputs: Inputs, counter: str) -> nn.Module:
+    return counted(PolicyNetwork(embodiments, horizon, inputs), counter)
 
 
 @dataclass(frozen=True)
@@ -80,26 +76,33 @@ class Workload:
     name: str
     width: int | None  # None for the demo's policy
     rows: int  # a rank
-    timed: int  # steps
     folder: Path
-    warm: int = 20
+    steps: int = 20_000  # more than a timed run gets to
     faults: tuple[int, ...] = ()
+    id: str = ""
 
     @property
-    def steps(self) -> int:
-        return self.warm + self.timed + 1
+    def counter(self) -> Path:
+        return self.folder / f"{self.id}.steps"
 
     @property
-    def clock(self) -> Path:
-        return self.folder / f"{self.name}.seconds"
+    def log(self) -> Path:
+        return self.folder / f"{self.id}.log"
+
+    def anew(self) -> "Workload":
+        """For one run, with a counter of its own."""
+        fresh = replace(self, id=secrets.token_hex(4))
+        fresh.counter.write_bytes(bytes(8))
+        return fresh
 
     def job(self) -> Job:
-        clock = {"marks": [self.warm, self.warm + self.timed], "file": str(self.clock)}
+        counter = {"counter": str(self.counter)}
         settings = {"run.storage": self.folder, "data.validation": 0, "optim.lr": 1e-4, "scaling.workers": WORLD}
         settings |= {"train.steps": self.steps, "train.batch_size": WORLD * self.rows, "scaling.gpu": False}
+        settings |= {"optim.schedule": "constant", "optim.warmup_steps": 0, "wandb.mode": "offline"}
         if self.width is None:
-            return read_job(demo.JOB_FILE, settings | {"task.model": f"{__name__}:policy", "task.model_args": clock})
-        arguments = clock | {"width": self.width, "faulty": bool(self.faults)}
+            return read_job(demo.JOB_FILE, settings | {"task.model": f"{__name__}:policy", "task.model_args": counter})
+        arguments = counter | {"width": self.width, "faulty": bool(self.faults)}
         task = {"use": "supervised", "model": f"{__name__}:layers", "model_args": arguments}
         return read_job({"task": task, "data": {"sources": [{"path": self._table(self.width)}]}}, settings)
 
