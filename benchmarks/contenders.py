@@ -108,9 +108,10 @@ def ray_train(workload: Workload) -> bool:
 
     from raytrain_app.runtime.cluster import connected
 
-    kept = workload.kept(Share())
+    # A rank's batch has every robot, which plain DDP needs.
+    kept = [batch for rank in range(WORLD) for batch in workload.kept(Share(rank, WORLD))]
     rows = {name: np.concatenate([batch[name] for batch in kept]) for name in kept[0]}
-    passes = -(-workload.steps // len(kept))
+    passes = -(-WORLD * workload.steps // len(kept))
 
     def work() -> bool:
         torch.set_num_threads(1)

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -124,6 +125,8 @@ def start_up(folder: Path) -> None:
     text = json.dumps(row | {"global_step": "STEP"}) + "\n"
     with (run.folder / "metrics.jsonl").open("a") as file:
         file.writelines(text.replace('"STEP"', str(step)) for step in range(20, far + 1, 10))
+        file.flush()
+        os.fsync(file.fileno())  # as a real run would have long ago. The next run's first write would wait for it
     times: dict[str, list[float]] = defaultdict(list)
     for number, (what, name) in itertools.product(range(3), (("A new run", "new"), (f"Resumed at {far:,}", "far"))):
         overrides = [f"train.steps={2 * far}", "train.log_every=1", "checkpoint.every_minutes=null"]

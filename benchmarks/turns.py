@@ -33,7 +33,7 @@ class Program:
         """Lets it take that many steps and run that much longer, and stops it."""
         deadline = time.monotonic() + _PATIENCE_S
         while self.steps < steps:
-            if time.monotonic() > deadline or any(each.status() == psutil.STATUS_ZOMBIE for each in self._roots):
+            if time.monotonic() > deadline or not all(each.is_running() for each in self._roots):
                 raise RuntimeError(f"It got no further than step {self.steps}.")
             time.sleep(0.1)
         time.sleep(seconds)

@@ -7,6 +7,7 @@ from typing import Literal
 
 import click
 
+from raytrain_app import imports
 from raytrain_app.errors import Interrupted, JobError, RunFailed
 
 _job = click.argument("job", metavar="JOB.yaml")
@@ -109,7 +110,8 @@ def sweep(file: str, overrides: tuple[str, ...]) -> None:
         from raytrain_app.sweeps.file import read_sweep
 
         parsed, job = read_sweep(file, parse_overrides(overrides))
-        from raytrain_app.runtime.sweep import run_sweep
+        with imports.lasting():
+            from raytrain_app.runtime.sweep import run_sweep
 
         run_sweep(parsed, job)
 
@@ -119,7 +121,8 @@ def _train(job: str, overrides: tuple[str, ...]) -> None:
         from raytrain_app.jobfile import parse_overrides, read_job
 
         parsed = read_job(job, parse_overrides(overrides))
-        from raytrain_app.runtime.launch import launch
+        with imports.lasting():
+            from raytrain_app.runtime.launch import launch
 
         launch(parsed)
 

@@ -12,6 +12,7 @@ from urllib.parse import urlparse
 import ray
 import torch
 from ray._private import ray_constants, services
+from ray._private.node import Node
 
 from raytrain_app.errors import JobError
 from raytrain_app.submission import JOB_CONFIG
@@ -97,7 +98,7 @@ def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
             stack.enter_context(loopback_only())
             stack.enter_context(environment(_UNWATCHED))
             resources = {"num_cpus": max(os.cpu_count() or 1, cpus), "num_gpus": torch.cuda.device_count()}
-            with _without_wandb_key():
+            with _without_wandb_key(), mock.patch.object(Node, "start_monitor"):  # the autoscaler's process
                 ray.init("local", **resources, include_dashboard=False, logging_level=logging.WARNING)
         yield
 

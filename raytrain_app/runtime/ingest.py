@@ -26,7 +26,9 @@ from raytrain_app.data.stream import Stream
 from raytrain_app.errors import JobError
 from raytrain_app.runtime.nodes import this_node
 
-_WINDOW = 32  # blocks to a Dataset: starting one costs time for each, and they may all be loaded ahead
+_WINDOW = int(os.environ.get("XW", 8))  # blocks to a Dataset: starting one takes time, and they may all be loaded ahead
+_PIECES = 32
+_LINGER_S = 300.0
 _KEEP_BYTES = 256 << 20
 
 
@@ -34,7 +36,7 @@ def prepare_with_ray(pieces: Sequence[Piece], local: bool) -> Iterator[Arrays]:
     """Other nodes may not see this one's disk, so local files are read here."""
     tasks = (os.cpu_count() or 1) if local else max(1, int(ray.cluster_resources().get("CPU", 1)))
     options = {"compute": ray.data.TaskPoolStrategy(size=tasks), "label_selector": this_node() if local else None}
-    for first in range(0, len(pieces), window := max(_WINDOW, 2 * tasks)):
+    for first in range(0, len(pieces), window := max(_PIECES, 2 * tasks)):
         yield from _in_order(pieces[first : first + window], **options)
 
 
@@ -45,13 +47,16 @@ def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
     def blocks() -> Iterator[Batch]:
         ranges = stream.blocks()
         while window := list(itertools.islice(ranges, _WINDOW)):
-            work = [lambda span=span: stream.load(*span).to_columns() for span in window]
+            work = [functools.partial(_load, stream, *span) for span in window]
             yield from map(
                 Batch.from_columns, _in_order(work, compute=ray.data.TaskPoolStrategy(size=tasks), label_selector=here)
             )
 
     # Ray Data takes seconds to start its processes. Until it delivers, this process loads the same batches itself.
-    pipeline, direct, served = _Ahead(blocks(), 2), iter(stream), 0
+    direct = iter(stream)
+    first = list(itertools.islice(direct, 2))  # what the first step asks for, which those processes would delay
+    yield from first
+    pipeline, served = _Ahead(blocks(), 2), len(first)
     while not pipeline.started and (batch := next(direct, None)) is not None:
         yield batch
         served += 1
@@ -62,6 +67,20 @@ def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
     except ConnectionError as error:  # a node with a preemption notice takes no new tasks, for one
         logging.getLogger(__name__).warning("This worker loads its own batches from here on. %s", error)
         yield from dataclasses.replace(stream, first=stream.first + served)
+
+
+_lingering: list[threading.Timer] = []
+
+
+def _load(stream: Stream, first: int, last: int) -> Arrays:
+    # Where no CPU is free, Ray ends a process that idles for a second, and the next costs seconds to start.
+    # It spares one that owns an object, so a timer holds one.
+    while _lingering:
+        _lingering.pop().cancel()
+    _lingering.append(timer := threading.Timer(_LINGER_S, id, [ray.put(None)]))
+    timer.daemon = True
+    timer.start()
+    return stream.load(first, last).to_columns()
 
 
 def repeatable(stream: Stream, tasks: int) -> Callable[[], Iterable[Batch]]:

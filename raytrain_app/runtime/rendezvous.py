@@ -11,6 +11,8 @@ from ray._common.network_utils import build_address
 from ray.train._internal.utils import get_address_and_port
 from ray.train.backend import Backend, BackendConfig
 
+from raytrain_app import imports
+
 
 @dataclass
 class Rendezvous(BackendConfig):
@@ -38,7 +40,9 @@ class _Backend(Backend):
 
 
 def _join(place: str, settings: Rendezvous) -> None:
-    from ray.train.torch import config
+    with imports.lasting():
+        import torch._dynamo  # noqa: F401  DDP and the optimiser would
+        from ray.train.torch import config
 
     context = ray.train.get_context()
     config._set_torch_distributed_env_vars()
