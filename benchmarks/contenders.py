@@ -39,7 +39,7 @@ def _loop(model: nn.Module, batches: Iterable[Arrays], tuned: bool = False) -> b
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=tuned or None)
     ema = Ema(model, tuned)
     for batch in batches:
-        optimizer.zero_grad(set_to_none=not tuned)
+        optimizer.zero_grad()
         model(batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=tuned or None)
         optimizer.step()

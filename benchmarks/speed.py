@@ -4,7 +4,6 @@ import argparse
 import multiprocessing
 import os
 import socket
-import statistics
 import sys
 import tempfile
 import time
@@ -30,7 +29,7 @@ _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["torch._dynamo", "benchmarks.contenders", "accelerate", "lightning"])
 _WARM_STEPS = 10
 _WARM_S = {"raytrain": 12, "ray_train": 5}  # Ray Data's processes start beside the first steps
-_TURNS = 4  # of each, in a pair
+_TURNS = 2  # of each, in a pair
 _HUNG_S = {"raytrain": 180, "ray_train": 90}
 
 
@@ -93,10 +92,10 @@ def timings(names: Sequence[str], workloads: Sequence[Workload], pairs: int) -> 
     ]
     for name, sizes in results.items():
         ratios = [seconds[:, 0] / seconds[:, 1] for seconds in sizes]
-        table[name] = [f"{statistics.median(each):.2f} ({min(each):.2f}-{max(each):.2f})" for each in ratios]
-    print(f"Step time over {yardstick}'s: the median of {pairs} pairs, and their range")
+        table[name] = [f"{np.median(r):.2f} ({min(r):.2f}-{max(r):.2f}), {r.mean():.2f}" for r in ratios]
+    print(f"Step time over {yardstick}'s: the median of {pairs} pairs, their range, and their mean")
     for name, cells in table.items():
-        print(f"{name:11}", *(f"{cell:18}" for cell in cells), flush=True)
+        print(f"{name:11}", *(f"{cell:24}" for cell in cells), flush=True)
 
 
 def survives(name: str, workload: Workload) -> bool:

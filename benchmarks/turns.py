@@ -1,4 +1,4 @@
-"""Timing two programs in turns of a second, each stopped while the other runs.
+"""Timing two programs in turns of two seconds, each stopped while the other runs.
 
 A shared machine's speed drifts by tens of percent within a minute, which swamps runs timed one after the other.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-TURN_S = 1.0
+TURN_S = 2.0
 _PATIENCE_S = 300
 
 

@@ -20,6 +20,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.lower().endswith("_proxy") or name.startswith(("WANDB_", "AWS_", "RAY_ADDRESS", "RAY_AUTH", "XDG_")):
             del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Ray starts hundreds of processes that import this package
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     os.environ.update(
         HOME=str(home),

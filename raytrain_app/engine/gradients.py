@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_app.engine.group import Group
+
+_SWAP_BYTES = 8 << 20  # above this, the ring is as fast and needs no second copy
 
 
 class _Parameters(nn.Module):
@@ -21,6 +24,16 @@ class _Parameters(nn.Module):
 
     def forward(self) -> None:
         return None
+
+
+def _swap(received: dict[tuple[int, int], Tensor], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Sums a bucket between two ranks in one exchange, where gloo's ring takes several. Both get the same bits."""
+    own = bucket.buffer()
+    if (key := (bucket.index(), len(own))) not in received:  # while DDP settles, so never when memory is short
+        received[key] = torch.empty_like(own)
+    sizes = [len(own) * (rank != dist.get_rank()) for rank in range(2)]
+    exchange = dist.all_to_all_single(received[key], own, sizes, sizes, async_op=True)
+    return exchange.get_future().then(lambda done: own.add_(done.value()[0]))
 
 
 class Gradients:
@@ -39,6 +52,7 @@ class Gradients:
         self._last = nn.Parameter(parameters[0].new_zeros(1))
         self._zero = parameters[0].new_zeros(())
         self._ddp = None
+        self.divisor = group.size  # of the sum over ranks
         for position, parameter in enumerate(parameters):
             parameter.grad = torch.zeros_like(parameter)
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, position))
@@ -46,8 +60,11 @@ class Gradients:
             # This is DDP's usual size. Naming it does away with a small first bucket, which costs a collective.
             buckets: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb": 25}
             self._ddp = DistributedDataParallel(_Parameters([self._last, *parameters]), **buckets)
+            if group.size == 2 and self._zero.is_cpu and sum(each.nbytes for each in parameters) <= _SWAP_BYTES:
+                self._ddp.register_comm_hook({}, _swap)
+                self.divisor = 1
             self._settle()
-        # Zeroed in place and never freed, so that `complete` needs no memory just after running out of it.
+        # Never freed, so that `complete` needs no memory just after running out of it.
         self.tensors: list[Tensor] = [p.grad for p in parameters if p.grad is not None]
 
     def _settle(self) -> None:
@@ -62,8 +79,12 @@ class Gradients:
         self._used[position] = True
         self._waiting.discard(position)
 
-    def zero(self) -> None:
-        torch._foreach_zero_(self.tensors)
+    def zero(self, local_backwards: bool = True) -> None:
+        if local_backwards or not self._ddp:
+            torch._foreach_zero_(self.tensors)
+        else:  # DDP writes each gradient over `tensors` itself, which saves two passes over them
+            for parameter in self.parameters:
+                parameter.grad = None
         self._used[:] = False
 
     def arm(self) -> None:
@@ -75,6 +96,9 @@ class Gradients:
         """Finishes the averaging, and says which parameters this rank's backwards reached."""
         used = self._used.copy()
         if self._ddp:
+            for position in self._waiting:
+                if self.parameters[position].grad is None:
+                    self.parameters[position].grad = self.tensors[position].zero_()
             missing = [*(self.parameters[position] for position in self._waiting), self._last]
             torch.autograd.backward(missing, [self._zero.expand_as(parameter) for parameter in missing])
         return used

@@ -54,11 +54,11 @@ class Replica:
 
         `meanwhile` runs on the host while the device and the network are busy.
         """
-        factors = weights * scale * self._group.size  # DDP divides by the number of ranks
+        factors = weights * scale * self.gradients.divisor
         parts = split(rows, size)
         losses: list[Tensor] = []
         mishaps: list[Mishap] = []
-        self.gradients.zero()
+        self.gradients.zero(local_backwards=len(parts) > 1)
         self._armed = False
         for position, part in enumerate(parts):
             outcome = self._backward(batch, part, factors, arm=position == len(parts) - 1)

@@ -79,4 +79,8 @@ class Fit:
             time.sleep(0.25)
         if self._controller:
             ray.wait([self._controller.abort.remote()], timeout=30)
+
+    def close(self) -> None:
+        """Left to exit by itself, the controller now and then deadlocks in Ray's destructors, and stays for ever."""
+        if self._controller:
             ray.kill(self._controller)

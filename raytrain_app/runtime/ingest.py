@@ -26,7 +26,7 @@ from raytrain_app.data.stream import Stream
 from raytrain_app.errors import JobError
 from raytrain_app.runtime.nodes import this_node
 
-_WINDOW = int(os.environ.get("XW", 8))  # blocks to a Dataset: starting one takes time, and they may all be loaded ahead
+_WINDOW = 8  # blocks to a Dataset: starting one takes time, and they may all be loaded ahead
 _PIECES = 32
 _LINGER_S = 300.0
 _KEEP_BYTES = 256 << 20
@@ -96,14 +96,11 @@ def _in_order(work: Sequence[Callable[[], Arrays]], **options: Any) -> Iterator[
     dataset = numbers.map_batches(_Task(work).load, batch_size=None, num_cpus=0, **options)
     try:
         for columns in dataset.iter_batches(batch_size=None):
-            yield {name.removesuffix(_BOOL): v.view(bool) if name.endswith(_BOOL) else v for name, v in columns.items()}
+            yield dict(itertools.starmap(_unpack, columns.items()))
     except RayError as error:
         if isinstance(error, RayTaskError) and isinstance(error.cause, JobError):
             raise JobError(str(error.cause)) from None
         raise ConnectionError(f"Ray Data failed: {error}") from error
-
-
-_BOOL = ":bool"  # Arrow would pack these into bits, and unpack them in the training process
 
 
 class _Task:
@@ -113,16 +110,26 @@ class _Task:
     def load(self, numbers: Arrays) -> Iterator[Arrays]:
         for number in numbers["number"]:
             if columns := self._work[number]():
-                yield {
-                    name + _BOOL * (v.dtype == bool): v.view(np.uint8) if v.dtype == bool else v
-                    for name, v in columns.items()
-                }
+                yield dict(itertools.starmap(_pack, columns.items()))
+
+
+def _pack(name: str, values: np.ndarray) -> tuple[str, np.ndarray]:
+    """Arrow would turn booleans into bits, and Ray Data reads every element of a flat column to learn its type."""
+    flags, flat = values.dtype == bool, values.ndim == 1 and values.dtype.kind in "biuf"
+    values = values.view(np.uint8) if flags else values
+    return f"{flags:d}{flat:d}{name}", values[:, None] if flat else values
+
+
+def _unpack(name: str, values: np.ndarray) -> tuple[str, np.ndarray]:
+    values = values.view(bool) if name[0] == "1" else values
+    return name[2:], values[:, 0] if name[1] == "1" else values
 
 
 def _configure() -> None:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
+    context.memory_usage_poll_interval_s = None
     context.raise_original_map_exception = True
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 

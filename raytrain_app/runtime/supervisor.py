@@ -112,6 +112,7 @@ class Supervisor:
             self._reservations.release()
             if not fit.result.done():
                 fit.abort()
+            fit.close()
         if error := fit.result.exception():
             if isinstance(error, WorkerGroupError):
                 if self._status.started != earlier and self._status.failures <= (limit or 0):
