@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_app.engine.group import Group
 
+_BUCKET_MB = 25.0  # DDP's usual size. Naming it does away with a small first bucket, which costs a collective
 _SWAP_BYTES = 8 << 20  # above this, the ring is as fast and needs no second copy
 
 
@@ -57,8 +58,7 @@ class Gradients:
             parameter.grad = torch.zeros_like(parameter)
             parameter.register_post_accumulate_grad_hook(partial(self._arrived, position))
         if group.size > 1:
-            # This is DDP's usual size. Naming it does away with a small first bucket, which costs a collective.
-            buckets: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb": 25}
+            buckets: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb": _BUCKET_MB}
             self._ddp = DistributedDataParallel(_Parameters([self._last, *parameters]), **buckets)
             if group.size == 2 and self._zero.is_cpu and sum(each.nbytes for each in parameters) <= _SWAP_BYTES:
                 self._ddp.register_comm_hook({}, _swap)

@@ -41,7 +41,6 @@ class _Backend(Backend):
 
 def _join(place: str, settings: Rendezvous) -> None:
     with imports.lasting():
-        import torch._dynamo  # noqa: F401  DDP and the optimiser would
         from ray.train.torch import config
 
     context = ray.train.get_context()

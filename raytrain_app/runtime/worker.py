@@ -16,7 +16,7 @@ import torch
 from ray import cloudpickle
 from ray.train.v2._internal.execution.context import logger as report_logger
 
-from raytrain_app import live
+from raytrain_app import imports, live
 from raytrain_app.assembly import Assembly
 from raytrain_app.batch import Batch
 from raytrain_app.config import Job
@@ -62,6 +62,9 @@ def pack_objects(job: Job) -> bytes:
 
 def work(brief: Brief) -> bool | Failure:
     """Returns whether the run reached its end. An error that would recur is returned, so that Ray does not retry."""
+    with imports.lasting():
+        import torch._dynamo  # DDP and the optimiser would, more slowly
+
     context = ray.train.get_context()
     share = Share(context.get_world_rank(), context.get_world_size())
     if os.path.isdir(brief.search_path[0]):

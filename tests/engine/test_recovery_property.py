@@ -1,10 +1,12 @@
 """Whatever goes wrong, on whichever rank, the weights are those of a plain loop over the clean samples."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from raytrain_app.engine import gradients
 from tests.support import toys
 from tests.support.ranks import on_ranks
 
@@ -34,7 +36,9 @@ def scenario(seed, world):
 
 def train(seed, world, rank):
     batches, owners, script, limits, micro = scenario(seed, world)
-    trainer = toys.make_trainer(train={"micro_batch_size": micro}, guard={"faults": script})
+    # As a large model has: several buckets, some of them on their way when backward fails, and gloo's ring.
+    with mock.patch.multiple(gradients, _BUCKET_MB=[25, 1e-4][seed % 2], _SWAP_BYTES=[10**6, 0][seed // 2 % 2]):
+        trainer = toys.make_trainer(train={"micro_batch_size": micro}, guard={"faults": script})
     limit, phase = limits[rank]
 
     def small_memory(hidden):

@@ -63,6 +63,24 @@ def test_a_compiled_model_is_guarded_too():
         toys.assert_close(weights, plain_loop(map(toys.clean, batches)))
 
 
+def test_a_function_that_gives_its_parameter_no_gradient():
+    class Ignore(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value, parameter: value.clone())
+        backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+    batches = [make_batch(step, 8, embodiments=2) for step in range(3)]
+
+    def train(rank):
+        trainer = make_trainer()
+        model = trainer.state.model
+        model.interfere = lambda hidden: Ignore.apply(hidden, model.heads[2].weight)
+        assert all(trainer.step(deal(batch, rank, 2)).action == "applied" for batch in batches)
+        return weights_of(trainer)
+
+    for weights in on_ranks(2, train):
+        toys.assert_close(weights, plain_loop(batches))
+
+
 def test_drop_rank_keeps_the_clean_ranks_gradients():
     batches = [make_batch(step, 9, {4: code}) for step, code in enumerate(FAULTS[:3])]
     weights, ranks = run(batches, 3, guard={"policy": "drop_rank"})
