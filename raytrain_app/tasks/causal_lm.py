@@ -114,8 +114,10 @@ class CausalTask(Task):
             raise JobError("Pass a prompt that is not empty, as either input_ids or text.")
         device, ids = next(model.parameters()).device, list(prompt)
         noise = Noise.seeded(seed, 1, device)
+        config = model.config.get_text_config() if self.settings.hub_model else None  # type: ignore
+        longest = getattr(config, "max_position_embeddings", None)
         while len(ids) < len(prompt) + max_new_tokens:
-            logits = self._logits(model, torch.tensor([ids], device=device))[0, -1]
+            logits = self._logits(model, torch.tensor([ids[-(longest or 0) :]], device=device))[0, -1]
             ids.append(int((logits - temperature * (-noise.uniform(len(logits))[0].log()).log()).argmax()))  # Gumbel
             if text is not None and ids[-1] == self._tokenizer.end:
                 break

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 
@@ -42,6 +43,10 @@ def test_distilgpt2_on_two_workers_matches_one_process(tmp_path):
     loaded = raytrain_app.load(tmp_path / "runs/run")
     assert loaded.model.lm_head.weight is loaded.model.transformer.wte.weight
     assert loaded.predict(text="The United States of", max_new_tokens=1) == " America"
+    too_long = [0] * 1030 + [464, 1578, 1829, 286]
+    assert loaded.predict(input_ids=too_long, max_new_tokens=1) == [
+        int(loaded.model(torch.tensor([too_long[-1024:]])).logits[0, -1].argmax())
+    ]
 
     path.write_text('{"text": "Hello world"}')
     assert assemble(job).corpus.members[0].store.arrays["input_ids[]"].tolist() == [15496, 995, 50256]
