@@ -1,5 +1,6 @@
 """Ray Train callbacks. They run inside the controller's poll loop, so they neither wait nor raise."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,12 @@ import ray
 from ray.train import UserCallback
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution.callback import ControllerCallback
+
+
+def gist(error: BaseException) -> str:
+    """The line of a traceback that names the error. torch may add more lines after it."""
+    lines = str(error).strip().splitlines()
+    return next((line for line in reversed(lines) if re.match(r"[\w.]+Error: ", line)), lines[-1])
 
 
 class Publish(UserCallback):
@@ -26,9 +33,7 @@ class Publish(UserCallback):
             if dead:
                 self._monitor.lost.remote(dead[0], "its process or its node died")
             else:
-                self._monitor.lost.remote(
-                    None, str(next(iter(worker_exceptions.values()))).strip().splitlines()[-1][:300]
-                )
+                self._monitor.lost.remote(None, gist(next(iter(worker_exceptions.values())))[:300])
 
 
 class ShareController(ControllerCallback):

@@ -16,6 +16,7 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, Wor
 
 from raytrain_app.engine.group import Failure
 from raytrain_app.errors import Interrupted, RunFailed
+from raytrain_app.runtime.callbacks import gist
 from raytrain_app.runtime.capacity import Reservations
 from raytrain_app.runtime.demand import Demand, may_grow
 from raytrain_app.runtime.fit import Fit
@@ -117,7 +118,7 @@ class Supervisor:
             if isinstance(error, WorkerGroupError):
                 if self._status.started != earlier and self._status.failures <= (limit or 0):
                     return False  # Ray counts a preempted node as a failure when the other ranks raise too
-                raise self._gave_up(str(error).strip().splitlines()[-1])
+                raise self._gave_up(gist(error))
             self._false_starts = 1 + (self._false_starts if self._status.started == earlier else 0)
             cause = getattr(error, "controller_failure", None)
             if isinstance(cause, _START_UP_ERRORS) and self._false_starts < _MOST_FALSE_STARTS:

@@ -152,7 +152,9 @@ def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back
         command.until("on 1 CPU worker. Resumed from the checkpoint")
         cluster.add_node(num_cpus=1)
         command.until("on 2 CPU workers. Resumed from the checkpoint")
+        (tmp_path / "hurry").touch()
         output = command.ends_with(0)
+    assert "<lambda>" not in output  # the cause of the loss, and not a line of its traceback
     assert "Preemption notice" in output and summary(run)["restarts"] == 1
     run_engine(table_job(path, settings), tmp_path / "reference")
     toys.assert_close(exported(run), exported(tmp_path / "reference"))
@@ -174,6 +176,7 @@ def test_a_run_of_fixed_size_waits_for_a_lost_nodes_replacement(cluster, tmp_pat
         command.until(reached(run, 20))
         cluster.remove_node(doomed, allow_graceful=False)
         command.until("Waiting for the cluster to have room")
+        (tmp_path / "hurry").touch()
         cluster.add_node(num_cpus=1)
         command.ends_with(0)
     run_engine(table_job(tmp_path / "t.parquet", {"train.steps": 150}), tmp_path / "reference", 2)

@@ -128,6 +128,8 @@ def test_a_killed_monitor_a_killed_worker_and_a_hung_one(tmp_path):
     with Command.train(tmp_path, job) as command:
         command.until(reached(run, 10))
         command.child("ray::Monitor").kill()
+        command.until("Lost rank 0")
+        (tmp_path / "hurry").touch()
         output = command.ends_with(0)
     lost = assert_as_if_undisturbed(run, tmp_path)
     assert [(each["rank"], each["action"]) for each in lost] == [(0, "restarted"), (1, "restarted")], output
@@ -166,6 +168,7 @@ def test_a_killed_driver_and_a_stopped_one_with_everything_on_s3(tmp_path, s3):
     assert "Resumed from the checkpoint" in output and "To continue: raytrain train 's3://" in output
     stopped = summary(s3.download("runs/run", tmp_path / "stopped"))
     assert stopped["status"] == "interrupted"
+    (tmp_path / "hurry").touch()
     with Command(tmp_path, "train", s3("runs/run/config.yaml")) as command:
         assert f"Resumed from the checkpoint at step {stopped['steps']}." in command.ends_with(0)
 

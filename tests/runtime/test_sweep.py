@@ -57,6 +57,8 @@ def test_asha_stops_a_poor_trial_and_a_killed_sweep_resumes(tmp_path):
         command.until(lambda: not {*monitors} & {*command.family()}, deadline=10)
     first = {path: path.stat().st_mtime_ns for path in (folder / "trial-001").rglob("*")}
     with Command(tmp_path, "sweep", "sweep.yaml") as command:
+        command.until("trial-002 stopped")
+        (tmp_path / "hurry").touch()
         output = command.ends_with(0, deadline=300)
     assert "3 of 4 trials to run" in output
     assert first == {path: path.stat().st_mtime_ns for path in (folder / "trial-001").rglob("*")}

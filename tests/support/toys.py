@@ -1,5 +1,6 @@
 """A small model that fails from the inside, a task with two token kinds, and a plain loop to compare with."""
 
+import os
 import time
 
 import numpy as np
@@ -80,7 +81,8 @@ class TableNet(nn.Module):
         self.raise_in_training, self.pause = raise_in_training, pause
 
     def forward(self, x, timestep=None):
-        time.sleep(self.pause)
+        if self.pause and not os.path.exists("hurry"):  # a test makes this file once it has done its interfering
+            time.sleep(self.pause)
         if self.raise_in_training:
             raise KeyError("a bug in the user's model")
         return self.second(self.drop(spoil(self.first(x[:, 1:]), x[:, 0]).tanh()))
