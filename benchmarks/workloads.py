@@ -100,6 +100,9 @@ class Workload:
         settings = {"run.storage": self.folder, "data.validation": 0, "optim.lr": 1e-4, "scaling.workers": WORLD}
         settings |= {"train.steps": self.steps, "train.batch_size": WORLD * self.rows, "scaling.gpu": False}
         settings |= {"optim.schedule": "constant", "optim.warmup_steps": 0, "wandb.mode": "offline"}
+        settings["checkpoint.every_minutes"] = (
+            2 * 10 / 60
+        )  # the default's 10 s, for a run that is stopped half the time
         if self.width is None:
             return read_job(demo.JOB_FILE, settings | {"task.model": f"{__name__}:policy", "task.model_args": counter})
         arguments = counter | {"width": self.width, "faulty": bool(self.faults)}

@@ -41,13 +41,13 @@ class Stream:
     def carve(self, blocks: Iterable[Batch]) -> Iterator[Batch]:
         """Cuts rows into batches, however they were grouped on their way here."""
         incoming = iter(blocks)
-        held = self.load(0, 0)
+        held, start = self.load(0, 0), 0
         for number in range(self.first, self.last):
             count = self.share.count(self.plan.size(number))
-            while len(held) < count:
-                held = Batch.join([held, next(incoming)]) if len(held) else next(incoming)
-            yield held.take(slice(count))
-            held = held.take(slice(count, None))
+            while len(held) - start < count:
+                rest, start = held.take(slice(start, None)), 0
+                held = Batch.join([rest, next(incoming)]) if len(rest) else next(incoming)
+            yield held.take(slice(start, start := start + count))
 
     def __iter__(self) -> Iterator[Batch]:
         return self.carve(self.load(first, last) for first, last in self.blocks(16))

@@ -17,8 +17,10 @@ from raytrain_app.runtime.nodes import Place
 from raytrain_app.storage import Location
 
 logger = logging.getLogger(__name__)
-_SEND_S = 0.25
-_REPORT_S = 1.0
+# Each call takes CPU time from the loop. So these waits grow from their first value to their second as a run goes on.
+_SEND_S = (0.25, 0.5)
+_REPORT_S = (1.0, 3.0)
+_SETTLED_S = 40.0
 _PATIENCE_S = 30.0  # how long anything waits for a monitor that does not answer
 _REGISTER_EVERY_S = 300.0
 _MOST_KEPT = 100_000
@@ -39,7 +41,7 @@ class Link:
         self._threads: list[threading.Thread] = []
 
     def start(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+        self._attempt, self._started_at = attempt, time.monotonic()
         self._threads = [
             threading.Thread(target=each, daemon=True) for each in (self._keep_sending, self._keep_reporting)
         ]
@@ -69,7 +71,7 @@ class Link:
             with suppress(RayError):
                 if ray.get(self._monitor.secure.remote(step), timeout=_PATIENCE_S):
                     return
-            time.sleep(0.02)
+            time.sleep(0.05)
 
     def close(self) -> None:
         """Every rank must call it, or none."""
@@ -77,9 +79,12 @@ class Link:
         for thread in self._threads:
             thread.join(2 * _PATIENCE_S)
 
+    def _pace(self, first: float, last: float) -> float:
+        return first + (last - first) * min(1.0, (time.monotonic() - self._started_at) / _SETTLED_S)
+
     def _keep_sending(self) -> None:
         self._send()
-        while not self._done.wait(_SEND_S):
+        while not self._done.wait(self._pace(*_SEND_S)):
             if self._outbox or self._rank == 0:  # rank 0 listens for the wish to stop
                 self._send()
 
@@ -112,14 +117,14 @@ class Link:
         try:
             while not done:
                 if self._rank == 0:
-                    self._done.wait(_REPORT_S)
+                    self._done.wait(self._pace(*_REPORT_S))
                 if done := broadcast_from_rank_zero(self._done.is_set()):
                     self._done.wait()
                 elif self._watch_preemption and (notice := ray.train.get_preemption_info()) and not warned:
                     self._save = warned = True
                     if self._rank == 0:
                         self._monitor.preempted.remote(notice.preempted_ranks)
-                if done or self._outbox or (self._unpublished and time.monotonic() - self._sent_at > 2 * _REPORT_S):
+                if done or self._outbox or (self._unpublished and time.monotonic() - self._sent_at > 2.0):
                     self._send()
                 folder, self._checkpoint = self._checkpoint, None
                 ray.train.report(
