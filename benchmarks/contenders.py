@@ -104,7 +104,7 @@ def ray_train(workload: Workload) -> bool:
     """As its documentation has it: a dataset given to the trainer, which splits it with `streaming_split`."""
     import ray.data
     import ray.train.torch
-    from ray.train import DataConfig, RunConfig, ScalingConfig
+    from ray.train import RunConfig, ScalingConfig
 
     from raytrain_app.runtime.cluster import connected
 
@@ -121,11 +121,9 @@ def ray_train(workload: Workload) -> bool:
 
     with connected(None, WORLD + 1):  # a CPU more than the workers hold, or its data would never load
         ray.data.DataContext.get_current().enable_progress_bars = False
-        dataset = ray.data.range(passes, override_num_blocks=passes).map_batches(lambda _: rows, batch_size=1)
-        # Else it would spend the whole timing on loading gigabytes ahead.
-        limits = DataConfig.default_ingest_options()
-        limits.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=512 << 20)
-        data = {"datasets": {"train": dataset}, "dataset_config": DataConfig(execution_options=limits)}
+        # Its best case. While rows are still to be made, the splitter's loop takes most of a core.
+        blocks = ray.data.range(1).map_batches(lambda _: rows).to_arrow_refs()
+        data = {"train": ray.data.from_arrow_refs(blocks * passes)}
         own, scaling = RunConfig(workload.id, str(workload.folder)), ScalingConfig(num_workers=WORLD)
-        trainer = ray.train.torch.TorchTrainer(work, scaling_config=scaling, run_config=own, **data)
+        trainer = ray.train.torch.TorchTrainer(work, scaling_config=scaling, run_config=own, datasets=data)
         return trainer.fit().return_value
