@@ -12,6 +12,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from raytrain_app.engine import checkpoints
 from raytrain_app.jobfile import read_job
 from raytrain_app.runtime import cluster, ingest
 from raytrain_app.storage import Location
+from raytrain_app.telemetry.progress import Progress
 
 _EPISODE, _FILE, _WIDTH = 250, 250_000, 14
 _ROLES = {"raytrain_app": "driver", "RayTrainWorker": "worker", "Monitor": "monitor", "IDLE": "data", "Map": "data"}
@@ -126,7 +128,8 @@ def start_up(folder: Path) -> None:
     with (run.folder / "metrics.jsonl").open("a") as file:
         file.writelines(text.replace('"STEP"', str(step)) for step in range(20, far + 1, 10))
         file.flush()
-        os.fsync(file.fileno())  # as a real run would have long ago. The next run's first write would wait for it
+        os.fsync(file.fileno())  # as a real run would have long ago
+    replace(Progress.load(run.folder), step=far).save(run.folder)  # else those rows would be taken back as undone
     times: dict[str, list[float]] = defaultdict(list)
     for number, (what, name) in itertools.product(range(3), (("A new run", "new"), (f"Resumed at {far:,}", "far"))):
         overrides = [f"train.steps={2 * far}", "train.log_every=1", "checkpoint.every_minutes=null"]
@@ -155,6 +158,7 @@ def pipeline(folder: Path) -> None:
             while time.time() - start < seconds:
                 count += len(next(batches))
         print(f"The pipeline alone: {count / (time.time() - start):,.0f} samples a second")
+        time.sleep(3)  # for its thread to fill its queue and wait, or it would start another Ray
 
 
 def main() -> None:

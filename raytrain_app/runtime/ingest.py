@@ -26,7 +26,7 @@ from raytrain_app.data.stream import Stream
 from raytrain_app.errors import JobError
 from raytrain_app.runtime.nodes import this_node
 
-_WINDOW = 8  # blocks to a Dataset: starting one takes time, and they may all be loaded ahead
+_WINDOW = 8  # blocks a task in each Dataset: starting one takes time, and they may all be loaded ahead
 _PIECES = 32
 _LINGER_S = 300.0
 _KEEP_BYTES = 256 << 20
@@ -46,7 +46,7 @@ def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
 
     def blocks() -> Iterator[Batch]:
         ranges = stream.blocks()
-        while window := list(itertools.islice(ranges, _WINDOW)):
+        while window := list(itertools.islice(ranges, _WINDOW * tasks)):
             work = [functools.partial(_load, stream, *span) for span in window]
             yield from map(
                 Batch.from_columns, _in_order(work, compute=ray.data.TaskPoolStrategy(size=tasks), label_selector=here)
@@ -109,7 +109,9 @@ class _Task:
 
     def load(self, numbers: Arrays) -> Iterator[Arrays]:
         for number in numbers["number"]:
-            if columns := self._work[number]():
+            columns = self._work[number]()
+            pa.default_memory_pool().release_unused()  # else what reading Parquet took would pile up
+            if columns:
                 yield dict(itertools.starmap(_pack, columns.items()))
 
 
