@@ -91,7 +91,8 @@ class Run:
                             now[role] = max(now[role], (sizes.rss - sizes.shared) / 2**20)
                 for role, size in now.items():
                     self.memory[role].append((time.time() - self._start, size))
-                time.sleep(1)
+                preparing = self.lines and "Preparing" in self.lines[-1][1]
+                time.sleep(0.05 if preparing else 1)  # a piece is read in a fraction of a second
 
     def at(self, words: str) -> float:
         return next(seconds for seconds, line in self.lines if words in line)
