@@ -1,6 +1,5 @@
 """Ray Train callbacks. They run inside the controller's poll loop, so they neither wait nor raise."""
 
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +10,8 @@ from ray.train.v2._internal.execution.callback import ControllerCallback
 
 
 def gist(error: BaseException) -> str:
-    """The line of a traceback that names the error. torch may add more lines after it."""
-    lines = str(error).strip().splitlines()
-    return next((line for line in reversed(lines) if re.match(r"[\w.]+Error: ", line)), lines[-1])
+    """Its last line, less the stack that torch adds to an error from a callback."""
+    return str(error).partition("\n\nAt:\n")[0].strip().splitlines()[-1]
 
 
 class Publish(UserCallback):
