@@ -81,6 +81,6 @@ class Fit:
             ray.wait([self._controller.abort.remote()], timeout=30)
 
     def close(self) -> None:
-        """Left to exit by itself, the controller now and then deadlocks in Ray's destructors, and stays for ever."""
+        """Ends the controller, which the monitor's handle would keep. It may still deadlock in Ray's destructors."""
         if self._controller:
             ray.kill(self._controller)
