@@ -1,0 +1,112 @@
+run:
+  name: policy
+  storage: /tmp/raytrain-v1/runs
+  seed: 7
+  init_from: null
+task:
+  use: policy
+  model: null
+  model_args:
+    depth: 1
+    width: 8
+  horizon: 3
+  objective: flow
+  modes:
+    policy: 3.0
+    forward_dynamics: 1.0
+    inverse_dynamics: 1.0
+    wam: 1.0
+  history: 2
+  image_size: 16
+  normalisation: mean_std
+  token: value
+  context_dropout: 0.1
+  sampling_steps: 4
+  temperature: 0.5
+  scored_rows: 4096
+data:
+  validation: 0.1
+  cache: null
+  sources:
+  - path: /tmp/raytrain-v1/data/arm
+    name: arm
+    embodiment: arm.v2
+    weight: 2.0
+    state: [observation.state]
+    action: [action]
+    cameras: [observation.images.top]
+    stride: 1
+    relative: auto
+    episodes: null
+    split: train
+    args: {}
+  - path: /tmp/raytrain-v1/data/cart
+    name: cart
+    embodiment: cart
+    weight: null
+    state: [observation.state]
+    action: [action]
+    cameras: []
+    stride: 1
+    relative: auto
+    episodes: null
+    split: train
+    args: {}
+train:
+  steps: 18
+  epochs: null
+  batch_size: 8
+  micro_batch_size: null
+  precision: auto
+  tf32: true
+  compile: false
+  loss_scale: 65536.0
+  ema_decay: null
+  log_every: 5
+  validate_every: 18
+optim:
+  name: sgd
+  lr: 0.1
+  weight_decay: 0.0
+  schedule: cosine
+  warmup_steps: null
+  clip_norm: 1.0
+guard:
+  policy: drop_samples
+  max_consecutive_skips: 100
+  warn_drop_rate: 0.05
+  max_drop_rate: 0.5
+  spike_factor: null
+  window: 100
+  faults:
+  - kind: nonfinite_input
+    step: 4
+    every: 12
+    rank: 0
+    phase: forward
+    samples: null
+    above: null
+checkpoint:
+  every: null
+  every_minutes: null
+  keep: 1
+scaling:
+  workers: 1
+  cpu_workers: 1
+  cpus_per_worker: 1
+  gpu: false
+  max_failures: 3
+  hang_timeout_s: 300.0
+  wait_timeout_s: 1800.0
+ofu:
+  backend: auto
+  interval_s: 5.0
+  warmup_steps: 5
+  max_clock_mhz: null
+  peak_tflops: null
+wandb:
+  mode: disabled
+  project: raytrain
+  group: null
+  log_artifacts: false
+  config: {}
