@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.workloads import WORLD, Loss, Workload
-from raytrain_app.batch import Arrays
+from raytrain_app.core.batch import Arrays
 from raytrain_app.data.plan import Share
 
 LR, DECAY = 1e-4, 0.999
@@ -106,7 +106,7 @@ def ray_train(workload: Workload) -> bool:
     import ray.train.torch
     from ray.train import RunConfig, ScalingConfig
 
-    from raytrain_app.runtime.cluster import connected
+    from raytrain_app.runtime.cluster.connection import connected
 
     # A rank's batch has every robot, which plain DDP needs.
     kept = [batch for rank in range(WORLD) for batch in workload.kept(Share(rank, WORLD))]

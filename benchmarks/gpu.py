@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from raytrain_app.assembly import Assembly, Draft
+from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
 from raytrain_app.engine.flops import peak_flops
-from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.jobfile import read_job
+from raytrain_app.engine.trainer_io import Host
 from raytrain_app.models.mlp import TimeEmbedding
+from raytrain_app.resolver import Assembly, Draft
 from raytrain_app.telemetry.ofu.sampler import Sampler
 
 _CHANNELS, _SIDE, _PATCH, _HEAD = 4, 32, 2, 64

@@ -10,16 +10,16 @@ import psutil
 import ray
 
 from raytrain_app import demo
-from raytrain_app.config import Ofu
-from raytrain_app.jobfile import read_job
-from raytrain_app.reports import Attempt, Report, Sums, Term
+from raytrain_app.config.jobfile import read_job
+from raytrain_app.config.schema import Ofu
+from raytrain_app.core.metrics import Attempt, Report, Sums, Term
 from raytrain_app.runfolder.mirror import Mirror
-from raytrain_app.runtime.cluster import connected
-from raytrain_app.runtime.monitor import start_monitor
-from raytrain_app.runtime.nodes import Place
-from raytrain_app.storage import Location
+from raytrain_app.runtime.cluster.connection import connected
+from raytrain_app.runtime.cluster.nodes import Place
+from raytrain_app.runtime.monitor.actor import start_monitor
 from raytrain_app.telemetry.stats import Scheme
 from raytrain_app.telemetry.wandb_sink import WandbRun
+from raytrain_app.utils.storage import Location
 
 ROBOTS = [f"robot{number}" for number in range(8)]
 

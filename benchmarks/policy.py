@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 import raytrain_app
-from raytrain_app.assembly import Draft
+from raytrain_app.config.jobfile import parse_overrides, read_job
+from raytrain_app.core.metrics import Report
 from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
-from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.jobfile import parse_overrides, read_job
-from raytrain_app.reports import Report
-from raytrain_app.storage import Location
+from raytrain_app.engine.trainer_io import Host
+from raytrain_app.resolver import Draft
 from raytrain_app.telemetry.stats import combine
+from raytrain_app.utils.storage import Location
 
 ROBOTS = ("g1_inspire", "koch_screwdriver", "dobot_cr5", "gr1_arms")
 EPISODES = {"all": None, "first20": list(range(20)), "spread20": list(range(4, 100, 5))}

@@ -19,14 +19,14 @@ from typing import Any
 import torch
 
 from raytrain_app import demo
-from raytrain_app.assembly import Draft
+from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
-from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.jobfile import read_job
+from raytrain_app.engine.trainer_io import Host
 from raytrain_app.models.policy import Inputs, PolicyNetwork
-from raytrain_app.storage import Location
+from raytrain_app.resolver import Draft
+from raytrain_app.utils.storage import Location
 
 
 def stamped(embodiments: dict[str, tuple[int, int]], horizon: int, inputs: Inputs, stamps: str) -> PolicyNetwork:

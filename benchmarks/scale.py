@@ -20,14 +20,15 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain_app.assembly import Draft
+from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
-from raytrain_app.engine import checkpoints
-from raytrain_app.jobfile import read_job
-from raytrain_app.runtime import cluster, ingest
-from raytrain_app.storage import Location
+from raytrain_app.engine.checkpoint import checkpoints
+from raytrain_app.resolver import Draft
+from raytrain_app.runtime.cluster import connection
+from raytrain_app.runtime.worker import ingest
 from raytrain_app.telemetry.progress import Progress
+from raytrain_app.utils.storage import Location
 
 _EPISODE, _FILE, _WIDTH = 250, 250_000, 14
 _ROLES = {"raytrain_app": "driver", "RayTrainWorker": "worker", "Monitor": "monitor", "IDLE": "data", "Map": "data"}
@@ -152,7 +153,7 @@ def long_run(folder: Path) -> None:
 def pipeline(folder: Path) -> None:
     draft = Draft(read_job(job_on(folder, 1_000_000), {"train.steps": 10**6, "train.batch_size": 256}))
     draft.prepare(in_process)
-    with cluster.connected(None):
+    with connection.connected(None):
         batches = ingest.batches(draft.assemble().training(Share(), 0), tasks=2)
         for seconds in (12, 10):  # the first is for Ray Data to start
             start, count = time.time(), 0

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 from raytrain_app import demo
-from raytrain_app.assembly import Assembly, Draft
+from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
-from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.jobfile import read_job
+from raytrain_app.engine.trainer_io import Host
+from raytrain_app.resolver import Assembly, Draft
 
 WORLD = 2
 FAULTS: dict[str, dict[str, Any]] = {

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from benchmarks import contenders
 from benchmarks.turns import Program, pair
 from benchmarks.workloads import FAULTS, WORLD, Workload
-from raytrain_app.jobfile import dump_job
+from raytrain_app.config.jobfile import dump_job
 
 NAMES = ("plain", "raytrain", "tuned", "accelerate", "lightning", "ray_train")
 SIZES = {"256": (256, 64), "768": (768, 128), "policy": (None, 64)}  # width, and rows a rank

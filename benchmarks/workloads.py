@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from benchmarks.turns import step_counter
 from raytrain_app import demo
-from raytrain_app.assembly import Assembly, Draft
-from raytrain_app.batch import Arrays, Batch
-from raytrain_app.config import Job
-from raytrain_app.contract import Samples
+from raytrain_app.config.jobfile import read_job
+from raytrain_app.config.schema import Job
+from raytrain_app.core.batch import Arrays, Batch
+from raytrain_app.core.contract import Samples
 from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
-from raytrain_app.jobfile import read_job
 from raytrain_app.models.policy import Inputs, PolicyNetwork
+from raytrain_app.resolver import Assembly, Draft
 
 WORLD = 2
 FAULTS = ("NaN input", "NaN loss", "NaN gradient", "OOM in forward", "OOM in backward")

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytrain_app.config import TaskSettings
-    from raytrain_app.contract import Samples, Task
+    from raytrain_app.config.schema import TaskSettings
+    from raytrain_app.core.contract import Samples, Task
+    from raytrain_app.core.metrics import Term
+    from raytrain_app.core.spec import Chunks, Sequences, Table, Tokens
+    from raytrain_app.core.tokens import count_loss_tokens
     from raytrain_app.errors import JobError, RunFailed
     from raytrain_app.inference import load
-    from raytrain_app.reports import Term
-    from raytrain_app.runtime.launch import train
-    from raytrain_app.runtime.trial import trainable
-    from raytrain_app.spec import Chunks, Sequences, Table, Tokens
-    from raytrain_app.tokens import count_loss_tokens
+    from raytrain_app.runtime.driver.launch import train
+    from raytrain_app.runtime.tune.trial import trainable
 
 __all__ = [
     "Chunks",
@@ -31,21 +31,26 @@ __all__ = [
     "trainable",
 ]
 
-_MODULES = {
-    "config": ["TaskSettings"],
-    "contract": ["Samples", "Task"],
-    "errors": ["JobError", "RunFailed"],
-    "inference": ["load"],
-    "reports": ["Term"],
-    "runtime.launch": ["train"],
-    "runtime.trial": ["trainable"],
-    "spec": ["Chunks", "Sequences", "Table", "Tokens"],
-    "tokens": ["count_loss_tokens"],
+_DEFINED_IN = {
+    "Chunks": "core.spec",
+    "JobError": "errors",
+    "RunFailed": "errors",
+    "Samples": "core.contract",
+    "Sequences": "core.spec",
+    "Table": "core.spec",
+    "Task": "core.contract",
+    "TaskSettings": "config.schema",
+    "Term": "core.metrics",
+    "Tokens": "core.spec",
+    "count_loss_tokens": "core.tokens",
+    "load": "inference",
+    "train": "runtime.driver.launch",
+    "trainable": "runtime.tune.trial",
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    module = import_module(f"{__name__}.{_DEFINED_IN[name]}")
+    return getattr(module, name)

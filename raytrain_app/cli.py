@@ -7,8 +7,8 @@ from typing import Literal
 
 import click
 
-from raytrain_app import imports
 from raytrain_app.errors import Interrupted, JobError, RunFailed
+from raytrain_app.utils import imports
 
 _job = click.argument("job", metavar="JOB.yaml")
 _overrides = click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
@@ -46,17 +46,17 @@ def train(job: str, overrides: tuple[str, ...]) -> None:
 def check(job: str, overrides: tuple[str, ...]) -> None:
     """Check a job and its data, run one step, and print the resolved job."""
     with _exit_status():
-        from raytrain_app.jobfile import dump_job, parse_overrides, read_job
+        from raytrain_app.config.jobfile import dump_job, parse_overrides, read_job
 
         parsed = read_job(job, parse_overrides(overrides))
-        from raytrain_app.check import check
+        from raytrain_app.commands.check import check
+        from raytrain_app.config.references import is_reference
         from raytrain_app.demo import PREFIX
-        from raytrain_app.references import is_reference
         from raytrain_app.telemetry.console import Console
 
         with ExitStack() as stack:
             if any(is_reference(source.path) and not source.path.startswith(PREFIX) for source in parsed.data.sources):
-                from raytrain_app.runtime.cluster import loopback_only
+                from raytrain_app.runtime.cluster.connection import loopback_only
 
                 stack.enter_context(loopback_only())  # the user's code may make a Ray dataset, and so start Ray
             resolved = check(parsed, Console(sys.stderr))
@@ -81,9 +81,9 @@ def inspect(dataset: str) -> None:
 def evaluate(run: str, overrides: tuple[str, ...], weights: Literal["ema", "model"] | None) -> None:
     """Score a run's best/, else final/, for each embodiment. Overrides can name other data."""
     with _exit_status():
-        from raytrain_app.evaluation import evaluate
-        from raytrain_app.jobfile import parse_overrides
-        from raytrain_app.reporting import report
+        from raytrain_app.commands.evaluation import evaluate
+        from raytrain_app.commands.reporting import report
+        from raytrain_app.config.jobfile import parse_overrides
         from raytrain_app.telemetry.console import Console
 
         if folder := evaluate(run, parse_overrides(overrides), weights, Console(sys.stdout)):
@@ -95,7 +95,7 @@ def evaluate(run: str, overrides: tuple[str, ...], weights: Literal["ema", "mode
 def report(run: str) -> None:
     """Write a run's report.html, also while it is running."""
     with _exit_status():
-        from raytrain_app.reporting import report
+        from raytrain_app.commands.reporting import report
 
         click.echo(report(run))
 
@@ -106,23 +106,23 @@ def report(run: str) -> None:
 def sweep(file: str, overrides: tuple[str, ...]) -> None:
     """Tune a job with Ray Tune, or resume doing so. The overrides apply to the job."""
     with _exit_status():
-        from raytrain_app.jobfile import parse_overrides
+        from raytrain_app.config.jobfile import parse_overrides
         from raytrain_app.sweeps.file import read_sweep
 
         parsed, job = read_sweep(file, parse_overrides(overrides))
         with imports.lasting():
-            from raytrain_app.runtime.sweep import run_sweep
+            from raytrain_app.runtime.tune.sweep import run_sweep
 
         run_sweep(parsed, job)
 
 
 def _train(job: str, overrides: tuple[str, ...]) -> None:
     with _exit_status():
-        from raytrain_app.jobfile import parse_overrides, read_job
+        from raytrain_app.config.jobfile import parse_overrides, read_job
 
         parsed = read_job(job, parse_overrides(overrides))
         with imports.lasting():
-            from raytrain_app.runtime.launch import launch
+            from raytrain_app.runtime.driver.launch import launch
 
         launch(parsed)
 

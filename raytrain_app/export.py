@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from raytrain_app.errors import JobError
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
 Weights = dict[str, Tensor]

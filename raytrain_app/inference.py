@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrain_app import live
-from raytrain_app.contract import Task, seed_host
+from raytrain_app.config import live
+from raytrain_app.core.contract import Task, seed_host
+from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
 from raytrain_app.export import export_of, read_meta, read_weights
-from raytrain_app.spec import DataSpec
-from raytrain_app.storage import Location
 from raytrain_app.tasks import find_task
+from raytrain_app.utils.storage import Location
 
 
 class Trained:

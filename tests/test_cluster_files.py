@@ -9,8 +9,8 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from raytrain_app.jobfile import parse_overrides, read_job
-from raytrain_app.runtime.demand import launcher_nodes
+from raytrain_app.config.jobfile import parse_overrides, read_job
+from raytrain_app.runtime.cluster.demand import launcher_nodes
 
 ROOT = Path(__file__).parents[1]
 FILES = sorted(path for path in (ROOT / "cluster").iterdir() if path.is_file())

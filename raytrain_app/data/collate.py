@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from raytrain_app.batch import Batch
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.spec import DataSpec, Table
+from raytrain_app.core.tokens import IGNORE_INDEX, token_masks
 from raytrain_app.data.store import RAGGED, Store
-from raytrain_app.spec import DataSpec, Table
-from raytrain_app.tokens import IGNORE_INDEX, token_masks
 
 
 def table(store: Store, rows: np.ndarray, layout: Table, spec: DataSpec) -> Batch:

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from raytrain_app.hashing import keyed, permute
+from raytrain_app.utils.hashing import keyed, permute
 
 _SHUFFLE, _TRAINING_NOISE, _VALIDATION_NOISE = range(3)
 

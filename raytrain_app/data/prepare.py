@@ -8,22 +8,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from raytrain_app.batch import Arrays
-from raytrain_app.config import Source
-from raytrain_app.data.cameras import Camera
-from raytrain_app.data.files import is_pattern
-from raytrain_app.data.lerobot import LeRobotReader
-from raytrain_app.data.member import Member
-from raytrain_app.data.objects import is_dataset
-from raytrain_app.data.reader import Piece, Reader, Runner
+from raytrain_app.config.live import is_live, restored
+from raytrain_app.config.references import resolve
+from raytrain_app.config.schema import Source
+from raytrain_app.core.batch import Arrays
+from raytrain_app.core.spec import Chunks, Layout
+from raytrain_app.data.formats.files import is_pattern
+from raytrain_app.data.formats.lerobot import LeRobotReader
+from raytrain_app.data.formats.objects import is_dataset
+from raytrain_app.data.formats.reader import Piece, Reader, Runner
+from raytrain_app.data.formats.tables import TableReader, dataset_pieces
+from raytrain_app.data.robot.cameras import Camera
+from raytrain_app.data.source import Member
 from raytrain_app.data.store import FORMAT_VERSION, Store, write_store
-from raytrain_app.data.tables import TableReader, dataset_pieces
 from raytrain_app.errors import JobError, RunFailed, suggestion
-from raytrain_app.live import is_live, restored
-from raytrain_app.references import resolve
-from raytrain_app.spec import Chunks, Layout
-from raytrain_app.storage import Location
-from raytrain_app.submission import hint_for_missing
+from raytrain_app.utils.storage import Location
+from raytrain_app.utils.submission import hint_for_missing
 
 Tell = Callable[[str], None]
 _DECODING_COST = 10  # a byte of video takes as long as this many of a table

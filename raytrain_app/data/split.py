@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from raytrain_app.hashing import keyed, permute
+from raytrain_app.utils.hashing import keyed, permute
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_app.batch import Arrays
-from raytrain_app.spec import Column
-from raytrain_app.storage import Location
+from raytrain_app.core.batch import Arrays
+from raytrain_app.core.spec import Column
+from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
 RAGGED = "[]"

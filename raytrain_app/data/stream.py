@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain_app.batch import Batch
-from raytrain_app.data.corpus import Corpus
+from raytrain_app.core.batch import Batch
+from raytrain_app.data.mixture import Corpus
 from raytrain_app.data.plan import Plan, Share, ValidationPlan
 
 _BLOCK_BYTES = 16 << 20

@@ -12,7 +12,7 @@ from PIL import Image
 from raytrain_app.demo import PREFIX, camera
 from raytrain_app.demo.arms import ARMS, FPS, Arm
 from raytrain_app.errors import JobError, suggestion
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 EPISODES = 300
 FILMED = "-camera"  # the goal is then in the picture, and not in the state

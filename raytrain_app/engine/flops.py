@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from raytrain_app.batch import Batch
-from raytrain_app.config import Job
-from raytrain_app.engine.replica import Replica
+from raytrain_app.config.schema import Job
+from raytrain_app.core.batch import Batch
+from raytrain_app.engine.parallel.replica import Replica
 
 # Dense bf16 and fp16 TFLOP/s, from NVIDIA's data sheets. TF32 has half. The first match counts.
 _PEAKS = {

@@ -7,25 +7,25 @@ from itertools import chain, pairwise
 import numpy as np
 import torch
 
-from raytrain_app.config import Job
-from raytrain_app.contract import Task
-from raytrain_app.engine.faults import Script
+from raytrain_app.config.schema import Job
+from raytrain_app.core.contract import Task
+from raytrain_app.core.metrics import Sums
+from raytrain_app.engine.checkpoint.saver import Saver
 from raytrain_app.engine.flops import Flops
-from raytrain_app.engine.group import Group
-from raytrain_app.engine.host import Host
-from raytrain_app.engine.limits import Limits
+from raytrain_app.engine.guard.faults import Script
+from raytrain_app.engine.guard.limits import Limits
+from raytrain_app.engine.guard.step import GuardedStep
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.model import build_model, warm_start
 from raytrain_app.engine.objective import Objective
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
-from raytrain_app.engine.replica import Replica
-from raytrain_app.engine.saving import Saver
 from raytrain_app.engine.state import State
-from raytrain_app.engine.step import GuardedStep
+from raytrain_app.engine.trainer_io import Host
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.reports import Sums
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 
 class Trainer:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain_app.batch import Batch
-from raytrain_app.engine.group import Group
-from raytrain_app.engine.recovery import Event
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.metrics import Incident, Report, Sums, Term
+from raytrain_app.core.spec import DataSpec
+from raytrain_app.engine.guard.recovery import Event
+from raytrain_app.engine.guard.step import Outcome
+from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.state import State
-from raytrain_app.engine.step import Outcome
-from raytrain_app.reports import Incident, Report, Sums, Term
-from raytrain_app.spec import DataSpec
 
 
 class Meter:

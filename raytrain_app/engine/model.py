@@ -4,10 +4,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain_app.contract import Task, seed_host
+from raytrain_app.core.contract import Task, seed_host
 from raytrain_app.errors import JobError, differences, listing
 from raytrain_app.export import export_of, read_meta, read_weights
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 
 def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.batch import Batch
-from raytrain_app.contract import Samples, Task, measured_terms, seed_host
-from raytrain_app.engine.faults import Script
-from raytrain_app.engine.group import Failure
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.contract import Samples, Task, measured_terms, seed_host
+from raytrain_app.core.metrics import Term
+from raytrain_app.engine.guard.faults import Script
 from raytrain_app.engine.memory import is_oom
+from raytrain_app.engine.parallel.group import Failure
 from raytrain_app.engine.precision import Precision
-from raytrain_app.engine.staging import Staging
+from raytrain_app.engine.prefetch import Staging
 from raytrain_app.errors import JobError, listing
-from raytrain_app.reports import Term
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from raytrain_app.config import Train
+from raytrain_app.config.schema import Train
 from raytrain_app.errors import JobError
 
 # At this scale no honest gradient overflows fp16, so one that is still not finite is the sample's own fault.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.config import Guard, Job, Optim
+from raytrain_app.config.schema import Guard, Job, Optim
 from raytrain_app.engine.memory import MicroBatch
 from raytrain_app.engine.precision import LossScale
 from raytrain_app.errors import JobError, differences

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from raytrain_app.batch import Batch
-from raytrain_app.contract import Samples
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.contract import Samples
+from raytrain_app.core.metrics import Sums
+from raytrain_app.engine.guard.recovery import Event
 from raytrain_app.engine.memory import release, split
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.objective import Mishap, Objective, nonfinite_inputs
-from raytrain_app.engine.recovery import Event
-from raytrain_app.reports import Sums
 
 _PICTURED = 4
 

@@ -3,14 +3,14 @@
 import yaml
 
 from raytrain_app import demo
-from raytrain_app.data.files import is_pattern
+from raytrain_app.data.formats.files import is_pattern
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.findings import Findings
 from raytrain_app.inspection.robot import inspect_robot
 from raytrain_app.inspection.table import inspect_table
-from raytrain_app.storage import Location
 from raytrain_app.telemetry.console import Console
+from raytrain_app.utils.storage import Location
 
 
 def inspect(path: str, console: Console) -> None:

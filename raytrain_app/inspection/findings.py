@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_app.data import normalise
-from raytrain_app.data.robots import spans
+from raytrain_app.data.robot import normalise
+from raytrain_app.data.robot.statistics import spans
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from raytrain_app.config import Source
-from raytrain_app.data import normalise
-from raytrain_app.data.lerobot import BOOKKEEPING, LeRobotReader, SourceFile, read_file
-from raytrain_app.data.lerobot_meta import Metadata
-from raytrain_app.data.parquet import is_numeric, open_parquet
-from raytrain_app.data.robots import spans, tracked_dimensions
+from raytrain_app.config.schema import Source
+from raytrain_app.data.formats.lerobot import BOOKKEEPING, LeRobotReader, SourceFile, read_file
+from raytrain_app.data.formats.lerobot_meta import Metadata
+from raytrain_app.data.formats.parquet import is_numeric, open_parquet
+from raytrain_app.data.robot import normalise
+from raytrain_app.data.robot.statistics import spans, tracked_dimensions
 from raytrain_app.errors import JobError, listing
+from raytrain_app.inspection.camera import inspect_camera
 from raytrain_app.inspection.findings import Findings, Values
-from raytrain_app.inspection.footage import inspect_camera
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 _VECTORS = {"state": "observation.state", "action": "action"}
 

@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
-from raytrain_app.data import files, images
-from raytrain_app.data.parquet import dense, is_numeric
+from raytrain_app.data.formats import files, images
+from raytrain_app.data.formats.parquet import dense, is_numeric
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.findings import Findings
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 
 def inspect_table(location: Location, findings: Findings) -> None:

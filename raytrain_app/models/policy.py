@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain_app.core.spec import MODES
 from raytrain_app.models.mlp import TimeEmbedding, trunk
 from raytrain_app.models.text import HashedWords
 from raytrain_app.models.vision import FEATURES, PretrainedEncoder, SmallEncoder
-from raytrain_app.spec import MODES
 
 
 @dataclass(frozen=True)

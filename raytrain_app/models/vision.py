@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.errors import JobError
-from raytrain_app.tokenizer import from_hub, import_transformers
+from raytrain_app.integrations.huggingface import from_hub, import_transformers
 
 _POINTS = 32
 _SHARPNESS = 3.0

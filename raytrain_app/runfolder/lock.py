@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from raytrain_app.errors import JobError
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 _RENEW_S = 1.0
 _STALE_S = 8.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 
 @dataclass

@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_app.config import Job
+from raytrain_app.config.jobfile import dump_job
+from raytrain_app.config.schema import Job
+from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError, differences
-from raytrain_app.jobfile import dump_job
-from raytrain_app.spec import DataSpec
-from raytrain_app.storage import Location
+from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raytrain_app.config import Count, Natural, Positive, Run, Section, Text
+from raytrain_app.config.jobfile import overridden, read_job, read_yaml, validate
+from raytrain_app.config.schema import Count, Natural, Positive, Run, Section, Text
 from raytrain_app.errors import JobError
-from raytrain_app.jobfile import overridden, read_job, read_yaml, validate
 
 MOST_TRIALS = 100_000
 _Values = Annotated[list[Any], Field(min_length=1, max_length=1000)]

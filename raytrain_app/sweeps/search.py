@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.errors import JobError
-from raytrain_app.sweeps.book import Entry
 from raytrain_app.sweeps.file import Dimension, Sweep
+from raytrain_app.sweeps.trial_log import Entry
 
 _RANDOM_FIRST = 5  # trials before Optuna starts to model the results
 

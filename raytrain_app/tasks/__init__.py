@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_app.config import TaskSettings
-from raytrain_app.contract import Task
+from raytrain_app.config.jobfile import validate
+from raytrain_app.config.references import resolve
+from raytrain_app.config.schema import TaskSettings
+from raytrain_app.core.contract import Task
 from raytrain_app.errors import JobError, listing, suggestion
-from raytrain_app.jobfile import validate
-from raytrain_app.references import resolve
 from raytrain_app.tasks.causal_lm import CausalTask
 from raytrain_app.tasks.diffusion import DiffusionTask
-from raytrain_app.tasks.policy import PolicyTask
+from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.tasks.supervised import SupervisedTask
 
 BUILT_IN: dict[str, type[Task]] = {

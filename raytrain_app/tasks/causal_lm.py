@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain_app.config import Count, TaskSettings, Text
-from raytrain_app.contract import Noise, Samples, Task
+from raytrain_app.config.references import resolve
+from raytrain_app.config.schema import Count, TaskSettings, Text
+from raytrain_app.core.contract import Noise, Samples, Task
+from raytrain_app.core.metrics import Term
+from raytrain_app.core.spec import Sequences
 from raytrain_app.errors import JobError
+from raytrain_app.integrations.huggingface import from_hub, import_transformers
 from raytrain_app.models.transformer import Transformer
-from raytrain_app.references import resolve
-from raytrain_app.reports import Term
-from raytrain_app.spec import Sequences
-from raytrain_app.tokenizer import BYTES, Tokenizer, from_hub, import_transformers
+from raytrain_app.utils.tokenizer import BYTES, Tokenizer
 
 
 class CausalSettings(TaskSettings):

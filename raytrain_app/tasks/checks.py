@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raytrain_app.core.spec import DataSpec
+from raytrain_app.core.tokens import as_array
 from raytrain_app.errors import JobError
-from raytrain_app.spec import DataSpec
-from raytrain_app.tokens import as_array
 
 
 def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:

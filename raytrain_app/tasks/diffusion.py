@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor, nn
 
-from raytrain_app.config import NonNegative, Positive, Text
-from raytrain_app.contract import Noise, Samples, Task
+from raytrain_app.config.schema import NonNegative, Positive, Text
+from raytrain_app.core.contract import Noise, Samples, Task
+from raytrain_app.core.metrics import Term
+from raytrain_app.core.spec import DataSpec, Table, Tokens
 from raytrain_app.errors import JobError, listing
 from raytrain_app.models.denoiser import Denoiser
-from raytrain_app.reports import Term
-from raytrain_app.spec import DataSpec, Table, Tokens
 from raytrain_app.tasks.checks import as_batch, keyword, shaped_like
 from raytrain_app.tasks.gaussian import STEPS, Gaussian, visited
 from raytrain_app.tasks.losses import ScoredSettings, find_loss, find_metrics

@@ -12,9 +12,9 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain_app.config import TaskSettings, Text
+from raytrain_app.config.references import resolve
+from raytrain_app.config.schema import TaskSettings, Text
 from raytrain_app.errors import JobError, suggestion
-from raytrain_app.references import resolve
 from raytrain_app.tasks.checks import shaped_like
 
 Loss = Callable[..., Tensor]  # of the prediction, the target and, if there is one, its mask

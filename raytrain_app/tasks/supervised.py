@@ -7,11 +7,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from raytrain_app.config import Text
-from raytrain_app.contract import Samples, Task
+from raytrain_app.config.schema import Text
+from raytrain_app.core.contract import Samples, Task
+from raytrain_app.core.metrics import Term
+from raytrain_app.core.spec import DataSpec, Table, Tokens
 from raytrain_app.models.mlp import Mlp
-from raytrain_app.reports import Term
-from raytrain_app.spec import DataSpec, Table, Tokens
 from raytrain_app.tasks.checks import as_batch, keyword
 from raytrain_app.tasks.losses import NAMED, ScoredSettings, find_loss, find_metrics
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.reports import Attempt, Report
+from raytrain_app.core.metrics import Attempt, Report
 from raytrain_app.telemetry.stats import Row, under
 
 FILE = ".progress.json"

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from raytrain_app.reports import Attempt, Incident, Report
-from raytrain_app.storage import Location
+from raytrain_app.core.metrics import Attempt, Incident, Report
 from raytrain_app.telemetry import jsonl
-from raytrain_app.telemetry.pace import Pace
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.stats import Row, Scheme, combine, under
+from raytrain_app.telemetry.timing import Pace
+from raytrain_app.utils.storage import Location
 
 METRICS, INCIDENTS, PICTURE = "metrics.jsonl", "incidents.jsonl", "samples.png"
 _TOLD_IN_FULL = 3

@@ -9,7 +9,7 @@ from operator import add
 
 import numpy as np
 
-from raytrain_app.reports import Report, Sums, Term
+from raytrain_app.core.metrics import Report, Sums, Term
 
 Row = dict[str, float]
 _ALWAYS = ("guard/samples_dropped", "guard/samples_skipped", "guard/steps_skipped")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from raytrain_app.config import Job
+from raytrain_app.config.schema import Job
 from raytrain_app.telemetry.stats import Row
 
 _MOST_INCIDENTS = 5000

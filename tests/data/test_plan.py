@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from raytrain_app.data.plan import Share, TrainingPlan, ValidationPlan
 from raytrain_app.data.split import split_episodes, split_rows
-from raytrain_app.hashing import keyed, permute
+from raytrain_app.utils.hashing import keyed, permute
 
 sizes = st.lists(st.integers(1, 40), min_size=1, max_size=6)
 

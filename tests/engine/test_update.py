@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from raytrain_app.config import TaskSettings
+from raytrain_app.config.schema import TaskSettings
 from raytrain_app.engine.model import build_model
 from raytrain_app.errors import JobError
 from tests.support import toys

@@ -15,11 +15,11 @@ from ray.cluster_utils import Cluster
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import raytrain_app
-from raytrain_app.assembly import Draft
-from raytrain_app.batch import Batch
+from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import Share
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.runtime import ingest
+from raytrain_app.resolver import Draft
+from raytrain_app.runtime.worker import ingest
 from tests.support import datasets, toys, videos
 from tests.support.commands import Command, reached, summary, wandb_records
 from tests.support.jobs import SGD, assemble, exported, lines, policy_job, run_engine, steady_metrics, table_job
@@ -82,7 +82,7 @@ def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch, c
 
 
 def test_ray_data_prepares_the_same_store_and_names_a_bad_row(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.files.PIECE_BYTES", 1)
+    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 1)
     columns = {"x": np.arange(80.0).reshape(20, 2, 2).tolist(), "target": [True, False] * 10, "mode": ["a", "é"] * 10}
     path = datasets.write_parquet(tmp_path / "t.parquet", columns, row_group_size=3)
     draft = Draft(table_job(path, {"data.cache": str(tmp_path / "by ray")}))
@@ -97,7 +97,7 @@ def test_ray_data_prepares_the_same_store_and_names_a_bad_row(cluster, tmp_path,
 
 
 def test_ray_data_decodes_and_delivers_the_same_frames(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.cameras._PART_FRAMES", 4)
+    monkeypatch.setattr("raytrain_app.data.robot.cameras._PART_FRAMES", 4)
     root, settings = videos.filmed(tmp_path / "bot", version="v3.0"), {"data__sources__0__cameras": ["top"]}
     draft, told = Draft(policy_job(root, **settings, data__cache=str(tmp_path / "by ray"))), []
     draft.prepare(ingest.prepare_with_ray, told.append)
@@ -110,7 +110,7 @@ def test_ray_data_decodes_and_delivers_the_same_frames(cluster, tmp_path, monkey
 
 
 def test_the_python_function_trains_and_then_continues(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.runtime.launch.SMALL_BYTES", 0)
+    monkeypatch.setattr("raytrain_app.runtime.driver.launch.SMALL_BYTES", 0)
     job = table_job(datasets.table(tmp_path / "t.parquet"), {"run.name": "run", "wandb.mode": "disabled"}).model_dump()
     with nodes(cluster, 1):
         first = raytrain_app.train(job)
@@ -248,7 +248,7 @@ def test_live_objects_and_a_ray_dataset(cluster, tmp_path):
 
 
 def test_ray_data_carries_ragged_rows(cluster, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("raytrain_app.data.files.PIECE_BYTES", 1)
+    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 1)
     path = datasets.write_parquet(
         tmp_path / "t.parquet", {"input_ids": [[7] * n for n in (3, 3, 0, 9, 1, 2)]}, row_group_size=2
     )

@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file
 
 import raytrain_app
-from raytrain_app.jobfile import read_job
+from raytrain_app.config.jobfile import read_job
 from tests.support import datasets, toys
 from tests.support.commands import Command, reached, summary, wandb_records, wandb_rows
 from tests.support.jobs import SGD, exported, lines, plain_table_loop, run_engine, steady_metrics, table_job

@@ -10,7 +10,7 @@ from ray import tune
 from ray.cluster_utils import Cluster
 
 import raytrain_app
-from raytrain_app.jobfile import dump_job, read_job
+from raytrain_app.config.jobfile import dump_job, read_job
 from tests.support import datasets, toys
 from tests.support.commands import Command, reached, summary, wandb_records
 from tests.support.jobs import SGD, exported, lines, run_engine, table_job

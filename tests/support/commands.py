@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 from wandb.proto import wandb_internal_pb2
 
-from raytrain_app.jobfile import dump_job
+from raytrain_app.config.jobfile import dump_job
 
 
 class Command:

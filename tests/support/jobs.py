@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from raytrain_app.assembly import Draft
+from raytrain_app.config.jobfile import read_job
+from raytrain_app.core.metrics import Attempt
 from raytrain_app.data.plan import Share
 from raytrain_app.data.prepare import in_process
-from raytrain_app.engine.host import Host
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.jobfile import read_job
-from raytrain_app.reports import Attempt
-from raytrain_app.storage import Location
+from raytrain_app.engine.trainer_io import Host
+from raytrain_app.resolver import Draft
 from raytrain_app.telemetry.publisher import Publisher
+from raytrain_app.utils.storage import Location
 from tests.support import toys
 from tests.support.ranks import on_ranks
 

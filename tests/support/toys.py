@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrain_app.batch import Batch
-from raytrain_app.config import Job, TaskSettings
-from raytrain_app.contract import Task
-from raytrain_app.engine.host import Host
+from raytrain_app.config.schema import Job, TaskSettings
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.contract import Task
+from raytrain_app.core.metrics import Term
+from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.reports import Term
-from raytrain_app.spec import DataSpec
+from raytrain_app.engine.trainer_io import Host
 
 # A sample's first feature says what is wrong with it.
 CLEAN, NAN_INPUT, NAN_LOSS, NAN_GRAD, HUGE_FORWARD, HUGE_BACKWARD = range(6)

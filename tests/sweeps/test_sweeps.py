@@ -11,16 +11,16 @@ from click.testing import CliRunner
 from PIL import Image
 
 from raytrain_app.cli import main
+from raytrain_app.config.jobfile import dump_job, read_job
 from raytrain_app.data.prepare import in_process
 from raytrain_app.errors import JobError
-from raytrain_app.jobfile import dump_job, read_job
-from raytrain_app.storage import Location
-from raytrain_app.sweeps.book import Book, Entry
 from raytrain_app.sweeps.file import Sweep, read_sweep
-from raytrain_app.sweeps.rehearsal import Rehearsal
+from raytrain_app.sweeps.preflight import Rehearsal
 from raytrain_app.sweeps.search import propose
+from raytrain_app.sweeps.trial_log import Book, Entry
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.stats import comparable_keys
+from raytrain_app.utils.storage import Location
 from tests.support import datasets
 from tests.support.jobs import assemble, lines, run_engine, table_job
 

@@ -9,7 +9,7 @@ from PIL import Image
 from torch.distributions import Normal, kl_divergence
 
 import raytrain_app
-from raytrain_app.contract import Noise, Samples
+from raytrain_app.core.contract import Noise, Samples
 from raytrain_app.data.plan import Share
 from raytrain_app.errors import JobError
 from raytrain_app.tasks.gaussian import Gaussian

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from raytrain_app.jobfile import read_job
+from raytrain_app.config.jobfile import read_job
 from tests.support import toys
 from tests.support.jobs import exported, lines, run_engine, steady_metrics
 from tests.support.ranks import Killed

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import raytrain_app
-from raytrain_app.batch import Batch
+from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import Share
 from raytrain_app.errors import JobError
 from raytrain_app.tasks.losses import UserLoss, find_loss

@@ -13,11 +13,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_app.config import Ofu
-from raytrain_app.reports import Report, Sums
+from raytrain_app.config.schema import Ofu
+from raytrain_app.core.metrics import Report, Sums
 from raytrain_app.telemetry.ofu import programs
+from raytrain_app.telemetry.ofu.aggregator import Ledger
 from raytrain_app.telemetry.ofu.devices import Gpu, Sample, Unavailable, short_name
-from raytrain_app.telemetry.ofu.ledger import Ledger
 from raytrain_app.telemetry.ofu.nvml import nvml
 from raytrain_app.telemetry.ofu.sampler import Sampler
 from tests.support.nvidia import H100, assert_gone, stand_ins, started

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_app.reports import Attempt, Incident, Report, Sums, Term
+from raytrain_app.core.metrics import Attempt, Incident, Report, Sums, Term
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.publisher import Publisher
 from raytrain_app.telemetry.stats import Scheme, combine

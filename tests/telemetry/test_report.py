@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from raytrain_app.cli import main
-from raytrain_app.jobfile import dump_job
+from raytrain_app.config.jobfile import dump_job
 from tests.support import datasets, toys
 from tests.support.jobs import lines, run_engine, table_job
 

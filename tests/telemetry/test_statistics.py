@@ -11,15 +11,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_app.batch import Batch
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.metrics import Attempt, Report, Sums
+from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.flops import peak_flops
+from raytrain_app.engine.guard.step import Outcome
 from raytrain_app.engine.meter import Meter
-from raytrain_app.engine.step import Outcome
-from raytrain_app.reports import Attempt, Report, Sums
-from raytrain_app.spec import DataSpec
-from raytrain_app.telemetry.pace import Pace
 from raytrain_app.telemetry.publisher import Publisher
 from raytrain_app.telemetry.stats import Scheme
+from raytrain_app.telemetry.timing import Pace
 from tests.support import datasets, toys
 from tests.support.jobs import lines, run_engine, table_job
 

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-from raytrain_app.config import Ofu
+from raytrain_app.config.schema import Ofu
 from raytrain_app.telemetry.ofu.devices import Sample, Unavailable
 from raytrain_app.telemetry.ofu.nvml import nvml
 from raytrain_app.telemetry.ofu.programs import dcgm, dmon

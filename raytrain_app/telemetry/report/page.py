@@ -8,13 +8,13 @@ from typing import Any
 import jinja2
 
 from raytrain_app.telemetry import scores
-from raytrain_app.telemetry.pace import PARTS
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import PICTURE
 from raytrain_app.telemetry.report.charts import chart, data_uri
 from raytrain_app.telemetry.report.history import History
 from raytrain_app.telemetry.report.motion import animation, chunk_chart
 from raytrain_app.telemetry.stats import under
+from raytrain_app.telemetry.timing import PARTS
 
 REPORT = "report.html"
 _MOST_CHARTS = 24
