@@ -13,15 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.workloads import WORLD, Loss, Workload
 from raytrain_app.core.batch import Arrays
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 
 LR, DECAY = 1e-4, 0.999
 
 
 class Ema:
-    def __init__(self, model: nn.Module, together: bool = False) -> None:
+    def __init__(self, model: nn.Module, sync_errors: bool = False) -> None:
         self._live = [each.detach() for each in model.parameters()]
-        self._averages, self._together = copy.deepcopy(self._live), together
+        self._averages, self._together = copy.deepcopy(self._live), sync_errors
 
     def update(self) -> None:
         if self._together:
@@ -109,7 +109,7 @@ def ray_train(workload: Workload) -> bool:
     from raytrain_app.runtime.cluster.connection import connected
 
     # A rank's batch has every robot, which plain DDP needs.
-    kept = [batch for rank in range(WORLD) for batch in workload.kept(Share(rank, WORLD))]
+    kept = [batch for rank in range(WORLD) for batch in workload.kept(DataShard(rank, WORLD))]
     rows = {name: np.concatenate([batch[name] for batch in kept]) for name in kept[0]}
     passes = -(-WORLD * workload.steps // len(kept))
 

@@ -17,14 +17,14 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.flops import peak_flops
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import Host
+from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.models.mlp import TimeEmbedding
-from raytrain_app.resolver import Assembly, Draft
-from raytrain_app.telemetry.ofu.sampler import Sampler
+from raytrain_app.resolver import JobResolver, ResolvedJob
+from raytrain_app.telemetry.ofu.sampler import OfuSampler
 
 _CHANNELS, _SIDE, _PATCH, _HEAD = 4, 32, 2, 64
 _WARM = 10
@@ -65,21 +65,21 @@ class Transformer(nn.Module):
         return functional.pixel_shuffle(self.out(tokens).transpose(1, 2).unflatten(2, (_SIDE // _PATCH, -1)), _PATCH)
 
 
-def guarded(assembly: Assembly, device: torch.device, clock: "Clock") -> None:
-    host = Host(lambda step: clock.around(iter(assembly.training(Share(), step)), ahead=1))
-    Trainer(assembly.task(), assembly.job, device, host).run()
+def guarded(resolved: ResolvedJob, device: torch.device, clock: "Clock") -> None:
+    host = TrainerIO(lambda step: clock.around(iter(resolved.training(DataShard(), step)), ahead=1))
+    Trainer(resolved.task(), resolved.job, device, host).run()
 
 
-def bare(assembly: Assembly, device: torch.device, clock: "Clock") -> None:
+def bare(resolved: ResolvedJob, device: torch.device, clock: "Clock") -> None:
     """Its one batch stays on the device, and it never waits for that."""
-    model, compiled = assembly.task().build_model().to(device), assembly.job.train.compile
+    model, compiled = resolved.task().build_model().to(device), resolved.job.train.compile
     if compiled:
         model.compile()
     live = list(model.parameters())
     optimizer, ema = torch.optim.AdamW(live, 1e-4, weight_decay=0, fused=True), [p.detach().clone() for p in live]
-    clean = torch.randn(assembly.job.train.batch_size, _CHANNELS, _SIDE, _SIDE, device=device)
+    clean = torch.randn(resolved.job.train.batch_size, _CHANNELS, _SIDE, _SIDE, device=device)
     signal = (1 - torch.linspace(1e-4, 0.02, 1000, device=device)).cumprod(0)[:, None, None, None]
-    for _ in clock.around(iter(range(assembly.steps)), ahead=0):
+    for _ in clock.around(iter(range(resolved.steps)), ahead=0):
         t, noise = torch.randint(1000, (len(clean),), device=device), torch.randn_like(clean)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             predicted = model(signal[t].sqrt() * clean + (1 - signal[t]).sqrt() * noise, t)
@@ -109,7 +109,7 @@ class Clock:
             yield item
 
 
-def build(folder: Path, arguments: argparse.Namespace) -> Assembly:
+def build(folder: Path, arguments: argparse.Namespace) -> ResolvedJob:
     target = np.random.default_rng(0).standard_normal((4 * arguments.batch, _CHANNELS, _SIDE, _SIDE), np.float32)
     np.savez(folder / "latents.npz", target=target)
     size = {"width": arguments.width, "depth": arguments.depth}
@@ -121,9 +121,9 @@ def build(folder: Path, arguments: argparse.Namespace) -> Assembly:
         "optim": {"lr": 1e-4},
         "ofu": {"interval_s": 1},
     }
-    draft = Draft(read_job(job))
-    draft.prepare(in_process)
-    return draft.assemble()
+    resolver = JobResolver(read_job(job))
+    resolver.prepare(run_in_process)
+    return resolver.assemble()
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -134,14 +134,14 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     device = torch.device("cuda:0" if (on_gpu := torch.cuda.is_available()) else "cpu")
     with tempfile.TemporaryDirectory() as folder:
-        assembly = build(Path(folder), arguments)
+        resolved = build(Path(folder), arguments)
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
             model = Transformer(arguments.width, arguments.depth)
             model(torch.zeros(1, _CHANNELS, _SIDE, _SIDE), torch.zeros(1)).sum().backward()
         name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
         print(f"{sum(each.numel() for each in model.parameters()):,} parameters on {name}")
-        peak, ratios = peak_flops(assembly.job, name, "bf16"), []
-        sampler = Sampler(assembly.job.ofu, {str(torch.cuda.get_device_properties(device).uuid)}) if on_gpu else None
+        peak, ratios = peak_flops(resolved.job, name, "bf16"), []
+        sampler = OfuSampler(resolved.job.ofu, {str(torch.cuda.get_device_properties(device).uuid)}) if on_gpu else None
         for _ in range(arguments.rounds):
             seconds = []
             for loop in (bare, guarded):
@@ -149,7 +149,7 @@ def main(argv: list[str] | None = None) -> None:
                 gc.collect()
                 if on_gpu:
                     torch.cuda.reset_peak_memory_stats(device)
-                loop(assembly, device, clock := Clock(device, arguments.steps))
+                loop(resolved, device, clock := Clock(device, arguments.steps))
                 seconds.append(step := (clock.end - clock.start) / arguments.steps)
                 samples, problem = sampler.drain() if sampler else ([], "no GPU")
                 during = [each for each in samples if clock.start <= each.start and each.end <= clock.end]

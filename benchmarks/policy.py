@@ -13,13 +13,13 @@ import torch
 
 import raytrain_app
 from raytrain_app.config.jobfile import parse_overrides, read_job
-from raytrain_app.core.metrics import Report
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.core.metrics import RankMetrics
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import Host
-from raytrain_app.resolver import Draft
-from raytrain_app.telemetry.stats import combine
+from raytrain_app.engine.trainer_io import TrainerIO
+from raytrain_app.resolver import JobResolver
+from raytrain_app.telemetry.stats import reduce_metrics
 from raytrain_app.utils.storage import Location
 
 ROBOTS = ("g1_inspire", "koch_screwdriver", "dobot_cr5", "gr1_arms")
@@ -30,13 +30,13 @@ def train(robots: Path, episodes: list[int] | None, overrides: dict[str, Any], f
     sources: list[dict[str, Any]] = [{"path": robots / name, "embodiment": name} for name in ROBOTS]
     sources[0]["episodes"] = episodes
     job = {"run": {"storage": folder}, "task": {"use": "policy"}, "data": {"sources": sources}}
-    draft = Draft(read_job(job, {"train.steps": 4000, "train.validate_every": 4000} | overrides))
-    draft.prepare(in_process)
-    assembly, reports = draft.assemble(), list[Report]()
-    held_out = list(assembly.validation(Share()) or ())
-    host = Host(partial(assembly.training, Share()), lambda: held_out, reports.append, Location.of(folder))
-    Trainer(assembly.task(), assembly.job, torch.device("cpu"), host).run()
-    row = combine(reports[-1:], assembly.scheme())
+    resolver = JobResolver(read_job(job, {"train.steps": 4000, "train.validate_every": 4000} | overrides))
+    resolver.prepare(run_in_process)
+    resolved, reports = resolver.assemble(), list[RankMetrics]()
+    held_out = list(resolved.validation(DataShard()) or ())
+    host = TrainerIO(partial(resolved.training, DataShard()), lambda: held_out, reports.append, Location.of(folder))
+    Trainer(resolved.task(), resolved.job, torch.device("cpu"), host).run()
+    row = reduce_metrics(reports[-1:], resolved.metric_schema())
     for name in ROBOTS:
         errors = {kind: row.get(f"val_stats_metric/{name}_{kind}_error") for kind in ("action", "hold", "mean_action")}
         print(f"{name:17}", *(f"{kind} {error:.4g}" for kind, error in errors.items() if error is not None))

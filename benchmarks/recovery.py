@@ -20,12 +20,12 @@ import torch
 
 from raytrain_app import demo
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import Host
+from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.models.policy import Inputs, PolicyNetwork
-from raytrain_app.resolver import Draft
+from raytrain_app.resolver import JobResolver
 from raytrain_app.utils.storage import Location
 
 
@@ -126,11 +126,13 @@ def pause() -> None:
             overrides = {"run.storage": folder, "task.model_args": model, "train.batch_size": 8}
             pauses = []
             for steps in range(1, 4):
-                draft = Draft(read_job(demo.JOB_FILE, overrides | {"train.steps": steps, "data.validation": 0}))
-                draft.prepare(in_process)
-                assembly = draft.assemble()
-                host = Host(partial(assembly.training, Share()), folder=Location.of(folder) / str(steps))
-                trainer = Trainer(assembly.task(), assembly.job, torch.device("cpu"), host)
+                resolver = JobResolver(
+                    read_job(demo.JOB_FILE, overrides | {"train.steps": steps, "data.validation": 0})
+                )
+                resolver.prepare(run_in_process)
+                resolved = resolver.assemble()
+                host = TrainerIO(partial(resolved.training, DataShard()), folder=Location.of(folder) / str(steps))
+                trainer = Trainer(resolved.task(), resolved.job, torch.device("cpu"), host)
                 trainer.run()
                 pauses.append(trainer.meter.counts["seconds/checkpoint"])
         parameters = sum(parameter.numel() for parameter in trainer.state.parameters)

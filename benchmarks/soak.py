@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 from raytrain_app import demo
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import Host
-from raytrain_app.resolver import Assembly, Draft
+from raytrain_app.engine.trainer_io import TrainerIO
+from raytrain_app.resolver import JobResolver, ResolvedJob
 
 WORLD = 2
 FAULTS: dict[str, dict[str, Any]] = {
@@ -32,24 +32,24 @@ FAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def rank_main(rank: int, assembly: Assembly, names: dict[int, str], folder: str) -> None:
+def rank_main(rank: int, resolved: ResolvedJob, names: dict[int, str], folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", WORLD), rank=rank, world_size=WORLD)
-    trainer = Trainer(assembly.task(), assembly.job, torch.device("cpu"), Host(lambda step: []))
-    spoilt = {fault.step for fault in assembly.job.guard.faults if fault.rank == rank and fault.samples}
+    trainer = Trainer(resolved.task(), resolved.job, torch.device("cpu"), TrainerIO(lambda step: []))
+    spoilt = {fault.step for fault in resolved.job.guard.faults if fault.rank == rank and fault.samples}
     seconds, memory, clean_lost, bad_kept = defaultdict(list), [], 0, 0
-    for step, batch in enumerate(assembly.training(Share(rank, WORLD), 0), 1):
+    for step, batch in enumerate(resolved.training(DataShard(rank, WORLD), 0), 1):
         start = time.perf_counter()
         outcome = trainer.step(batch)
         seconds[names.get(step, "healthy")].append(time.perf_counter() - start)
         lost, bad = set(range(len(batch))) - set(outcome.rows), {0} if step in spoilt else set()
         clean_lost, bad_kept = clean_lost + len(lost - bad), bad_kept + len(bad - lost)
-        if step % (assembly.steps // 5) == 0:
+        if step % (resolved.steps // 5) == 0:
             memory.append(psutil.Process().memory_info().rss >> 20)
     clean_lost, bad_kept = trainer.group.sum([clean_lost, bad_kept])
     if rank == 0:
         healthy = statistics.median(seconds.pop("healthy"))
-        print(f"{trainer.state.updates} updates in {assembly.steps} steps, {len(names)} of them with a fault")
+        print(f"{trainer.state.updates} updates in {resolved.steps} steps, {len(names)} of them with a fault")
         print(f"clean samples lost: {clean_lost:.0f}; bad samples kept: {bad_kept:.0f}")
         print(f"resident memory of rank 0 after each fifth: {memory} MiB")
         print(f"healthy step: {1000 * healthy:.1f} ms. Median time lost to each fault:")
@@ -68,9 +68,11 @@ def main() -> None:
     names = {step: list(FAULTS)[position % len(FAULTS)] for position, step in enumerate(chosen)}
     faults = [FAULTS[name] | {"step": step, "rank": int(random.integers(WORLD))} for step, name in names.items()]
     with tempfile.TemporaryDirectory() as folder:
-        draft = Draft(read_job(demo.JOB_FILE, {"run.storage": folder, "train.steps": steps, "guard.faults": faults}))
-        draft.prepare(in_process)
-        torch.multiprocessing.spawn(rank_main, (draft.assemble(), names, folder), WORLD)
+        resolver = JobResolver(
+            read_job(demo.JOB_FILE, {"run.storage": folder, "train.steps": steps, "guard.faults": faults})
+        )
+        resolver.prepare(run_in_process)
+        torch.multiprocessing.spawn(rank_main, (resolver.assemble(), names, folder), WORLD)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def timings(names: Sequence[str], workloads: Sequence[Workload], pairs: int) -> 
 def survives(name: str, workload: Workload) -> bool:
     """Whether it ends, with finite weights."""
     workload = workload.anew()
-    workload.assembly()  # here, or the ranks would race to write it
+    workload.resolved()  # here, or the ranks would race to write it
     with ExitStack() as stack:
         _, processes = start(name, workload, stack)
         end = time.monotonic() + _HUNG_S.get(name, 15)
@@ -137,7 +137,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         workloads = [Workload(size, *SIZES[size], Path(name)) for size in arguments.sizes]
         for workload in workloads:
-            workload.assembly()
+            workload.resolved()
         if workloads:
             timings(arguments.contenders, workloads, arguments.rounds)
         if not arguments.no_faults:

@@ -19,10 +19,10 @@ from raytrain_app.config.jobfile import read_job
 from raytrain_app.config.schema import Job
 from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.contract import Samples
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.models.policy import Inputs, PolicyNetwork
-from raytrain_app.resolver import Assembly, Draft
+from raytrain_app.resolver import JobResolver, ResolvedJob
 
 WORLD = 2
 FAULTS = ("NaN input", "NaN loss", "NaN gradient", "OOM in forward", "OOM in backward")
@@ -122,18 +122,18 @@ class Workload:
             )
         return path
 
-    def assembly(self) -> Assembly:
-        draft = Draft(self.job())
-        draft.prepare(in_process)
-        return draft.assemble()
+    def resolved(self) -> ResolvedJob:
+        resolver = JobResolver(self.job())
+        resolver.prepare(run_in_process)
+        return resolver.assemble()
 
-    def kept(self, share: Share) -> list[Arrays]:
+    def kept(self, share: DataShard) -> list[Arrays]:
         """The product's own first batches. The others keep them in memory, and so pay nothing for data."""
-        batches = zip(range(_KEPT_BATCHES), self.assembly().training(share, 0), strict=False)
+        batches = zip(range(_KEPT_BATCHES), self.resolved().training(share, 0), strict=False)
         return [batch.to_columns() if self.width is None else dict(batch.inputs) for _, batch in batches]
 
     def batches(self) -> Iterator[Arrays]:
-        kept = self.kept(Share(dist.get_rank(), WORLD))
+        kept = self.kept(DataShard(dist.get_rank(), WORLD))
         return (kept[step % len(kept)] for step in range(self.steps))
 
 
@@ -143,7 +143,7 @@ class Loss(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self._task, self._is_policy = workload.assembly().task(), workload.width is None
+        self._task, self._is_policy = workload.resolved().task(), workload.width is None
         self.model = self._task.build_model()
 
     def forward(self, batch: Arrays) -> Tensor:

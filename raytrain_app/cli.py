@@ -110,7 +110,7 @@ def sweep(file: str, overrides: tuple[str, ...]) -> None:
         from raytrain_app.sweeps.file import read_sweep
 
         parsed, job = read_sweep(file, parse_overrides(overrides))
-        with imports.lasting():
+        with imports.paused_gc():
             from raytrain_app.runtime.tune.sweep import run_sweep
 
         run_sweep(parsed, job)
@@ -121,7 +121,7 @@ def _train(job: str, overrides: tuple[str, ...]) -> None:
         from raytrain_app.config.jobfile import parse_overrides, read_job
 
         parsed = read_job(job, parse_overrides(overrides))
-        with imports.lasting():
+        with imports.paused_gc():
             from raytrain_app.runtime.driver.launch import launch
 
         launch(parsed)

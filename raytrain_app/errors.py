@@ -26,22 +26,22 @@ class Interrupted(KeyboardInterrupt):
     status = 130
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def suggest_nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them if none is near."""
     choices = list(choices)
     if near := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {near[0]}?"
-    return f"Choose from: {listing(choices)}."
+    return f"Choose from: {format_list(choices)}."
 
 
-def differences(was: Mapping[str, object], now: Mapping[str, object], most: int = 8) -> str:
+def format_differences(was: Mapping[str, object], now: Mapping[str, object], most: int = 8) -> str:
     """An indented line for each key whose value differs. It is empty if none does."""
     keys = [key for key in {**was, **now} if was.get(key) != now.get(key)]
     lines = [f"  {key}: was {was.get(key, 'absent')}, now {now.get(key, 'absent')}" for key in keys[:most]]
     return "\n".join(lines + ([f"  ... and {len(keys) - most} more"] if keys[most:] else []))
 
 
-def listing(items: Iterable[object], most: int = 20) -> str:
+def format_list(items: Iterable[object], most: int = 20) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest if texts else "none"

@@ -31,7 +31,7 @@ def write_export(folder: Location, weights: Mapping[str, Weights], meta: Mapping
     _promote(staging, folder)
 
 
-def export_of(location: Location) -> Location:
+def find_export(location: Location) -> Location:
     """The export that a user means: the folder itself, else its `best/`, else its `final/`."""
     for folder in (location, location / "best", location / "final"):
         if found := _newest_whole(folder):

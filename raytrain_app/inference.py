@@ -11,15 +11,15 @@ import torch
 from torch import nn
 
 from raytrain_app.config import live
-from raytrain_app.core.contract import Task, seed_host
+from raytrain_app.core.contract import Task, seed_everything
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
-from raytrain_app.export import export_of, read_meta, read_weights
+from raytrain_app.export import find_export, read_meta, read_weights
 from raytrain_app.tasks import find_task
 from raytrain_app.utils.storage import Location
 
 
-class Trained:
+class TrainedModel:
     """`model` is the `nn.Module`, in evaluation mode, and `meta` is the export's meta.json."""
 
     def __init__(self, task: Task, model: nn.Module, meta: dict[str, Any]) -> None:
@@ -39,21 +39,23 @@ def load(
     model: Any = None,
     task: type[Task] | None = None,
     device: str = "cpu",
-) -> Trained:
+) -> TrainedModel:
     """Opens a run's `best/`, else its `final/`, or one of those folders itself. EMA weights are preferred.
 
     `model`, a factory or a module, and `task`, a class, stand in for objects that were passed to `train`.
     """
-    folder = export_of(Location.of(path))
+    folder = find_export(Location.of(path))
     meta = read_meta(folder)
     section = dict(meta["task"])
     # Losses and metrics that were live objects are not needed to predict.
-    needed = live.used_in([section["use"], section["model"], section["model_args"]])
-    objects: dict[str, Any] = {name: _not_stored for name in live.used_in(section) if name not in needed}
+    needed = live.names_in([section["use"], section["model"], section["model_args"]])
+    objects: dict[str, Any] = {name: _not_stored for name in live.names_in(section) if name not in needed}
     section |= {
-        key: live.named(given, objects) for key, given in (("model", model), ("use", task)) if given is not None
+        key: live.replace_objects(given, objects)
+        for key, given in (("model", model), ("use", task))
+        if given is not None
     }
-    with live.holding(objects), _seeded(meta["seed"]):
+    with live.registered(objects), _seeded(meta["seed"]):
         task_class, settings = find_task(section)
         built = task_class(settings, DataSpec.model_validate(meta["data"]))
         module = built.rebuild_model(meta["model"]).float()
@@ -61,14 +63,14 @@ def load(
         module.load_state_dict(read_weights(folder, meta, weights))
     except RuntimeError as error:
         raise JobError(f"The weights in {folder} do not fit the model. Has its code changed?\n{error}") from None
-    return Trained(built, module.to(device).eval(), meta)
+    return TrainedModel(built, module.to(device).eval(), meta)
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """What a model draws at random and does not save must come out as in training. The caller's state is kept."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    seed_host(seed)
+    seed_everything(seed)
     try:
         yield
     finally:

@@ -11,21 +11,21 @@ from typing import Any
 from raytrain_app import demo
 from raytrain_app.config.references import is_reference
 from raytrain_app.config.schema import Job, Source
-from raytrain_app.core.contract import Task, measured_terms
+from raytrain_app.core.contract import Task, terms_and_metrics
 from raytrain_app.core.spec import Chunks, DataSpec
 from raytrain_app.data.formats.files import is_pattern
-from raytrain_app.data.formats.reader import Runner
-from raytrain_app.data.mixture import Corpus
-from raytrain_app.data.plan import Share, TrainingPlan, ValidationPlan
-from raytrain_app.data.prepare import DatasetPreparation, Preparation, Tell
-from raytrain_app.data.robot.statistics import spans
-from raytrain_app.data.source import Member
-from raytrain_app.data.stream import Stream
+from raytrain_app.data.formats.reader import Executor
+from raytrain_app.data.mixture import Mixture
+from raytrain_app.data.plan import DataShard, TrainingPlan, ValidationPlan
+from raytrain_app.data.prepare import DatasetPreparer, FilePreparer, ProgressFn
+from raytrain_app.data.robot.statistics import format_ranges
+from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.stream import BatchStream
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
-from raytrain_app.export import export_of, read_meta
+from raytrain_app.export import find_export, read_meta
 from raytrain_app.tasks import find_task
-from raytrain_app.telemetry.stats import Scheme
+from raytrain_app.telemetry.stats import MetricSchema
 from raytrain_app.utils import submission
 from raytrain_app.utils.storage import Location
 
@@ -34,11 +34,11 @@ _MOST_VALIDATIONS = 20
 
 
 @dataclass(frozen=True)
-class Assembly:
+class ResolvedJob:
     """All that a worker needs. The user's own code is named in `job`, and imported where it runs."""
 
     job: Job  # resolved
-    corpus: Corpus
+    mixture: Mixture
 
     @property
     def steps(self) -> int:
@@ -46,18 +46,18 @@ class Assembly:
 
     @property
     def training_rows(self) -> int:
-        return sum(len(member.training) for member in self.corpus.members)
+        return sum(len(member.training) for member in self.mixture.sources)
 
     @property
     def weights(self) -> list[float]:
         sources = self.job.data.sources
         if all(source.weight is None for source in sources):
-            return [len(member.training) for member in self.corpus.members]
+            return [len(member.training) for member in self.mixture.sources]
         return [0 if each.split == "validation" else 1.0 if each.weight is None else each.weight for each in sources]
 
-    def scheme(self) -> Scheme:
-        held_out = sum(len(member.validation) for member in self.corpus.members)
-        pairs = zip(self.corpus.members, self.weights, strict=True)
+    def metric_schema(self) -> MetricSchema:
+        held_out = sum(len(member.validation) for member in self.mixture.sources)
+        pairs = zip(self.mixture.sources, self.weights, strict=True)
         members = [(member, weight) for member, weight in pairs if weight]
         requested = {"source": _percent({member.name: weight for member, weight in members})}
         sources = defaultdict(list)
@@ -67,14 +67,14 @@ class Assembly:
                 for label, rows in member.mix(tag).items():
                     shares[label] += weight * rows / len(member.training) * bool(label)
             requested[tag] = _percent(shares)
-        if isinstance(self.corpus.layout, Chunks):
-            requested["mode"] = _percent(self.corpus.layout.modes)
-        for member in self.corpus.members:
+        if isinstance(self.mixture.layout, Chunks):
+            requested["mode"] = _percent(self.mixture.layout.modes)
+        for member in self.mixture.sources:
             for label in member.labels("embodiment"):
                 sources[label].append(member.name)
-        names, terms = self.corpus.spec.embodiments, measured_terms(self.task())
+        names, terms = self.mixture.spec.embodiments, terms_and_metrics(self.task())
         rows_of = {member.name: len(member.training) for member, _ in members}
-        return Scheme(
+        return MetricSchema(
             names,
             terms,
             self.job.train.batch_size,
@@ -83,24 +83,24 @@ class Assembly:
             rows_of,
             requested,
             dict(sources),
-            self.corpus.spec.modes,
+            self.mixture.spec.modes,
         )
 
     def task(self) -> Task:
         task_class, settings = find_task(self.job.task)
-        return task_class(settings, self.corpus.spec)
+        return task_class(settings, self.mixture.spec)
 
-    def training(self, share: Share, first: int) -> Stream:
-        sizes = [len(member.training) for member in self.corpus.members]
+    def training(self, share: DataShard, first: int) -> BatchStream:
+        sizes = [len(member.training) for member in self.mixture.sources]
         plan = TrainingPlan(sizes, self.weights, self.job.train.batch_size, self.job.run.seed)
-        return Stream(self.corpus, plan, share, first, self.steps)
+        return BatchStream(self.mixture, plan, share, first, self.steps)
 
-    def validation(self, share: Share) -> Stream | None:
-        plan = ValidationPlan([len(member.validation) for member in self.corpus.members], self.job.train.batch_size)
-        return Stream(self.corpus, plan, share, 0, plan.batches) if plan.batches else None
+    def validation(self, share: DataShard) -> BatchStream | None:
+        plan = ValidationPlan([len(member.validation) for member in self.mixture.sources], self.job.train.batch_size)
+        return BatchStream(self.mixture, plan, share, 0, plan.batches) if plan.batches else None
 
 
-class Draft:
+class JobResolver:
     """A job with its defaults filled in, checked as far as it can be before its rows are read."""
 
     def __init__(self, job: Job, trains: bool = True) -> None:
@@ -108,21 +108,21 @@ class Draft:
         task_class, settings = find_task(job.task)
         job.task = settings.model_dump(mode="json")
         job.optim.lr = job.optim.lr or task_class.default_lr(settings)
-        job.run.storage = submission.lasting(job.run.storage, "run.storage")
-        job.run.init_from = job.run.init_from and submission.repeatable(Location.of(job.run.init_from))
-        job.data.cache = job.data.cache and submission.lasting(job.data.cache, "data.cache")
+        job.run.storage = submission.durable_path(job.run.storage, "run.storage")
+        job.run.init_from = job.run.init_from and submission.portable_path(Location.of(job.run.init_from))
+        job.data.cache = job.data.cache and submission.durable_path(job.data.cache, "data.cache")
         self._cache = cache_of(job)
         self._layout = task_class.layout(settings)
         self._preparations = [self._open(position, source) for position, source in enumerate(job.data.sources)]
         self.bytes_to_read = sum(each.bytes_to_read for each in self._preparations)
-        self._members: list[Member] = []
+        self._members: list[PreparedSource] = []
         names = [source.name for source in job.data.sources]
         if twice := next((name for position, name in enumerate(names) if name in names[:position]), None):
             raise JobError(f"data.sources: two sources are called {twice}. Give each its own `name`.")
         if trains and all(source.weight == 0 or source.split == "validation" for source in job.data.sources):
             raise JobError("data.sources: none is trained on. Give one `split: train` and a positive weight.")
 
-    def _open(self, position: int, source: Source) -> Preparation | DatasetPreparation:
+    def _open(self, position: int, source: Source) -> FilePreparer | DatasetPreparer:
         try:
             if (
                 is_reference(source.path)
@@ -131,13 +131,13 @@ class Draft:
             ):
                 source.name = source.name or source.path.partition(":")[2]
                 source.embodiment = source.embodiment or source.name
-                return DatasetPreparation(source, self._layout, self._cache)
+                return DatasetPreparer(source, self._layout, self._cache)
             if source.path.startswith(demo.PREFIX):
                 location = demo_dataset(source.path, self._cache)
             else:
                 location = Location.of(source.path)
-                source.path = submission.repeatable(location)
-            preparation = Preparation(source, location, self._layout, self._cache)
+                source.path = submission.portable_path(location)
+            preparation = FilePreparer(source, location, self._layout, self._cache)
         except JobError as error:
             raise JobError(f"data.sources.{position}: {error}") from None
         except OSError as error:
@@ -151,7 +151,7 @@ class Draft:
         source.embodiment = source.embodiment or preparation.embodiment or location.name
         return preparation
 
-    def prepare(self, run: Runner, tell: Tell = lambda progress: None) -> None:
+    def prepare(self, run: Executor, tell: ProgressFn = lambda progress: None) -> None:
         # An explicit validation source replaces the share that would be held out of the others.
         share = 0 if any(each.split == "validation" for each in self.job.data.sources) else self.job.data.validation
         self._members = self._members or [
@@ -180,18 +180,18 @@ class Draft:
             identity |= {f"data.sources.{position}.{key}": value for key, value in facts.items()}
         return identity
 
-    def assemble(self, resumed: DataSpec | None = None) -> Assembly:
+    def assemble(self, resumed: DataSpec | None = None) -> ResolvedJob:
         """Call after `prepare`. A resumed run keeps the description of its data that it started with."""
         job, earlier = self.job, resumed
         if job.run.init_from and not resumed:
             try:
-                meta = read_meta(export_of(Location.of(job.run.init_from)))
+                meta = read_meta(find_export(Location.of(job.run.init_from)))
             except JobError as error:
                 raise JobError(f"run.init_from: {error}") from None
             if meta["task"]["use"] == job.task["use"]:
                 earlier = DataSpec.model_validate(meta["data"])
-        assembly = Assembly(job, Corpus(self._members, self._layout, earlier, adapt=not resumed))
-        epoch = max(1, assembly.training_rows) / job.train.batch_size
+        resolved = ResolvedJob(job, Mixture(self._members, self._layout, earlier, adapt=not resumed))
+        epoch = max(1, resolved.training_rows) / job.train.batch_size
         steps = job.train.steps or (
             math.ceil(round(job.train.epochs * epoch, 6)) if job.train.epochs else _DEFAULT_STEPS
         )
@@ -199,9 +199,9 @@ class Draft:
         epochs_apart = math.ceil(steps / _MOST_VALIDATIONS / math.ceil(epoch))
         job.train.validate_every = job.train.validate_every or max(1, epochs_apart) * math.ceil(epoch)
         # Wrong references, arguments and names show here, without building the model.
-        assembly.task().model_factory()
-        measured_terms(assembly.task())
-        return assembly
+        resolved.task().model_factory()
+        terms_and_metrics(resolved.task())
+        return resolved
 
 
 def cache_of(job: Job) -> Location:
@@ -213,18 +213,18 @@ def _percent(shares: Mapping[str, float]) -> dict[str, float]:
     return {name: 100 * share / total for name, share in shares.items() if share}
 
 
-def describe(assembly: Assembly) -> list[str]:
+def describe(resolved: ResolvedJob) -> list[str]:
     """A line for each source."""
     lines = []
-    for member, weight in zip(assembly.corpus.members, assembly.weights, strict=True):
+    for member, weight in zip(resolved.mixture.sources, resolved.weights, strict=True):
         held = f"{len(member.validation):,} held out" if len(member.validation) else "none held out"
-        robot = assembly.corpus.spec.robots.get(member.embodiment)
+        robot = resolved.mixture.spec.robots.get(member.embodiment)
         widths = ""
         if robot:
-            relative = f" ({spans(robot.relative)} relative)" if robot.relative else ""
+            relative = f" ({format_ranges(robot.relative)} relative)" if robot.relative else ""
             cameras = f", cameras {len(member.cameras)}" if member.cameras else ""
             widths = f"{member.embodiment}, state {robot.state.width}, action {robot.action.width}{relative}{cameras}; "
-        share = weight / sum(assembly.weights)
+        share = weight / sum(resolved.weights)
         lines.append(
             f"{member.name}: {widths}{len(member.training):,} rows to train on, {held}; {share:.1%} of each batch"
         )

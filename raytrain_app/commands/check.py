@@ -5,37 +5,37 @@ from itertools import islice
 import torch
 
 from raytrain_app.config.schema import Job
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import Host
+from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.resolver import Draft, describe
+from raytrain_app.resolver import JobResolver, describe
 from raytrain_app.telemetry.console import Console
 
 
 def check(job: Job, console: Console) -> Job:
     """Returns the resolved job. Of a run's storage it writes only the prepared data."""
-    draft = Draft(job)
-    draft.prepare(in_process, console.say_rarely)
-    assembly = draft.assemble()
-    for line in describe(assembly):
-        console.say(line)
-    for warning in assembly.corpus.warnings:
+    resolver = JobResolver(job)
+    resolver.prepare(run_in_process, console.info_throttled)
+    resolved = resolver.assemble()
+    for line in describe(resolved):
+        console.info(line)
+    for warning in resolved.mixture.warnings:
         console.warn(warning)
 
-    job = assembly.job.model_copy(deep=True)
+    job = resolved.job.model_copy(deep=True)
     job.guard.faults, job.guard.policy = [], "drop_samples"
     workers = job.scaling.workers
-    share = Share(0, workers[0] if isinstance(workers, list) else 1 if workers == "auto" else workers)
-    batch = next(iter(assembly.training(share, 0)))
+    share = DataShard(0, workers[0] if isinstance(workers, list) else 1 if workers == "auto" else workers)
+    batch = next(iter(resolved.training(share, 0)))
     device = torch.device("cuda:0" if job.scaling.gpu is not False and torch.cuda.is_available() else "cpu")
     try:
-        trainer = Trainer(assembly.task(), job, device, Host(lambda step: [batch]))
+        trainer = Trainer(resolved.task(), job, device, TrainerIO(lambda step: [batch]))
         outcome = trainer.step(batch)
-        if held_out := assembly.validation(share):  # so that a broken metric shows now
-            with trainer.group.together("in validation"):
+        if held_out := resolved.validation(share):  # so that a broken metric shows now
+            with trainer.group.sync_errors("in validation"):
                 validate(trainer.objective, islice(held_out, 1), 1, trainer.state.micro_batch.size(), trainer.meter)
     except RunFailed as error:
         raise JobError(_briefly(str(error))) from error
@@ -44,14 +44,14 @@ def check(job: Job, console: Console) -> Job:
             f"The first step was skipped, for {outcome.cause}. Check the data and the model. {outcome.detail}"
         )
     trainer.meter.add(1, batch, outcome)
-    report = trainer.meter.report(trainer.state, True)
+    report = trainer.meter.collect_metrics(trainer.state, True)
     for incident in report.incidents:
         console.warn(incident.describe())
     loss = report.train and report.train.loss(trainer.objective.terms)
     parameters = sum(parameter.numel() for parameter in trainer.state.parameters)
     result = "no tokens" if loss is None else f"loss {loss:.4g}"
-    console.say(f"One step of {len(batch)} samples ran on {device}, with {parameters:,} parameters: {result}.")
-    return assembly.job
+    console.info(f"One step of {len(batch)} samples ran on {device}, with {parameters:,} parameters: {result}.")
+    return resolved.job
 
 
 def _briefly(failure: str) -> str:

@@ -11,29 +11,29 @@ import torch
 
 from raytrain_app import demo
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.core.metrics import Report
+from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.core.spec import DataSpec
-from raytrain_app.data.plan import Picks, Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard, SampleIndices
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.data.robot.statistics import mismatches
-from raytrain_app.demo.dataset import FILMED, demo_arm
-from raytrain_app.demo.drive import drive
-from raytrain_app.engine.guard.faults import Script
+from raytrain_app.demo.closed_loop import run_closed_loop
+from raytrain_app.demo.dataset import CAMERA_SUFFIX, demo_arm
+from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.meter import Meter
-from raytrain_app.engine.objective import Objective
+from raytrain_app.engine.objective import TaskRunner
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.validation import validate
-from raytrain_app.errors import JobError, listing
-from raytrain_app.export import export_of
-from raytrain_app.inference import Trained, load
-from raytrain_app.resolver import Assembly, Draft
+from raytrain_app.errors import JobError, format_list
+from raytrain_app.export import find_export
+from raytrain_app.inference import TrainedModel, load
+from raytrain_app.resolver import JobResolver, ResolvedJob
 from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
-from raytrain_app.telemetry.publisher import rows_of
-from raytrain_app.telemetry.stats import Row, combine
-from raytrain_app.utils.hashing import keyed
+from raytrain_app.telemetry.publisher import read_metrics
+from raytrain_app.telemetry.stats import Row, reduce_metrics
+from raytrain_app.utils.hashing import keyed_hash
 from raytrain_app.utils.storage import Location
 
 _PLOTTED_ROBOTS, _PLOTTED_CHUNKS, _PLOTTED_DIMENSIONS = 12, 8, 3
@@ -44,11 +44,11 @@ def evaluate(
     path: str, overrides: Mapping[str, Any], weights: Literal["ema", "model"] | None, console: Console
 ) -> Location | None:
     """Scores every held-out row. Without overrides the scores are stored, and the run's folder is returned."""
-    export = export_of(Location.of(path))
+    export = find_export(Location.of(path))
     folder = export.parent
     if wrong := [key for key in overrides if not key.startswith(("data.", "train.", "scaling.gpu", *_SAMPLING))]:
         raise JobError(
-            f"{wrong[0]} cannot change a trained model. Override only data, train or {listing(_SAMPLING)} keys."
+            f"{wrong[0]} cannot change a trained model. Override only data, train or {format_list(_SAMPLING)} keys."
         )
     if not (folder / "config.yaml").is_file():
         raise JobError(f"{export} has no config.yaml beside it to say which data to score. Give the run's folder.")
@@ -57,28 +57,28 @@ def evaluate(
     trained = load(str(export), weights=weights, device=str(device))
     if job.task["use"] == "policy":
         job.task["scored_rows"] = None
-    draft, known = Draft(job, trains=False), DataSpec.model_validate(trained.meta["data"])
-    draft.prepare(in_process, console.say_rarely)
-    for source in draft.job.data.sources if known.robots else ():
+    resolver, known = JobResolver(job, trains=False), DataSpec.model_validate(trained.meta["data"])
+    resolver.prepare(run_in_process, console.info_throttled)
+    for source in resolver.job.data.sources if known.robots else ():
         if source.embodiment not in known.robots:
             raise JobError(
-                f"The model does not know {source.embodiment}. Set `embodiment` to: {listing(known.robots)}."
+                f"The model does not know {source.embodiment}. Set `embodiment` to: {format_list(known.robots)}."
             )
-    assembly = draft.assemble(known)
-    for member in assembly.corpus.members if known.robots else ():
+    resolved = resolver.assemble(known)
+    for member in resolved.mixture.sources if known.robots else ():
         for warning in mismatches(member, known.robots[member.embodiment]):
             console.warn(warning)
-    if not (batches := assembly.validation(Share())):
+    if not (batches := resolved.validation(DataShard())):
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")
-    task, group = assembly.task(), Group()
-    objective = Objective(task, trained.model, device, Precision(job.train, device), Script([], group, None))
+    task, group = resolved.task(), Group()
+    objective = TaskRunner(task, trained.model, device, Precision(job.train, device), FaultInjector([], group, None))
     meter = Meter(task.data, objective.terms, group, 0)
     sums = validate(objective, batches, 0, job.train.micro_batch_size, meter)
     trained.model.eval()
-    row = combine([Report(trained.meta["step"], 0, 1, validation=sums)], assembly.scheme())
+    row = reduce_metrics([RankMetrics(trained.meta["step"], 0, 1, validation=sums)], resolved.metric_schema())
     if dropped := row["val/samples_dropped"]:
         console.warn(f"{dropped:,} held-out rows have no finite loss, and are left out.")
-    results = _results(assembly, Trained(task, trained.model, trained.meta), export, row, device)
+    results = _results(resolved, TrainedModel(task, trained.model, trained.meta), export, row, device)
     scores.show(results, console)
     if overrides or weights:
         return None
@@ -90,15 +90,15 @@ def evaluate(
     return folder
 
 
-def conclude(assembly: Assembly, folder: Location) -> dict[str, Any] | None:
+def conclude(resolved: ResolvedJob, folder: Location) -> dict[str, Any] | None:
     """For a policy that has just been trained. Its scores are those of the validation that chose it."""
-    task = assembly.task()
+    task = resolved.task()
     if not isinstance(task, PolicyTask) or not task.acts:
         return None
-    export = export_of(folder)
+    export = find_export(folder)
     trained = load(str(export))
-    row = next((row for row in rows_of(folder) if row["global_step"] == trained.meta["step"]), {})
-    results = _results(assembly, Trained(task, trained.model, trained.meta), export, row, torch.device("cpu"))
+    row = next((row for row in read_metrics(folder) if row["global_step"] == trained.meta["step"]), {})
+    results = _results(resolved, TrainedModel(task, trained.model, trained.meta), export, row, torch.device("cpu"))
     _store(results, folder)
     return results
 
@@ -108,14 +108,16 @@ def _store(results: Mapping[str, Any], folder: Location) -> None:
 
 
 @torch.no_grad()
-def _results(assembly: Assembly, trained: Trained, export: Location, row: Row, device: torch.device) -> dict[str, Any]:
+def _results(
+    resolved: ResolvedJob, trained: TrainedModel, export: Location, row: Row, device: torch.device
+) -> dict[str, Any]:
     task = trained.task
     results = {"format_version": scores.FORMAT_VERSION, "export": export.name, "step": trained.meta["step"]}
     results |= {"metrics": {key: value for key, value in row.items() if key.startswith("val")}}
     results |= {"embodiments": task.data.embodiments, "chunks": {}, "closed_loop": {}}
     if not isinstance(task, PolicyTask) or not task.acts:
         return results
-    for position, (source, member) in enumerate(zip(assembly.job.data.sources, assembly.corpus.members, strict=True)):
+    for position, (source, member) in enumerate(zip(resolved.job.data.sources, resolved.mixture.sources, strict=True)):
         name, robot = member.embodiment, task.data.robots[member.embodiment]
         if (
             task.metrics
@@ -123,24 +125,26 @@ def _results(assembly: Assembly, trained: Trained, export: Location, row: Row, d
             and name not in results["chunks"]
             and len(results["chunks"]) < _PLOTTED_ROBOTS
         ):
-            results["chunks"][name] = _chunks(assembly, position, task, trained, device)
+            results["chunks"][name] = _chunks(resolved, position, task, trained, device)
         if source.path.startswith(demo.PREFIX) and (source.state, source.action) == (["observation.state"], ["action"]):
-            views = (not source.path.endswith(FILMED), bool(robot.cameras), task.settings.history, source.stride)
-            results["closed_loop"][name] = drive(
+            views = (not source.path.endswith(CAMERA_SUFFIX), bool(robot.cameras), task.settings.history, source.stride)
+            results["closed_loop"][name] = run_closed_loop(
                 partial(trained.predict, embodiment=name), demo_arm(source.path), *views
             )
     return results
 
 
 def _chunks(
-    assembly: Assembly, source: int, task: PolicyTask, trained: Trained, device: torch.device
+    resolved: ResolvedJob, source: int, task: PolicyTask, trained: TrainedModel, device: torch.device
 ) -> dict[str, Any]:
     """Chunks spread over the first held-out episode, in the dimensions that move most."""
-    member, horizon = assembly.corpus.members[source], task.settings.horizon
+    member, horizon = resolved.mixture.sources[source], task.settings.horizon
     starts, first = member.store.episode_starts, int(member.validation.rows(np.zeros(1, int))[0])
     length, span = int(starts[np.searchsorted(starts, first, side="right")] - first), horizon * member.stride
     places = np.arange(0, length, max(span // 2 + 1, math.ceil(length / _PLOTTED_CHUNKS)))
-    batch = assembly.corpus.load(Picks(np.full(len(places), source), places, keyed(places)), held_out=True)
+    batch = resolved.mixture.load(
+        SampleIndices(np.full(len(places), source), places, keyed_hash(places)), held_out=True
+    )
     true, sampled = member.store.arrays["action"][first : first + length], task.act(trained.model, batch, device)
     dimensions = np.sort(
         np.argsort(-np.nan_to_num(true).astype(np.float64).std(0), kind="stable")[:_PLOTTED_DIMENSIONS]

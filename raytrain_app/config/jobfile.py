@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from raytrain_app.config import yamltext
 from raytrain_app.config.schema import Job
 from raytrain_app.config.yamltext import Unquoted
-from raytrain_app.errors import JobError, suggestion
+from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.utils.storage import Location
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -23,7 +23,7 @@ _NULL_IS_OFF = {
 
 
 def read_job(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Job:
-    raw = overridden(job, overrides or {})
+    raw = apply_overrides(job, overrides or {})
     # The task's class knows the types of its keys, so they stay as written until it has been found.
     task = raw.get("task")
     if isinstance(task, dict):
@@ -31,7 +31,7 @@ def read_job(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Job:
     return validate(Job, raw)
 
 
-def overridden(job: JobLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def apply_overrides(job: JobLike, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of the job as it was written, with the overrides, and not yet validated."""
     raw = _copy(job) if isinstance(job, Mapping) else read_yaml(os.fspath(job), "job")
     if not isinstance(raw, dict):
@@ -191,4 +191,4 @@ def _nearest(root: type[BaseModel], section: type[BaseModel], key: str) -> str:
         other = _section(field.annotation)
         if other and (key in other.model_fields or key.partition(".")[0] == heading):
             return f"Did you mean {key.rpartition('.')[2]}, under {heading}?"
-    return suggestion(key, section.model_fields)
+    return suggest_nearest(key, section.model_fields)

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 from raytrain_app.config import live
-from raytrain_app.errors import JobError, suggestion
+from raytrain_app.errors import JobError, suggest_nearest
 
 
 def search_path() -> list[str]:
@@ -27,7 +27,7 @@ def is_reference(text: str) -> bool:
     return live.is_live(text) or bool(re.fullmatch(r"[\w.]+:[\w.]+", text))
 
 
-def resolve(reference: str, key: str) -> Any:
+def import_object(reference: str, key: str) -> Any:
     """The object that the job's `key` names."""
     if live.is_live(reference):
         return live.fetch(reference, key)
@@ -48,14 +48,14 @@ def resolve(reference: str, key: str) -> Any:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
         public = [each for each in dir(module) if not each.startswith("_")]
-        raise JobError(f"{key}: {module_name} has no {name}. {suggestion(name, public)}") from None
+        raise JobError(f"{key}: {module_name} has no {name}. {suggest_nearest(name, public)}") from None
 
 
 def factory_arguments(
     factory: Callable[..., Any], given: Mapping[str, Any], offered: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`task.model_args`, plus those of the `offered` arguments that the factory requires."""
-    given = live.restored(given, "task.model_args")
+    given = live.restore_objects(given, "task.model_args")
     if not callable(factory):
         raise JobError("task.model is not callable. Name a class or a function that returns an nn.Module.")
     try:
@@ -67,7 +67,9 @@ def factory_arguments(
     if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
         for name in sorted(arguments.keys() - signature.parameters.keys()):
             choices = [each for each in signature.parameters if each not in offered]
-            raise JobError(f"task.model_args.{name}: the model takes no such argument. {suggestion(name, choices)}")
+            raise JobError(
+                f"task.model_args.{name}: the model takes no such argument. {suggest_nearest(name, choices)}"
+            )
     try:
         signature.bind(**arguments)
     except TypeError as error:

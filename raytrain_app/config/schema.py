@@ -17,7 +17,7 @@ Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
+Proportion = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -127,8 +127,8 @@ class Fault(Section):
 class Guard(Section):
     policy: Literal["drop_samples", "drop_rank", "skip_step"] = "drop_samples"
     max_consecutive_skips: Natural = 100
-    warn_drop_rate: Share | None = 0.05
-    max_drop_rate: Share | None = 0.5
+    warn_drop_rate: Proportion | None = 0.05
+    max_drop_rate: Proportion | None = 0.5
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     window: Annotated[int, Field(ge=1, le=100_000)] = 100
     faults: list[Fault] = []

@@ -60,7 +60,7 @@ class Batch:
         return batch
 
 
-def padded(values: np.ndarray, width: int) -> np.ndarray:
+def pad_last_axis(values: np.ndarray, width: int) -> np.ndarray:
     """With zeros at the end of the last axis."""
     if values.shape[-1] == width:
         return values

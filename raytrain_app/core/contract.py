@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.config.references import factory_arguments, resolve
+from raytrain_app.config.references import factory_arguments, import_object
 from raytrain_app.config.schema import TaskSettings
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.metrics import Term
@@ -52,7 +52,7 @@ class Noise:
     @staticmethod
     def keys(seed: int | None, rows: int) -> np.ndarray:
         """For inference. Without a seed, every call differs."""
-        return hashing.keyed(secrets.randbits(63) if seed is None else seed % 2**63, np.arange(rows))
+        return hashing.keyed_hash(secrets.randbits(63) if seed is None else seed % 2**63, np.arange(rows))
 
     def on_host(self) -> np.ndarray:
         """`[B]`, from 0 up to 1, for choices that must not wait for the device."""
@@ -62,7 +62,7 @@ class Noise:
     def uniform(self, *shape: int) -> Tensor:
         """`[B, *shape]`, strictly between 0 and 1."""
         self._draws += 1
-        seeds = to_device(hashing.keyed(self._keys, self._draws).view(np.int64), self._device)
+        seeds = to_device(hashing.keyed_hash(self._keys, self._draws).view(np.int64), self._device)
         counters = torch.arange(math.prod(shape), device=self._device) * _signed(hashing.GOLDEN)
         bits = seeds[:, None] + counters
         for shift, multiplier in hashing.ROUNDS:
@@ -74,7 +74,7 @@ class Noise:
         return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
 
 
-def seed_host(seed: int) -> None:
+def seed_everything(seed: int) -> None:
     """Seeds what a model may draw from by itself, on the CPU."""
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -173,7 +173,7 @@ class Task(ABC):
         return self.build_model()
 
     def model_factory(self) -> tuple[Callable[..., Any], dict[str, Any]]:
-        factory = resolve(self.settings.model, "task.model") if self.settings.model else type(self).default_model
+        factory = import_object(self.settings.model, "task.model") if self.settings.model else type(self).default_model
         if factory is None:
             raise JobError(f"task.model: {type(self).__name__} has no default model. Name one as package.module:name.")
         if isinstance(factory, nn.Module):
@@ -193,7 +193,7 @@ class Task(ABC):
         return model
 
 
-def measured_terms(task: Task) -> tuple[Term, ...]:
+def terms_and_metrics(task: Task) -> tuple[Term, ...]:
     """The task's terms, and then its metrics as terms."""
     metrics = (replace(each, name=f"val/{each.name}", weight=0.0) for each in task.metrics)
     terms = (*getattr(task, "terms", ()), *metrics)

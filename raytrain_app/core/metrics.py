@@ -26,16 +26,16 @@ class Term:
 
 
 @dataclass
-class Sums:
+class LossSums:
     """Totals with a row per embodiment. `losses` and `tokens` have a column per term."""
 
     samples: np.ndarray
     losses: np.ndarray
     tokens: np.ndarray
-    modes: "Sums | None" = None  # the same totals with a row per mode, and a last one for samples without any
+    modes: "LossSums | None" = None  # the same totals with a row per mode, and a last one for samples without any
 
     @classmethod
-    def zeros(cls, embodiments: int, terms: int, modes: int = 0) -> "Sums":
+    def zeros(cls, embodiments: int, terms: int, modes: int = 0) -> "LossSums":
         by_mode = cls.zeros(modes + 1, terms) if modes else None
         return cls(np.zeros(embodiments), np.zeros((embodiments, terms)), np.zeros((embodiments, terms)), by_mode)
 
@@ -48,16 +48,16 @@ class Sums:
         if self.modes and mode is not None:
             self.modes.add(mode, losses, tokens)
 
-    def __add__(self, other: "Sums") -> "Sums":
+    def __add__(self, other: "LossSums") -> "LossSums":
         modes = self.modes and other.modes and self.modes + other.modes
-        return Sums(self.samples + other.samples, self.losses + other.losses, self.tokens + other.tokens, modes)
+        return LossSums(self.samples + other.samples, self.losses + other.losses, self.tokens + other.tokens, modes)
 
     def to_json(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).tolist() for name in ("samples", "losses", "tokens")}
         return arrays | {"modes": self.modes and self.modes.to_json()}
 
     @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> "Sums":
+    def from_json(cls, values: Mapping[str, Any]) -> "LossSums":
         modes = cls.from_json(values["modes"]) if values["modes"] else None
         return cls(np.array(values["samples"]), np.array(values["losses"]), np.array(values["tokens"]), modes)
 
@@ -102,14 +102,14 @@ class Incident:
 
 
 @dataclass
-class Report:
+class RankMetrics:
     """One rank's part of a row of metrics.jsonl."""
 
     step: int
     rank: int
-    world: int
-    train: Sums | None = None  # since the last report that had any
-    validation: Sums | None = None
+    world_size: int
+    train: LossSums | None = None  # since the last report that had any
+    validation: LossSums | None = None
     counts: dict[str, float] = field(default_factory=dict)  # cumulative; the ranks' values add up to the run's
     gauges: dict[str, float] = field(default_factory=dict)  # the same on every rank, so rank 0's are used
     incidents: list[Incident] = field(default_factory=list)
@@ -133,7 +133,7 @@ class Attempt:
 
     id: str
     step: int
-    world: int
+    world_size: int
     seconds: float  # the `seconds/` counts of the checkpoint that it starts from, summed
     description: str
-    facts: dict[str, Any] = field(default_factory=dict)  # about the model, for wandb's config
+    model_info: dict[str, Any] = field(default_factory=dict)  # about the model, for wandb's config

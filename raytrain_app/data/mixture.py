@@ -7,24 +7,24 @@ import numpy as np
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.spec import Chunks, Column, DataSpec, Layout, Robot, Sequences, Table
 from raytrain_app.data import collate
-from raytrain_app.data.plan import Picks
+from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.robot import cameras
 from raytrain_app.data.robot.chunks import chunks
 from raytrain_app.data.robot.statistics import check_widths, describe_robot, lookalikes
-from raytrain_app.data.source import Member
+from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import RAGGED
-from raytrain_app.errors import JobError, listing
+from raytrain_app.errors import JobError, format_list
 
 
-class Corpus:
+class Mixture:
     def __init__(
-        self, members: Sequence[Member], layout: Layout, earlier: DataSpec | None = None, adapt: bool = False
+        self, members: Sequence[PreparedSource], layout: Layout, earlier: DataSpec | None = None, adapt: bool = False
     ) -> None:
         """Weights trained with the `earlier` description stay valid: its order and normalisation are kept.
 
         Its robots stay exactly as they were, unless they are to `adapt` to new data.
         """
-        self.members, self.layout = list(members), layout
+        self.sources, self.layout = list(members), layout
         self.warnings: list[str] = []
         embodiments = list(dict.fromkeys(label for member in members for label in member.labels("embodiment")))
         present, embodiments = (
@@ -67,19 +67,19 @@ class Corpus:
             vocabulary=vocabulary,
         )
 
-    def load(self, picks: Picks, held_out: bool) -> Batch:
+    def load(self, indices: SampleIndices, held_out: bool) -> Batch:
         parts, order = [], []
-        for position in np.unique(picks.source).tolist() or [0]:
-            member, own = self.members[position], np.flatnonzero(picks.source == position)
-            rows = (member.validation if held_out else member.training).rows(picks.position[own])
+        for position in np.unique(indices.source).tolist() or [0]:
+            member, own = self.sources[position], np.flatnonzero(indices.source == position)
+            rows = (member.validation if held_out else member.training).rows(indices.position[own])
             if isinstance(self.layout, Chunks):
-                part = chunks(member, rows, picks.key[own], self.layout, self.spec, held_out)
+                part = chunks(member, rows, indices.key[own], self.layout, self.spec, held_out)
                 part.tags["text"] = self._text_places[position][part.tags["text"]]
             elif isinstance(self.layout, Sequences):
                 part = collate.sequences(member.store, rows, self.spec)
             else:
                 part = collate.table(member.store, rows, self.layout, self.spec)
-            part.tags.update(source=picks.source[own], key=picks.key[own])
+            part.tags.update(source=indices.source[own], key=indices.key[own])
             for tag, names in (("embodiment", self.spec.embodiments), ("mode", self.spec.modes)):
                 ids = np.array([names.index(label) if label else -1 for label in member.labels(tag)])
                 codes = member.store.arrays.get(f"#{tag}")
@@ -90,20 +90,20 @@ class Corpus:
 
     def _sequence_columns(self) -> dict[str, Column]:
         longest: dict[str, int] = {}
-        for store in (member.store for member in self.members):
+        for store in (member.store for member in self.sources):
             for name in (name for name in store.columns if name.endswith(RAGGED) and name[0] != "#"):
                 longest[name] = max(longest.get(name, 1), store.highest(f"#length {name}"))
         return {name.removesuffix(RAGGED): Column(shape=(length,), dtype="int64") for name, length in longest.items()}
 
     def _common_columns(self, layout: Table) -> dict[str, Column]:
-        first = self.members[0]
-        names = sorted({name for member in self.members for name in member.store.columns if name[0] != "#"})
+        first = self.sources[0]
+        names = sorted({name for member in self.sources for name in member.store.columns if name[0] != "#"})
         columns = {}
         for name in names:
-            own = {member.name: member.store.columns.get(name) for member in self.members}
+            own = {member.name: member.store.columns.get(name) for member in self.sources}
             shapes = {source: f"shape {list(column.shape)}" if column else "absent" for source, column in own.items()}
             if len(set(shapes.values())) > 1:
-                found = listing(f"{shape} in {source}" for source, shape in shapes.items())
+                found = format_list(f"{shape} in {source}" for source, shape in shapes.items())
                 raise JobError(f"The column {name} differs between sources: {found}. Make them agree.")
             dtypes = {column.dtype for column in own.values() if column}
             dtype = dtypes.pop() if len(dtypes) == 1 else "float32" if "float32" in dtypes else "int64"

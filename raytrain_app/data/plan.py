@@ -9,13 +9,13 @@ from fractions import Fraction
 
 import numpy as np
 
-from raytrain_app.utils.hashing import keyed, permute
+from raytrain_app.utils.hashing import keyed_hash, permute
 
 _SHUFFLE, _TRAINING_NOISE, _VALIDATION_NOISE = range(3)
 
 
 @dataclass(frozen=True)
-class Picks:
+class SampleIndices:
     """Samples as `position`s in their `source`'s training or validation part, with the `key` to their noise."""
 
     source: np.ndarray
@@ -24,14 +24,14 @@ class Picks:
 
 
 @dataclass(frozen=True)
-class Share:
+class DataShard:
     """Rank r of w takes places r, r + w, ... of a global batch, so every rank sees the whole mix."""
 
     rank: int = 0
-    world: int = 1
+    world_size: int = 1
 
     def count(self, batch_size: int) -> int:
-        return len(range(self.rank, batch_size, self.world))
+        return len(range(self.rank, batch_size, self.world_size))
 
 
 class TrainingPlan:
@@ -44,7 +44,7 @@ class TrainingPlan:
     def size(self, batch: int) -> int:
         return self._batch_size
 
-    def picks(self, first: int, last: int, share: Share) -> Picks:
+    def indices(self, first: int, last: int, share: DataShard) -> SampleIndices:
         """A rank's samples of batches `first` up to `last`, counted from 0."""
         batches = np.arange(first, last)
         bounds = np.array([batch * self._batch_size for batch in range(first, last + 1)], object)
@@ -52,14 +52,16 @@ class TrainingPlan:
         counts = np.diff(taken, axis=0).ravel()
         source = np.repeat(np.tile(np.arange(len(self._sizes)), len(batches)), counts)
         ordinal = np.repeat(taken[:-1].ravel() - (np.cumsum(counts) - counts), counts) + np.arange(len(source))
-        places = np.arange(share.rank, self._batch_size, share.world)
+        places = np.arange(share.rank, self._batch_size, share.world_size)
         own = (np.arange(len(batches))[:, None] * self._batch_size + places).ravel()
         source, ordinal = source[own], ordinal[own]
         position = np.empty_like(ordinal)
         for each in np.unique(source):
             epoch, within = np.divmod(ordinal[source == each], self._sizes[each])
-            position[source == each] = permute(within, self._sizes[each], keyed(self._seed, _SHUFFLE, each, epoch))
-        return Picks(source, position, keyed(self._seed, _TRAINING_NOISE, batches[:, None], places).ravel())
+            position[source == each] = permute(within, self._sizes[each], keyed_hash(self._seed, _SHUFFLE, each, epoch))
+        return SampleIndices(
+            source, position, keyed_hash(self._seed, _TRAINING_NOISE, batches[:, None], places).ravel()
+        )
 
 
 def _quotas(totals: np.ndarray, weights: list[int]) -> list[np.ndarray]:
@@ -86,13 +88,13 @@ class ValidationPlan:
     def size(self, batch: int) -> int:
         return min(self._batch_size, self.rows - batch * self._batch_size)
 
-    def picks(self, first: int, last: int, share: Share) -> Picks:
-        places = np.arange(share.rank, self._batch_size, share.world)
+    def indices(self, first: int, last: int, share: DataShard) -> SampleIndices:
+        places = np.arange(share.rank, self._batch_size, share.world_size)
         own = (np.arange(first, last)[:, None] * self._batch_size + places).ravel()
         own = own[own < self.rows]
         source = np.searchsorted(self._ends, own, side="right")
         position = own - self._starts[source]
-        return Picks(source, position, keyed(_VALIDATION_NOISE, source, position))
+        return SampleIndices(source, position, keyed_hash(_VALIDATION_NOISE, source, position))
 
 
 Plan = TrainingPlan | ValidationPlan

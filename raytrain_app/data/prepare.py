@@ -8,38 +8,38 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from raytrain_app.config.live import is_live, restored
-from raytrain_app.config.references import resolve
+from raytrain_app.config.live import is_live, restore_objects
+from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import Source
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Chunks, Layout
 from raytrain_app.data.formats.files import is_pattern
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.objects import is_dataset
-from raytrain_app.data.formats.reader import Piece, Reader, Runner
+from raytrain_app.data.formats.reader import Executor, Reader, ReadTask
 from raytrain_app.data.formats.tables import TableReader, dataset_pieces
 from raytrain_app.data.robot.cameras import Camera
-from raytrain_app.data.source import Member
+from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import FORMAT_VERSION, Store, write_store
-from raytrain_app.errors import JobError, RunFailed, suggestion
+from raytrain_app.errors import JobError, RunFailed, suggest_nearest
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.submission import hint_for_missing
 
-Tell = Callable[[str], None]
+ProgressFn = Callable[[str], None]
 _DECODING_COST = 10  # a byte of video takes as long as this many of a table
 
 
-def in_process(pieces: Iterable[Piece], local: bool = True) -> Iterable[Arrays]:
+def run_in_process(pieces: Iterable[ReadTask], local: bool = True) -> Iterable[Arrays]:
     return (piece() for piece in pieces)
 
 
-class Preparation:
+class FilePreparer:
     """Building one finds every fault that shows without reading the rows."""
 
     def __init__(self, source: Source, location: Location, layout: Layout, cache: Location) -> None:
         if not location.exists() and not is_pattern(location):
             siblings = [each.name for each in location.parent.children()] if not location.parent.is_file() else []
-            hint = suggestion(location.name, siblings)
+            hint = suggest_nearest(location.name, siblings)
             hint = hint if hint.startswith("Did") else "Relative paths start from the current folder."
             raise JobError(
                 f"{location} does not exist. Correct this source's `path`. {hint}{hint_for_missing(location)}"
@@ -64,10 +64,10 @@ class Preparation:
         decoding = sum(known.bytes_to_read for known in self._cameras.values())
         self.bytes_to_read: float = self._rows.bytes_to_read + _DECODING_COST * decoding
 
-    def member(self, run: Runner, held_out: float, tell: Tell) -> Member:
+    def member(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
         source, reader = self._source, self._reader
         store = self._rows.made(lambda: run(self._pieces, self._location.is_local), self._location)
-        member = Member.of(source.name or "", source.embodiment or "", store, held_out)
+        member = PreparedSource.of(source.name or "", source.embodiment or "", store, held_out)
         if not isinstance(reader, LeRobotReader):
             return member
         cameras = {}
@@ -116,11 +116,11 @@ class _Known:
         return self.store
 
 
-def _progress(tell: Tell, what: str, share: float) -> None:
+def _progress(tell: ProgressFn, what: str, share: float) -> None:
     tell(f"Decoding {what}: {share:.0%}")
 
 
-class DatasetPreparation:
+class DatasetPreparer:
     """A Python dataset has no files to recognise it by, so it is read at every start, once, in this process."""
 
     embodiment = None
@@ -130,21 +130,21 @@ class DatasetPreparation:
             raise JobError(f"{source.path} names a Python object, and this task reads LeRobot folders. Give a folder.")
         self._source, self._layout, self._cache = source, layout, cache
         # The user's code may make a Ray dataset, which would start a cluster of its own if ours were not up yet.
-        self.bytes_to_read = 0 if is_live(source.path) and is_dataset(resolve(source.path, "path")) else math.inf
+        self.bytes_to_read = 0 if is_live(source.path) and is_dataset(import_object(source.path, "path")) else math.inf
 
-    def member(self, run: Runner, held_out: float, tell: Tell) -> Member:
+    def member(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
         path, name = self._source.path, self._source.name or ""
-        dataset = resolve(path, "data.sources")
+        dataset = import_object(path, "data.sources")
         if callable(dataset) and not is_dataset(dataset):
             try:
-                dataset = dataset(**restored(self._source.args, "args"))
+                dataset = dataset(**restore_objects(self._source.args, "args"))
             except Exception as error:
                 raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error
         with _writing_to(self._cache):
             store = write_store(
-                self._cache, _reading(lambda: in_process(dataset_pieces(dataset, name, self._layout)), name)
+                self._cache, _reading(lambda: run_in_process(dataset_pieces(dataset, name, self._layout)), name)
             )
-        return Member.of(name, self._source.embodiment or "", store, held_out)
+        return PreparedSource.of(name, self._source.embodiment or "", store, held_out)
 
 
 def _reading(rows: Callable[[], Iterable[Arrays]], where: object) -> Iterator[Arrays]:

@@ -13,7 +13,7 @@ _SCAN_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
-class Member:
+class PreparedSource:
     name: str
     embodiment: str  # of the rows that name none themselves
     store: Store
@@ -27,7 +27,7 @@ class Member:
     relative: Sequence[int] | None = None  # None to choose
 
     @classmethod
-    def of(cls, name: str, embodiment: str, store: Store, held_out: float) -> "Member":
+    def of(cls, name: str, embodiment: str, store: Store, held_out: float) -> "PreparedSource":
         if held_out == 1:
             return cls(name, embodiment, store, Scattered(store.rows, 0, 0), Scattered(store.rows, 0, store.rows))
         if "#episode" in store.columns:

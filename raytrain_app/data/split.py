@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from raytrain_app.utils.hashing import keyed, permute
+from raytrain_app.utils.hashing import keyed_hash, permute
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Scattered:
         return self.count
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
-        return positions if self.count == self.total else permute(self.first + positions, self.total, keyed(0))
+        return positions if self.count == self.total else permute(self.first + positions, self.total, keyed_hash(0))
 
 
 Part = Ranges | Scattered

@@ -7,26 +7,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.data.mixture import Corpus
-from raytrain_app.data.plan import Plan, Share, ValidationPlan
+from raytrain_app.data.mixture import Mixture
+from raytrain_app.data.plan import DataShard, Plan, ValidationPlan
 
 _BLOCK_BYTES = 16 << 20
 _BLOCK_BATCHES = 256
 
 
 @dataclass(frozen=True)
-class Stream:
+class BatchStream:
     """Batches `first` up to `last`. Iterating loads them in this process; Ray Data runs `load` elsewhere."""
 
-    corpus: Corpus
+    mixture: Mixture
     plan: Plan
-    share: Share
+    share: DataShard
     first: int
     last: int
 
     @property
     def batch_bytes(self) -> int:
-        sample = sum(np.dtype(c.dtype).itemsize * math.prod(c.shape) for c in self.corpus.spec.columns.values())
+        sample = sum(np.dtype(c.dtype).itemsize * math.prod(c.shape) for c in self.mixture.spec.columns.values())
         return (sample + 64) * self.share.count(self.plan.size(0))
 
     def blocks(self, most: int = _BLOCK_BATCHES) -> Iterator[tuple[int, int]]:
@@ -36,9 +36,9 @@ class Stream:
             yield from ((start, min(start + length, self.last)) for start in range(self.first, self.last, length))
 
     def load(self, first: int, last: int) -> Batch:
-        return self.corpus.load(self.plan.picks(first, last, self.share), isinstance(self.plan, ValidationPlan))
+        return self.mixture.load(self.plan.indices(first, last, self.share), isinstance(self.plan, ValidationPlan))
 
-    def carve(self, blocks: Iterable[Batch]) -> Iterator[Batch]:
+    def rebatch(self, blocks: Iterable[Batch]) -> Iterator[Batch]:
         """Cuts rows into batches, however they were grouped on their way here."""
         incoming = iter(blocks)
         held, start = self.load(0, 0), 0
@@ -50,4 +50,4 @@ class Stream:
             yield held.take(slice(start, start := start + count))
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.carve(self.load(first, last) for first, last in self.blocks(16))
+        return self.rebatch(self.load(first, last) for first, last in self.blocks(16))

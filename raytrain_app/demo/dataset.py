@@ -11,11 +11,11 @@ from PIL import Image
 
 from raytrain_app.demo import PREFIX, camera
 from raytrain_app.demo.arms import ARMS, FPS, Arm
-from raytrain_app.errors import JobError, suggestion
+from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.utils.storage import Location
 
 EPISODES = 300
-FILMED = "-camera"  # the goal is then in the picture, and not in the state
+CAMERA_SUFFIX = "-camera"  # the goal is then in the picture, and not in the state
 _TASK = "reach the goal"
 _FOLDER = "demo-2"  # a new number for each change to the demonstrations
 # Tells pandas, and so LeRobot, that the text is this table's index.
@@ -23,16 +23,16 @@ _PANDAS = {"index_columns": ["task"], "columns": [{"name": "task", "pandas_type"
 
 
 def demo_arm(path: str) -> Arm:
-    names = [PREFIX + name + end for name in ARMS for end in ("", FILMED)]
+    names = [PREFIX + name + end for name in ARMS for end in ("", CAMERA_SUFFIX)]
     if path not in names:
-        raise JobError(f"There is no demo dataset {path}. {suggestion(path, names)}")
-    return ARMS[path.removeprefix(PREFIX).removesuffix(FILMED)]
+        raise JobError(f"There is no demo dataset {path}. {suggest_nearest(path, names)}")
+    return ARMS[path.removeprefix(PREFIX).removesuffix(CAMERA_SUFFIX)]
 
 
 def demo_dataset(path: str, cache: Location) -> Location:
     arm, root = demo_arm(path), cache / _FOLDER / path.removeprefix(PREFIX)
     if not (root / "meta/info.json").is_file():
-        _write(root, arm, path.endswith(FILMED))
+        _write(root, arm, path.endswith(CAMERA_SUFFIX))
     return root
 
 

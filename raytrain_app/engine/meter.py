@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.metrics import Incident, Report, Sums, Term
+from raytrain_app.core.metrics import Incident, LossSums, RankMetrics, Term
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.guard.recovery import Event
-from raytrain_app.engine.guard.step import Outcome
+from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.parallel.group import Group
-from raytrain_app.engine.state import State
+from raytrain_app.engine.state import TrainState
 
 
 class Meter:
@@ -37,10 +37,10 @@ class Meter:
         self._lap_start: float | None = None
         self._warm_in, self._warm_since = warmup_steps, None if warmup_steps else time.time()
 
-    def blank(self) -> Sums:
-        return Sums.zeros(len(self._data.embodiments), len(self._terms), len(self._data.modes))
+    def blank(self) -> LossSums:
+        return LossSums.zeros(len(self._data.embodiments), len(self._terms), len(self._data.modes))
 
-    def add(self, step: int, batch: Batch, outcome: Outcome, flops: float = 0.0) -> None:
+    def add(self, step: int, batch: Batch, outcome: StepResult, flops: float = 0.0) -> None:
         self._done["steps"] += 1
         self._warm_in -= 1
         if self._warm_in == 0:
@@ -102,7 +102,7 @@ class Meter:
         """The whole run's counts and open window, on rank 0. Every rank must call it, just after `report`."""
         counts: Counter[str] = Counter()
         sums = self.blank()
-        for own_counts, own_sums in self._group.collect((self.counts, self.sums)):
+        for own_counts, own_sums in self._group.gather_object((self.counts, self.sums)):
             counts.update(own_counts)
             sums += own_sums
         return {
@@ -116,10 +116,10 @@ class Meter:
         self._norms = saved["norms"]
         if self._group.rank == 0:
             self.counts = Counter(saved["counts"])
-            self.sums = Sums.from_json(saved["sums"])
+            self.sums = LossSums.from_json(saved["sums"])
 
-    def report(self, state: State, close_window: bool, validation: Sums | None = None) -> Report:
-        report = Report(state.step, self._group.rank, self._group.size, validation=validation)
+    def collect_metrics(self, state: TrainState, close_window: bool, validation: LossSums | None = None) -> RankMetrics:
+        report = RankMetrics(state.step, self._group.rank, self._group.size, validation=validation)
         report.gauges["train/updates"] = state.updates
         if state.best is not None:
             report.gauges["best/val_loss"] = state.best

@@ -4,14 +4,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain_app.core.contract import Task, seed_host
-from raytrain_app.errors import JobError, differences, listing
-from raytrain_app.export import export_of, read_meta, read_weights
+from raytrain_app.core.contract import Task, seed_everything
+from raytrain_app.errors import JobError, format_differences, format_list
+from raytrain_app.export import find_export, read_meta, read_weights
 from raytrain_app.utils.storage import Location
 
 
 def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
-    seed_host(seed)
+    seed_everything(seed)
     torch.cuda.manual_seed_all(seed)
     model = task.build_model()
     if not model.training:  # as pretrained models come. Parts that a factory froze on purpose are left so.
@@ -26,27 +26,28 @@ def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
 
 def warm_start(model: nn.Module, folder: Location, embodiments: int) -> str:
     """Takes an earlier run's weights by name, and says what it took. Layers that are new keep their fresh values."""
-    export = export_of(folder)
+    export = find_export(folder)
     meta = read_meta(export)
     earlier, own = read_weights(export, meta), model.state_dict()
-    shared = [name for name in own if name in earlier]
+    forward_backward = [name for name in own if name in earlier]
     # A table with a row per embodiment grows. The earlier run's embodiments keep their positions.
     rows = (len(meta["data"]["embodiments"]),), (embodiments,)
-    was = {name: list(earlier[name].shape) for name in shared}
-    now = {name: list(own[name].shape) for name in shared}
-    for name in shared:
+    was = {name: list(earlier[name].shape) for name in forward_backward}
+    now = {name: list(own[name].shape) for name in forward_backward}
+    for name in forward_backward:
         if (earlier[name].shape[:1], own[name].shape[:1]) == rows and was[name][1:] == now[name][1:]:
             earlier[name] = torch.cat([earlier[name], own[name][len(earlier[name]) :]])
             was[name] = now[name]
-    if not shared or was != now:
+    if not forward_backward or was != now:
         raise JobError(
             f"run.init_from: the weights in {export} do not fit this model. Use that run's task.model and "
-            f"task.model_args.\n{differences(was, now) or '  No tensor has the same name in both.'}"
+            f"task.model_args.\n{format_differences(was, now) or '  No tensor has the same name in both.'}"
         )
-    model.load_state_dict({name: earlier[name] for name in shared}, strict=False)
+    model.load_state_dict({name: earlier[name] for name in forward_backward}, strict=False)
     fresh = dict.fromkeys(name.rpartition(".")[0] or name for name in own if name not in earlier)
     unused = dict.fromkeys(name.rpartition(".")[0] or name for name in earlier if name not in own)
-    return f"Started from the weights in {export}. New layers: {listing(fresh, 6)}. Left out: {listing(unused, 6)}."
+    layers = f"New layers: {format_list(fresh, 6)}. Left out: {format_list(unused, 6)}."
+    return f"Started from the weights in {export}. {layers}"
 
 
 def _unsupported(module: nn.Module) -> str | None:

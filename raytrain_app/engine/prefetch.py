@@ -9,7 +9,7 @@ from raytrain_app.core.contract import to_device
 from raytrain_app.engine.memory import is_oom
 
 
-class Staging:
+class DevicePrefetcher:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from raytrain_app.config.schema import Guard, Job, Optim
 from raytrain_app.engine.memory import MicroBatch
 from raytrain_app.engine.precision import LossScale
-from raytrain_app.errors import JobError, differences
+from raytrain_app.errors import JobError, format_differences
 
 _SPIKE_HISTORY = 10  # norms needed before a median means anything
 
@@ -51,7 +51,7 @@ class Spikes:
         return self._factor * statistics.median(self.norms) or math.inf
 
 
-class State:
+class TrainState:
     def __init__(self, model: nn.Module, job: Job, fp16: bool) -> None:
         self.model = model
         self.parameters = [p for p in model.parameters() if p.requires_grad]
@@ -130,7 +130,7 @@ class State:
         saved = {name.removeprefix("model/"): tensor for name, tensor in tensors.items() if name.startswith("model/")}
         parameters = dict(self.model.named_parameters())
         was = {name: list(tensor.shape) for name, tensor in saved.items() if not self._buffer_slot(name)}
-        if changes := differences(was, {name: list(each.shape) for name, each in parameters.items()}):
+        if changes := format_differences(was, {name: list(each.shape) for name, each in parameters.items()}):
             raise JobError(f"The model has changed since this run's checkpoint. Use a new run.name.\n{changes}")
         for name, tensor in saved.items():
             if slot := self._buffer_slot(name):

@@ -7,25 +7,25 @@ import torch
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples
-from raytrain_app.core.metrics import Sums
+from raytrain_app.core.metrics import LossSums
 from raytrain_app.engine.guard.recovery import Event
 from raytrain_app.engine.memory import release, split
 from raytrain_app.engine.meter import Meter
-from raytrain_app.engine.objective import Mishap, Objective, nonfinite_inputs
+from raytrain_app.engine.objective import MicroBatchError, TaskRunner, nonfinite_inputs
 
 _PICTURED = 4
 
 
 def validate(
-    objective: Objective, batches: Iterable[Batch], step: int, size: int | None, meter: Meter, illustrate: bool = False
-) -> Sums:
+    objective: TaskRunner, batches: Iterable[Batch], step: int, size: int | None, meter: Meter, illustrate: bool = False
+) -> LossSums:
     """Sums over every row that gives a finite loss. The others are left out, counted and named."""
     sums = meter.blank()
     modes = [(module, module.training) for module in objective.model.modules()]
     objective.model.eval()
     try:
         for batch in batches:
-            batch = objective.script.begin_validation(step, batch)
+            batch = objective.fault_injector.begin_validation(step, batch)
             events, size = _score(objective, batch, size, sums)
             meter.add_events(step, batch, events)
             if illustrate and len(batch):
@@ -38,7 +38,7 @@ def validate(
 
 
 @torch.no_grad()
-def _picture(objective: Objective, batch: Batch, meter: Meter) -> bytes | None:
+def _picture(objective: TaskRunner, batch: Batch, meter: Meter) -> bytes | None:
     try:
         samples = Samples(batch.take(np.arange(min(_PICTURED, len(batch)))), objective.device, validating=True)
         return objective.task.picture(objective.model, samples)
@@ -47,7 +47,7 @@ def _picture(objective: Objective, batch: Batch, meter: Meter) -> bytes | None:
         return None
 
 
-def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> tuple[list[Event], int | None]:
+def _score(objective: TaskRunner, batch: Batch, size: int | None, sums: LossSums) -> tuple[list[Event], int | None]:
     tokens, first_size = objective.tokens(batch, validating=True), size
     bad = nonfinite_inputs(batch)
     events = [Event("nonfinite_input", "dropped", "validation", bad)] if len(bad) else []
@@ -89,7 +89,7 @@ def _score(objective: Objective, batch: Batch, size: int | None, sums: Sums) -> 
 
 
 @torch.no_grad()
-def _forward(objective: Objective, batch: Batch, rows: np.ndarray) -> np.ndarray | Mishap:
+def _forward(objective: TaskRunner, batch: Batch, rows: np.ndarray) -> np.ndarray | MicroBatchError:
     try:
         return objective.losses(batch.take(rows)).cpu().numpy()
     except Exception as error:

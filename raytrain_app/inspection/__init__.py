@@ -15,7 +15,7 @@ from raytrain_app.utils.storage import Location
 
 def inspect(path: str, console: Console) -> None:
     """Faults are findings, not errors. Only what cannot be opened at all raises."""
-    findings = Findings(console.say, console.warn, {"path": path})
+    findings = Findings(console.info, console.warn, {"path": path})
     try:
         location = demo_dataset(path, Location.of("runs/.cache")) if path.startswith(demo.PREFIX) else Location.of(path)
         if not location.exists() and not is_pattern(location):
@@ -24,5 +24,5 @@ def inspect(path: str, console: Console) -> None:
         (inspect_robot if is_robot else inspect_table)(location, findings)
     except OSError as error:
         raise JobError(f"Cannot read {path}: {error}. Check your access to it.") from None
-    console.say("\nFor data.sources:", "bold")
-    console.say("- " + yaml.safe_dump(findings.entry, default_flow_style=True, sort_keys=False, width=2**30).strip())
+    console.info("\nFor data.sources:", "bold")
+    console.info("- " + yaml.safe_dump(findings.entry, default_flow_style=True, sort_keys=False, width=2**30).strip())

@@ -7,7 +7,7 @@ from PIL import Image
 
 from raytrain_app.data.formats import video
 from raytrain_app.data.formats.lerobot_meta import Episode, Metadata
-from raytrain_app.data.robot.statistics import spans
+from raytrain_app.data.robot.statistics import format_ranges
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.findings import Findings
 from raytrain_app.utils import image_ops
@@ -37,7 +37,7 @@ def _inspect(metadata: Metadata, key: str, lengths: Mapping[int, int], findings:
         video.require_av()
         if missing := [number for number, file in files.items() if file not in present]:
             findings.warn(
-                f"{key}: video is missing for {len(missing)} of {len(episodes)} episodes: {spans(missing)}. "
+                f"{key}: video is missing for {len(missing)} of {len(episodes)} episodes: {format_ranges(missing)}. "
                 "Their frames are masked."
             )
         episodes = [episode for episode in episodes if files[episode.number] in present]
@@ -60,14 +60,16 @@ def _inspect(metadata: Metadata, key: str, lengths: Mapping[int, int], findings:
             if not broken:
                 findings.warn(f"{key}: {error}")
             broken += 1
-    findings.say(f"  {key}: {', '.join(sorted(looks)) or 'nothing readable'}")
+    findings.info(f"  {key}: {', '.join(sorted(looks)) or 'nothing readable'}")
     info = metadata.cameras[key].get("info") or metadata.cameras[key].get("video_info")
     declared = info.get("video.codec") if isinstance(info, dict) else None
     if declared and looks and not any(look.startswith(str(declared)) for look in looks):
         findings.warn(f"{key} is declared as {declared}. Its real codec is used.")
     for numbers, text in ((black, "is black at the start"), (short, "has fewer frames than there are rows")):
         if numbers:
-            findings.warn(f"{key} {text} in {len(numbers)} of {len(looked)} episodes looked at: {spans(numbers)}.")
+            findings.warn(
+                f"{key} {text} in {len(numbers)} of {len(looked)} episodes looked at: {format_ranges(numbers)}."
+            )
     return not broken and len(black) < len(looked)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.data.robot import normalise
-from raytrain_app.data.robot.statistics import spans
+from raytrain_app.data.robot.statistics import format_ranges
 
 
 @dataclass(frozen=True)
 class Findings:
-    say: Callable[[str], None]
+    info: Callable[[str], None]
     warn: Callable[[str], None]
     entry: dict[str, Any]  # for data.sources
 
@@ -36,7 +36,7 @@ class Values:
             self.bad + len(bad),
             self._kept + len(self._parts[-1]),
         )
-        while self._kept > normalise.MOST_ROWS:
+        while self._kept > normalise.MAX_ROWS:
             self._parts, self._spacing = [self.sample()[::2].copy()], 2 * self._spacing
             self._kept = len(self._parts[0])
 
@@ -56,6 +56,10 @@ class Values:
             "have outliers far beyond all their other values, which are clipped": fit.glitched,
             "are mostly idle, with rare outliers that set their scale": rare,
         }
-        lines = [f"{name}: dimensions {spans(dimensions)} {text}." for text, dimensions in kinds.items() if dimensions]
+        lines = [
+            f"{name}: dimensions {format_ranges(dimensions)} {text}."
+            for text, dimensions in kinds.items()
+            if dimensions
+        ]
         bad = f"{name}: NaN or infinity in {self.bad:,} of {self.rows:,} rows, first at {self.first_bad}."
         return lines + [f"{bad} Training drops and names those samples."] * bool(self.bad)

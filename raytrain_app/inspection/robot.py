@@ -9,8 +9,8 @@ from raytrain_app.data.formats.lerobot import BOOKKEEPING, LeRobotReader, Source
 from raytrain_app.data.formats.lerobot_meta import Metadata
 from raytrain_app.data.formats.parquet import is_numeric, open_parquet
 from raytrain_app.data.robot import normalise
-from raytrain_app.data.robot.statistics import spans, tracked_dimensions
-from raytrain_app.errors import JobError, listing
+from raytrain_app.data.robot.statistics import format_ranges, tracked_dimensions
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.inspection.camera import inspect_camera
 from raytrain_app.inspection.findings import Findings, Values
 from raytrain_app.utils.storage import Location
@@ -85,13 +85,13 @@ def inspect_robot(root: Location, findings: Findings) -> None:
             scan.errors[0] if scan.errors else f"{root} has only empty episodes. Record or download them again."
         )
     rate = f"{metadata.fps:g} frames a second" if metadata.fps else "no frame rate"
-    findings.say(f"{root}: LeRobot {metadata.version}, robot {metadata.robot_type or 'not named'}, {rate}")
+    findings.info(f"{root}: LeRobot {metadata.version}, robot {metadata.robot_type or 'not named'}, {rate}")
     findings.entry["embodiment"] = metadata.robot_type or root.name
     _counts(reader, scan, findings)
     for name, width in scan.widths.items():
-        findings.say(f"  {name}: {width} wide")
+        findings.info(f"  {name}: {width} wide")
     if texts := sorted(filter(None, scan.texts)):
-        findings.say(f"  instructions: {len(texts)}, such as {texts[0][:100]!r}")
+        findings.info(f"  instructions: {len(texts)}, such as {texts[0][:100]!r}")
     cameras = [key for key in metadata.cameras if inspect_camera(metadata, key, scan.lengths, findings)]
     if cameras:
         findings.entry["cameras"] = cameras
@@ -102,14 +102,14 @@ def _counts(reader: LeRobotReader, scan: _Scan, findings: Findings) -> None:
     metadata = reader.metadata
     for noun, found in (("episodes", len(scan.lengths)), ("frames", sum(scan.lengths.values()))):
         declared = metadata.info.get(f"total_{noun}")
-        findings.say(f"  {noun}: {found:,} found, {declared} declared")
+        findings.info(f"  {noun}: {found:,} found, {declared} declared")
         if declared != found:
             findings.warn(
                 f"info.json declares {declared} {noun}, and {found} were found. Training counts from the files."
             )
     if lost := [episode.number for episode in metadata.episodes if episode.number not in scan.lengths]:
         findings.warn(
-            f"Episodes {spans(lost)} are listed, but missing, empty or unreadable. {''.join(scan.errors[:1])}"
+            f"Episodes {format_ranges(lost)} are listed, but missing, empty or unreadable. {''.join(scan.errors[:1])}"
         )
         findings.entry["episodes"] = sorted(scan.lengths)
     if len(scan.lengths) == 1:
@@ -118,12 +118,12 @@ def _counts(reader: LeRobotReader, scan: _Scan, findings: Findings) -> None:
     if stray := [
         file for file in (metadata.root / "data").files() if file.name.endswith(".parquet") and file not in listed
     ]:
-        findings.warn(f"Stray files that no episode names are ignored: {listing(stray, 3)}.")
+        findings.warn(f"Stray files that no episode names are ignored: {format_list(stray, 3)}.")
 
 
 def _values(metadata: Metadata, scan: _Scan, findings: Findings) -> None:
     if scan.absent:
-        findings.warn(f"There is no {listing(sorted(scan.absent))} column. Training does without.")
+        findings.warn(f"There is no {format_list(sorted(scan.absent))} column. Training does without.")
     if metadata.fps and scan.drift > 0.5 / metadata.fps:
         findings.warn(
             f"Timestamps drift up to {scan.drift:.3g} s from frame number / fps. Video is aligned by frame number."
@@ -134,10 +134,12 @@ def _values(metadata: Metadata, scan: _Scan, findings: Findings) -> None:
     if missing := {key: name for key, name in _VECTORS.items() if name not in scan.widths}:
         keys = " and ".join(f"`{key}`" for key in missing)
         findings.warn(
-            f"There is no {' or '.join(missing.values())} column. Fill in {keys} from: {listing(scan.widths, 100)}."
+            f"There is no {' or '.join(missing.values())} column. Fill in {keys} from: {format_list(scan.widths, 100)}."
         )
         findings.entry.update({key: [] for key in missing})
         return
     state, action = (scan.columns[name].sample() for name in _VECTORS.values())
     if len(state) == len(action) and (tracked := tracked_dimensions(state, action, normalise.fit(action))):
-        findings.say(f"Action dimensions {spans(tracked)} follow the state's, so they are learnt relative to it.")
+        findings.info(
+            f"Action dimensions {format_ranges(tracked)} follow the state's, so they are learnt relative to it."
+        )

@@ -16,7 +16,7 @@ def inspect_table(location: Location, findings: Findings) -> None:
     tables = found if location.is_file() else files.tables_among(found, location)
     if len(pictures := images.images_among(found)) > len(tables):
         for folder, group in itertools.groupby(pictures, lambda file: file.parent):
-            findings.say(f"{folder}: {len(list(group)):,} images")
+            findings.info(f"{folder}: {len(list(group)):,} images")
         return
     if not tables:
         raise JobError(f"{location} has no meta/info.json, tables or images. Give the folder that holds them.")
@@ -38,9 +38,9 @@ def inspect_table(location: Location, findings: Findings) -> None:
                         bad.setdefault(field.name, [0, count + int(finite.argmin())])[0] += int((~finite).sum())
             kinds.setdefault(field.name, set()).update(filter(None, [kind]))
         count += len(rows.table)
-    findings.say(f"{location}: {count:,} rows in {len(tables):,} file{'s' * (len(tables) > 1)}")
+    findings.info(f"{location}: {count:,} rows in {len(tables):,} file{'s' * (len(tables) > 1)}")
     for name, own in kinds.items():
-        findings.say(f"  {name}: {' or '.join(sorted(own))}")
+        findings.info(f"  {name}: {' or '.join(sorted(own))}")
     for name, (number, first) in bad.items():
         findings.warn(
             f"{name}: NaN or infinity in {number:,} rows, first in row {first}. Training drops and names them."

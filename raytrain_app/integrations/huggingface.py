@@ -13,7 +13,7 @@ def import_transformers(key: str) -> Any:
     return transformers
 
 
-def from_hub(auto_class: str, name: str, key: str, **options: Any) -> Any:
+def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any:
     """`transformers.{auto_class}.from_pretrained`, with errors that name the job's `key`."""
     loader = getattr(import_transformers(key), auto_class)
     try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.errors import JobError
-from raytrain_app.integrations.huggingface import from_hub, import_transformers
+from raytrain_app.integrations.huggingface import from_pretrained, import_transformers
 
 _POINTS = 32
 _SHARPNESS = 3.0
@@ -64,7 +64,7 @@ class PretrainedEncoder(nn.Module):
         if stored:
             self.backbone = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**stored))
         else:
-            self.backbone = from_hub("AutoModel", name, _KEY)
+            self.backbone = from_pretrained("AutoModel", name, _KEY)
             with suppress(OSError, KeyError):
                 settings = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
                 mean, std = settings["image_mean"], settings["image_std"]

@@ -19,7 +19,7 @@ _STALE_S = 8.0
 
 
 @contextmanager
-def claimed(folder: Location) -> Iterator[threading.Event]:
+def lock_folder(folder: Location) -> Iterator[threading.Event]:
     """Holds the folder, or raises JobError. The event is set if another run takes it over."""
     with ExitStack() as stack:
         if folder.is_local:

@@ -13,19 +13,19 @@ from raytrain_app.utils.storage import Location
 
 
 @dataclass
-class Mirror:
+class LocalMirror:
     """`local` is the run's folder itself when that is on a disk."""
 
     folder: Location
     local: Path
     _sent: dict[Path, tuple[int, int]] = field(default_factory=dict)
 
-    def fetch(self, names: Iterable[str]) -> None:
+    def download(self, names: Iterable[str]) -> None:
         for name in names:
             if not self.folder.is_local and (self.folder / name).is_file():
                 (self.folder / name).copy_to(Location.of(self.local / name))
 
-    def send(self, names: Iterable[str]) -> None:
+    def upload(self, names: Iterable[str]) -> None:
         """Makes these files, or the files below these folders, outlive this machine. They go in order."""
         for name in names:
             top = self.local / name
@@ -43,10 +43,10 @@ class Mirror:
                 self._sent[path] = stamp
 
 
-class Upload:
+class BackgroundUpload:
     """Sends some files on a thread, one round at a time, so that slow storage holds up nothing else."""
 
-    def __init__(self, mirror: Mirror, names: Sequence[str], failed: Callable[[OSError], None]) -> None:
+    def __init__(self, mirror: LocalMirror, names: Sequence[str], failed: Callable[[OSError], None]) -> None:
         self.sent: Any = None  # the mark of the last round that ended
         self._mirror, self._names, self._failed = mirror, names, failed
         self._thread: threading.Thread | None = None
@@ -64,16 +64,16 @@ class Upload:
 
     def _send(self, mark: Any) -> None:
         try:
-            self._mirror.send(self._names)
+            self._mirror.upload(self._names)
         except OSError as error:
             self._failed(error)
         self.sent = mark
 
 
 @contextmanager
-def mirrored(folder: Location) -> Iterator[Mirror]:
+def open_mirror(folder: Location) -> Iterator[LocalMirror]:
     if folder.is_local:
-        yield Mirror(folder, Path(folder.path))
+        yield LocalMirror(folder, Path(folder.path))
         return
     with tempfile.TemporaryDirectory(prefix="raytrain-", ignore_cleanup_errors=True) as local:
-        yield Mirror(folder, Path(local))
+        yield LocalMirror(folder, Path(local))

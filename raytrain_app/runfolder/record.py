@@ -8,7 +8,7 @@ from typing import Any
 from raytrain_app.config.jobfile import dump_job
 from raytrain_app.config.schema import Job
 from raytrain_app.core.spec import DataSpec
-from raytrain_app.errors import JobError, differences
+from raytrain_app.errors import JobError, format_differences
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ class RunRecord:
     def is_finished(self, job: Job) -> bool:
         if self.summary.get("status") != "finished" or self.summary["steps"] < (job.train.steps or 0):
             return False
-        if changes := differences(self._earlier["settings"], settings_of(job)):
+        if changes := format_differences(self._earlier["settings"], settings_of(job)):
             raise JobError(
                 f"{self._folder} has finished, with other settings:\n{changes}\n"
                 "Use a new run.name, or raise train.steps to go on with the new ones."
@@ -100,7 +100,7 @@ def changes_to(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """A task key that only one side has was added or removed by a release, not by the user."""
     both = {key for key in {*was, *now} if not _is_task_key(key) or (key in was and key in now)}
     was, now = ({key: value for key, value in side.items() if key in both} for side in (was, now))
-    return differences(was, now)
+    return format_differences(was, now)
 
 
 def _is_task_key(key: str) -> bool:

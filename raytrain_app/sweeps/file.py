@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raytrain_app.config.jobfile import overridden, read_job, read_yaml, validate
+from raytrain_app.config.jobfile import apply_overrides, read_job, read_yaml, validate
 from raytrain_app.config.schema import Count, Natural, Positive, Run, Section, Text
 from raytrain_app.errors import JobError
 
-MOST_TRIALS = 100_000
+MAX_TRIALS = 100_000
 _Values = Annotated[list[Any], Field(min_length=1, max_length=1000)]
 _Pair = Field(min_length=2, max_length=2)
 
@@ -93,7 +93,7 @@ def read_sweep(path: str, overrides: Mapping[str, Any]) -> tuple[Sweep, dict[str
         raise JobError(f"{path} is not a sweep. It needs `job`, the path of a job file, and `space`.")
     sweep = validate(Sweep, raw)
     beside = os.path.join(os.path.dirname(path), sweep.job)
-    job = overridden(beside if not os.path.exists(sweep.job) and os.path.exists(beside) else sweep.job, overrides)
+    job = apply_overrides(beside if not os.path.exists(sweep.job) and os.path.exists(beside) else sweep.job, overrides)
     named = read_job(job).run.name
     sweep.name = (named if "run.name" in overrides else sweep.name) or named
     for key in sweep.space:
@@ -101,6 +101,6 @@ def read_sweep(path: str, overrides: Mapping[str, Any]) -> tuple[Sweep, dict[str
             raise JobError(f"space: {key} cannot be swept. Name a dotted job key, such as optim.lr.")
         if key in overrides:
             raise JobError(f"{key} is both overridden and swept. Drop the override, or take it out of `space`.")
-    if sweep.trials > MOST_TRIALS:
-        raise JobError(f"The sweep has {sweep.trials:,} trials, over {MOST_TRIALS:,}. Shrink its grid or `samples`.")
+    if sweep.trials > MAX_TRIALS:
+        raise JobError(f"The sweep has {sweep.trials:,} trials, over {MAX_TRIALS:,}. Shrink its grid or `samples`.")
     return sweep, job

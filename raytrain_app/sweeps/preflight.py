@@ -6,17 +6,17 @@ from typing import Any
 
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.config.schema import Job
-from raytrain_app.data.formats.reader import Runner
-from raytrain_app.data.prepare import Tell
-from raytrain_app.errors import JobError, suggestion
-from raytrain_app.resolver import Assembly, Draft
+from raytrain_app.data.formats.reader import Executor
+from raytrain_app.data.prepare import ProgressFn
+from raytrain_app.errors import JobError, suggest_nearest
+from raytrain_app.resolver import JobResolver, ResolvedJob
 from raytrain_app.runfolder.record import settings_of
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import comparable_keys
 
 
-class Rehearsal:
+class Preflight:
     """Tries each listed value and the ends of each range, one key at a time. Listed values get their key's type."""
 
     def __init__(self, sweep: Sweep, job: Mapping[str, Any]) -> None:
@@ -33,28 +33,28 @@ class Rehearsal:
                 if position or not self.cases:
                     self.cases.append((key, case))
         self._distinct = [self.cases[0], *(each for each in self.cases[1:] if each[0].startswith(("task.", "data.")))]
-        self.bytes_to_read = max(Draft(case).bytes_to_read for _, case in self._distinct)
+        self.bytes_to_read = max(JobResolver(case).bytes_to_read for _, case in self._distinct)
 
-    def prepare(self, run: Runner, tell: Tell = lambda progress: None) -> dict[str, Any]:
+    def prepare(self, run: Executor, tell: ProgressFn = lambda progress: None) -> dict[str, Any]:
         """Prepares the data that the trials will share. Returns what may not change when the sweep resumes."""
         sweep = self._sweep
         identity: dict[str, Any] = {}
         for key, case in self._distinct:
-            draft = Draft(case)
-            draft.prepare(run, tell)
+            resolver = JobResolver(case)
+            resolver.prepare(run, tell)
             with _blaming(f"space.{key}" if identity else ""):
-                assembly = draft.assemble()
-            require_metric(sweep.metric, assembly)
-            identity = identity or draft.identity() | settings_of(draft.job) | {"train.steps": assembly.steps}
+                resolved = resolver.assemble()
+            require_metric(sweep.metric, resolved)
+            identity = identity or resolver.identity() | settings_of(resolver.job) | {"train.steps": resolved.steps}
         own = sweep.model_dump(mode="json", exclude={"job", "name", "samples", "max_concurrent", "space"})
         own["space"] = list(sweep.space)
         return identity | own | {f"space.{key}": {each.kind: each.values} for key, each in sweep.space.items()}
 
 
-def require_metric(metric: str, assembly: Assembly) -> None:
-    if metric not in (keys := comparable_keys(assembly.scheme())):
+def require_metric(metric: str, resolved: ResolvedJob) -> None:
+    if metric not in (keys := comparable_keys(resolved.metric_schema())):
         unscored = metric.startswith(("val", "best")) and "val/loss" not in keys
-        fix = "Nothing is held out: raise data.validation." if unscored else suggestion(metric, keys)
+        fix = "Nothing is held out: raise data.validation." if unscored else suggest_nearest(metric, keys)
         raise JobError(f"metric: the job does not report {metric}. {fix}")
 
 

@@ -7,40 +7,40 @@ from typing import Any
 
 from raytrain_app.config import yamltext
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.resolver import Draft
+from raytrain_app.resolver import JobResolver
 from raytrain_app.sweeps.file import Sweep
-from raytrain_app.sweeps.trial_log import Book, Entry
+from raytrain_app.sweeps.trial_log import TrialLog, TrialRecord
 
 _MOST_ROWS = 20
 _MOST_PANELS = 8
 _STYLES = {"finished": ("#2563a8", "o"), "stopped": ("#9ca3af", "o"), "best": ("#d9730d", "*")}
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
 
 
-def leaderboard(sweep: Sweep, book: Book) -> list[list[str]]:
+def leaderboard(sweep: Sweep, trial_log: TrialLog) -> list[list[str]]:
     rows = [["trial", sweep.metric, "steps", "status", *sweep.space]]
-    for entry in book.ranked(sweep.mode)[:_MOST_ROWS]:
-        metric = "-" if entry.metric is None else shown(float(entry.metric))
-        rows.append([entry.trial, metric, f"{entry.steps:,}", entry.status, *map(shown, entry.params.values())])
+    for entry in trial_log.ranked(sweep.mode)[:_MOST_ROWS]:
+        metric = "-" if entry.metric is None else format_value(float(entry.metric))
+        rows.append([entry.trial, metric, f"{entry.steps:,}", entry.status, *map(format_value, entry.params.values())])
     return rows
 
 
-def best_job(job: Mapping[str, Any], entry: Entry) -> str:
-    values = Draft(read_job(job, entry.params)).job.model_dump(mode="json")
+def best_job(job: Mapping[str, Any], entry: TrialRecord) -> str:
+    values = JobResolver(read_job(job, entry.params)).job.model_dump(mode="json")
     del values["run"]["name"]
     return yamltext.dump(values)
 
 
-def plot(sweep: Sweep, book: Book) -> bytes:
+def plot(sweep: Sweep, trial_log: TrialLog) -> bytes:
     """The metric by step, and then by each key. A trial without a value is a cross on the top edge."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, NullFormatter
 
-    ranked, keys = book.ranked(sweep.mode), list(sweep.space)[:_MOST_PANELS]
+    ranked, keys = trial_log.ranked(sweep.mode), list(sweep.space)[:_MOST_PANELS]
     kinds = ["best" if not place and each.status == "finished" else each.status for place, each in enumerate(ranked)]
     plain = FuncFormatter(lambda value, _: f"{value:g}")
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
@@ -49,7 +49,7 @@ def plot(sweep: Sweep, book: Book) -> bytes:
         curves, *panels = figure.subplots(rows, columns, sharey=True, squeeze=False).flat
         values = []
         for entry, kind in reversed(list(zip(ranked, kinds, strict=True))):
-            if points := book.curve(entry, sweep.metric):
+            if points := trial_log.curve(entry, sweep.metric):
                 values += [value for _, value in points]
                 colour = _STYLES.get(kind, ("#c0392b",))[0]
                 curves.plot(*zip(*points, strict=True), ".-", color=colour, lw=1.2, ms=4, label=kind)
@@ -64,7 +64,7 @@ def plot(sweep: Sweep, book: Book) -> bytes:
             dimension = sweep.space[key]
             axes.set_xlabel(key)
             if dimension.listed:
-                axes.set_xticks(range(len(dimension.values)), [shown(value)[:20] for value in dimension.values])
+                axes.set_xticks(range(len(dimension.values)), [format_value(value)[:20] for value in dimension.values])
                 axes.set_xlim(-0.5, len(dimension.values) - 0.5)
             elif dimension.loguniform:
                 axes.set_xscale("log")

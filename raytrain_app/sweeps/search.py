@@ -8,12 +8,12 @@ import numpy as np
 
 from raytrain_app.errors import JobError
 from raytrain_app.sweeps.file import Dimension, Sweep
-from raytrain_app.sweeps.trial_log import Entry
+from raytrain_app.sweeps.trial_log import TrialRecord
 
 _RANDOM_FIRST = 5  # trials before Optuna starts to model the results
 
 
-def propose(sweep: Sweep, number: int, earlier: Iterable[Entry]) -> dict[str, Any]:
+def propose(sweep: Sweep, number: int, earlier: Iterable[TrialRecord]) -> dict[str, Any]:
     """Grid keys count up with the trial's number, the last one fastest."""
     random = np.random.default_rng([sweep.seed, number])
     drawn = {key: each for key, each in sweep.space.items() if not each.grid}
@@ -48,7 +48,7 @@ def _draw(dimension: Dimension, random: np.random.Generator) -> Any:
     )
 
 
-def _ask_optuna(sweep: Sweep, space: dict[str, Dimension], earlier: Iterable[Entry], seed: int) -> dict[str, Any]:
+def _ask_optuna(sweep: Sweep, space: dict[str, Dimension], earlier: Iterable[TrialRecord], seed: int) -> dict[str, Any]:
     import optuna
     from optuna import distributions as kinds
     from optuna.trial import TrialState, create_trial

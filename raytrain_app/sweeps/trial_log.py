@@ -10,7 +10,7 @@ from typing import Any
 
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.record import changes_to
-from raytrain_app.telemetry.publisher import rows_of
+from raytrain_app.telemetry.publisher import read_metrics
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
@@ -18,7 +18,7 @@ _STANDING = {"finished": 0, "stopped": 1}
 
 
 @dataclass
-class Entry:
+class TrialRecord:
     trial: str
     params: dict[str, Any]
     metric: float | None = None
@@ -32,10 +32,10 @@ class Entry:
         return self.status in ("finished", "stopped", "diverged")
 
 
-class Book:
+class TrialLog:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self.entries: list[Entry] = []
+        self.entries: list[TrialRecord] = []
         self._identity: dict[str, Any] | None = None
         if not (folder / "sweep.json").is_file():
             if any(each.name[0] != "." and each.name != "log.txt" for each in folder.children()):
@@ -46,7 +46,7 @@ class Book:
             if record["format_version"] <= FORMAT_VERSION:
                 trials, self._identity = folder / "trials.jsonl", dict(record["identity"])
                 lines = trials.read_bytes().splitlines() if trials.is_file() else []
-                self.entries = [Entry(**json.loads(line)) for line in lines]
+                self.entries = [TrialRecord(**json.loads(line)) for line in lines]
         except (ValueError, KeyError, TypeError):
             raise JobError(
                 f"sweep.json or trials.jsonl in {folder} is damaged. Restore it, or use a new name."
@@ -66,8 +66,8 @@ class Book:
         record = {"format_version": FORMAT_VERSION, "identity": identity}
         (self.folder / "sweep.json").write_bytes(json.dumps(record, indent=1).encode() + b"\n")
 
-    def add(self, params: dict[str, Any]) -> Entry:
-        self.entries.append(Entry(f"trial-{len(self.entries) + 1:03d}", params))
+    def add(self, params: dict[str, Any]) -> TrialRecord:
+        self.entries.append(TrialRecord(f"trial-{len(self.entries) + 1:03d}", params))
         self.save()
         return self.entries[-1]
 
@@ -75,14 +75,16 @@ class Book:
         lines = (json.dumps(asdict(entry), allow_nan=False) + "\n" for entry in self.entries)
         (self.folder / "trials.jsonl").write_bytes("".join(lines).encode())
 
-    def ranked(self, mode: str) -> list[Entry]:
+    def ranked(self, mode: str) -> list[TrialRecord]:
         """Whole runs come first, since a value from part of the way does not compare with theirs."""
         sign = 1 if mode == "min" else -1
 
-        def place(entry: Entry) -> tuple[int, bool, float]:
+        def place(entry: TrialRecord) -> tuple[int, bool, float]:
             return _STANDING.get(entry.status, 2), entry.metric is None, sign * (entry.metric or 0)
 
         return sorted(self.entries, key=place)
 
-    def curve(self, entry: Entry, metric: str) -> list[tuple[int, float]]:
-        return [(int(row["global_step"]), row[metric]) for row in rows_of(self.folder / entry.trial) if metric in row]
+    def curve(self, entry: TrialRecord, metric: str) -> list[tuple[int, float]]:
+        return [
+            (int(row["global_step"]), row[metric]) for row in read_metrics(self.folder / entry.trial) if metric in row
+        ]

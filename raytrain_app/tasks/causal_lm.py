@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain_app.config.references import resolve
+from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import Count, TaskSettings, Text
 from raytrain_app.core.contract import Noise, Samples, Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import Sequences
 from raytrain_app.errors import JobError
-from raytrain_app.integrations.huggingface import from_hub, import_transformers
+from raytrain_app.integrations.huggingface import from_pretrained, import_transformers
 from raytrain_app.models.transformer import Transformer
 from raytrain_app.utils.tokenizer import BYTES, Tokenizer
 
@@ -50,10 +50,12 @@ class CausalTask(Task):
     def layout(cls, settings: CausalSettings) -> Sequences:
         vocabulary, longest = settings.vocab_size or settings.model_args.get("vocab_size"), None
         if settings.hub_model:
-            config = from_hub("AutoConfig", settings.hub_model, "task.model", **settings.model_args).get_text_config()
+            config = from_pretrained(
+                "AutoConfig", settings.hub_model, "task.model", **settings.model_args
+            ).get_text_config()
             vocabulary, longest = config.vocab_size, getattr(config, "max_position_embeddings", None)
         elif settings.model and not vocabulary:
-            vocabulary = _largest_embedding(resolve(settings.model, "task.model"), settings.model_args)
+            vocabulary = _largest_embedding(import_object(settings.model, "task.model"), settings.model_args)
         return Sequences(settings.tokenizer_name, vocabulary, longest, settings.max_length)
 
     def offered_arguments(self) -> dict[str, Any]:
@@ -126,7 +128,7 @@ class CausalTask(Task):
 
 
 def _pretrained(name: str, **arguments: Any) -> nn.Module:
-    model = from_hub("AutoModelForCausalLM", name, "task.model", **({"dtype": torch.float32} | arguments))
+    model = from_pretrained("AutoModelForCausalLM", name, "task.model", **({"dtype": torch.float32} | arguments))
     model.config.use_cache = False
     return model
 

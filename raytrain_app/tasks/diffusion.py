@@ -15,7 +15,7 @@ from raytrain_app.config.schema import NonNegative, Positive, Text
 from raytrain_app.core.contract import Noise, Samples, Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import DataSpec, Table, Tokens
-from raytrain_app.errors import JobError, listing
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.models.denoiser import Denoiser
 from raytrain_app.tasks.checks import as_batch, keyword, shaped_like
 from raytrain_app.tasks.gaussian import STEPS, Gaussian, visited
@@ -70,9 +70,9 @@ class DiffusionTask(Task):
             losses, estimate = {"mse": (velocity - (noise - target)).square()}, lambda: noised - share * velocity
         else:
             t = (STEPS * time).long().clamp(max=STEPS - 1)
-            noised = self._gaussian.noised(target, noise, t)
+            noised = self._gaussian.q_sample(target, noise, t)
             guess, learned = self._call(model, noised, t, x)
-            losses, estimate = {"mse": (guess - noise).square()}, lambda: self._gaussian.clean(noised, guess, t)
+            losses, estimate = {"mse": (guess - noise).square()}, lambda: self._gaussian.predict_x0(noised, guess, t)
             if learned is not None:
                 losses["vb"] = self._gaussian.variational(target, noised, t, guess, learned)
         if self._loss:
@@ -107,7 +107,9 @@ class DiffusionTask(Task):
         samplers, device = _SAMPLERS[self.settings.objective], next(model.parameters()).device
         sampler = sampler or next(iter(samplers))
         if sampler not in samplers:
-            raise JobError(f"A {self.settings.objective} model has no sampler {sampler}. Choose: {listing(samplers)}.")
+            raise JobError(
+                f"A {self.settings.objective} model has no sampler {sampler}. Choose: {format_list(samplers)}."
+            )
         if not 1 <= (steps := samplers[sampler] if steps is None else steps) <= STEPS:
             raise JobError(f"steps is {steps}. Choose from 1 to {STEPS}.")
         if (x is None) == ("x" in self.data.columns) or (x is not None and count is not None):
@@ -141,10 +143,10 @@ class DiffusionTask(Task):
                 sample = sample - self._call(model, sample, t + 1.0, x)[0] * (now - then) / STEPS
                 continue
             guess, learned = self._call(model, sample, t, x)
-            clean = gaussian.clean(sample, guess, t)
+            clean = gaussian.predict_x0(sample, guess, t)
             clean = clean.clamp(-clip, clip) if clip else clean
             if sampler == "ddim":
-                sample = gaussian.noised(clean, gaussian.noise(sample, clean, t) if clip else guess, earlier)
+                sample = gaussian.q_sample(clean, gaussian.noise(sample, clean, t) if clip else guess, earlier)
             else:
                 sample, log_variance = gaussian.posterior(clean, sample, t, earlier, learned)
                 sample = sample + (log_variance / 2).exp() * noise.normal(*shape) if then >= 0 else sample

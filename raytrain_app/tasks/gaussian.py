@@ -32,11 +32,11 @@ class Gaussian:
         log = self._log_signal[t + 1].reshape(-1, *[1] * (like.ndim - 1))
         return log.exp(), -log.expm1()
 
-    def noised(self, clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    def q_sample(self, clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         signal, rest = self._shares(t, clean)
         return signal.sqrt().float() * clean + rest.sqrt().float() * noise
 
-    def clean(self, noised: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    def predict_x0(self, noised: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         signal, rest = self._shares(t, noised)
         return (noised - rest.sqrt().float() * noise) / signal.sqrt().float()
 
@@ -63,7 +63,7 @@ class Gaussian:
     def variational(self, clean: Tensor, noised: Tensor, t: Tensor, noise: Tensor, learned: Tensor) -> Tensor:
         """Bits per element. It trains the variance alone: the predicted `noise` is detached."""
         true_mean, true_log = self.posterior(clean, noised, t, t - 1)
-        mean, log = self.posterior(self.clean(noised, noise.detach(), t), noised, t, t - 1, learned)
+        mean, log = self.posterior(self.predict_x0(noised, noise.detach(), t), noised, t, t - 1, learned)
         divergence = (log - true_log + (true_log - log).expm1() + (true_mean - mean).square() * (-log).exp()) / 2
         # At t = 0 it is the likelihood of the value's 8-bit bin. The outermost bins reach to infinity.
         upper, lower = ((clean - mean + edge) * (-log / 2).exp() for edge in (_HALF_BIN, -_HALF_BIN))

@@ -12,9 +12,9 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from raytrain_app.config.references import resolve
+from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import TaskSettings, Text
-from raytrain_app.errors import JobError, suggestion
+from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.tasks.checks import shaped_like
 
 Loss = Callable[..., Tensor]  # of the prediction, the target and, if there is one, its mask
@@ -39,8 +39,10 @@ def find_loss(name: str, key: str) -> Loss:
     if name.lower() in NAMED:
         return partial(_named, NAMED[name.lower()])  # type: ignore[arg-type]
     if ":" not in name:
-        raise JobError(f"{key}: there is no loss called {name}. {suggestion(name, [*NAMED, 'package.module:name'])}")
-    loss = resolve(name, key)
+        raise JobError(
+            f"{key}: there is no loss called {name}. {suggest_nearest(name, [*NAMED, 'package.module:name'])}"
+        )
+    loss = import_object(name, key)
     loss = loss() if isinstance(loss, type) else loss
     if not callable(loss):
         raise JobError(f"{key}: {name} is not callable. Name a function or a module class of (prediction, target).")

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain_app.telemetry.progress import Progress
-from raytrain_app.telemetry.stats import Row, under
+from raytrain_app.telemetry.stats import Row, with_prefix
 
 _LINE_EVERY_S = 5.0
 
@@ -38,7 +38,7 @@ class Console:
         self._log = log
         self._write_log()
 
-    def say(self, text: str, style: str = "") -> None:
+    def info(self, text: str, style: str = "") -> None:
         text = _printable(text)
         with suppress(OSError, ValueError):  # a closed terminal or pipe must not end the run
             if self._rich.is_terminal:
@@ -48,20 +48,20 @@ class Console:
                 print(text.encode(encoding, "backslashreplace").decode(encoding), file=self.stream, flush=True)
         self.log(text)
 
-    def say_rarely(self, text: str) -> None:
+    def info_throttled(self, text: str) -> None:
         if time.monotonic() - self._line_at >= _LINE_EVERY_S:
             self._line_at = time.monotonic()
-            self.say(text)
+            self.info(text)
 
     def table(self, rows: Sequence[Sequence[str]]) -> None:
         """The first row is the heading, and is not shown alone."""
         widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
         for position, row in enumerate(rows if rows[1:] else ()):
             cells = [" " * (width - cell_len(cell)) + cell for cell, width in zip(row[1:], widths[1:], strict=True)]
-            self.say("  ".join([row[0] + " " * (widths[0] - cell_len(row[0])), *cells]), "" if position else "bold")
+            self.info("  ".join([row[0] + " " * (widths[0] - cell_len(row[0])), *cells]), "" if position else "bold")
 
     def warn(self, text: str) -> None:
-        self.say(f"warning: {text}", "yellow")
+        self.info(f"warning: {text}", "yellow")
 
     def log(self, text: str) -> None:
         self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
@@ -83,7 +83,7 @@ class Console:
         due = step != self._line_step and (time.monotonic() - self._line_at >= _LINE_EVERY_S or step == steps)
         if due:
             self._line_at, self._line_step = time.monotonic(), step
-            (self.log if self._rich.is_terminal else self.say)(text)
+            (self.log if self._rich.is_terminal else self.info)(text)
         if self._rich.is_terminal:
             grid = Table.grid(padding=(0, 1))
             grid.add_row(ProgressBar(steps, step, width=20), Text(text))
@@ -100,10 +100,10 @@ class Console:
             with suppress(OSError):
                 live.stop()
 
-    def summarise(self, progress: Progress, summary: Mapping[str, Any]) -> None:
+    def print_summary(self, progress: Progress, summary: Mapping[str, Any]) -> None:
         self.stop_bar()
         latest = progress.latest
-        shares, validation = under("train_stats_embodiment/", latest), under("val_stats_loss/", latest)
+        shares, validation = with_prefix("train_stats_embodiment/", latest), with_prefix("val_stats_loss/", latest)
         rows = [["embodiment", "share", "train loss", "first val loss", "last val loss", "dropped"]]
         for name in shares | validation:
             losses = (latest.get(f"train_stats_loss/{name}"), progress.first_validation.get(name), validation.get(name))
@@ -113,7 +113,7 @@ class Console:
         counts = [("updates", "updates"), ("samples dropped", "samples_dropped"), ("steps skipped", "steps_skipped")]
         facts = ", ".join(f"{label} {summary[key]:,}" for label, key in [*counts, ("restarts", "restarts")])
         goodput = f", goodput {summary['goodput']:.0%}" if summary["goodput"] is not None else ""
-        self.say(f"{summary['status'].capitalize()} at step {summary['steps']:,}: {facts}{goodput}.", "bold")
+        self.info(f"{summary['status'].capitalize()} at step {summary['steps']:,}: {facts}{goodput}.", "bold")
 
 
 def number(value: float | None) -> str:

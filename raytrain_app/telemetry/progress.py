@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain_app.core.metrics import Attempt, Report
-from raytrain_app.telemetry.stats import Row, under
+from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.telemetry.stats import Row, with_prefix
 
 FILE = ".progress.json"
 FORMAT_VERSION = 1
+_PENDING_FAILURE_KEY = "loss"  # The name under which the file stores `Progress.pending_failure`.
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Progress:
     latest: Row = field(default_factory=dict)  # the last value of every key
     sources: dict[str, list[str]] = field(default_factory=dict)  # of each embodiment, for the report
     first_validation: Row = field(default_factory=dict)
-    loss: dict[str, Any] | None = None  # a worker_lost incident that no restart has followed yet
+    pending_failure: dict[str, Any] | None = None  # a worker_lost incident that no restart has followed yet
     unwritten: list[dict[str, Any]] = field(default_factory=list)  # those that one has
     restarts: int = 0
     failures: int = 0  # losses that count against scaling.max_failures, since this driver started
@@ -37,29 +38,36 @@ class Progress:
         try:
             values = json.loads((folder / FILE).read_bytes())
             del values["format_version"]
+            values["pending_failure"] = values.pop(_PENDING_FAILURE_KEY, None)
             return cls(**values)
         except (OSError, ValueError, KeyError, TypeError):
             return cls()
 
     def save(self, folder: Path) -> None:
         partial = folder / f"{FILE}.partial"
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+        values = {"format_version": FORMAT_VERSION, **asdict(self)}
+        values[_PENDING_FAILURE_KEY] = values.pop("pending_failure")
+        partial.write_text(json.dumps(values))
         partial.replace(folder / FILE)
 
     def rewind(self, attempt: Attempt) -> None:
         self.retired = [*self.retired[-50:], self.attempt]
         self.attempt, self.step = attempt.id, attempt.step
-        if self.loss:
-            self.unwritten, self.loss, self.restarts = [*self.unwritten, self.loss], None, self.restarts + 1
+        if self.pending_failure:
+            self.unwritten, self.pending_failure, self.restarts = (
+                [*self.unwritten, self.pending_failure],
+                None,
+                self.restarts + 1,
+            )
         self.undone += max(0.0, self.kept - attempt.seconds)
         self.kept, self.rewound = attempt.seconds, True
         if attempt.step == 0:
             self.latest, self.first_validation = {}, {}
         self.latest["global_step"] = attempt.step
 
-    def goodput(self, report: Report) -> Row:
+    def goodput(self, report: RankMetrics) -> Row:
         """Takes rank 0's next report. The shares that it returns add up to 1."""
-        self.seconds = under("seconds/", report.counts)
+        self.seconds = with_prefix("seconds/", report.counts)
         kept = sum(self.seconds.values())
         if self.rewound and self.heard_at is not None:
             self.restarting += max(0.0, report.sent_at - self.heard_at - (kept - self.kept))
@@ -79,6 +87,6 @@ class Progress:
             "steps_skipped": latest.get("guard/steps_skipped", 0),
             "restarts": self.restarts,
             "goodput": latest.get("goodput"),
-            "badput": under("badput/", latest),
+            "badput": with_prefix("badput/", latest),
             "best/val_loss": latest.get("best/val_loss"),
         }

@@ -41,7 +41,7 @@ def notes(results: Mapping[str, Any]) -> list[str]:
 
 def show(results: Mapping[str, Any], console: Console) -> None:
     if (rows := table(results))[1:]:
-        console.say(f"Scores of {results['export']}/, from step {results['step']:,}:")
+        console.info(f"Scores of {results['export']}/, from step {results['step']:,}:")
         console.table(rows)
         for line in notes(results):
-            console.say(line)
+            console.info(line)

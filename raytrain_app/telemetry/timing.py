@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raytrain_app.core.metrics import Report
+from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.telemetry.stats import Row
 
 PARTS = ("data_wait", "compute", "communication")
@@ -17,7 +17,7 @@ class Pace:
     def __init__(self) -> None:
         self._seconds = np.zeros((0, len(PARTS)))
 
-    def row(self, reports: Sequence[Report]) -> tuple[Row, dict[str, str]]:
+    def row(self, reports: Sequence[RankMetrics]) -> tuple[Row, dict[str, str]]:
         """The window's figures, and a warning, by topic, for each rank that it names."""
         seconds = np.array([[report.seconds.get(part, 0.0) for part in PARTS] for report in reports])
         if not reports[0].train or not seconds.sum(1).all():
@@ -33,7 +33,7 @@ class Pace:
         self._seconds = seconds + (self._seconds if self._seconds.shape == seconds.shape else 0)
         return row, self._judge(reports) if self._seconds[0].sum() >= _EVIDENCE_S else {}
 
-    def _judge(self, reports: Sequence[Report]) -> dict[str, str]:
+    def _judge(self, reports: Sequence[RankMetrics]) -> dict[str, str]:
         (waiting, computing, _), whole = self._seconds.T, self._seconds.sum(1)
         self._seconds = self._seconds[:0]
         slow, starved, warnings = int(computing.argmax()), int(waiting.argmax()), {}

@@ -9,7 +9,7 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 LAST_SHIFT = 31
 
 
-def keyed(*parts: ArrayLike) -> np.ndarray:
+def keyed_hash(*parts: ArrayLike) -> np.ndarray:
     """A 64-bit hash of non-negative integers, broadcast over arrays. It has at least one dimension."""
     state = np.zeros(1, np.uint64)
     for part in parts:
@@ -22,7 +22,7 @@ def keyed(*parts: ArrayLike) -> np.ndarray:
 
 def uniform(keys: np.ndarray, draw: int) -> np.ndarray:
     """A number from 0 up to 1 for each key."""
-    return (keyed(keys, draw) >> np.uint64(11)) * 2.0**-53
+    return (keyed_hash(keys, draw) >> np.uint64(11)) * 2.0**-53
 
 
 def permute(positions: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ def permute(positions: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
     while len(pending):
         left, right, own = values[pending] >> half, values[pending] & low, keys[pending]
         for turn in range(6):
-            left, right = right, left ^ (keyed(own + (right << np.uint64(3)) + np.uint64(turn)) & low)
+            left, right = right, left ^ (keyed_hash(own + (right << np.uint64(3)) + np.uint64(turn)) & low)
         values[pending] = (left << half) | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def lasting() -> Iterator[None]:
+def paused_gc() -> Iterator[None]:
     """For imports in a process of our own. Collecting garbage among their objects takes a fifth of the time."""
     gc.disable()
     try:

@@ -23,14 +23,14 @@ def reenter_folder() -> None:
             os.chdir(os.environ["PWD"])
 
 
-def is_fleeting(location: Location) -> bool:
+def is_in_job_folder(location: Location) -> bool:
     return location.is_local and "/working_dir_files/" in location.path + "/"
 
 
-def lasting(path: str, key: str) -> str:
+def durable_path(path: str, key: str) -> str:
     """The full address of a place to write to."""
     location = Location.of(path)
-    if is_fleeting(location):
+    if is_in_job_folder(location):
         raise JobError(
             f"{key} is {path}, inside the job's working folder, which other nodes do not share and Ray deletes. "
             f"Add {key}=s3://BUCKET/FOLDER, or the full path of a folder that every node mounts."
@@ -38,9 +38,9 @@ def lasting(path: str, key: str) -> str:
     return str(location)
 
 
-def repeatable(location: Location) -> str:
+def portable_path(location: Location) -> str:
     """The address by which a later run finds the same input. Each submission has a working folder of its own."""
-    if is_fleeting(location) and Path(location.path).is_relative_to(Path.cwd()):
+    if is_in_job_folder(location) and Path(location.path).is_relative_to(Path.cwd()):
         return os.path.relpath(location.path)
     return str(location)
 
@@ -48,6 +48,6 @@ def repeatable(location: Location) -> str:
 def hint_for_missing(location: Location) -> str:
     if not is_submitted() or not location.is_local:
         return ""
-    if is_fleeting(location):
+    if is_in_job_folder(location):
         return " `ray job submit` does not upload what .gitignore lists. Put large data in object storage."
     return " This path is on the cluster's head, not the machine that submitted. Put the data in object storage."

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from raytrain_app.integrations.huggingface import from_hub
+from raytrain_app.integrations.huggingface import from_pretrained
 
 BYTES = "bytes"
 
 
 class Tokenizer:
     def __init__(self, name: str) -> None:
-        self._inner = None if name == BYTES else from_hub("AutoTokenizer", name, "task.tokenizer")
+        self._inner = None if name == BYTES else from_pretrained("AutoTokenizer", name, "task.tokenizer")
         self.end: int | None = 256 if self._inner is None else self._inner.eos_token_id
 
     def encode(self, text: str, end: bool = False) -> list[int]:

@@ -24,15 +24,15 @@ def device(backend, rank):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2), ("fp16", 2e-3)])
 def test_the_five_faults(precision, tolerance):
     batches = [make_batch(step, 16, {1: code}) for step, code in enumerate(toys.KINDS)]
-    for backend, world in layouts():
+    for backend, world_size in layouts():
 
-        def train(rank, backend=backend, world=world):
+        def train(rank, backend=backend, world_size=world_size):
             settings = {"precision": precision, "tf32": False, "loss_scale": 2.0**24}
             trainer = make_trainer(device=device(backend, rank), train=settings)
-            shares = pairwise([*(deal(batch, rank, world) for batch in batches), None])
+            shares = pairwise([*(deal(batch, rank, world_size) for batch in batches), None])
             return [trainer.step(share, upcoming=then).lost for share, then in shares], weights_of(trainer)
 
-        results = on_ranks(world, train, backend=backend, deadline=120)
+        results = on_ranks(world_size, train, backend=backend, deadline=120)
         for lost, weights in results:
             assert lost == [1] * 5
             toys.assert_identical(weights, results[0][1])
@@ -42,9 +42,9 @@ def test_the_five_faults(precision, tolerance):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_real_cuda_oom(phase):
     batches = [make_batch(step, 32) for step in range(3)]
-    for backend, world in layouts():
+    for backend, world_size in layouts():
 
-        def train(rank, backend=backend, world=world):
+        def train(rank, backend=backend, world_size=world_size):
             where = device(backend, rank)
             trainer = make_trainer(device=where, train={"precision": "fp32", "tf32": False})
             torch.cuda.set_per_process_memory_fraction(
@@ -58,12 +58,12 @@ def test_a_real_cuda_oom(phase):
                 hog(hidden) if phase == "forward" else hidden.register_hook(hog)
                 return hidden
 
-            if rank == world - 1:
+            if rank == world_size - 1:
                 trainer.state.model.interfere = interfere
-            events = [event for batch in batches for event in trainer.step(deal(batch, rank, world)).events]
+            events = [event for batch in batches for event in trainer.step(deal(batch, rank, world_size)).events]
             return {(event.kind, event.phase, event.action) for event in events}, weights_of(trainer)
 
-        events, weights = on_ranks(world, train, backend=backend, deadline=120)[-1]
+        events, weights = on_ranks(world_size, train, backend=backend, deadline=120)[-1]
         assert events == {("oom", phase, "retried")}
         toys.assert_close(weights, plain_loop(batches))
 

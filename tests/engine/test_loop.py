@@ -8,14 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import Diverged
 from tests.support import datasets, toys
 from tests.support.jobs import SGD, assemble, exported, lines, plain_table_loop, policy_job, run_engine, table_job
 
 
 def held_out_rows(job):
-    return np.concatenate([batch.tags["index"] for batch in assemble(job).validation(Share())])
+    return np.concatenate([batch.tags["index"] for batch in assemble(job).validation(DataShard())])
 
 
 def plain_validation(path, weights, rows):
@@ -26,10 +26,10 @@ def plain_validation(path, weights, rows):
 
 
 @pytest.mark.parametrize(("world", "batch_size"), [(1, 16), (2, 3), (3, 2)])
-def test_seven_held_out_rows_are_each_scored_once_on_the_ema_weights(tmp_path, world, batch_size):
+def test_seven_held_out_rows_are_each_scored_once_on_the_ema_weights(tmp_path, world_size, batch_size):
     path = datasets.table(tmp_path / "t.parquet", rows=70)
     job = table_job(path, {"train.batch_size": batch_size, **SGD})
-    run_engine(job, tmp_path / "run", world)
+    run_engine(job, tmp_path / "run", world_size)
     last, rows = lines(tmp_path / "run/metrics.jsonl")[-1], held_out_rows(job)
     assert last["val/samples"] == len(set(rows)) == 7
     assert last["val/loss"] == pytest.approx(plain_validation(path, tmp_path / "run/final/ema.safetensors", rows), 1e-5)
@@ -40,9 +40,9 @@ def test_seven_held_out_rows_are_each_scored_once_on_the_ema_weights(tmp_path, w
 
 def test_a_policy_and_its_figures_do_not_depend_on_the_layout(tmp_path):
     roots = [datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", robot="wide", state=5, action=4)]
-    for world, micro in ((1, None), (3, 2)):
+    for world_size, micro in ((1, None), (3, 2)):
         job = policy_job(*roots, optim__name="sgd", train__micro_batch_size=micro)
-        run_engine(job, tmp_path / str(world), world)
+        run_engine(job, tmp_path / str(world_size), world_size)
     toys.assert_close(exported(tmp_path / "3"), exported(tmp_path / "1"))
     one, three = (lines(tmp_path / name / "metrics.jsonl")[-1] for name in "13")
     for key in ("train/loss", "val/loss", "train_stats_loss/wide", "val_stats_loss/bot", "train_stats_embodiment/bot"):
@@ -100,7 +100,7 @@ def test_each_fault_is_a_record_and_a_count(tmp_path):
     expected = [(toys.KINDS[code], {"source": "mine", "index": row}) for row, code in codes.items()] * 2
     assert sorted(named, key=str) == sorted(expected, key=str)
     for each in dropped:
-        batch = list(assemble(job).training(Share(each["rank"], 2), each["step"] - 1))[0]  # noqa: RUF015
+        batch = list(assemble(job).training(DataShard(each["rank"], 2), each["step"] - 1))[0]  # noqa: RUF015
         assert each["samples"][0]["index"] in batch.tags["index"]
     last = lines(tmp_path / "run/metrics.jsonl")[-1]
     assert (last["guard/samples_dropped"], last["guard_dropped/oom"], last["guard_dropped_embodiment/left"]) == (
@@ -145,6 +145,6 @@ def test_a_high_drop_rate_warns_and_then_ends_the_run(tmp_path):
         tmp_path, {"guard.window": 15, "guard.max_drop_rate": 0.2}, dict.fromkeys(range(30), toys.NAN_INPUT)
     )
     assert "step 15" in message and "guard.max_drop_rate" in message
-    news = (tmp_path / "run/news.txt").read_text()
-    assert news.count("HIGH DROP RATE") == 1
-    assert news.count("nonfinite_input") <= 4 < len(lines(tmp_path / "run/incidents.jsonl"))  # condensed
+    messages = (tmp_path / "run/news.txt").read_text()
+    assert messages.count("HIGH DROP RATE") == 1
+    assert messages.count("nonfinite_input") <= 4 < len(lines(tmp_path / "run/incidents.jsonl"))  # condensed

@@ -59,7 +59,7 @@ def test_every_fault_is_named_and_the_entry_trains_around_them(tmp_path):
         "absent is declared, but its video is missing",
     ]:
         assert words in output
-    (member,) = pasted(output, tmp_path).corpus.members
+    (member,) = pasted(output, tmp_path).mixture.sources
     assert (member.store.rows, list(member.cameras)) == (33, ["observation.images.top"])
 
 

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
-from raytrain_app.resolver import Draft
+from raytrain_app.resolver import JobResolver
 from raytrain_app.runfolder import lock
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.utils.storage import Location
@@ -18,9 +18,9 @@ from tests.support.jobs import table_job
 def test_two_live_runs_cannot_share_a_folder(tmp_path, where, request, monkeypatch):
     monkeypatch.setattr(lock, "_RENEW_S", 0.1)
     folder = Location.of(request.getfixturevalue("s3")("run") if where == "s3" else tmp_path / "run")
-    with lock.claimed(folder), pytest.raises(JobError, match="still going"), lock.claimed(folder):
+    with lock.lock_folder(folder), pytest.raises(JobError, match="still going"), lock.lock_folder(folder):
         pass
-    with lock.claimed(folder) as evicted:
+    with lock.lock_folder(folder) as evicted:
         assert not evicted.is_set()
 
 
@@ -29,7 +29,7 @@ def test_a_dead_runs_lease_is_taken_over_and_a_holder_notices_losing_its_own(s3,
     monkeypatch.setattr(lock, "_STALE_S", 0.3)
     folder = Location.of(s3("run"))
     (folder / ".lease").write_bytes(b"a dead run")
-    with lock.claimed(folder) as evicted:
+    with lock.lock_folder(folder) as evicted:
         for _ in range(50):
             (folder / ".lease").write_bytes(b"another run")
             if evicted.wait(0.2):
@@ -38,17 +38,17 @@ def test_a_dead_runs_lease_is_taken_over_and_a_holder_notices_losing_its_own(s3,
 
 
 def opened(path, overrides=None):
-    draft = Draft(table_job(path, overrides))
-    draft.prepare(in_process)
+    resolver = JobResolver(table_job(path, overrides))
+    resolver.prepare(run_in_process)
     record = RunRecord(Location.of(path.parent / "run"))
-    return record, draft.assemble(record.resumed_data(draft.identity())), draft.identity()
+    return record, resolver.assemble(record.resumed_data(resolver.identity())), resolver.identity()
 
 
 @pytest.fixture
 def finished(tmp_path):
     path = datasets.table(tmp_path / "t.parquet")
-    record, assembly, identity = opened(path)
-    record.start(assembly.job, identity, assembly.corpus.spec)
+    record, resolved, identity = opened(path)
+    record.start(resolved.job, identity, resolved.mixture.spec)
     record.end({"status": "finished", "steps": 20})
     return path
 
@@ -79,8 +79,8 @@ def test_changed_data_is_refused_and_moved_data_is_not(finished, tmp_path):
 
 def test_more_workers_or_steps_are_accepted_and_other_settings_are_not_ignored(finished):
     def is_finished(overrides):
-        record, assembly, _ = opened(finished, overrides)
-        return record.is_finished(assembly.job)
+        record, resolved, _ = opened(finished, overrides)
+        return record.is_finished(resolved.job)
 
     assert is_finished({"scaling.workers": 4})
     assert not is_finished({"train.steps": 21, "optim.lr": 0.5})

@@ -16,9 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import raytrain_app
 from raytrain_app.core.batch import Batch
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.resolver import Draft
+from raytrain_app.resolver import JobResolver
 from raytrain_app.runtime.worker import ingest
 from tests.support import datasets, toys, videos
 from tests.support.commands import Command, reached, summary, wandb_records
@@ -68,7 +68,7 @@ def test_more_workers_or_gpus_than_a_fixed_cluster_can_hold(cluster, tmp_path):
 
 def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch, caplog):
     roots = datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", robot="wide", action=4)
-    stream = assemble(policy_job(*roots, train__steps=10**8 + 90, train__batch_size=5)).training(Share(1, 2), 10**8)
+    stream = assemble(policy_job(*roots, train__steps=10**8 + 90, train__batch_size=5)).training(DataShard(1, 2), 10**8)
     expected = Batch.join(list(stream)).to_columns()
     monkeypatch.setattr("raytrain_app.data.stream._BLOCK_BYTES", 2 * stream.batch_bytes)  # two windows of blocks
     delivered = ingest.batches(stream, tasks=2)
@@ -85,27 +85,29 @@ def test_ray_data_prepares_the_same_store_and_names_a_bad_row(cluster, tmp_path,
     monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 1)
     columns = {"x": np.arange(80.0).reshape(20, 2, 2).tolist(), "target": [True, False] * 10, "mode": ["a", "é"] * 10}
     path = datasets.write_parquet(tmp_path / "t.parquet", columns, row_group_size=3)
-    draft = Draft(table_job(path, {"data.cache": str(tmp_path / "by ray")}))
-    draft.prepare(ingest.prepare_with_ray)
+    resolver = JobResolver(table_job(path, {"data.cache": str(tmp_path / "by ray")}))
+    resolver.prepare(ingest.run_with_ray_data)
     assert (
-        draft.assemble().corpus.members[0].store.manifest == assemble(table_job(path)).corpus.members[0].store.manifest
+        resolver.assemble().mixture.sources[0].store.manifest
+        == assemble(table_job(path)).mixture.sources[0].store.manifest
     )
     columns["x"][19] = None
-    draft = Draft(table_job(datasets.write_parquet(path, columns, row_group_size=3)))
+    resolver = JobResolver(table_job(datasets.write_parquet(path, columns, row_group_size=3)))
     with pytest.raises(JobError, match=r"^\S+t\.parquet, row 19: x is null"):
-        draft.prepare(ingest.prepare_with_ray)
+        resolver.prepare(ingest.run_with_ray_data)
 
 
 def test_ray_data_decodes_and_delivers_the_same_frames(cluster, tmp_path, monkeypatch):
     monkeypatch.setattr("raytrain_app.data.robot.cameras._PART_FRAMES", 4)
     root, settings = videos.filmed(tmp_path / "bot", version="v3.0"), {"data__sources__0__cameras": ["top"]}
-    draft, told = Draft(policy_job(root, **settings, data__cache=str(tmp_path / "by ray"))), []
-    draft.prepare(ingest.prepare_with_ray, told.append)
+    resolver, told = JobResolver(policy_job(root, **settings, data__cache=str(tmp_path / "by ray"))), []
+    resolver.prepare(ingest.run_with_ray_data, told.append)
     assert told[-1].endswith("100%")
     monkeypatch.setattr(ingest._Ahead, "started", True)
-    ours = Batch.join(list(ingest.batches(draft.assemble().training(Share(), 0), tasks=1)))
+    ours = Batch.join(list(ingest.batches(resolver.assemble().training(DataShard(), 0), tasks=1)))
     np.testing.assert_equal(
-        ours.to_columns(), Batch.join(list(assemble(policy_job(root, **settings)).training(Share(), 0))).to_columns()
+        ours.to_columns(),
+        Batch.join(list(assemble(policy_job(root, **settings)).training(DataShard(), 0))).to_columns(),
     )
 
 
@@ -253,12 +255,12 @@ def test_ray_data_carries_ragged_rows(cluster, tmp_path, monkeypatch, caplog):
         tmp_path / "t.parquet", {"input_ids": [[7] * n for n in (3, 3, 0, 9, 1, 2)]}, row_group_size=2
     )
     overrides = {"task": {"use": "causal_lm"}, "train.batch_size": 1, "data.validation": 0}
-    draft = Draft(table_job(path, overrides | {"data.cache": str(tmp_path / "by ray")}))
-    draft.prepare(ingest.prepare_with_ray)
-    stream = draft.assemble().training(Share(), 0)
+    resolver = JobResolver(table_job(path, overrides | {"data.cache": str(tmp_path / "by ray")}))
+    resolver.prepare(ingest.run_with_ray_data)
+    stream = resolver.assemble().training(DataShard(), 0)
     monkeypatch.setattr("raytrain_app.data.stream._BLOCK_BYTES", 3 * stream.batch_bytes)
     monkeypatch.setattr(ingest._Ahead, "started", True)
-    expected = assemble(table_job(path, overrides)).training(Share(), 0)
+    expected = assemble(table_job(path, overrides)).training(DataShard(), 0)
     for ours, theirs in zip(ingest.batches(stream, tasks=1), expected, strict=True):
         np.testing.assert_equal(ours.to_columns(), theirs.to_columns())
     assert "its own batches" not in caplog.text

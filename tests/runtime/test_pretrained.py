@@ -49,7 +49,7 @@ def test_distilgpt2_on_two_workers_matches_one_process(tmp_path):
     ]
 
     path.write_text('{"text": "Hello world"}')
-    assert assemble(job).corpus.members[0].store.arrays["input_ids[]"].tolist() == [15496, 995, 50256]
+    assert assemble(job).mixture.sources[0].store.arrays["input_ids[]"].tolist() == [15496, 995, 50256]
     path.write_text(json.dumps({"input_ids": [0] * 1025}))
     with pytest.raises(raytrain_app.JobError, match="1025 tokens, and the model takes 1024"):
         assemble(job)

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.core.metrics import Attempt
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import Host
-from raytrain_app.resolver import Draft
+from raytrain_app.engine.trainer_io import TrainerIO
+from raytrain_app.resolver import JobResolver
 from raytrain_app.telemetry.publisher import Publisher
 from raytrain_app.utils.storage import Location
 from tests.support import toys
@@ -52,39 +52,39 @@ def policy_job(*roots, **overrides):
 
 
 def assemble(job):
-    draft = Draft(job)
-    draft.prepare(in_process)
-    return draft.assemble()
+    resolver = JobResolver(job)
+    resolver.prepare(run_in_process)
+    return resolver.assemble()
 
 
-def run_engine(job, folder, world=1, prepare=None, may_fail=False):
+def run_engine(job, folder, world_size=1, prepare=None, may_fail=False):
     """Trains or resumes in `folder`, publishes what the ranks reported, and returns their results."""
-    assembly = assemble(job)
+    resolved = assemble(job)
     folder.mkdir(exist_ok=True)
 
     def train(rank):
-        share, mail = Share(rank, world), Path(mailbox, str(rank)).open("ab", buffering=0)  # noqa: SIM115
-        held_out = assembly.validation(share)
-        host = Host(
-            lambda step: assembly.training(share, step), held_out and (lambda: held_out), folder=Location.of(folder)
+        share, mail = DataShard(rank, world_size), Path(mailbox, str(rank)).open("ab", buffering=0)  # noqa: SIM115
+        held_out = resolved.validation(share)
+        host = TrainerIO(
+            lambda step: resolved.training(share, step), held_out and (lambda: held_out), folder=Location.of(folder)
         )
-        trainer = Trainer(assembly.task(), assembly.job, torch.device("cpu"), host)
-        attempt = Attempt(attempt_id, trainer.state.step, world, 0.0, trainer.origin)
-        host.report = lambda report: mail.write(pickle.dumps((attempt, [report])))
+        trainer = Trainer(resolved.task(), resolved.job, torch.device("cpu"), host)
+        attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.origin)
+        host.send_metrics = lambda report: mail.write(pickle.dumps((attempt, [report])))
         if prepare:
             prepare(trainer, host, rank)
         return trainer.run()
 
     attempt_id = uuid.uuid4().hex
     with tempfile.TemporaryDirectory() as mailbox:
-        results = on_ranks(world, train, may_fail=may_fail)
-        publisher = Publisher(folder, assembly.scheme(), lambda row: None)
+        results = on_ranks(world_size, train, may_fail=may_fail)
+        publisher = Publisher(folder, resolved.metric_schema(), lambda row: None)
         for path in Path(mailbox).iterdir():
             with path.open("rb") as mail:
                 while mail.peek(1):
                     publisher.record(*pickle.load(mail))
         publisher.publish()
-    (folder / "news.txt").write_text("\n".join(text for _, text in publisher.news))
+    (folder / "news.txt").write_text("\n".join(text for _, text in publisher.messages))
     return results
 
 
@@ -115,7 +115,7 @@ def plain_table_loop(job):
     torch.manual_seed(0)
     model = toys.TableNet()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in assemble(job).training(Share(), 0):
+    for batch in assemble(job).training(DataShard(), 0):
         rows = np.flatnonzero(batch.inputs["x"][:, 0] == 0)
         optimizer.zero_grad()
         x, target = (torch.tensor(batch.inputs[name][rows]) for name in ("x", "target"))

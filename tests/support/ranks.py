@@ -32,11 +32,11 @@ class Raised:
         self.type, self.message, self.traceback = type(error), str(error), traceback.format_exc()
 
 
-def on_ranks(world, function, *, deadline=60, backend="gloo", may_fail=False):
+def on_ranks(world_size, function, *, deadline=60, backend="gloo", may_fail=False):
     """Each rank's `function(rank)`. A rank that raises or dies fails the test, unless `may_fail`."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (cloudpickle.dumps(function), world, backend, folder, dict(os.environ))
-        processes = [_FORK.Process(target=_main, args=(rank, *arguments), daemon=True) for rank in range(world)]
+        arguments = (cloudpickle.dumps(function), world_size, backend, folder, dict(os.environ))
+        processes = [_FORK.Process(target=_main, args=(rank, *arguments), daemon=True) for rank in range(world_size)]
         end = time.monotonic() + deadline
         try:
             for process in processes:
@@ -47,7 +47,7 @@ def on_ranks(world, function, *, deadline=60, backend="gloo", may_fail=False):
         finally:
             for process in processes:
                 process.kill()
-        files = [Path(folder, str(rank)) for rank in range(world)]
+        files = [Path(folder, str(rank)) for rank in range(world_size)]
         results = [pickle.loads(file.read_bytes()) if file.exists() else Killed() for file in files]
     for rank, result in enumerate(results):
         assert may_fail or not isinstance(result, Killed | Raised), (
@@ -56,13 +56,13 @@ def on_ranks(world, function, *, deadline=60, backend="gloo", may_fail=False):
     return results
 
 
-def _main(rank, function, world, backend, folder, environment):
+def _main(rank, function, world_size, backend, folder, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
-    store = dist.FileStore(f"{folder}/store", world)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=60))
+    store = dist.FileStore(f"{folder}/store", world_size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=60))
     try:
         result = pickle.loads(function)(rank)
         dist.barrier()

@@ -13,7 +13,7 @@ from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import Host
+from raytrain_app.engine.trainer_io import TrainerIO
 
 # A sample's first feature says what is wrong with it.
 CLEAN, NAN_INPUT, NAN_LOSS, NAN_GRAD, HUGE_FORWARD, HUGE_BACKWARD = range(6)
@@ -117,8 +117,8 @@ def make_batch(step, size, codes=None, embodiments=3, density=0.6):
     return Batch({"x": x, "y": y}, masks, {kind: mask.sum(1) for kind, mask in masks.items()}, tags)
 
 
-def deal(batch, rank, world):
-    return batch.take(np.arange(rank, len(batch), world))
+def deal(batch, rank, world_size):
+    return batch.take(np.arange(rank, len(batch), world_size))
 
 
 def make_job(**sections):
@@ -132,7 +132,7 @@ def make_job(**sections):
 
 def make_trainer(host=None, model_args=None, device="cpu", **sections):
     task = ToyTask(TaskSettings(use="toy", model_args=model_args or {}), SPEC)
-    return Trainer(task, make_job(**sections), torch.device(device), host or Host(lambda step: []))
+    return Trainer(task, make_job(**sections), torch.device(device), host or TrainerIO(lambda step: []))
 
 
 def plain_loss(model, batch):

@@ -12,12 +12,12 @@ from PIL import Image
 
 from raytrain_app.cli import main
 from raytrain_app.config.jobfile import dump_job, read_job
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
 from raytrain_app.sweeps.file import Sweep, read_sweep
-from raytrain_app.sweeps.preflight import Rehearsal
+from raytrain_app.sweeps.preflight import Preflight
 from raytrain_app.sweeps.search import propose
-from raytrain_app.sweeps.trial_log import Book, Entry
+from raytrain_app.sweeps.trial_log import TrialLog, TrialRecord
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.stats import comparable_keys
 from raytrain_app.utils.storage import Location
@@ -71,7 +71,7 @@ def test_a_bad_sweep_is_refused_before_any_cluster_starts(sweep, tmp_path, text,
 def test_the_metrics_on_offer_are_in_a_real_runs_last_row(tmp_path):
     job = table_job(datasets.table(tmp_path / "t.parquet"), {"task.metrics": {"gap": "torch.nn.functional:l1_loss"}})
     run_engine(job, tmp_path / "run")
-    offered = set(comparable_keys(assemble(job).scheme()))
+    offered = set(comparable_keys(assemble(job).metric_schema()))
     assert (
         {"val/gap", "train/loss", "val_stats_loss/t.parquet"}
         <= offered
@@ -108,7 +108,7 @@ def test_optuna_closes_in_on_the_best_and_learns_from_divergence(mode):
         params = json.loads(json.dumps(propose(sweep, number, entries)))
         miss = abs(params["a.x"] - 3) * (1 if mode == "min" else -1)
         good = params["a.kind"] == ["good"]
-        entries.append(Entry(str(number), params, miss if good else None, 9, "finished" if good else "diverged"))
+        entries.append(TrialRecord(str(number), params, miss if good else None, 9, "finished" if good else "diverged"))
     late = [entry for entry in entries[30:] if entry.status == "finished"]
     assert len(late) >= 14 and statistics.median(abs(entry.metric) for entry in late) < 2  # by chance: 10, and 5
 
@@ -117,14 +117,14 @@ def ended(tmp_path, text, outcomes):
     """A sweep's folder, as its trials would have left it."""
     (tmp_path / "sweep.yaml").write_text(f"job: job.yaml\nname: s\n{text}\n")
     parsed, job = read_sweep("sweep.yaml", {})
-    book = Book(Location.of("runs/s"))
-    book.begin(Rehearsal(parsed, job).prepare(in_process))
+    trial_log = TrialLog(Location.of("runs/s"))
+    trial_log.begin(Preflight(parsed, job).prepare(run_in_process))
     for number, (status, metric) in enumerate(outcomes):
-        entry = book.add(propose(parsed, number, []))
+        entry = trial_log.add(propose(parsed, number, []))
         entry.status, entry.metric, entry.steps, entry.error = status, metric, 20, "it blew up"
         (tmp_path / "runs/s" / entry.trial).mkdir()
         jsonl.append(tmp_path / "runs/s" / entry.trial / "metrics.jsonl", [{"global_step": 9, "val/loss": 2.0}])
-    book.save()
+    trial_log.save()
 
 
 def test_a_finished_sweep_only_shows_its_result_and_a_changed_one_is_refused(sweep, tmp_path):
@@ -160,4 +160,4 @@ def test_a_sweep_with_no_finished_trial_fails(sweep, tmp_path):
 def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     with pytest.raises(JobError, match=words):
-        Book(Location.of(tmp_path))
+        TrialLog(Location.of(tmp_path))

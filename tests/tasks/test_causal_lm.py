@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import raytrain_app
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
 from raytrain_app.models.transformer import Transformer
 from tests.support import toys
@@ -41,7 +41,7 @@ def test_uneven_masks_on_three_ranks_match_one_process_on_unpadded_rows(tmp_path
 
 def test_each_micro_batch_is_padded_to_its_own_longest_row(tmp_path):
     lengths = [2, 3, 50, 4, 0, 1]
-    batch = next(iter(assemble(job_of(tmp_path, [{"input_ids": [1] * n} for n in lengths])).training(Share(), 0)))
+    batch = next(iter(assemble(job_of(tmp_path, [{"input_ids": [1] * n} for n in lengths])).training(DataShard(), 0)))
     part = batch.take(np.flatnonzero(batch.tags["index"] != 2))
     assert (batch.inputs["input_ids"].shape, part.inputs["input_ids"].shape, part.masks["foundation"].shape) == (
         (6, 50),

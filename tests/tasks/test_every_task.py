@@ -45,14 +45,14 @@ def test_the_chaos_script_and_a_resume(small, tmp_path, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_validation_does_not_depend_on_batch_size_or_workers(small, tmp_path, name):
     figures = []
-    for world, batch_size in ((1, 64), (2, 5)):
+    for world_size, batch_size in ((1, 64), (2, 5)):
         run_engine(
             small(name, {"train.steps": 1, "optim.lr": 1e-20, "train.batch_size": batch_size}),
-            tmp_path / str(world),
-            world,
+            tmp_path / str(world_size),
+            world_size,
         )
         figures.append(
-            {k: v for k, v in lines(tmp_path / str(world) / "metrics.jsonl")[-1].items() if k.startswith("val")}
+            {k: v for k, v in lines(tmp_path / str(world_size) / "metrics.jsonl")[-1].items() if k.startswith("val")}
         )
     assert figures[0] == pytest.approx(figures[1], 1e-5) and figures[0]["val/samples"] >= 9
 

@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_app.config.schema import Ofu
-from raytrain_app.core.metrics import Report, Sums
+from raytrain_app.core.metrics import LossSums, RankMetrics
 from raytrain_app.telemetry.ofu import programs
-from raytrain_app.telemetry.ofu.aggregator import Ledger
+from raytrain_app.telemetry.ofu.aggregator import OfuAggregator
 from raytrain_app.telemetry.ofu.devices import Gpu, Sample, Unavailable, short_name
 from raytrain_app.telemetry.ofu.nvml import nvml
-from raytrain_app.telemetry.ofu.sampler import Sampler
+from raytrain_app.telemetry.ofu.sampler import OfuSampler
 from tests.support.nvidia import H100, assert_gone, stand_ins, started
 
 FOUR = [(f"GPU-0{n}", H100, 9.0, 10 * (n + 1), 1000 + n) for n in range(4)]
@@ -72,7 +72,7 @@ def until(sampler, enough):
 @pytest.mark.parametrize(("backend", "capability"), [("dmon", 9.0), ("dcgm", 8.0), ("auto", 8.0)])
 def test_of_four_gpus_only_the_jobs_3_and_1_count(tmp_path, monkeypatch, backend, capability):
     monkeypatch.setenv("PATH", stand_ins(tmp_path, [(*gpu[:2], capability, *gpu[3:]) for gpu in FOUR]))
-    with closing(Sampler(Ofu(backend=backend), ["03", "GPU-01"])) as sampler:
+    with closing(OfuSampler(Ofu(backend=backend), ["03", "GPU-01"])) as sampler:
         samples, problem = until(sampler, lambda samples: len(samples) >= 4)
     assert not problem
     assert {(s.gpu.index, s.activity, s.clock_mhz, s.gpu.max_clock_mhz) for s in samples} == {
@@ -96,7 +96,7 @@ def test_of_four_gpus_only_the_jobs_3_and_1_count(tmp_path, monkeypatch, backend
 def test_what_cannot_be_measured_is_absent_and_explained(tmp_path, monkeypatch, mode, gpus, words):
     monkeypatch.setattr(programs, "_patience", lambda interval: 0.5 if mode == "silent" else 30)
     monkeypatch.setenv("PATH", str(tmp_path) if mode == "absent" else stand_ins(tmp_path, gpus, mode))
-    with closing(Sampler(Ofu(backend="dmon"), ["GPU-01"])) as sampler:
+    with closing(OfuSampler(Ofu(backend="dmon"), ["GPU-01"])) as sampler:
         samples, problem = until(sampler, bool)
         assert not samples and words in problem
         assert_gone(started(tmp_path))
@@ -173,14 +173,14 @@ def test_nvml(monkeypatch):
 
 def test_warm_up_is_discarded_and_pauses_are_kept_apart():
     fast, slow = Gpu("a", 0, H100, 2000), Gpu("b", 1, "NVIDIA B200", 1000)
-    ledger = Ledger(None)
+    aggregator = OfuAggregator(None)
     readings = [(0, 99, 2000), (10, 50, 2000), (20, 30, 1000), (30, 4, 2000), (40, 8, 2000), (50, 77, 2000)]
-    ledger.add("one", [Sample(fast, start, start + 10, activity, clock) for start, activity, clock in readings])
-    ledger.add("two", [Sample(slow, 1010, 1020, 10, 1000)])  # this node's clock is far ahead
+    aggregator.add("one", [Sample(fast, start, start + 10, activity, clock) for start, activity, clock in readings])
+    aggregator.add("two", [Sample(slow, 1010, 1020, 10, 1000)])  # this node's clock is far ahead
     pauses = [("checkpoint", 15, 15.1), ("validation", 32, 38), ("checkpoint", 41, 45)]
-    one = Report(9, 0, 2, Sums.zeros(1, 1), node="one", warm_since=5, sent_at=55, pauses=pauses)
-    two = Report(9, 1, 2, Sums.zeros(1, 1), node="two", warm_since=1005, sent_at=1055)
-    assert ledger.row([one, two]) == pytest.approx(
+    one = RankMetrics(9, 0, 2, LossSums.zeros(1, 1), node="one", warm_since=5, sent_at=55, pauses=pauses)
+    two = RankMetrics(9, 1, 2, LossSums.zeros(1, 1), node="two", warm_since=1005, sent_at=1055)
+    assert aggregator.row([one, two]) == pytest.approx(
         {
             **dict.fromkeys(["ofu/H100", "ofu_node/one", "ofu_gpu/one/0"], (50 + 15) / 2),
             **dict.fromkeys(["ofu/B200", "ofu_node/two", "ofu_gpu/two/1", "ofu/slowest"], 10),
@@ -194,10 +194,10 @@ def test_warm_up_is_discarded_and_pauses_are_kept_apart():
         }
     )
     one.pauses, one.sent_at = [], 61
-    assert ledger.row([one, two]) == {}  # it waits for the other node
-    ledger.add("two", [Sample(slow, 1020, 1030, 13, 1000)])
-    assert ledger.row([one, two])["ofu/overall"] == (77 + 13) / 2
-    assert ledger.row([one, two]) == {}
+    assert aggregator.row([one, two]) == {}  # it waits for the other node
+    aggregator.add("two", [Sample(slow, 1020, 1030, 13, 1000)])
+    assert aggregator.row([one, two])["ofu/overall"] == (77 + 13) / 2
+    assert aggregator.row([one, two]) == {}
 
 
 @pytest.mark.gpu
@@ -213,7 +213,7 @@ def test_ofu_follows_a_real_matrix_product(backend):
         pytest.skip(f"the {card.name} has no known peak or no GPM counters")
 
     def measure(work):
-        with closing(Sampler(Ofu(backend=backend, interval_s=1), [str(card.uuid)])) as sampler:
+        with closing(OfuSampler(Ofu(backend=backend, interval_s=1), [str(card.uuid)])) as sampler:
             start, count = time.time(), 0
             while time.time() < start + 12:
                 work()

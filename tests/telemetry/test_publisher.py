@@ -8,30 +8,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_app.core.metrics import Attempt, Incident, Report, Sums, Term
+from raytrain_app.core.metrics import Attempt, Incident, LossSums, RankMetrics, Term
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.publisher import Publisher
-from raytrain_app.telemetry.stats import Scheme, combine
+from raytrain_app.telemetry.stats import MetricSchema, reduce_metrics
 from tests.support.jobs import lines
 
 TERMS = (Term("near", "left"), Term("far", "right", 0.5))
-SCHEME = Scheme(["a", "b", "c"], TERMS, batch_size=10, training_rows=100, validation_rows=0)
+SCHEME = MetricSchema(["a", "b", "c"], TERMS, batch_size=10, training_rows=100, validation_rows=0)
 FIRST = Attempt("first", 0, 2, 0.0, "")
 
 
 @given(st.integers(0, 2**32), st.integers(1, 6), st.integers(1, 30))
-def test_rows_equal_a_direct_computation_however_samples_are_divided(seed, world, count):
+def test_rows_equal_a_direct_computation_however_samples_are_divided(seed, world_size, count):
     random = np.random.default_rng(seed)
-    embodiment, owner = random.integers(3, size=count), random.integers(world, size=count)
+    embodiment, owner = random.integers(3, size=count), random.integers(world_size, size=count)
     tokens = random.integers(1, 100, (count, 2))
     losses = tokens * random.random((count, 2))
     reports = []
-    for rank in range(world):
-        sums = Sums.zeros(3, 2)
+    for rank in range(world_size):
+        sums = LossSums.zeros(3, 2)
         sums.add(embodiment[owner == rank], losses[owner == rank], tokens[owner == rank])
         counts = {f"embodiment_samples/{name}": n for name, n in zip("abc", sums.samples, strict=True) if n}
-        reports.append(Report(5, rank, world, sums, counts=counts))
-    row = combine(reports, SCHEME)
+        reports.append(RankMetrics(5, rank, world_size, sums, counts=counts))
+    row = reduce_metrics(reports, SCHEME)
     assert row["train/loss"] == pytest.approx(losses.sum(0) / tokens.sum(0) @ [1, 0.5])
     for position, name in enumerate("abc"):
         own = embodiment == position
@@ -45,10 +45,10 @@ def test_rows_equal_a_direct_computation_however_samples_are_divided(seed, world
 
 def report(step, rank, at=None):
     """Each step takes a second, and has an incident."""
-    sums = Sums(np.ones(3), np.full((3, 2), float(step)), np.ones((3, 2)))
+    sums = LossSums(np.ones(3), np.full((3, 2), float(step)), np.ones((3, 2)))
     incidents = [Incident(step, rank, "oom", "retried", "forward", [])]
     counts = {"seconds/steps": step} if rank == 0 else {}
-    return Report(
+    return RankMetrics(
         step,
         rank,
         2,
@@ -127,10 +127,10 @@ def test_rows_that_cannot_be_written_wait(tmp_path):
     (tmp_path / "away").rename(folder)
     send(publisher, FIRST, [4])
     assert steps_in(folder) == [1, 2, 3, 4]
-    assert sum("Cannot write" in text for _, text in publisher.news) == 1
+    assert sum("Cannot write" in text for _, text in publisher.messages) == 1
 
 
 def test_names_stay_text_on_the_console():
     stream = io.StringIO()
-    Console(stream).say("[bold]robot\x1b[2J")
+    Console(stream).info("[bold]robot\x1b[2J")
     assert stream.getvalue() == "[bold]robot\\x1b[2J\n"

@@ -12,20 +12,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.metrics import Attempt, Report, Sums
+from raytrain_app.core.metrics import Attempt, LossSums, RankMetrics
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.flops import peak_flops
-from raytrain_app.engine.guard.step import Outcome
+from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.meter import Meter
 from raytrain_app.telemetry.publisher import Publisher
-from raytrain_app.telemetry.stats import Scheme
+from raytrain_app.telemetry.stats import MetricSchema
 from raytrain_app.telemetry.timing import Pace
 from tests.support import datasets, toys
 from tests.support.jobs import lines, run_engine, table_job
 
 NAMES = {"embodiment": ["a", "b/c", "é"], "mode": ["policy", "wam"], "source": ["s", "t"]}
 SPEC = DataSpec(sources=NAMES["source"], embodiments=NAMES["embodiment"], modes=NAMES["mode"])
-SCHEME = Scheme(NAMES["embodiment"], toys.ToyTask.terms, 12, 50, 0, {"s": 20, "t": 30})
+SCHEME = MetricSchema(NAMES["embodiment"], toys.ToyTask.terms, 12, 50, 0, {"s": 20, "t": 30})
 
 
 def state_at(step):
@@ -34,29 +34,31 @@ def state_at(step):
 
 
 @given(st.integers(0, 2**32), st.integers(1, 5))
-def test_any_division_among_ranks_and_any_order_of_messages(seed, world):
+def test_any_division_among_ranks_and_any_order_of_messages(seed, world_size):
     random = np.random.default_rng(seed)
-    meters = [Meter(SPEC, SCHEME.terms, SimpleNamespace(rank=rank, size=world), 0) for rank in range(world)]
+    meters = [Meter(SPEC, SCHEME.terms, SimpleNamespace(rank=rank, size=world_size), 0) for rank in range(world_size)]
     trained, mail = [], [[] for _ in meters]
     for step in range(1, 5):
         batch = toys.make_batch(step, 12, density=1)
         batch.tags.update(mode=random.integers(-1, 2, 12), source=random.integers(2, size=12))
         batch.tokens["right"] = random.integers(1, 50, 12)
         batch.inputs["losses"] = random.random((12, 2))
-        owner, kept = random.integers(world, size=12), (random.random(12) < 0.8) | (np.arange(12) == 0)
+        owner, kept = random.integers(world_size, size=12), (random.random(12) < 0.8) | (np.arange(12) == 0)
         trained.append(batch.take(np.flatnonzero(kept)))
         for rank, meter in enumerate(meters):
             share, rows = batch.take(np.flatnonzero(owner == rank)), np.flatnonzero(kept[owner == rank])
             tokens = np.stack([share.tokens["left"], share.tokens["right"]], 1)[rows]
-            meter.add(step, share, Outcome("applied", rows, share.inputs["losses"][rows], tokens, [], 12, 0, (), 1.0))
+            meter.add(
+                step, share, StepResult("applied", rows, share.inputs["losses"][rows], tokens, [], 12, 0, (), 1.0)
+            )
             if step % 2 == 0:
-                mail[rank].append(meter.report(state_at(step), True))
+                mail[rank].append(meter.collect_metrics(state_at(step), True))
 
     with tempfile.TemporaryDirectory() as folder:
         publisher = Publisher(Path(folder), SCHEME, lambda row: None)
-        deliveries = [(rank, random.integers(3)) for rank in random.integers(world, size=12)]
-        for rank, count in [*deliveries, *((rank, 2) for rank in range(world))]:  # late, and many times over
-            publisher.record(Attempt("only", 0, world, 0, ""), mail[rank][:count])
+        deliveries = [(rank, random.integers(3)) for rank in random.integers(world_size, size=12)]
+        for rank, count in [*deliveries, *((rank, 2) for rank in range(world_size))]:  # late, and many times over
+            publisher.record(Attempt("only", 0, world_size, 0, ""), mail[rank][:count])
             publisher.publish()
         _, row = lines(Path(folder, "metrics.jsonl"))
 
@@ -120,7 +122,9 @@ def test_peaks():
 def test_a_straggler_and_a_starved_rank_are_named_on_enough_evidence():
     parts = [(0, 4, 8), (0, 11, 1), (7, 4, 1)]
     seconds = [dict(zip(("data_wait", "compute", "communication"), each, strict=True)) for each in parts]
-    reports = [Report(1, rank, 3, Sums.zeros(1, 1), node=f"n{rank}", seconds=seconds[rank]) for rank in range(3)]
+    reports = [
+        RankMetrics(1, rank, 3, LossSums.zeros(1, 1), node=f"n{rank}", seconds=seconds[rank]) for rank in range(3)
+    ]
     pace = Pace()
     assert pace.row(reports)[1] == {}
     straggler, starved = pace.row(reports)[1].values()

@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain_app.data.formats.parquet import open_parquet, refuse_lfs_pointer
-from raytrain_app.data.formats.reader import MOST_ROW_BYTES, PIECE_BYTES
-from raytrain_app.data.formats.records import Rows, Slab, Wanted, from_array, from_records
+from raytrain_app.data.formats.reader import MAX_ROW_BYTES, PIECE_BYTES
+from raytrain_app.data.formats.records import RowReader, Rows, Wanted, from_array, from_records
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
@@ -60,7 +60,7 @@ def tables_among(files: list[Location], location: Location) -> list[Location]:
     return sorted((file for kind in kinds for file in kind), key=str)
 
 
-def slabs_of(file: Location) -> Iterator[Slab]:
+def slabs_of(file: Location) -> Iterator[RowReader]:
     name = file.name.lower()
     if name.endswith(".npz"):
         yield partial(_npz, file)
@@ -72,7 +72,7 @@ def slabs_of(file: Location) -> Iterator[Slab]:
         yield from _parquet_slabs(file)
 
 
-def _parquet_slabs(file: Location) -> Iterator[Slab]:
+def _parquet_slabs(file: Location) -> Iterator[RowReader]:
     with open_parquet(file) as parquet:
         groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
     chosen, first_row, rows, size = [], 0, 0, 0
@@ -111,7 +111,7 @@ def _npz(file: Location, wanted: Wanted, most: int | None) -> Rows:
     return Rows(table, file, range(len(table)), archive.files)
 
 
-def _json_slabs(file: Location) -> Iterator[Slab]:
+def _json_slabs(file: Location) -> Iterator[RowReader]:
     """Plain UTF-8 with an object to a line is cut at line ends. Any other file is one slab."""
     with file.open() as stream:
         start = stream.read(4096)
@@ -122,10 +122,10 @@ def _json_slabs(file: Location) -> Iterator[Slab]:
         stream.seek(0)
         lines, offset, row, line = io.BufferedReader(stream), 0, 0, 1
         while chunk := lines.read(PIECE_BYTES):
-            chunk += b"" if chunk.endswith(b"\n") else lines.readline(MOST_ROW_BYTES)
-            if len(chunk) == PIECE_BYTES + MOST_ROW_BYTES:
+            chunk += b"" if chunk.endswith(b"\n") else lines.readline(MAX_ROW_BYTES)
+            if len(chunk) == PIECE_BYTES + MAX_ROW_BYTES:
                 at = line + chunk.count(b"\n", 0, PIECE_BYTES)
-                raise JobError(f"{file}, line {at}, is over {MOST_ROW_BYTES >> 20:,} MiB. Put one row on each line.")
+                raise JobError(f"{file}, line {at}, is over {MAX_ROW_BYTES >> 20:,} MiB. Put one row on each line.")
             size, rows = len(chunk), sum(bool(each.strip()) for each in chunk.split(b"\n"))
             if rows:
                 yield partial(_json, file, (size, offset), row, line)

@@ -9,8 +9,8 @@ from PIL import Image, ImageOps
 
 from raytrain_app.data.formats.parquet import refuse_lfs_pointer
 from raytrain_app.data.formats.reader import PIECE_BYTES
-from raytrain_app.data.formats.records import Rows, Slab, Wanted, from_records
-from raytrain_app.errors import JobError, listing
+from raytrain_app.data.formats.records import RowReader, Rows, Wanted, from_records
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
 
 _ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
@@ -21,7 +21,7 @@ def images_among(files: list[Location]) -> list[Location]:
     return [file for file in files if file.name.lower().endswith(_ENDINGS)]
 
 
-def image_slabs(root: Location, files: list[Location], required: Sequence[str], wanted: Wanted) -> Iterator[Slab]:
+def image_slabs(root: Location, files: list[Location], required: Sequence[str], wanted: Wanted) -> Iterator[RowReader]:
     pairs = _pairs(root, files, required, wanted)
     count = max(1, PIECE_BYTES // sum(_decode(file).nbytes for file in pairs[0].values()))
     for first in range(0, len(pairs), count):
@@ -42,8 +42,8 @@ def _pairs(root: Location, files: list[Location], required: Sequence[str], wante
         return [{required[0]: file} for file in files]
     columns = {*required, *(column for pair in by_name.values() for column in pair)}
     if not by_name:
-        found = listing(sorted(filter(None, folders)))
-        raise JobError(f"{root} needs its images in subfolders named {listing(required)}. It has: {found}.")
+        found = format_list(sorted(filter(None, folders)))
+        raise JobError(f"{root} needs its images in subfolders named {format_list(required)}. It has: {found}.")
     for pair in by_name.values():
         if missing := columns - pair.keys():
             raise JobError(f"{next(iter(pair.values()))} has no partner in {root / min(missing)}. Add or remove it.")

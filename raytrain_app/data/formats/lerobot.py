@@ -13,8 +13,8 @@ from raytrain_app.config.schema import Source
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.formats.lerobot_meta import Episode, read_metadata
 from raytrain_app.data.formats.parquet import as_float32, dense, is_numeric, open_parquet
-from raytrain_app.data.formats.reader import MOST_WIDTH, PIECE_BYTES, Piece
-from raytrain_app.errors import JobError, listing
+from raytrain_app.data.formats.reader import MAX_WIDTH, PIECE_BYTES, ReadTask
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
@@ -39,7 +39,7 @@ class LeRobotReader:
         if absent := sorted(wanted - {episode.number for episode in metadata.episodes}):
             first, last = metadata.episodes[0].number, metadata.episodes[-1].number
             raise JobError(
-                f"{root} has no episode {listing(absent, 5)}. Set `episodes` to numbers from {first} to {last}."
+                f"{root} has no episode {format_list(absent, 5)}. Set `episodes` to numbers from {first} to {last}."
             )
         chosen = [episode for episode in metadata.episodes if episode.number in wanted]
         self.texts = list(dict.fromkeys([*metadata.texts.values(), *(episode.text for episode in chosen)]))
@@ -54,16 +54,16 @@ class LeRobotReader:
         self.settings = [self._vectors, source.episodes and sorted(wanted)]
         self.embodiment = metadata.robot_type
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[ReadTask]:
         with ThreadPoolExecutor(16) as pool:
             sizes = list(pool.map(self._check, self.parts))
         first = next((file for file, size in zip(self.parts, sizes, strict=True) if size), None)
         if first is None:
             raise JobError(f"{self.parts[0].location} and the other episodes are empty. Record or download them again.")
         widths = {name: values.shape[1] for name, values in read_file(first, self._vectors)[0].items()}
-        if (widest := max(widths.values())) > MOST_WIDTH:
+        if (widest := max(widths.values())) > MAX_WIDTH:
             raise JobError(
-                f"{first.location} has a column of {widest:,} values, over {MOST_WIDTH:,}. "
+                f"{first.location} has a column of {widest:,} values, over {MAX_WIDTH:,}. "
                 "If it is a picture, name it in `cameras`."
             )
         groups = itertools.groupby(zip(self.parts, np.cumsum(sizes) // PIECE_BYTES, strict=True), lambda pair: pair[1])
@@ -76,7 +76,7 @@ class LeRobotReader:
             for key, names in self._vectors.items():
                 for name in names:
                     if name not in numeric:
-                        candidates = listing((each for each in numeric if each not in BOOKKEEPING), 40)
+                        candidates = format_list((each for each in numeric if each not in BOOKKEEPING), 40)
                         raise JobError(
                             f"{file.location} has no numeric column {name}. "
                             f"Set this source's `{key}` to a list of columns from: {candidates}."

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain_app.data.formats.parquet import open_parquet, refuse_lfs_pointer
-from raytrain_app.errors import JobError, suggestion
+from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.utils.storage import Location
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -70,7 +70,7 @@ class Metadata:
         """The full key, of which `name` may be only the end."""
         found = [name] if name in self.cameras else [key for key in self.cameras if key.endswith(f".{name}")]
         if len(found) != 1:
-            hint = suggestion(name, self.cameras) if self.cameras else "It declares none, so empty `cameras`."
+            hint = suggest_nearest(name, self.cameras) if self.cameras else "It declares none, so empty `cameras`."
             raise JobError(f"{self.root} has no one camera called {name}. {hint}")
         return found[0]
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raytrain_app.core.tokens import as_array
 from raytrain_app.data.formats.reader import PIECE_BYTES
-from raytrain_app.data.formats.records import Rows, Slab, Wanted, from_records
+from raytrain_app.data.formats.records import RowReader, Rows, Wanted, from_records
 from raytrain_app.errors import JobError
 
 
@@ -17,7 +17,7 @@ def is_dataset(value: Any) -> bool:
     return not isinstance(value, type | str | Mapping) and (mapped or hasattr(value, "iter_batches"))
 
 
-def dataset_slabs(dataset: Any, name: str, columns: Sequence[str]) -> Iterator[Slab]:
+def dataset_slabs(dataset: Any, name: str, columns: Sequence[str]) -> Iterator[RowReader]:
     """`columns` are the task's, in order, for items that are not dicts."""
     if not is_dataset(dataset):
         raise JobError(f"{name} is {type(dataset).__name__}. Give a map-style torch Dataset or a ray.data.Dataset.")

@@ -9,12 +9,12 @@ from raytrain_app.utils.storage import Location
 # Reads some consecutive rows, in any process. Names that start with # are tags, not inputs: `#embodiment` and
 # `#mode` hold text, and robot data has `#episode`, `#frame`, `#index` and `#text`, each episode together and in order.
 # A name that ends in `store.RAGGED` has an array of any length for each row.
-Piece = Callable[[], Arrays]
+ReadTask = Callable[[], Arrays]
 # Runs the pieces and yields their rows in order. It is told whether they use this machine's own disk.
-Runner = Callable[[Sequence[Piece], bool], Iterable[Arrays]]
+Executor = Callable[[Sequence[ReadTask], bool], Iterable[Arrays]]
 PIECE_BYTES = 32 << 20
-MOST_ROW_BYTES = 1 << 30
-MOST_WIDTH = 1 << 16  # of a robot's state or action
+MAX_ROW_BYTES = 1 << 30
+MAX_WIDTH = 1 << 16  # of a robot's state or action
 
 
 class Reader(Protocol):
@@ -26,5 +26,5 @@ class Reader(Protocol):
     @property
     def embodiment(self) -> str | None: ...
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[ReadTask]:
         """Checks every file's schema, and divides the work."""

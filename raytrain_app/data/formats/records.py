@@ -45,7 +45,7 @@ class Rows:
 
 
 # Reads the wanted columns of some consecutive rows, or of at most so many of them, in any process.
-Slab = Callable[[Wanted, int | None], Rows]
+RowReader = Callable[[Wanted, int | None], Rows]
 
 
 def label_text(name: str, value: Any) -> str:

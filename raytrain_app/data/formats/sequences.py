@@ -14,7 +14,7 @@ from raytrain_app.core.tokens import IGNORE_INDEX, next_tokens
 from raytrain_app.data.formats.parquet import is_list, is_numeric
 from raytrain_app.data.formats.records import Rows
 from raytrain_app.data.store import RAGGED
-from raytrain_app.errors import JobError, listing
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.tokenizer import Tokenizer
 
 _OWN = ("input_ids", "labels", "shift_labels", "loss_mask")
@@ -39,7 +39,9 @@ class SequenceColumns:
     def __call__(self, rows: Rows) -> Arrays:
         names = rows.table.column_names
         if "input_ids" not in names and "text" not in names:
-            raise JobError(f"{rows.where} has no column input_ids or text. Rename one of: {listing(rows.available)}.")
+            raise JobError(
+                f"{rows.where} has no column input_ids or text. Rename one of: {format_list(rows.available)}."
+            )
         if late := {*_others(rows)} - {*self.others}:
             raise JobError(f"{rows.where} has {min(late)}, which the source's first rows lack. Give it to them too.")
         columns = {name: _lists(rows, name) for name in (*_OWN, *self.others)}

@@ -13,10 +13,10 @@ from raytrain_app.core.spec import Sequences, Table
 from raytrain_app.data.formats import files, images
 from raytrain_app.data.formats.objects import dataset_slabs
 from raytrain_app.data.formats.parquet import as_float32, dense, is_numeric
-from raytrain_app.data.formats.reader import MOST_ROW_BYTES, Piece
-from raytrain_app.data.formats.records import LABELS, Rows, Slab, Wanted
+from raytrain_app.data.formats.reader import MAX_ROW_BYTES, ReadTask
+from raytrain_app.data.formats.records import LABELS, RowReader, Rows, Wanted
 from raytrain_app.data.formats.sequences import SequenceColumns
-from raytrain_app.errors import JobError, listing
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
 
 _HEAD = 16  # rows, which set the shapes that the others must have
@@ -38,7 +38,7 @@ class TableReader:
             raise JobError(f"{location} has no Parquet, JSON Lines, .npz or image files. Correct this source's `path`.")
         self.settings = asdict(layout)
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[ReadTask]:
         if not self._pictures or isinstance(self._layout, Sequences):
             slabs = itertools.chain.from_iterable(map(files.slabs_of, self.files))
             return list(_pieces(slabs, self._layout, self._location))
@@ -46,7 +46,7 @@ class TableReader:
         return list(_pieces(pictures, self._layout, self._location))
 
 
-def dataset_pieces(dataset: Any, name: str, layout: Table | Sequences) -> Iterator[Piece]:
+def dataset_pieces(dataset: Any, name: str, layout: Table | Sequences) -> Iterator[ReadTask]:
     columns = ("input_ids", "labels") if isinstance(layout, Sequences) else (*layout.columns, *layout.optional)
     return _pieces(dataset_slabs(dataset, name, columns), layout, name)
 
@@ -57,7 +57,7 @@ def _wanted(layout: Table | Sequences, name: str) -> bool:
     return name in (*LABELS, *layout.columns, *layout.optional, *(tokens.mask for tokens in layout.tokens.values()))
 
 
-def _pieces(slabs: Iterator[Slab], layout: Table | Sequences, where: object) -> Iterator[Piece]:
+def _pieces(slabs: Iterator[RowReader], layout: Table | Sequences, where: object) -> Iterator[ReadTask]:
     wanted = partial(_wanted, layout)
     for slab in slabs:
         if (head := slab(wanted, _HEAD)).available and (len(head.table) or not head.table.num_columns):
@@ -66,15 +66,15 @@ def _pieces(slabs: Iterator[Slab], layout: Table | Sequences, where: object) -> 
         raise JobError(f"{where} has no rows. Write some, or remove this source.")
     convert = SequenceColumns.like(head, layout) if isinstance(layout, Sequences) else _Columns.like(head, layout)
     # So that a wrong column or size shows before any cluster starts.
-    if (size := sum(values[:1].nbytes for values in convert(head).values())) > MOST_ROW_BYTES:
+    if (size := sum(values[:1].nbytes for values in convert(head).values())) > MAX_ROW_BYTES:
         raise JobError(
-            f"A row of {where} takes {size >> 20:,} MiB, over the limit of {MOST_ROW_BYTES >> 20:,}. Split it."
+            f"A row of {where} takes {size >> 20:,} MiB, over the limit of {MAX_ROW_BYTES >> 20:,}. Split it."
         )
     for each in itertools.chain([slab], slabs):
         yield partial(_read, each, wanted, convert)
 
 
-def _read(slab: Slab, wanted: Wanted, convert: Callable[[Rows], Arrays]) -> Arrays:
+def _read(slab: RowReader, wanted: Wanted, convert: Callable[[Rows], Arrays]) -> Arrays:
     rows = slab(wanted, None)
     if not len(rows.table) and (rows.table.num_columns or not rows.available):
         return {}
@@ -107,7 +107,7 @@ class _Columns:
 
 def _dense(rows: Rows, name: str, shape: tuple[int, ...] | None) -> np.ndarray:
     if name not in rows.table.column_names:
-        raise JobError(f"{rows.where} has no column {name}. Add it, or rename one of: {listing(rows.available)}.")
+        raise JobError(f"{rows.where} has no column {name}. Add it, or rename one of: {format_list(rows.available)}.")
     if not is_numeric(kind := rows.table.schema.field(name).type):
         raise rows.error(0, f"{name} holds {kind}, and must hold numbers or lists of them")
     values = dense(rows.table, name, rows.where, rows.numbers, shape)

@@ -12,7 +12,7 @@ from raytrain_app.core.batch import Arrays
 from raytrain_app.data.formats import video
 from raytrain_app.data.formats.lerobot import LeRobotReader, SourceFile
 from raytrain_app.data.formats.lerobot_meta import Clip
-from raytrain_app.data.formats.reader import Runner
+from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.store import RAGGED, Store
 from raytrain_app.errors import JobError
 from raytrain_app.utils import image_ops
@@ -42,7 +42,7 @@ class Camera:
                     "Download them, or take it out of `cameras`."
                 )
 
-    def decode(self, rows: Store, folder: Location, run: Runner, tell: Callable[[float], None]) -> Iterator[Arrays]:
+    def decode(self, rows: Store, folder: Location, run: Executor, tell: Callable[[float], None]) -> Iterator[Arrays]:
         """Each task leaves its part in `folder`, so work that was done before an interruption is not done again."""
         work = list(self._work(rows))
         parts = [folder / f"{number}.npz" for number in range(len(work))]

@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from raytrain_app.core.batch import Arrays, Batch, padded
+from raytrain_app.core.batch import Arrays, Batch, pad_last_axis
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
 from raytrain_app.data.robot.cameras import load_frames
-from raytrain_app.data.source import Member
+from raytrain_app.data.source import PreparedSource
 from raytrain_app.utils.hashing import uniform
 
 _MODE, _SCORED = 1 << 40, 1 << 41  # keys of draws, far from those that a task counts up from 1
 
 
-def chunks(member: Member, rows: np.ndarray, keys: np.ndarray, layout: Chunks, spec: DataSpec, held_out: bool) -> Batch:
+def chunks(
+    member: PreparedSource, rows: np.ndarray, keys: np.ndarray, layout: Chunks, spec: DataSpec, held_out: bool
+) -> Batch:
     """A chunk stops at its episode's end, where the last frame repeats under the mask."""
     robot, arrays, starts = spec.robots[member.embodiment], member.store.arrays, member.store.episode_starts
     episode = np.searchsorted(starts, rows, side="right") - 1
@@ -34,13 +36,13 @@ def chunks(member: Member, rows: np.ndarray, keys: np.ndarray, layout: Chunks, s
         inputs["next_states"] = np.where((shows_states | asks_states)[:, None, None], later, 0)
         _count(batch, "state", (steps + member.stride <= last) & asks_states[:, None], robot.state.width, layout, spec)
     for name, values in inputs.items():
-        batch.inputs[name] = padded(values, spec.columns[name].shape[-1])
+        batch.inputs[name] = pad_last_axis(values, spec.columns[name].shape[-1])
     if "images" in spec.columns:
         batch.inputs.update(_images(member, rows, robot.cameras, spec))
     if held_out and layout.scored_rows != 0:
         chosen = uniform(keys, _SCORED) * len(member.validation) < (layout.scored_rows or np.inf)
         for name, values in (("state", state), ("action", action)):
-            batch.inputs[f"raw_{name}"] = padded(values, spec.columns[name].shape[-1])
+            batch.inputs[f"raw_{name}"] = pad_last_axis(values, spec.columns[name].shape[-1])
         real = (steps <= last) & chosen[:, None]
         batch.masks["scored"], batch.tokens["scored"] = real, real.sum(1)
     return batch
@@ -54,7 +56,7 @@ def _count(batch: Batch, kind: str, real: np.ndarray, width: int, layout: Chunks
         batch.tokens[kind] = real.sum(1) * width
 
 
-def _images(member: Member, rows: np.ndarray, cameras: list[str], spec: DataSpec) -> Arrays:
+def _images(member: PreparedSource, rows: np.ndarray, cameras: list[str], spec: DataSpec) -> Arrays:
     images = np.zeros((len(rows), *spec.columns["images"].shape), np.uint8)
     present = np.zeros(images.shape[:2], bool)
     for slot, camera in enumerate(cameras):

@@ -7,8 +7,8 @@ import numpy as np
 
 from raytrain_app.core.spec import Chunks, Normaliser, Robot
 from raytrain_app.data.robot import normalise
-from raytrain_app.data.source import Member
-from raytrain_app.errors import JobError, listing
+from raytrain_app.data.source import PreparedSource
+from raytrain_app.errors import JobError, format_list
 
 # An action dimension is taken to be a target for the state's if it stays this much closer to it than to its own mean.
 _TRACKING = 0.5
@@ -16,7 +16,7 @@ _OFTEN = 0.02
 
 
 def describe_robot(
-    name: str, members: Sequence[Member], layout: Chunks, known: Robot | None, warn: Callable[[str], None]
+    name: str, members: Sequence[PreparedSource], layout: Chunks, known: Robot | None, warn: Callable[[str], None]
 ) -> Robot:
     """A `known` robot keeps its normalisation, so that weights trained with it stay valid."""
     check_widths(name, members, known)
@@ -34,9 +34,9 @@ def describe_robot(
         faults = ((fit.normaliser.constant, "are constant"), (fit.glitched, "have outliers, which are clipped"))
         for dimensions, what in faults:
             if dimensions:
-                warn(f"{name}: {vector} dimensions {spans(dimensions)} {what}.")
+                warn(f"{name}: {vector} dimensions {format_ranges(dimensions)} {what}.")
     if len(rates := {round(member.rate, 2) for member in members if member.rate}) > 1:
-        warn(f"{name}'s sources step at {listing(sorted(rates))} Hz. Set `stride` on the faster ones to match.")
+        warn(f"{name}'s sources step at {format_list(sorted(rates))} Hz. Set `stride` on the faster ones to match.")
     tracked = tracked_dimensions(state, action, fits["action"])
     relative = _relative(name, members, tracked, min(state.shape[1], action.shape[1]), known)
     targets = action.copy()
@@ -56,15 +56,15 @@ def describe_robot(
             clipped = (np.abs(normalisers[vector].normalise(values)) == normalise.LIMIT).mean(0) > _OFTEN
             if clipped.any():
                 warn(
-                    f"{name}: {vector} dimensions {spans(np.flatnonzero(clipped).tolist())} often lie beyond the "
-                    "earlier run's range, and are clipped. Give its sources a new `embodiment`."
+                    f"{name}: {vector} dimensions {format_ranges(np.flatnonzero(clipped).tolist())} often lie "
+                    "beyond the earlier run's range, and are clipped. Give its sources a new `embodiment`."
                 )
     held = list(range(action.shape[1])) if state.shape == action.shape else tracked
     facts = {"relative": relative, "held": held, "mean_action": fits["action"].mean, "cameras": cameras, "text": text}
     return Robot.model_validate(normalisers | facts | {"hz": rates.pop() if len(rates) == 1 else None})
 
 
-def mismatches(member: Member, robot: Robot) -> list[str]:
+def mismatches(member: PreparedSource, robot: Robot) -> list[str]:
     """How a source differs from what a model was trained on."""
     lines = [
         f"{member.name} lacks the camera {key}, so it is masked." for key in robot.cameras if key not in member.cameras
@@ -93,20 +93,22 @@ def lookalikes(names: Sequence[str]) -> list[str]:
     for name in names:
         groups.setdefault(re.sub(r"[\W_]|follower", "", name.casefold()), []).append(name)
     return [
-        f"{listing(group)} may be one robot. To share its layers, give their sources one `embodiment`."
+        f"{format_list(group)} may be one robot. To share its layers, give their sources one `embodiment`."
         for group in groups.values()
         if group[1:]
     ]
 
 
-def spans(numbers: Sequence[int]) -> str:
+def format_ranges(numbers: Sequence[int]) -> str:
     runs = np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return listing(f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs)
+    return format_list(f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs)
 
 
-def _sample(members: Sequence[Member], horizon: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, set[str]]:
+def _sample(
+    members: Sequence[PreparedSource], horizon: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, set[str]]:
     """Evenly spaced frames, each with a state and an action from some way into its chunk."""
-    spacing = max(1.0, sum(len(member.training) for member in members) / normalise.MOST_ROWS)
+    spacing = max(1.0, sum(len(member.training) for member in members) / normalise.MAX_ROWS)
     parts, texts = [], set()
     for member in members:
         rows = member.training.rows(np.arange(0, len(member.training) - 0.5, spacing).astype(int))
@@ -122,13 +124,15 @@ def _sample(members: Sequence[Member], horizon: int) -> tuple[np.ndarray, np.nda
     return state, action, later_state, later_action, texts
 
 
-def _relative(name: str, members: Sequence[Member], tracked: list[int], width: int, known: Robot | None) -> list[int]:
+def _relative(
+    name: str, members: Sequence[PreparedSource], tracked: list[int], width: int, known: Robot | None
+) -> list[int]:
     asked = {tuple(sorted({*member.relative})) for member in members if member.relative is not None}
     if asked and known:
         asked.add(tuple(known.relative))
     if len(asked) > 1:
         raise JobError(
-            f"{name} has `relative` set to {listing(map(list, asked))}, here or in run.init_from. Choose one."
+            f"{name} has `relative` set to {format_list(map(list, asked))}, here or in run.init_from. Choose one."
         )
     chosen = list(asked.pop()) if asked else known.relative if known else tracked
     if chosen and chosen[-1] >= width:
@@ -146,13 +150,13 @@ def _carried_over(known: Normaliser, now: Normaliser) -> Normaliser:
     )
 
 
-def check_widths(name: str, members: Sequence[Member], known: Robot | None) -> None:
+def check_widths(name: str, members: Sequence[PreparedSource], known: Robot | None) -> None:
     for vector in ("state", "action"):
         widths = {member.name: member.store.columns[vector].shape[0] for member in members}
         if len(set(widths.values())) > 1:
             raise JobError(
                 f"The sources of the embodiment {name} differ in the width of their {vector}: "
-                f"{listing(f'{width} in {source}' for source, width in widths.items())}. "
+                f"{format_list(f'{width} in {source}' for source, width in widths.items())}. "
                 "Give each its own `embodiment`."
             )
         if known and (was := getattr(known, vector).width) != widths[members[0].name]:

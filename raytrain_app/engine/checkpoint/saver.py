@@ -12,13 +12,13 @@ from typing import Any
 from raytrain_app.config.schema import Job
 from raytrain_app.core.contract import Task
 from raytrain_app.engine.checkpoint import checkpoints
-from raytrain_app.engine.guard.faults import Script
+from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.guard.limits import Limits
 from raytrain_app.engine.memory import MicroBatch
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.parallel.group import Group
-from raytrain_app.engine.state import State
-from raytrain_app.engine.trainer_io import Host
+from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import Diverged, JobError, RunFailed
 from raytrain_app.export import write_export
 
@@ -32,15 +32,15 @@ class Saver:
         self,
         job: Job,
         task: Task,
-        host: Host,
+        host: TrainerIO,
         group: Group,
-        state: State,
+        state: TrainState,
         meter: Meter,
         limits: Limits,
-        script: Script,
+        fault_injector: FaultInjector,
     ) -> None:
         self._job, self._task, self._host, self._group = job, task, host, group
-        self._state, self._meter, self._limits, self._script = state, meter, limits, script
+        self._state, self._meter, self._limits, self._script = state, meter, limits, fault_injector
         self._folder = host.folder if group.rank == 0 else None
         self._files = self._folder and checkpoints.Checkpoints(self._folder / "checkpoints", job.checkpoint.keep)
         self._saved_at = time.monotonic()
@@ -61,8 +61,8 @@ class Saver:
 
     def checkpoint(self) -> None:
         state, limits = self._state, self._limits
-        meter, sizes = self._meter.snapshot(), self._group.collect(asdict(state.micro_batch))
-        with self._group.together(f"while saving step {state.step}"):
+        meter, sizes = self._meter.snapshot(), self._group.gather_object(asdict(state.micro_batch))
+        with self._group.sync_errors(f"while saving step {state.step}"):
             if not self._files:
                 return
             self._files.wait()
@@ -72,30 +72,30 @@ class Saver:
             guard = {"streak": dict(limits.streak), "recent": list(limits.recent), "warn_at": limits.warn_at}
             guard |= {"detail": limits.detail, "validated_at": self._script.validated_at}
             rest = {"run_id": self._host.run_id, "state": values, "meter": meter, "guard": guard, "micro_batch": sizes}
-            secure = partial(self._host.secure_reports, state.step)
-            self._files.save(checkpoints.Snapshot(tensors, rest), secure, self._host.saved)
+            secure = partial(self._host.flush_metrics, state.step)
+            self._files.save(checkpoints.Snapshot(tensors, rest), secure, self._host.on_checkpoint)
             self._saved_at = time.monotonic()
             self._pause_s = self._saved_at - start
 
     def wait(self) -> None:
-        with self._group.together("while saving a checkpoint"):
+        with self._group.sync_errors("while saving a checkpoint"):
             if self._files:
                 self._files.wait()
 
     def resume(self) -> bool:
         """Restores the newest whole checkpoint, if there is one."""
         found = None
-        with self._group.together("while looking for a checkpoint"), _storage_may_recover():
+        with self._group.sync_errors("while looking for a checkpoint"), _storage_may_recover():
             found = self._files.newest(self._meter.warnings.append) if self._files else None
             if self._folder and not found and (self._folder / "final").exists():
                 raise JobError(
                     f"{self._folder} has a finished model and no whole checkpoint to continue from. "
                     "Use a new run.name, and set run.init_from to this folder."
                 )
-        folder = self._group.gather(found and found[0])[0]
+        folder = self._group.all_gather_object(found and found[0])[0]
         if folder is None:
             return False
-        with self._group.together(f"while reading {folder}"), _storage_may_recover():
+        with self._group.sync_errors(f"while reading {folder}"), _storage_may_recover():
             self._restore(found[1] if found else checkpoints.read(folder))
         return True
 
@@ -119,7 +119,7 @@ class Saver:
 
     def export(self, name: str, scores: Mapping[str, Any]) -> None:
         state = self._state
-        with self._group.together(f"while writing {name}/"):
+        with self._group.sync_errors(f"while writing {name}/"):
             if not self._folder:
                 return
             self._require_finite()

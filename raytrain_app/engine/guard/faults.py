@@ -26,7 +26,7 @@ class _Live:
     spent: bool = False
 
 
-class Script:
+class FaultInjector:
     def __init__(self, faults: Sequence[Fault], group: Group, folder: Location | None) -> None:
         self._folder = folder
         self._faults = [fault for fault in faults if fault.rank % group.size == group.rank]
@@ -72,7 +72,7 @@ class Script:
                 os.kill(os.getpid(), signal.SIGKILL)
             threading.Event().wait()
 
-    def strike(self, phase: str, batch: Batch) -> None:
+    def maybe_raise(self, phase: str, batch: Batch) -> None:
         """Raises what is due in this phase of this micro-batch."""
         for live in self._live:
             fault = live.fault
@@ -102,7 +102,7 @@ class Script:
                 losses = losses.clone()
                 losses.register_hook(torch.where(hit, _SPIKE if kind == "spike" else math.nan, 1.0).mul)
             elif live.fault.phase == "backward" and losses.requires_grad:
-                losses.register_hook(lambda _: self.strike("backward", batch))
+                losses.register_hook(lambda _: self.maybe_raise("backward", batch))
         return losses
 
 

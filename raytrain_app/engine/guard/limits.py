@@ -3,8 +3,8 @@
 from collections import Counter, deque
 
 from raytrain_app.config.schema import Guard
-from raytrain_app.engine.guard.step import Outcome
-from raytrain_app.engine.state import State
+from raytrain_app.engine.guard.step import StepResult
+from raytrain_app.engine.state import TrainState
 from raytrain_app.errors import Diverged
 
 _WARN_AFTER = 10  # steps, before which a rate says little
@@ -31,7 +31,7 @@ class Limits:
         self.warn_at = 0
         self.detail = ""
 
-    def check(self, outcome: Outcome, state: State) -> str | None:
+    def check(self, outcome: StepResult, state: TrainState) -> str | None:
         """Raises Diverged, or may return a warning."""
         settings = self._settings
         if outcome.action == "applied":
@@ -61,12 +61,12 @@ class Limits:
             return f"HIGH DROP RATE at step {state.step}: {text}. incidents.jsonl names them."
         return None
 
-    def check_end(self, state: State) -> None:
+    def check_end(self, state: TrainState) -> None:
         if not state.updates:
             why = self._diagnosis(state) if self.streak else _NOTHING_TO_LEARN
             raise Diverged(f"The run applied no update in {state.step} steps. {why}")
 
-    def _diagnosis(self, state: State) -> str:
+    def _diagnosis(self, state: TrainState) -> str:
         causes = ", ".join(f"{cause} in {count}" for cause, count in self.streak.most_common())
         past = f"The last of {state.updates} updates had learning rate {state.lr:.3g}. " if state.updates else ""
         if state.finite():

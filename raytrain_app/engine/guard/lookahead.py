@@ -3,13 +3,13 @@
 import numpy as np
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.engine.objective import Objective, nonfinite_inputs
+from raytrain_app.engine.objective import TaskRunner, nonfinite_inputs
 
 
 class Lookahead:
     """It serves only a batch that is whole on every rank. For any other, the step counts for itself."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: TaskRunner) -> None:
         self._objective = objective
         self._trained = np.array([term.weight != 0 for term in objective.terms])
         self._objection = np.concatenate([[1, 0], np.zeros(len(self._trained))])
@@ -18,7 +18,7 @@ class Lookahead:
 
     def look(self, batch: Batch | None, step: int, size: int | None) -> None:
         objective = self._objective
-        if batch is None or objective.script.is_due(step) or len(nonfinite_inputs(batch)):
+        if batch is None or objective.fault_injector.is_due(step) or len(nonfinite_inputs(batch)):
             return
         self._own = np.concatenate([[0, len(batch)], objective.tokens(batch).sum(0)])
         if len(batch) <= (size or len(batch)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.search import Findings
-from raytrain_app.engine.objective import Mishap, nonfinite_inputs
+from raytrain_app.engine.objective import MicroBatchError, nonfinite_inputs
 
 NOBODY = np.zeros(0, np.int64)
 
@@ -61,7 +61,7 @@ class Recovery:
     def note(self, kind: str, action: str, detail: str, local: bool = True) -> None:
         self.events.append(Event(kind, action, _PHASES.get(kind, "backward"), NOBODY, detail, local))
 
-    def out_of_memory(self, mishaps: list[Mishap]) -> None:
+    def out_of_memory(self, mishaps: list[MicroBatchError]) -> None:
         for mishap in mishaps:
             rows = mishap.rows
             if len(rows) > 1:
@@ -76,7 +76,7 @@ class Recovery:
                 self._drop(Event("oom", "dropped", mishap.phase, rows, f"does not fit alone: {mishap.detail}"))
                 self.size, self.oom_size = self._first_size, None  # the sample was at fault, not the size
 
-    def refused(self, mishap: Mishap) -> bool:
+    def refused(self, mishap: MicroBatchError) -> bool:
         """Whether an exception came from a micro-batch that only this recovery made so small, as BatchNorm's do."""
         planned = self._share // -(-self._share // (self._first_size or self._share))
         if (

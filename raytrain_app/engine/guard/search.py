@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from raytrain_app.engine.parallel.replica import Pass
+from raytrain_app.engine.parallel.replica import BackwardResult
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Findings:
 
 
 def search(
-    probe: Callable[[np.ndarray], Pass], parts: list[np.ndarray], *, limit: float, enough: float, bisect: bool
+    probe: Callable[[np.ndarray], BackwardResult], parts: list[np.ndarray], *, limit: float, enough: float, bisect: bool
 ) -> Findings:
     """Blames rows whose loss is not finite, or whose gradient is not finite or has a norm above `limit`.
 

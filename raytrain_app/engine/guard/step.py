@@ -17,13 +17,13 @@ from raytrain_app.engine.guard.recovery import NOBODY, Event, Recovery
 from raytrain_app.engine.guard.search import search
 from raytrain_app.engine.memory import split
 from raytrain_app.engine.parallel.group import Group
-from raytrain_app.engine.parallel.replica import Pass, Replica
+from raytrain_app.engine.parallel.replica import BackwardResult, Replica
 from raytrain_app.engine.precision import LOWEST_SCALE
-from raytrain_app.engine.state import State
+from raytrain_app.engine.state import TrainState
 
 
 @dataclass
-class Outcome:
+class StepResult:
     """`rows`, `losses`, `tokens` and `events` are this rank's. The rest is the same on every rank."""
 
     action: Literal["applied", "skipped", "empty"]
@@ -64,37 +64,37 @@ class _Verdict:
 
 
 class GuardedStep:
-    def __init__(self, replica: Replica, state: State, settings: Guard, group: Group) -> None:
+    def __init__(self, replica: Replica, state: TrainState, settings: Guard, group: Group) -> None:
         self._replica, self._state, self._settings, self._group = replica, state, settings, group
         self._term_weights = np.array([term.weight for term in replica.objective.terms])
         self._ahead = Lookahead(replica.objective)
 
-    def __call__(self, batch: Batch, signals: tuple[bool, ...] = (), upcoming: Batch | None = None) -> Outcome:
+    def __call__(self, batch: Batch, signals: tuple[bool, ...] = (), upcoming: Batch | None = None) -> StepResult:
         """Takes the next step. `signals` ride along, and come back true where any rank's was.
 
         If every rank gives its `upcoming` batch, and then passes that, a healthy step needs only one vote.
         """
         replica, state = self._replica, self._state
         state.step += 1
-        batch = replica.objective.script.begin_step(state.step, batch)
-        tokens, foreseen = replica.objective.tokens(batch), self._ahead.take()
+        batch = replica.objective.fault_injector.begin_step(state.step, batch)
+        tokens, prefetched_counts = replica.objective.tokens(batch), self._ahead.take()
         recovery = Recovery(
-            batch, self._settings.policy, state.micro_batch.size(), state.loss_scale.value, bool(foreseen)
+            batch, self._settings.policy, state.micro_batch.size(), state.loss_scale.value, bool(prefetched_counts)
         )
         look_ahead = partial(self._ahead.look, upcoming, state.step + 1, recovery.size)
         replica.buffers.save()
         while True:
             count = (
-                _Count(foreseen[0], foreseen[0], 0, 0, foreseen[1], NOBODY)
-                if foreseen
+                _Count(prefetched_counts[0], prefetched_counts[0], 0, 0, prefetched_counts[1], NOBODY)
+                if prefetched_counts
                 else self._count(recovery, tokens, signals)
             )
-            most_are_bad, foreseen = count.blamed > count.live, None
+            most_are_bad, prefetched_counts = count.blamed > count.live, None
             if count.gave_up or most_are_bad or not count.tokens[self._term_weights != 0].any():
                 return self._skip(recovery, count, tokens, most_are_bad)
 
             weights = np.divide(self._term_weights, count.tokens, np.zeros(len(count.tokens)), where=count.tokens > 0)
-            result = replica.shared(batch, recovery.rows, recovery.size, weights, recovery.scale, look_ahead)
+            result = replica.forward_backward(batch, recovery.rows, recovery.size, weights, recovery.scale, look_ahead)
             verdict, count.signals = self._vote(result, bool(len(recovery.rows)), signals)
             norm = verdict.norm
 
@@ -107,7 +107,7 @@ class GuardedStep:
                 self._learn_size(recovery, len(batch))
                 lost = count.offered - count.live
                 kept = (recovery.rows, result.losses, tokens[recovery.rows], recovery.events)
-                return Outcome("applied", *kept, count.offered, lost, count.signals, norm, size=recovery.size)
+                return StepResult("applied", *kept, count.offered, lost, count.signals, norm, size=recovery.size)
 
             replica.buffers.restore()
             self._ahead.forget()  # a retry may need its memory
@@ -123,7 +123,7 @@ class GuardedStep:
         offered, live, blamed, gave_up = map(int, sums)
         return _Count(offered, live, blamed, gave_up, totals, wishes > 0)
 
-    def _vote(self, result: Pass, has_rows: bool, signals: tuple[bool, ...]) -> tuple[_Verdict, np.ndarray]:
+    def _vote(self, result: BackwardResult, has_rows: bool, signals: tuple[bool, ...]) -> tuple[_Verdict, np.ndarray]:
         group = self._group
         # Ranks on different hardware may round the norm differently, so all go by rank 0's.
         norm = result.norm if group.rank == 0 or math.isinf(result.norm) else 0
@@ -133,7 +133,7 @@ class GuardedStep:
         self._ahead.agree(ahead)
         return _Verdict(bool(mishap), bool(bad_loss), float(norm), int(with_rows.argmax()), used > 0), wishes > 0
 
-    def _after_mishap(self, recovery: Recovery, result: Pass) -> None:
+    def _after_mishap(self, recovery: Recovery, result: BackwardResult) -> None:
         recovery.out_of_memory([mishap for mishap in result.mishaps if not mishap.failure])
         fatal = [mishap.failure for mishap in result.mishaps if mishap.failure and not recovery.refused(mishap)]
         self._group.raise_any(fatal[0] if fatal else None, f"at step {self._state.step}")
@@ -141,7 +141,7 @@ class GuardedStep:
     def _after_bad_numbers(
         self,
         recovery: Recovery,
-        result: Pass,
+        result: BackwardResult,
         batch: Batch,
         weights: np.ndarray,
         count: _Count,
@@ -185,8 +185,8 @@ class GuardedStep:
         else:
             self._state.micro_batch.fitted(self._state.step, share)
 
-    def _skip(self, recovery: Recovery, count: _Count, tokens: np.ndarray, most_are_bad: bool) -> Outcome:
-        outcome = Outcome("empty", NOBODY, tokens[:0], tokens[:0], recovery.events, count.offered, 0, count.signals)
+    def _skip(self, recovery: Recovery, count: _Count, tokens: np.ndarray, most_are_bad: bool) -> StepResult:
+        outcome = StepResult("empty", NOBODY, tokens[:0], tokens[:0], recovery.events, count.offered, 0, count.signals)
         if count.live == count.offered and not count.gave_up:
             return outcome  # nothing to learn from is no fault
         if recovery.oom_size:
@@ -197,7 +197,9 @@ class GuardedStep:
         for event in decisive:
             event.action = "skipped"
             event.detail = event.detail or ("most of the batch is bad" if most_are_bad else "")
-        causes = [each for rank in self._group.gather([(e.kind, e.detail) for e in decisive[-1:]]) for each in rank]
+        causes = [
+            each for rank in self._group.all_gather_object([(e.kind, e.detail) for e in decisive[-1:]]) for each in rank
+        ]
         outcome.action, outcome.lost = "skipped", count.offered
         outcome.cause, outcome.detail = causes[0]
         return outcome

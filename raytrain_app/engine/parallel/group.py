@@ -24,14 +24,14 @@ _HARDWARE = re.compile(r"CUDA error: (uncorrectable|unspecified launch failure|u
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankError:
     """An exception, as text that can cross to the other ranks and holds no frame or tensor alive."""
 
     text: str
     kind: type[Exception] = RunFailed  # ConnectionError if the hardware or the network failed, so a restart may help
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "RankError":
         if isinstance(error, JobError | RunFailed):
             return cls(str(error), next(kind for kind in (JobError, Diverged, RunFailed) if isinstance(error, kind)))
         transient = isinstance(error, ConnectionError | TimeoutError | dist.DistError) or _HARDWARE.search(str(error))
@@ -71,14 +71,14 @@ class Group:
         total, ends = self.sum(np.concatenate(vectors)), itertools.accumulate(map(len, vectors), initial=0)
         return [total[start:end] for start, end in itertools.pairwise(ends)]
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value. Too slow for a healthy step."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self._control)
         return values
 
-    def collect(self, value: T) -> list[T]:
+    def gather_object(self, value: T) -> list[T]:
         """Every rank's value, on rank 0. The others get only their own."""
         values = [value] * (self.size if self.rank == 0 else 1)
         if self.size > 1:
@@ -90,18 +90,18 @@ class Group:
             # DDP's own helper: one collective per dtype, not per tensor.
             dist._broadcast_coalesced(dist.group.WORLD, list(tensors), 250 << 20, source)  # type: ignore[arg-type]
 
-    def raise_any(self, failure: Failure | None, when: str) -> None:
+    def raise_any(self, failure: RankError | None, when: str) -> None:
         """If any rank has a failure, all raise it."""
-        for rank, each in enumerate(self.gather(failure)):
+        for rank, each in enumerate(self.all_gather_object(failure)):
             if each:
                 raise each.error(f"Rank {rank} failed {when}:\n")
 
     @contextmanager
-    def together(self, when: str) -> Iterator[None]:
+    def sync_errors(self, when: str) -> Iterator[None]:
         """An exception on one rank is raised on all. The body must hold no collective."""
         failure = None
         try:
             yield
         except Exception as error:
-            failure = Failure.of(error)
+            failure = RankError.of(error)
         self.raise_any(failure, when)

@@ -14,17 +14,17 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import to_device
 from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.memory import release, split
-from raytrain_app.engine.objective import Mishap, Objective
+from raytrain_app.engine.objective import MicroBatchError, TaskRunner
 from raytrain_app.engine.parallel.gradients import Gradients
 from raytrain_app.engine.parallel.group import Group
 
 
 @dataclass
-class Pass:
+class BackwardResult:
     losses: np.ndarray  # [rows, terms]; empty after a mishap
     norm: float = 0.0  # of the unscaled gradient; infinite if that or a buffer is not finite in fp32
     used: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
-    mishaps: list[Mishap] = field(default_factory=list)
+    mishaps: list[MicroBatchError] = field(default_factory=list)
 
     @property
     def bad_losses(self) -> np.ndarray:
@@ -32,7 +32,7 @@ class Pass:
 
 
 class Replica:
-    def __init__(self, objective: Objective, group: Group) -> None:
+    def __init__(self, objective: TaskRunner, group: Group) -> None:
         model = objective.model
         self.objective = objective
         self.buffers = Buffers(model)
@@ -41,23 +41,23 @@ class Replica:
         self._armed = False
         group.broadcast([*(p.detach() for p in model.parameters() if not p.requires_grad), *self.buffers.persistent()])
 
-    def shared(
+    def forward_backward(
         self,
         batch: Batch,
         rows: np.ndarray,
         size: int | None,
         weights: np.ndarray,
         scale: float,
-        meanwhile: Callable[[], None],
-    ) -> Pass:
+        overlap_fn: Callable[[], None],
+    ) -> BackwardResult:
         """Leaves `scale` x the gradient of all ranks' rows on every rank. Every rank must call it.
 
-        `meanwhile` runs on the host while the device and the network are busy.
+        `overlap_fn` runs on the host while the device and the network are busy.
         """
         factors = weights * scale * self.gradients.divisor
         parts = split(rows, size)
         losses: list[Tensor] = []
-        mishaps: list[Mishap] = []
+        mishaps: list[MicroBatchError] = []
         self.gradients.zero(local_backwards=len(parts) > 1)
         self._armed = False
         for position, part in enumerate(parts):
@@ -72,7 +72,7 @@ class Replica:
         if not self._armed:
             self.gradients.arm()
         if not mishaps:
-            meanwhile()
+            overlap_fn()
         before = self._mark()
         used = self.gradients.complete()
         after = self._mark()
@@ -88,7 +88,7 @@ class Replica:
             return time.perf_counter()
         return torch.cuda.current_stream(self.objective.device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def probe(self, batch: Batch, rows: np.ndarray, weights: np.ndarray, scale: float) -> Pass:
+    def probe(self, batch: Batch, rows: np.ndarray, weights: np.ndarray, scale: float) -> BackwardResult:
         """One micro-batch on this rank alone, leaving the buffers as they were."""
         self.gradients.zero()
         with self.objective.uncompiled():  # every size would be compiled anew
@@ -97,11 +97,11 @@ class Replica:
             result = self._read([outcome], scale)
         else:
             release(self.objective.device)
-            result = Pass(np.zeros((0, len(weights))), mishaps=[outcome])
+            result = BackwardResult(np.zeros((0, len(weights))), mishaps=[outcome])
         self.buffers.restore()
         return result
 
-    def _backward(self, batch: Batch, rows: np.ndarray, factors: np.ndarray, arm: bool) -> Tensor | Mishap:
+    def _backward(self, batch: Batch, rows: np.ndarray, factors: np.ndarray, arm: bool) -> Tensor | MicroBatchError:
         try:
             losses = self.objective.losses(batch if len(rows) == len(batch) else batch.take(rows), factors != 0)
             self.objective.phase = "backward"
@@ -115,11 +115,11 @@ class Replica:
         except Exception as error:
             return self.objective.mishap(error, rows)
 
-    def _read(self, losses: list[Tensor], scale: float) -> Pass:
+    def _read(self, losses: list[Tensor], scale: float) -> BackwardResult:
         """The step's one wait for the device."""
         health = self.gradients.squared_norm()
         if watched := self.buffers.watched():
             health = health + 0 * torch.stack([n.float() for n in torch._foreach_norm(watched, math.inf)]).sum()
         values = torch.cat([health[None], *(each.flatten() for each in losses)]).cpu().numpy()
         norm = math.sqrt(values[0]) / scale if np.isfinite(values[0]) else math.inf
-        return Pass(values[1:].reshape(-1, len(self.objective.terms)), norm)
+        return BackwardResult(values[1:].reshape(-1, len(self.objective.terms)), norm)

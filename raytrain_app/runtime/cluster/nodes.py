@@ -7,14 +7,14 @@ import ray
 
 
 @dataclass(frozen=True)
-class Place:
+class WorkerLocation:
     rank: int
     node_id: str
     node: str  # its name in metrics
     gpu: str | None  # a UUID
 
     @classmethod
-    def here(cls, rank: int, gpu: str | None) -> "Place":
+    def here(cls, rank: int, gpu: str | None) -> "WorkerLocation":
         node_id = ray.get_runtime_context().get_node_id()
         return cls(rank, node_id, f"{socket.gethostname()}-{node_id[:6]}", gpu)
 

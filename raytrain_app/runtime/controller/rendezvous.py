@@ -40,7 +40,7 @@ class _Backend(Backend):
 
 
 def _join(place: str, settings: Rendezvous) -> None:
-    with imports.lasting():
+    with imports.paused_gc():
         from ray.train.torch import config
 
     context = ray.train.get_context()

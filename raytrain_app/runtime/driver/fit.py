@@ -15,7 +15,7 @@ from raytrain_app.runtime.cluster.demand import Demand
 from raytrain_app.runtime.controller.callbacks import Publish, ShareController
 from raytrain_app.runtime.controller.rendezvous import Rendezvous
 from raytrain_app.runtime.driver.trainer import LeanTrainer
-from raytrain_app.runtime.worker.train_fn import Brief, work
+from raytrain_app.runtime.worker.train_fn import WorkerArgs, work
 from raytrain_app.runtime.worker.watchdog import SAVING_S
 
 
@@ -32,8 +32,8 @@ def train_environment(demand: Demand) -> dict[str, str]:
 
 
 class Fit:
-    def __init__(self, brief: Brief, demand: Demand, workers: int, failures_left: int | None) -> None:
-        job, self._monitor = brief.assembly.job, brief.monitor
+    def __init__(self, brief: WorkerArgs, demand: Demand, workers: int, failures_left: int | None) -> None:
+        job, self._monitor = brief.resolved.job, brief.monitor
         self.workers = workers
         self.result: Future[Any] = Future()
         self._id = uuid.uuid4().hex

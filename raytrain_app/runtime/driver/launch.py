@@ -21,20 +21,20 @@ from raytrain_app.config import live
 from raytrain_app.config.jobfile import JobLike, read_job
 from raytrain_app.config.references import search_path
 from raytrain_app.config.schema import Job
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import Interrupted, JobError, RunFailed
-from raytrain_app.resolver import Assembly, Draft, describe
-from raytrain_app.runfolder.lock import claimed
-from raytrain_app.runfolder.mirror import Mirror, Upload, mirrored
+from raytrain_app.resolver import JobResolver, ResolvedJob, describe
+from raytrain_app.runfolder.lock import lock_folder
+from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror, open_mirror
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.runtime.cluster import connection
 from raytrain_app.runtime.cluster.demand import Demand, joined_demand, local_demand
 from raytrain_app.runtime.driver.fit import train_environment
-from raytrain_app.runtime.driver.process import Signals, logging_to
+from raytrain_app.runtime.driver.process import SignalState, logging_to
 from raytrain_app.runtime.driver.supervisor import Supervisor, show
 from raytrain_app.runtime.monitor.actor import FILES, start_monitor
-from raytrain_app.runtime.worker.ingest import prepare_with_ray
-from raytrain_app.runtime.worker.train_fn import Brief, pack_objects
+from raytrain_app.runtime.worker.ingest import run_with_ray_data
+from raytrain_app.runtime.worker.train_fn import WorkerArgs, pack_objects
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import Progress
@@ -58,10 +58,10 @@ class Result:
 class Setting:
     """What a sweep decides for its trials."""
 
-    signals: Signals = field(default_factory=Signals)
+    signals: SignalState = field(default_factory=SignalState)
     own_cluster: bool = False  # whether the sweep started it, on this machine
     parts: int = 1  # runs that share it
-    watch: Callable[[Path, Assembly], None] = lambda folder, assembly: None  # told where its files will grow
+    watch: Callable[[Path, ResolvedJob], None] = lambda folder, resolved: None  # told where its files will grow
 
 
 def train(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Result:
@@ -70,8 +70,8 @@ def train(job: JobLike, overrides: Mapping[str, Any] | None = None) -> Result:
     A dict or the overrides may hold Python objects where a file would name them.
     """
     objects: dict[str, Any] = {}
-    parsed = read_job(live.named(job, objects), live.named(overrides, objects))
-    with live.holding(objects):
+    parsed = read_job(live.replace_objects(job, objects), live.replace_objects(overrides, objects))
+    with live.registered(objects):
         return launch(parsed)
 
 
@@ -82,25 +82,25 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
         stack.enter_context(signals.handled())
         address = connection.find_cluster()
         local = local_demand(job.scaling, setting.parts) if setting.own_cluster or not address else None
-        draft = Draft(job)
-        job = draft.job
+        resolver = JobResolver(job)
+        job = resolver.job
         job.run.name = job.run.name or new_name(job.task["use"].rpartition(":")[2].lower())
         folder = Location.of(job.run.storage) / job.run.name
-        if small := draft.bytes_to_read < SMALL_BYTES:
-            draft.prepare(in_process, console.say_rarely)
+        if small := resolver.bytes_to_read < SMALL_BYTES:
+            resolver.prepare(run_in_process, console.info_throttled)
         try:
-            evicted = stack.enter_context(claimed(folder))
+            evicted = stack.enter_context(lock_folder(folder))
             record = RunRecord(folder)
-            mirror = stack.enter_context(mirrored(folder))
-            mirror.fetch([LOG, *FILES])
+            mirror = stack.enter_context(open_mirror(folder))
+            mirror.download([LOG, *FILES])
         except OSError as error:
             raise JobError(f"Cannot use {folder}: {error}. Set run.storage to a place you can write to.") from None
 
-        log, finished = Upload(mirror, [LOG], lambda error: None), False
+        log, finished = BackgroundUpload(mirror, [LOG], lambda error: None), False
         logged = (mirror.local / LOG).stat().st_size if (mirror.local / LOG).exists() else 0
 
         def connect() -> Demand:
-            console.say(
+            console.info(
                 f"Run {job.run.name}: " + (f"joining Ray at {address}." if address else "starting a local Ray.")
             )
             # Reading the data may take a cluster, only to find the run finished. Then its log is left as it was.
@@ -112,20 +112,22 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
 
         demand = None if small else connect()
         if not small:
-            console.say("Preparing the data.")
-            draft.prepare(prepare_with_ray, console.say_rarely)
-        assembly = draft.assemble(record.resumed_data(draft.identity()))
+            console.info("Preparing the data.")
+            resolver.prepare(run_with_ray_data, console.info_throttled)
+        resolved = resolver.assemble(record.resumed_data(resolver.identity()))
         if finished := record.is_finished(job):
-            console.say(f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on.")
+            console.info(
+                f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on."
+            )
         else:
-            for line in describe(assembly):
-                console.say(line)
-            for warning in assembly.corpus.warnings:
+            for line in describe(resolved):
+                console.info(line)
+            for warning in resolved.mixture.warnings:
                 console.warn(warning)
             demand = demand or connect()
             stack.enter_context(connection.environment(train_environment(demand)))
-            setting.watch(mirror.local, assembly)
-            _Driver(assembly, record, mirror, log, console, signals, evicted).run(demand, draft.identity())
+            setting.watch(mirror.local, resolved)
+            _Driver(resolved, record, mirror, log, console, signals, evicted).run(demand, resolver.identity())
     return Result(Path(folder.path) if folder.is_local else str(folder), record.summary)
 
 
@@ -134,15 +136,15 @@ class _Driver:
 
     def __init__(
         self,
-        assembly: Assembly,
+        resolved: ResolvedJob,
         record: RunRecord,
-        mirror: Mirror,
-        log: Upload,
+        mirror: LocalMirror,
+        log: BackgroundUpload,
         console: Console,
-        signals: Signals,
+        signals: SignalState,
         evicted: threading.Event,
     ) -> None:
-        self._assembly, self._record, self._mirror = assembly, record, mirror
+        self._assembly, self._record, self._mirror = resolved, record, mirror
         self._console, self._signals, self._evicted = console, signals, evicted
         self._stop_told = False
         self._earlier_attempt = ""
@@ -151,8 +153,8 @@ class _Driver:
         self._log = log
 
     def run(self, demand: Demand, identity: Mapping[str, Any]) -> None:
-        assembly, record, folder = self._assembly, self._record, self._mirror.folder
-        job, data = assembly.job, assembly.corpus.spec
+        resolved, record, folder = self._assembly, self._record, self._mirror.folder
+        job, data = resolved.job, resolved.mixture.spec
         objects = pack_objects(job)
         progress = Progress.load(self._mirror.local)
         progress.failures, self._earlier_attempt = 0, progress.attempt
@@ -163,14 +165,14 @@ class _Driver:
             progress.save(self._mirror.local)
         except OSError as error:
             raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
-        epochs = assembly.steps * job.train.batch_size / assembly.training_rows
+        epochs = resolved.steps * job.train.batch_size / resolved.training_rows
         wandb = WandbRun.of(job, record.id, epochs)
         self._closing_s += wandb.finish_s
-        actor = start_monitor(self._mirror, assembly.scheme(), wandb, job.ofu)
+        actor = start_monitor(self._mirror, resolved.metric_schema(), wandb, job.ofu)
         if record.crashed:
             actor.lost.remote(None, "the driver died", False)
-        brief = Brief(
-            assembly, folder, record.id, actor, search_path(), objects, demand.cpus, preemptible=not demand.local
+        brief = WorkerArgs(
+            resolved, folder, record.id, actor, search_path(), objects, demand.cpus, preemptible=not demand.local
         )
         self._signals.patient = True
         try:
@@ -200,7 +202,7 @@ class _Driver:
             config = shlex.quote(str(self._mirror.folder / "config.yaml"))
             again = f"submit it again with run.name={shlex.quote(self._mirror.folder.name)}"
             how = again if submission.is_submitted() else f"raytrain train {config}"
-            self._console.say(f"Saving a checkpoint and stopping. To continue: {how}", "bold")
+            self._console.info(f"Saving a checkpoint and stopping. To continue: {how}", "bold")
             with suppress(OSError):
                 self._record.end(Progress.load(self._mirror.local).summary("interrupted"))
         return self._stop_told
@@ -220,18 +222,18 @@ class _Driver:
             self._record.end(summary)
         except OSError as failure:
             console.warn(f"Cannot write summary.json: {failure}.")
-        console.summarise(progress, summary)
+        console.print_summary(progress, summary)
         if status == "finished":
             self._score()
         try:
-            console.say(f"Report: {write_report(self._mirror)}")
+            console.info(f"Report: {write_report(self._mirror)}")
         except Exception as failure:
             console.warn(f"Cannot write the report: {type(failure).__name__}: {failure}")
         if error:
             console.log(f"Error: {error}")
         if url:
-            console.say(f"wandb: {url}")
-        console.say(f"Run folder: {self._mirror.folder}", "bold")
+            console.info(f"wandb: {url}")
+        console.info(f"Run folder: {self._mirror.folder}", "bold")
 
     def _score(self) -> None:
         try:

@@ -52,7 +52,7 @@ def _close(stream: io.TextIOBase) -> None:
         stream.close()
 
 
-class Signals:
+class SignalState:
     """The first SIGINT or SIGTERM asks for a checkpoint and a stop. The second does not wait for it."""
 
     def __init__(self) -> None:

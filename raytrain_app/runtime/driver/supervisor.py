@@ -14,14 +14,14 @@ from ray.exceptions import RayError
 from ray.train import WorkerGroupError
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 
-from raytrain_app.engine.parallel.group import Failure
+from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.errors import Interrupted, RunFailed
 from raytrain_app.runtime.cluster.capacity import Reservations
 from raytrain_app.runtime.cluster.demand import Demand, may_grow
 from raytrain_app.runtime.controller.callbacks import gist
 from raytrain_app.runtime.driver.fit import Fit
 from raytrain_app.runtime.monitor.actor import Status
-from raytrain_app.runtime.worker.train_fn import Brief
+from raytrain_app.runtime.worker.train_fn import WorkerArgs
 from raytrain_app.telemetry.console import Console
 
 _POLL_S = 0.25
@@ -33,8 +33,8 @@ _TELL_EVERY_S = 60.0
 
 
 def show(status: Status, console: Console) -> None:
-    for warns, text in status.news:
-        (console.warn if warns else console.say)(text)
+    for warns, text in status.messages:
+        (console.warn if warns else console.info)(text)
 
 
 class Supervisor:
@@ -44,10 +44,10 @@ class Supervisor:
     """
 
     def __init__(
-        self, brief: Brief, demand: Demand, console: Console, stopping: Callable[[], bool], earlier: str
+        self, brief: WorkerArgs, demand: Demand, console: Console, stopping: Callable[[], bool], earlier: str
     ) -> None:
         self._brief, self._demand, self._console, self._stopping = brief, demand, console, stopping
-        self._scaling = brief.assembly.job.scaling
+        self._scaling = brief.resolved.job.scaling
         self._reservations = Reservations(demand)
         self._status = Status([], {}, earlier, False, 0, "")
         self._asked = None
@@ -83,7 +83,7 @@ class Supervisor:
                 )
             elif waited > tell_at:
                 tell_at += _TELL_EVERY_S
-                self._console.say(self._waiting(waited))
+                self._console.info(self._waiting(waited))
             if self._stopping():
                 raise Interrupted
             time.sleep(0.05)
@@ -124,7 +124,7 @@ class Supervisor:
             if isinstance(cause, _START_UP_ERRORS) and self._false_starts < _MOST_FALSE_STARTS:
                 return False  # a node died just then, or another job took the room
             raise RunFailed(f"Ray Train failed: {str(error).strip()[-2000:]}") from error
-        if isinstance(result := fit.result.result(), Failure):
+        if isinstance(result := fit.result.result(), RankError):
             raise result.error()
         return result
 
@@ -143,12 +143,12 @@ class Supervisor:
                 self._reservations.release()
             if room_since is None and self._reservations.ready():
                 room_since = time.monotonic()
-                self._console.say("The cluster has room for more workers. Saving a checkpoint to go on with them.")
+                self._console.info("The cluster has room for more workers. Saving a checkpoint to go on with them.")
             grow = room_since is not None and time.monotonic() - room_since > _GROW_AFTER_S
             self._poll(attempt if stop or grow else "")
             fit.track()
             if attempt:
-                self._console.progress(self._status.latest, self._brief.assembly.steps)
+                self._console.progress(self._status.latest, self._brief.resolved.steps)
             if not self._demand.local and self._demand.capacity(doubt=self._status.lost) < fit.workers:
                 self._brief.monitor.lost.remote(None, "a node left the cluster")
                 return False

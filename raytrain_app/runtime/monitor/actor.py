@@ -9,13 +9,13 @@ from typing import Any
 import ray
 
 from raytrain_app.config.schema import Ofu
-from raytrain_app.core.metrics import Attempt, Report
-from raytrain_app.runfolder.mirror import Mirror, Upload
-from raytrain_app.runtime.cluster.nodes import Place, this_node
+from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror
+from raytrain_app.runtime.cluster.nodes import WorkerLocation, this_node
 from raytrain_app.runtime.monitor.samplers import Samplers
 from raytrain_app.telemetry import jsonl, progress
 from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, PICTURE, Publisher
-from raytrain_app.telemetry.stats import Row, Scheme
+from raytrain_app.telemetry.stats import MetricSchema, Row
 from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
 
 FILES = (METRICS, INCIDENTS, PICTURE, progress.FILE)
@@ -31,7 +31,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Status:
-    news: list[tuple[bool, str]]
+    messages: list[tuple[bool, str]]
     latest: Row
     started: str  # the newest attempt
     lost: bool  # whether its workers have been lost since
@@ -40,24 +40,26 @@ class Status:
 
 
 class Monitor:
-    def __init__(self, mirror: Mirror, scheme: Scheme, wandb: WandbRun, ofu: Ofu) -> None:
+    def __init__(self, mirror: LocalMirror, schema: MetricSchema, wandb: WandbRun, ofu: Ofu) -> None:
         self._mirror = mirror
-        self._samplers = Samplers(ofu, lambda topic, text: self._publisher.complain(topic, text))
-        self._publisher: Publisher = Publisher(mirror.local, scheme, self._forward, self._samplers.ledger.row)
-        self._wandb = WandbSink(wandb, mirror.local, lambda text: self._publisher.news.append((True, text)))
+        self._samplers = Samplers(ofu, lambda topic, text: self._publisher.warn_once(topic, text))
+        self._publisher: Publisher = Publisher(mirror.local, schema, self._forward, self._samplers.aggregator.row)
+        self._wandb = WandbSink(wandb, mirror.local, lambda text: self._publisher.messages.append((True, text)))
         self._stop = self._fatal = ""
         self._facts: dict[str, Any] = {}
         self._preempted: str | None = None
-        self._rows = Upload(mirror, FILES, self._cannot_store)
-        self._wandb_files = Upload(mirror, ["wandb"], self._cannot_store)
+        self._rows = BackgroundUpload(mirror, FILES, self._cannot_store)
+        self._wandb_files = BackgroundUpload(mirror, ["wandb"], self._cannot_store)
         self._sent_at = time.monotonic()
         self._controllers: dict[str, Any] = {}
 
-    def record(self, attempt: Attempt, place: Place, reports: Sequence[Report], incarnation: str) -> Receipt:
+    def record(
+        self, attempt: Attempt, place: WorkerLocation, reports: Sequence[RankMetrics], incarnation: str
+    ) -> Receipt:
         """Reports meant for an earlier incarnation are passed over, or they would overtake those that died with it."""
-        if attempt.facts != self._facts:
-            self._facts = attempt.facts
-            self._wandb.describe(attempt.facts)
+        if attempt.model_info != self._facts:
+            self._facts = attempt.model_info
+            self._wandb.describe(attempt.model_info)
         self._publisher.record(attempt, reports if incarnation == self._publisher.incarnation else [])
         if attempt.id == self._publisher.progress.attempt:
             self._samplers.follow(attempt, place)
@@ -75,7 +77,7 @@ class Monitor:
             self._rows.start(self._position())
             self._wandb_files.start(None)
 
-    def secure(self, step: int) -> bool:
+    def flush_metrics(self, step: int) -> bool:
         """Whether the rows up to `step` are safely stored, as they should be before its checkpoint counts."""
         self._publisher.publish()
         attempt, published = self._position()
@@ -90,7 +92,9 @@ class Monitor:
 
     def preempted(self, ranks: list[int]) -> None:
         self._preempted = self._publisher.progress.attempt
-        self._publisher.news.append((True, f"Preemption notice for ranks {ranks}. Saving a checkpoint and going on."))
+        self._publisher.messages.append(
+            (True, f"Preemption notice for ranks {ranks}. Saving a checkpoint and going on.")
+        )
 
     def lost(self, rank: int | None, detail: str, failure: bool = True) -> None:
         self._publisher.lost(rank, detail, failure and self._preempted != self._publisher.progress.attempt)
@@ -102,9 +106,9 @@ class Monitor:
         """For the driver, which names the attempt that should stop every time, in case this actor is a new one."""
         self._stop = stop
         self._samplers.collect()
-        state, news = self._publisher.progress, self._publisher.news
-        told = [news.popleft() for _ in range(len(news))]
-        return Status(told, state.latest, state.attempt, bool(state.loss), state.failures, self._fatal)
+        state, messages = self._publisher.progress, self._publisher.messages
+        told = [messages.popleft() for _ in range(len(messages))]
+        return Status(told, state.latest, state.attempt, bool(state.pending_failure), state.failures, self._fatal)
 
     def share_controller(self, fit: str, handle: Any) -> None:
         """Passes Ray Train's controller from its callback to the driver."""
@@ -130,14 +134,14 @@ class Monitor:
     def _best(self) -> Path:
         folder = self._mirror.folder
         name = "best" if (folder / "best").exists() else "final"
-        self._mirror.fetch(f"{name}/{file.name}" for file in (folder / name).files())
+        self._mirror.download(f"{name}/{file.name}" for file in (folder / name).files())
         return self._mirror.local / name
 
     def _cannot_store(self, error: OSError) -> None:
-        self._publisher.complain("storage", f"Cannot store the metrics: {error}. Training goes on.")
+        self._publisher.warn_once("storage", f"Cannot store the metrics: {error}. Training goes on.")
 
 
-def start_monitor(mirror: Mirror, scheme: Scheme, wandb: WandbRun, ofu: Ofu) -> Any:
+def start_monitor(mirror: LocalMirror, schema: MetricSchema, wandb: WandbRun, ofu: Ofu) -> Any:
     """Ray restarts it whenever it dies. It then reads its state from the run's folder."""
     options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "label_selector": this_node()}
-    return ray.remote(**options)(Monitor).remote(mirror, scheme, wandb, ofu)
+    return ray.remote(**options)(Monitor).remote(mirror, schema, wandb, ofu)

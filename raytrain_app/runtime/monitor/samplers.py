@@ -10,9 +10,9 @@ from ray.exceptions import RayError
 
 from raytrain_app.config.schema import Ofu
 from raytrain_app.core.metrics import Attempt
-from raytrain_app.runtime.cluster.nodes import Place, on_node
-from raytrain_app.telemetry.ofu.aggregator import Ledger
-from raytrain_app.telemetry.ofu.sampler import Sampler
+from raytrain_app.runtime.cluster.nodes import WorkerLocation, on_node
+from raytrain_app.telemetry.ofu.aggregator import OfuAggregator
+from raytrain_app.telemetry.ofu.sampler import OfuSampler
 
 
 @dataclass
@@ -23,21 +23,21 @@ class _Running:
 
 
 class Samplers:
-    def __init__(self, settings: Ofu, complain: Callable[[str, str], None]) -> None:
-        self.ledger = Ledger(settings.max_clock_mhz)
-        self._settings, self._complain = settings, complain
+    def __init__(self, settings: Ofu, warn_once: Callable[[str, str], None]) -> None:
+        self.aggregator = OfuAggregator(settings.max_clock_mhz)
+        self._settings, self._complain = settings, warn_once
         self._attempt = ""
-        self._places: dict[int, Place] = {}
+        self._places: dict[int, WorkerLocation] = {}
         self._running: dict[tuple[str, str], _Running] = {}  # by node id and name
 
-    def follow(self, attempt: Attempt, place: Place) -> None:
+    def follow(self, attempt: Attempt, place: WorkerLocation) -> None:
         """Once every worker of an attempt has said where it is, the samplers move there."""
         if attempt.id != self._attempt:
             self._attempt, self._places = attempt.id, {}
         if place.rank in self._places:
             return
         self._places[place.rank] = place
-        if len(self._places) < attempt.world or self._settings.backend == "none":
+        if len(self._places) < attempt.world_size or self._settings.backend == "none":
             return
         wanted: dict[tuple[str, str], set[str]] = defaultdict(set)
         for each in self._places.values():
@@ -48,7 +48,7 @@ class Samplers:
         for node in wanted.keys() - self._running.keys():
             # In a sweep, the default is the trial's placement group, which is on the driver's node.
             where = {"label_selector": on_node(node[0]), "scheduling_strategy": "DEFAULT"}
-            kind = ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3, **where)(Sampler)
+            kind = ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3, **where)(OfuSampler)
             actor = kind.remote(self._settings, wanted[node])
             self._running[node] = _Running(wanted[node], actor, actor.drain.remote())
 
@@ -63,7 +63,7 @@ class Samplers:
             except RayError:
                 samples, problem = [], "its sampler died"
                 del self._running[node]
-            self.ledger.add(node[1], samples)
+            self.aggregator.add(node[1], samples)
             if problem:
                 self._complain(f"ofu {problem}", f"OFU is not being measured on {node[1]} ({problem}).")
 

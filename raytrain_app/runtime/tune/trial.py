@@ -18,16 +18,16 @@ from typing import Any
 from ray import tune
 
 from raytrain_app.config import live
-from raytrain_app.config.jobfile import JobLike, overridden, read_job
+from raytrain_app.config.jobfile import JobLike, apply_overrides, read_job
 from raytrain_app.config.references import search_path
 from raytrain_app.errors import Diverged, Interrupted, RunFailed
-from raytrain_app.resolver import Assembly, cache_of
+from raytrain_app.resolver import ResolvedJob, cache_of
 from raytrain_app.runtime.cluster.nodes import this_node
 from raytrain_app.runtime.driver.launch import Result, Setting, launch
-from raytrain_app.runtime.driver.process import Signals
+from raytrain_app.runtime.driver.process import SignalState
 from raytrain_app.sweeps.preflight import require_metric
 from raytrain_app.telemetry import jsonl
-from raytrain_app.telemetry.publisher import METRICS, rows_of
+from raytrain_app.telemetry.publisher import METRICS, read_metrics
 from raytrain_app.telemetry.stats import Row
 from raytrain_app.telemetry.wandb_sink import wandb_environment
 from raytrain_app.utils import submission
@@ -54,7 +54,7 @@ class Orders:
 def trainable(job: JobLike, overrides: Mapping[str, Any] | None = None, *, metric: str = "val/loss") -> Any:
     """For `ray.tune.Tuner`, whose `param_space` then holds job keys. A trial reports each new value of `metric`."""
     objects: dict[str, Any] = {}
-    written = overridden(live.named(job, objects), live.named(overrides or {}, objects))
+    written = apply_overrides(live.replace_objects(job, objects), live.replace_objects(overrides or {}, objects))
     read_job(written)
     return with_orders(Orders(written, metric, objects=objects))
 
@@ -74,14 +74,14 @@ class Trial(tune.Trainable):
         here, *others = self._orders.search_path
         os.chdir(here)
         os.environ.update(self._orders.wandb, PYTHONPATH=os.pathsep.join(others))
-        live.HELD.update(self._orders.objects)
-        job = read_job(self._orders.job, live.named(_dotted(config), live.HELD))
+        live.REGISTRY.update(self._orders.objects)
+        job = read_job(self._orders.job, live.replace_objects(_dotted(config), live.REGISTRY))
         group = self._orders.group or self._storage.experiment_dir_name
-        storage = Location.of(submission.lasting(job.run.storage, "run.storage"))
+        storage = Location.of(submission.durable_path(job.run.storage, "run.storage"))
         job.data.cache, job.wandb.group = str(cache_of(job)), job.wandb.group or group
         job.run.storage, job.run.name = str(storage / group), config.get("run.name") or self.trial_id
         self._folder = storage / group / job.run.name
-        self._signals = Signals()
+        self._signals = SignalState()
         self._rows: jsonl.Follower | None = None
         self._steps = self._reported = 0
         self._stopped_as = "stopped"
@@ -96,9 +96,9 @@ class Trial(tune.Trainable):
 
         threading.Thread(target=run, name="trial", daemon=True).start()
 
-    def _watch(self, folder: Path, assembly: Assembly) -> None:
-        require_metric(self._orders.metric, assembly)
-        self._steps, self._rows = assembly.steps, jsonl.Follower(folder / METRICS)
+    def _watch(self, folder: Path, resolved: ResolvedJob) -> None:
+        require_metric(self._orders.metric, resolved)
+        self._steps, self._rows = resolved.steps, jsonl.Follower(folder / METRICS)
 
     def step(self) -> dict[str, Any]:
         """The next row that has the metric. The last one waits until the run has closed."""
@@ -128,7 +128,7 @@ class Trial(tune.Trainable):
         error, metric = self._run.exception(), self._orders.metric
         last: Row = {}
         scored: Row = {}
-        for last in rows_of(self._folder):
+        for last in read_metrics(self._folder):
             scored = last if metric in last else scored
         steps = int(last.get("global_step", 0))
         with suppress(OSError, ValueError):  # it may have stopped between two rows

@@ -18,11 +18,11 @@ from raytrain_app.runtime.cluster import connection
 from raytrain_app.runtime.cluster.capacity import free_abandoned
 from raytrain_app.runtime.tune.trial import Orders, with_orders
 from raytrain_app.sweeps.file import Sweep
-from raytrain_app.sweeps.results import shown
+from raytrain_app.sweeps.results import format_value
 from raytrain_app.sweeps.search import propose
-from raytrain_app.sweeps.trial_log import Book, Entry
+from raytrain_app.sweeps.trial_log import TrialLog, TrialRecord
 from raytrain_app.telemetry.console import Console
-from raytrain_app.telemetry.publisher import rows_of
+from raytrain_app.telemetry.publisher import read_metrics
 
 _LAST_RUNG = 0.8  # stopping a trial later than this would save too little
 _MOST_FALSE_STARTS = 3  # with no trial that ran, the fault is the job's or the cluster's
@@ -34,12 +34,18 @@ class Tuning:
     """`stopping` is asked all the time. It says whether to save and stop, and may raise to stop at once."""
 
     def __init__(
-        self, sweep: Sweep, book: Book, orders: Orders, console: Console, stopping: Callable[[], bool], farewell: str
+        self,
+        sweep: Sweep,
+        trial_log: TrialLog,
+        orders: Orders,
+        console: Console,
+        stopping: Callable[[], bool],
+        farewell: str,
     ) -> None:
-        self._sweep, self._book, self._orders, self._console = sweep, book, orders, console
+        self._sweep, self._book, self._orders, self._console = sweep, trial_log, orders, console
         self._stopping, self._farewell, self._stopped = stopping, farewell, False
-        self._waiting = [entry for entry in book.entries if not entry.settled]
-        self._running: dict[str, Entry] = {}  # by Tune's id
+        self._waiting = [entry for entry in trial_log.entries if not entry.settled]
+        self._running: dict[str, TrialRecord] = {}  # by Tune's id
         self._error: BaseException | None = None
         self._crashed_at, self._false_starts = -math.inf, 0
 
@@ -76,14 +82,20 @@ class Tuning:
         return scheduler
 
     def suggest(self, trial_id: str) -> Any:
-        book = self._book
-        if self._stopped or (self._false_starts >= _MOST_FALSE_STARTS and not any(e.settled for e in book.entries)):
+        trial_log = self._book
+        if self._stopped or (
+            self._false_starts >= _MOST_FALSE_STARTS and not any(e.settled for e in trial_log.entries)
+        ):
             return Searcher.FINISHED
         entry = (
-            self._waiting.pop(0) if self._waiting else book.add(propose(self._sweep, len(book.entries), book.entries))
+            self._waiting.pop(0)
+            if self._waiting
+            else trial_log.add(propose(self._sweep, len(trial_log.entries), trial_log.entries))
         )
         entry.status, entry.error, self._running[trial_id] = "running", None, entry
-        self._console.say(f"{entry.trial}: " + " ".join(f"{key}={shown(value)}" for key, value in entry.params.items()))
+        self._console.info(
+            f"{entry.trial}: " + " ".join(f"{key}={format_value(value)}" for key, value in entry.params.items())
+        )
         return entry.params | {"run.name": entry.trial}
 
     def tick(self) -> None:
@@ -92,7 +104,7 @@ class Tuning:
         try:
             if self._stopping() and not self._stopped and self._orders.stop_file:
                 self._stopped = True
-                self._console.say(self._farewell, "bold")
+                self._console.info(self._farewell, "bold")
                 self._orders.stop_file.touch()
         except BaseException as error:
             self._error = error
@@ -101,7 +113,7 @@ class Tuning:
     def heard(self, trial: Any, result: dict[str, Any]) -> None:
         if "status" not in result:
             name, metric = self._running[trial.trial_id].trial, self._sweep.metric
-            self._console.say_rarely(f"{name}: step {result['global_step']:,}, {metric} {result[metric]:.4g}")
+            self._console.info_throttled(f"{name}: step {result['global_step']:,}, {metric} {result[metric]:.4g}")
 
     def ended(self, trial: Any) -> None:
         """Waits for the run to close, since Tune would start the next trial on its workers, or kill it after 10 s."""
@@ -122,11 +134,13 @@ class Tuning:
                 None,
                 f"{error or ''}\nIts driver died, or could not start.",
             )
-            entry.steps = max((int(row["global_step"]) for row in rows_of(self._book.folder / entry.trial)), default=0)
+            entry.steps = max(
+                (int(row["global_step"]) for row in read_metrics(self._book.folder / entry.trial)), default=0
+            )
             self._record(entry)
         self._crashed_at = time.monotonic()
 
-    def _record(self, entry: Entry) -> None:
+    def _record(self, entry: TrialRecord) -> None:
         self._false_starts += entry.status == "failed" and not entry.steps
         try:
             self._book.save()
@@ -135,7 +149,7 @@ class Tuning:
             raise
         score = "" if entry.metric is None else f", {self._sweep.metric} {entry.metric:.4g}"
         why = f": {textwrap.shorten(entry.error.strip().splitlines()[-1], 400)}" if entry.error else "."
-        self._console.say(f"{entry.trial} {entry.status} at step {entry.steps:,}{score}{why}")
+        self._console.info(f"{entry.trial} {entry.status} at step {entry.steps:,}{score}{why}")
 
 
 class _Asha(ASHAScheduler):

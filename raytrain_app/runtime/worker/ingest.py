@@ -21,8 +21,8 @@ import ray.data
 from ray.exceptions import RayError, RayTaskError
 
 from raytrain_app.core.batch import Arrays, Batch
-from raytrain_app.data.formats.reader import Piece
-from raytrain_app.data.stream import Stream
+from raytrain_app.data.formats.reader import ReadTask
+from raytrain_app.data.stream import BatchStream
 from raytrain_app.errors import JobError
 from raytrain_app.runtime.cluster.nodes import this_node
 
@@ -32,7 +32,7 @@ _LINGER_S = 300.0
 _KEEP_BYTES = 256 << 20
 
 
-def prepare_with_ray(pieces: Sequence[Piece], local: bool) -> Iterator[Arrays]:
+def run_with_ray_data(pieces: Sequence[ReadTask], local: bool) -> Iterator[Arrays]:
     """Other nodes may not see this one's disk, so local files are read here."""
     tasks = (os.cpu_count() or 1) if local else max(1, int(ray.cluster_resources().get("CPU", 1)))
     options = {"compute": ray.data.TaskPoolStrategy(size=tasks), "label_selector": this_node() if local else None}
@@ -40,7 +40,7 @@ def prepare_with_ray(pieces: Sequence[Piece], local: bool) -> Iterator[Arrays]:
         yield from _in_order(pieces[first : first + window], **options)
 
 
-def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
+def batches(stream: BatchStream, tasks: int) -> Iterator[Batch]:
     """Blocks are loaded on this node, where the store is mapped, and fetched a little ahead."""
     here = this_node()
 
@@ -61,7 +61,7 @@ def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
         yield batch
         served += 1
     try:
-        for batch in itertools.islice(stream.carve(pipeline), served, None):
+        for batch in itertools.islice(stream.rebatch(pipeline), served, None):
             yield batch
             served += 1
     except ConnectionError as error:  # a node with a preemption notice takes no new tasks, for one
@@ -72,7 +72,7 @@ def batches(stream: Stream, tasks: int) -> Iterator[Batch]:
 _lingering: list[threading.Timer] = []
 
 
-def _load(stream: Stream, first: int, last: int) -> Arrays:
+def _load(stream: BatchStream, first: int, last: int) -> Arrays:
     # Where no CPU is free, Ray ends a process that idles for a second, and the next costs seconds to start.
     # It spares one that owns an object, so a timer holds one.
     while _lingering:
@@ -83,7 +83,7 @@ def _load(stream: Stream, first: int, last: int) -> Arrays:
     return stream.load(first, last).to_columns()
 
 
-def repeatable(stream: Stream, tasks: int) -> Callable[[], Iterable[Batch]]:
+def repeatable(stream: BatchStream, tasks: int) -> Callable[[], Iterable[Batch]]:
     """For validation, which goes over the same batches each time. If they are few, they are loaded once and kept."""
     if stream.batch_bytes * (stream.last - stream.first) > _KEEP_BYTES:
         return lambda: batches(stream, tasks)

@@ -12,8 +12,8 @@ import ray.train
 from ray.exceptions import RayError
 from ray.train.collective import broadcast_from_rank_zero
 
-from raytrain_app.core.metrics import Attempt, Report
-from raytrain_app.runtime.cluster.nodes import Place
+from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.runtime.cluster.nodes import WorkerLocation
 from raytrain_app.utils.storage import Location
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,13 @@ _REGISTER_EVERY_S = 300.0
 _MOST_KEPT = 100_000
 
 
-class Link:
-    def __init__(self, monitor: Any, place: Place, watch_preemption: bool) -> None:
+class MonitorClient:
+    def __init__(self, monitor: Any, place: WorkerLocation, watch_preemption: bool) -> None:
         self._monitor, self._place, self._rank, self._watch_preemption = monitor, place, place.rank, watch_preemption
-        self._outbox: deque[Report] = deque(maxlen=_MOST_KEPT)
-        self._unpublished: deque[Report] = deque(maxlen=_MOST_KEPT)  # sent, but a new monitor would need them again
+        self._outbox: deque[RankMetrics] = deque(maxlen=_MOST_KEPT)
+        self._unpublished: deque[RankMetrics] = deque(
+            maxlen=_MOST_KEPT
+        )  # sent, but a new monitor would need them again
         self._incarnation = ""
         self._sending = threading.Lock()
         self._step, self._sent_at = 0, 0.0
@@ -48,28 +50,28 @@ class Link:
         for thread in self._threads:
             thread.start()
 
-    def report(self, report: Report) -> None:
+    def send_metrics(self, report: RankMetrics) -> None:
         report.node = self._place.node
         self._outbox.append(report)
 
-    def wishes(self) -> tuple[bool, bool]:
+    def poll_signals(self) -> tuple[bool, bool]:
         if not self._save:
             return False, self._stop
         self._save = False
         return True, self._stop
 
-    def saved(self, folder: Location) -> None:
+    def on_checkpoint(self, folder: Location) -> None:
         """Ray Train rewrites its whole index for each checkpoint that it is told of, so it hears of only some."""
         if time.monotonic() >= self._register_at:
             self._checkpoint, self._register_at = folder, time.monotonic() + _REGISTER_EVERY_S
 
-    def secure(self, step: int) -> None:
+    def flush_metrics(self, step: int) -> None:
         """Waits until the rows up to `step` are stored: a run that resumes from there will not make them again."""
         deadline = time.monotonic() + _PATIENCE_S
         while time.monotonic() < deadline:
             self._send()
             with suppress(RayError):
-                if ray.get(self._monitor.secure.remote(step), timeout=_PATIENCE_S):
+                if ray.get(self._monitor.flush_metrics.remote(step), timeout=_PATIENCE_S):
                     return
             time.sleep(0.05)
 
@@ -106,7 +108,7 @@ class Link:
             while self._unpublished and self._unpublished[0].step <= receipt.step:
                 self._unpublished.popleft()
 
-    def _deliver(self, reports: list[Report]) -> Any:
+    def _deliver(self, reports: list[RankMetrics]) -> Any:
         return ray.get(
             self._monitor.record.remote(self._attempt, self._place, reports, self._incarnation), timeout=_PATIENCE_S
         )

@@ -18,7 +18,7 @@ _WAITS_FOR_PEERS = {
     ("gradients.py", "complete"),
     ("replica.py", "_read"),
     ("group.py", "sum"),
-    ("group.py", "gather"),
+    ("group.py", "all_gather_object"),
 }
 
 

@@ -36,7 +36,7 @@ class Ddpm(Flow):
 
     def noised(self, clean: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         t = (noise.uniform() * STEPS).long().clamp(max=STEPS - 1)
-        return self._process.noised(clean, noise.normal(*clean.shape[1:]), t), 1 - (t + 1) / STEPS
+        return self._process.q_sample(clean, noise.normal(*clean.shape[1:]), t), 1 - (t + 1) / STEPS
 
     def sample(self, denoise: Denoise, draw: Callable[[], Tensor], steps: int) -> Tensor:
         chunk = draw()

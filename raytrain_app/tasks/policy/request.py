@@ -9,16 +9,18 @@ from PIL import Image
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import DataSpec, Robot
 from raytrain_app.core.tokens import as_array
-from raytrain_app.errors import JobError, listing, suggestion
+from raytrain_app.errors import JobError, format_list, suggest_nearest
 from raytrain_app.utils import image_ops
 
 
-class Question:
+class PredictRequest:
     """Checks each argument against the robot. One sample becomes a batch of one."""
 
     def __init__(self, data: DataSpec, embodiment: str, state: Any) -> None:
         if not isinstance(embodiment, str) or embodiment not in data.robots:
-            raise JobError(f"This policy knows no robot {embodiment!r}. {suggestion(str(embodiment), data.robots)}")
+            raise JobError(
+                f"This policy knows no robot {embodiment!r}. {suggest_nearest(str(embodiment), data.robots)}"
+            )
         self.robot: Robot = data.robots[embodiment]
         self._data, self._name = data, embodiment
         raw, width = _finite(state, "state"), self.robot.state.width
@@ -35,7 +37,7 @@ class Question:
         if batch.ndim != 3 or batch.shape != (len(self.state), count or batch.shape[1], width):
             wanted = [len(self.state)] * (not self.single) + [count or "steps", width]
             raise JobError(
-                f"{name} has shape {list(raw.shape)}. With this state, {self._name} takes [{listing(wanted)}]."
+                f"{name} has shape {list(raw.shape)}. With this state, {self._name} takes [{format_list(wanted)}]."
             )
         return batch
 
@@ -89,7 +91,7 @@ class Question:
         cameras = self.robot.cameras
         found = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
         if len(found) != 1:
-            raise JobError(f"{self._name} has no one camera called {name}. Its cameras: {listing(cameras)}.")
+            raise JobError(f"{self._name} has no one camera called {name}. Its cameras: {format_list(cameras)}.")
         return found[0]
 
 

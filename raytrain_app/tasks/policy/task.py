@@ -12,16 +12,16 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from raytrain_app.config.schema import Count, Natural, NonNegative, TaskSettings
-from raytrain_app.core.batch import Batch, padded
+from raytrain_app.core.batch import Batch, pad_last_axis
 from raytrain_app.core.contract import Noise, Samples, Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
-from raytrain_app.errors import JobError, listing, suggestion
+from raytrain_app.errors import JobError, format_list, suggest_nearest
 from raytrain_app.models.policy import Inputs, Observation, PolicyNetwork
 from raytrain_app.models.vision import PretrainedEncoder
 from raytrain_app.tasks.checks import shaped_like
 from raytrain_app.tasks.policy.objectives import OBJECTIVES
-from raytrain_app.tasks.policy.request import Question
+from raytrain_app.tasks.policy.request import PredictRequest
 
 SCORES = (
     Term("action_error", "scored", baselines=("hold_error", "mean_action_error")),
@@ -47,7 +47,7 @@ class PolicySettings(TaskSettings):
     @classmethod
     def _known(cls, modes: dict[str, float]) -> dict[str, float]:
         if unknown := [name for name in modes if name not in MODES]:
-            raise ValueError(f"there is no mode {unknown[0]}. {suggestion(unknown[0], MODES)}".rstrip("."))
+            raise ValueError(f"there is no mode {unknown[0]}. {suggest_nearest(unknown[0], MODES)}".rstrip("."))
         if not any(modes.values()):
             raise ValueError("give at least one mode a positive weight")
         return {name: modes[name] for name in MODES if modes.get(name)}
@@ -108,7 +108,7 @@ class PolicyTask(Task):
         # Padded steps repeat the episode's last frame and get their noise, so the network is not shown where the
         # episode ends, which it could not know when deployed.
         noised, time = self._objective.noised(clean, samples.noise)
-        shown = observation if samples.validating else self._forgetful(observation, samples)
+        shown = observation if samples.validating else self._condition_dropout(observation, samples)
         asked = self._asked(observation)
         errors = self._objective.loss(self._call(model, shown, torch.where(asked, noised, clean), time) - clean)
         losses = {}
@@ -133,10 +133,12 @@ class PolicyTask(Task):
         seed: int | None = None,
     ) -> Any:
         """In raw units. A state `[D]` gives `[horizon, A]`, and `[B, D]` gives `[B, horizon, A]`."""
-        ask, horizon, chosen = Question(self.data, embodiment, state), self.settings.horizon, mode or self._acting
+        ask, horizon, chosen = PredictRequest(self.data, embodiment, state), self.settings.horizon, mode or self._acting
         robot = ask.robot
         if chosen is None or chosen not in self.settings.modes:
-            raise JobError(f"This model has no mode {mode or 'policy'}. Set mode= to: {listing(self.settings.modes)}.")
+            raise JobError(
+                f"This model has no mode {mode or 'policy'}. Set mode= to: {format_list(self.settings.modes)}."
+            )
         shows_states, asks_actions, asks_states = MODES[chosen]
         if (actions is None, states is None) != (asks_actions, not shows_states):
             takes = "states=" if shows_states else "neither actions= nor states=" if asks_actions else "actions="
@@ -152,7 +154,9 @@ class PolicyTask(Task):
                 ask.steps(states, "states", horizon, robot.state.width), ask.state
             )
         columns = self.data.columns
-        inputs = {name: padded(each, columns[name].shape[-1]) for name, each in inputs.items() if name in columns}
+        inputs = {
+            name: pad_last_axis(each, columns[name].shape[-1]) for name, each in inputs.items() if name in columns
+        }
         tags = {"embodiment": np.full(len(ask.state), self.data.embodiments.index(embodiment))}
         batch = Batch(inputs | ask.images(images), {}, {}, tags | {"key": Noise.keys(seed, len(ask.state))})
         chunk = self._sample(model, Samples(batch, next(model.parameters()).device), ask.texts(text), chosen)
@@ -207,7 +211,7 @@ class PolicyTask(Task):
             samples["state"], samples.embodiment, samples.groups, texts, **extras, mode=samples.move(modes)
         )
 
-    def _forgetful(self, observation: Observation, samples: Samples) -> Observation:
+    def _condition_dropout(self, observation: Observation, samples: Samples) -> Observation:
         """Some samples lose their instruction or their history, since `predict` may be given neither."""
         share, history = self.settings.context_dropout, observation.history
         if self._told:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 
-from raytrain_app.core.metrics import Report
+from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.telemetry.ofu.devices import Sample, short_name
 from raytrain_app.telemetry.ofu.sampler import MOST_SAMPLES
 from raytrain_app.telemetry.stats import Row
@@ -13,7 +13,7 @@ _MOST_HELD = 3  # samples of one GPU, after which a silent node is not waited fo
 _PAUSED = 0.05  # a sample that spends more of its interval than this in a pause belongs to the pause
 
 
-class Ledger:
+class OfuAggregator:
     def __init__(self, max_clock_mhz: float | None) -> None:
         self._max_clock_mhz = max_clock_mhz
         self._held: list[tuple[str, Sample]] = []
@@ -23,7 +23,7 @@ class Ledger:
     def add(self, node: str, samples: Iterable[Sample]) -> None:
         self._waiting[node].extend(samples)
 
-    def row(self, reports: Sequence[Report]) -> Row:
+    def row(self, reports: Sequence[RankMetrics]) -> Row:
         """Takes each step's reports in turn. Times are compared only within a node, which has one clock."""
         during: dict[str, list[tuple[str, Sample]]] = defaultdict(list)
         for node, report in {each.node: each for each in reversed(reports)}.items():

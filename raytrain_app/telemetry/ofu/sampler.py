@@ -15,7 +15,7 @@ MOST_SAMPLES = 10_000
 _RETRY_S = 120.0
 
 
-class Sampler:
+class OfuSampler:
     def __init__(self, settings: Ofu, uuids: Collection[str]) -> None:
         """With no `uuids`, it watches every GPU of the node."""
         self._settings, self._uuids = settings, uuids

@@ -13,7 +13,7 @@ from raytrain_app.telemetry.publisher import PICTURE
 from raytrain_app.telemetry.report.charts import chart, data_uri
 from raytrain_app.telemetry.report.history import History
 from raytrain_app.telemetry.report.motion import animation, chunk_chart
-from raytrain_app.telemetry.stats import under
+from raytrain_app.telemetry.stats import with_prefix
 from raytrain_app.telemetry.timing import PARTS
 
 REPORT = "report.html"
@@ -32,8 +32,10 @@ def render(folder: Path, name: str) -> str:
     summary = json.loads(ended.read_bytes()) if ended.exists() else progress.summary("running")
     history = History.read(folder, summary["steps"])
     latest = history.latest
-    shares = under("train_stats_embodiment/", latest)
-    robots = sorted({*shares, *under("val_stats_loss/", latest)}, key=lambda robot: (-shares.get(robot, 0), robot))
+    shares = with_prefix("train_stats_embodiment/", latest)
+    robots = sorted(
+        {*shares, *with_prefix("val_stats_loss/", latest)}, key=lambda robot: (-shares.get(robot, 0), robot)
+    )
 
     def losses(train: str, validation: str, sources: list[Any], wide: bool) -> str:
         marks: dict[str, list[int]] = {}
@@ -50,7 +52,7 @@ def render(folder: Path, name: str) -> str:
         robot: losses(f"train_stats_loss/{robot}", f"val_stats_loss/{robot}", progress.sources.get(robot, []), False)
         for robot in (robots[:_MOST_CHARTS] if len(robots) > 1 else ())
     }
-    ranks = sorted({int(key.partition("_")[0]) for key in under("time_rank/", latest)})
+    ranks = sorted({int(key.partition("_")[0]) for key in with_prefix("time_rank/", latest)})
     scored = json.loads((folder / scores.FILE).read_bytes()) if (folder / scores.FILE).exists() else None
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
@@ -70,13 +72,13 @@ def render(folder: Path, name: str) -> str:
         chunks={robot: chunk_chart(each) for robot, each in scored["chunks"].items()} if scored else {},
         reaches={robot: animation(each["reaches"]) for robot, each in scored["closed_loop"].items()} if scored else {},
         picture=data_uri("image/png", (folder / PICTURE).read_bytes()) if (folder / PICTURE).exists() else None,
-        sources=under("train_stats_source_requested/", latest),
-        modes=under("train_stats_mode/", latest),
+        sources=with_prefix("train_stats_source_requested/", latest),
+        modes=with_prefix("train_stats_mode/", latest),
         time={} if summary["goodput"] is None else {"steps_that_were_kept": summary["goodput"], **summary["badput"]},
         ranks={rank: [history.mean(f"time_rank/{rank}_{part}") for part in PARTS] for rank in ranks}
         or ({"all": [history.mean(f"time/{part}") for part in PARTS]} if "time/compute" in latest else {}),
         ofu=chart(ofu, {}, True, percent=True) if any(ofu.values()) else None,
-        gpus=sorted((history.mean(f"ofu_gpu/{gpu}"), gpu) for gpu in under("ofu_gpu/", latest))[:16],
+        gpus=sorted((history.mean(f"ofu_gpu/{gpu}"), gpu) for gpu in with_prefix("ofu_gpu/", latest))[:16],
         incidents=history.incidents.most_common(),
         dropped=history.dropped.most_common(10),
         job=job.read_text(encoding="utf-8") if job.exists() else "",

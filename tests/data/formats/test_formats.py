@@ -11,7 +11,7 @@ from PIL import Image
 
 from raytrain_app.config import live
 from raytrain_app.core.batch import Batch
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
 from tests.data.test_tables import epoch
 from tests.support.datasets import write_parquet
@@ -96,7 +96,7 @@ def test_only_pandas_nulls_are_taken_for_nan(tmp_path):
 
 
 def from_dataset(tmp_path, dataset):
-    with live.holding({"live:mine": dataset}):
+    with live.registered({"live:mine": dataset}):
         return epoch(tmp_path / "unused", **{"data.sources.0.path": "live:mine"})
 
 
@@ -138,9 +138,9 @@ def test_paired_images(tmp_path):
 
 def test_an_explicit_validation_source_is_all_that_is_held_out(tmp_path):
     paths = [write_parquet(tmp_path / f"{n}.parquet", {"x": [float(n)] * 20, "target": [0.0] * 20}) for n in (0, 1)]
-    assembly = assemble(table_job(paths[0], {"data.sources.1": {"path": paths[1], "split": "validation"}}))
+    resolved = assemble(table_job(paths[0], {"data.sources.1": {"path": paths[1], "split": "validation"}}))
     training, held_out = (
-        Batch.join(list(each)) for each in (assembly.training(Share(), 0), assembly.validation(Share()))
+        Batch.join(list(each)) for each in (resolved.training(DataShard(), 0), resolved.validation(DataShard()))
     )
     assert ({*training.inputs["x"]}, len({*training.tags["index"]}), held_out.inputs["x"].tolist()) == (
         {0},

@@ -9,15 +9,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
-from raytrain_app.resolver import Draft
+from raytrain_app.resolver import JobResolver
 from tests.support import datasets
 from tests.support.jobs import assemble, policy_job
 
 
 def stored(root, **overrides):
-    return assemble(policy_job(root, **overrides)).corpus.members[0].store
+    return assemble(policy_job(root, **overrides)).mixture.sources[0].store
 
 
 def edit_info(root, **changes):
@@ -30,9 +30,12 @@ def test_chunks_stop_at_the_episodes_end_and_padding_is_masked(tmp_path, version
     lengths = (5, 2, 4)
     narrow = datasets.lerobot(tmp_path / "narrow", lengths, version)
     wide = datasets.lerobot(tmp_path / "wide", lengths, version, robot="wide", state=5, action=4)
-    assembly = assemble(policy_job(narrow, wide))
-    spec = assembly.corpus.spec
-    training, held_out = Batch.join(list(assembly.training(Share(), 0))), Batch.join(list(assembly.validation(Share())))
+    resolved = assemble(policy_job(narrow, wide))
+    spec = resolved.mixture.spec
+    training, held_out = (
+        Batch.join(list(resolved.training(DataShard(), 0))),
+        Batch.join(list(resolved.validation(DataShard()))),
+    )
     assert ({*training.tags["episode"]}, {*held_out.tags["episode"]}, len(held_out)) == ({0, 1}, {2}, 8)
     for batch in (training, held_out):
         for row in range(len(batch)):
@@ -75,7 +78,7 @@ def test_stray_files_other_placeholders_and_windows_metadata(tmp_path):
     episodes = root / "meta/episodes.jsonl"
     episodes.write_text(episodes.read_text().replace("\n", "\r\n") + "\r\n", encoding="utf-8-sig", newline="")
     assert stored(root).manifest == stored(datasets.lerobot(tmp_path / "plain")).manifest
-    assert assemble(policy_job(root)).corpus.spec.embodiments == ["odd"]
+    assert assemble(policy_job(root)).mixture.spec.embodiments == ["odd"]
 
 
 def test_vectors_from_several_columns_and_chosen_episodes(tmp_path):
@@ -125,10 +128,10 @@ def test_one_robot_name_with_two_widths(tmp_path):
 def test_the_cache_is_used_until_the_data_or_the_cache_changes(tmp_path):
     root = datasets.lerobot(tmp_path / "a")
     first = stored(root).location
-    assert Draft(policy_job(root)).bytes_to_read == 0
+    assert JobResolver(policy_job(root)).bytes_to_read == 0
     with open((first / "0.bin").path, "r+b") as file:
         file.truncate(3)
-    assert Draft(policy_job(root)).bytes_to_read > 0 and stored(root).is_whole()
+    assert JobResolver(policy_job(root)).bytes_to_read > 0 and stored(root).is_whole()
     datasets.write_parquet(datasets.episode_file(root, 0), datasets.frames(0, 6))
     assert stored(root).location != first and stored(root).rows == 17
 
@@ -142,13 +145,13 @@ def test_a_dataset_and_its_cache_in_object_storage(tmp_path, s3):
 
 @pytest.mark.parametrize("name", ["g1_inspire", "dobot_cr5", "gr1_arms", "koch_screwdriver", "rebot_devarm"])
 def test_real_datasets_read_as_pyarrow_reads_them(robots, tmp_path, name):
-    assembly = assemble(policy_job(robots / name, run__storage=str(tmp_path), train__batch_size=256))
-    member = assembly.corpus.members[0]
+    resolved = assemble(policy_job(robots / name, run__storage=str(tmp_path), train__batch_size=256))
+    member = resolved.mixture.sources[0]
     files = sorted((robots / name).glob("data/*/*.parquet"))
     expected = [row for file in files for row in pq.read_table(file, columns=["action"])["action"].to_pylist()]
     np.testing.assert_array_equal(member.store.arrays["action"], np.float32(expected))
     assert bool(len(member.validation)) == (name != "rebot_devarm")
-    assert np.abs(next(iter(assembly.training(Share(), 0))).inputs["action"]).max() <= 10
+    assert np.abs(next(iter(resolved.training(DataShard(), 0))).inputs["action"]).max() <= 10
 
 
 def test_the_demo_expert_reaches_its_goals(tmp_path):

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
-from raytrain_app.resolver import Draft
+from raytrain_app.resolver import JobResolver
 from tests.support import datasets
 from tests.support.datasets import write_parquet
 from tests.support.jobs import assemble, table_job
@@ -18,9 +18,9 @@ def epoch(path, **overrides):
     job = table_job(
         path, {"data.validation": 0, "train.epochs": 1, "train.batch_size": 1, "task.model": None} | overrides
     )
-    assembly = assemble(job)
-    batch = Batch.join(list(assembly.training(Share(), 0)))
-    return batch.take(np.argsort(batch.tags["index"])), assembly.corpus.spec
+    resolved = assemble(job)
+    batch = Batch.join(list(resolved.training(DataShard(), 0)))
+    return batch.take(np.argsort(batch.tags["index"])), resolved.mixture.spec
 
 
 def rows(first, last):
@@ -85,11 +85,11 @@ def test_bad_rows_are_named(tmp_path, change, words):
 
 
 def test_a_row_or_a_line_over_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.tables.MOST_ROW_BYTES", 20)
+    monkeypatch.setattr("raytrain_app.data.formats.tables.MAX_ROW_BYTES", 20)
     with pytest.raises(JobError, match="over the limit"):
-        Draft(table_job(datasets.table(tmp_path / "t.parquet")))
+        JobResolver(table_job(datasets.table(tmp_path / "t.parquet")))
     monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 10)
-    monkeypatch.setattr("raytrain_app.data.formats.files.MOST_ROW_BYTES", 50)
+    monkeypatch.setattr("raytrain_app.data.formats.files.MAX_ROW_BYTES", 50)
     (tmp_path / "t.jsonl").write_text('{"x": [1], "target": [1]}\n{"x": [' + "1, " * 99 + '1], "target": [1]}\n')
     with pytest.raises(JobError, match="line 2, is over"):
-        Draft(table_job(tmp_path / "t.jsonl"))
+        JobResolver(table_job(tmp_path / "t.jsonl"))

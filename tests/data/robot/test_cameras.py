@@ -6,21 +6,21 @@ import numpy as np
 import pytest
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
-from raytrain_app.resolver import Draft
+from raytrain_app.resolver import JobResolver
 from tests.support import datasets, videos
 from tests.support.jobs import assemble, lines, policy_job, run_engine
 
 TOP = {"data__sources__0__cameras": ["top"], "task__image_size": 48, "data__validation": 0}
 
 
-def seen(assembly, slot=0, source=0):
+def seen(resolved, slot=0, source=0):
     """What each row's frame shows, by what its state says. None where it is masked."""
-    batch = Batch.join(list(assembly.training(Share(), 0)))
+    batch = Batch.join(list(resolved.training(DataShard(), 0)))
     batch = batch.take(np.flatnonzero(batch.tags["source"] == source))
-    robot = assembly.corpus.spec.robots[assembly.corpus.members[source].embodiment]
+    robot = resolved.mixture.spec.robots[resolved.mixture.sources[source].embodiment]
     states = robot.state.restore(batch.inputs["state"])[:, 0].round().astype(int).tolist()
     images, masks = batch.inputs["images"][:, slot], batch.inputs["image_mask"][:, slot]
     assert not images[~masks].any()
@@ -76,13 +76,13 @@ def test_robots_with_different_cameras_missing_video_and_none(tmp_path):
     two, blind = videos.filmed(tmp_path / "two", key="side", robot="two"), datasets.lerobot(tmp_path / "c", robot="c")
     job = policy_job(one, two, blind, data__sources__1__cameras="side", train__steps=20, **TOP)
     job.data.sources[0].cameras.append("wrist")
-    assembly, whole = assemble(job), numbers((5, 7, 4))
-    assert seen(assembly) == {key: None if key // 100 == 1 else key for key in whole}
-    assert seen(assembly, 0, 1) == whole and seen(assembly, 1, 1) == seen(assembly, 0, 2) == dict.fromkeys(whole)
+    resolved, whole = assemble(job), numbers((5, 7, 4))
+    assert seen(resolved) == {key: None if key // 100 == 1 else key for key in whole}
+    assert seen(resolved, 0, 1) == whole and seen(resolved, 1, 1) == seen(resolved, 0, 2) == dict.fromkeys(whole)
     assert {
         "one, observation.images.top: 7 of 16 frames are missing, and are masked.",
         "one, wrist: 4 of 16 frames are black.",
-    } <= {*assembly.corpus.warnings}
+    } <= {*resolved.mixture.warnings}
     run_engine(job, tmp_path / "run", 2)
     assert lines(tmp_path / "run/metrics.jsonl")[-1]["train/updates"] == 20
 
@@ -99,14 +99,14 @@ def test_decoding_happens_once_and_goes_on_where_it_was_stopped(tmp_path, monkey
             yield piece()
 
     with pytest.raises(KeyboardInterrupt):
-        Draft(job).prepare(stopped)
-    draft = Draft(job)
-    draft.prepare(in_process, told.append)
+        JobResolver(job).prepare(stopped)
+    resolver = JobResolver(job)
+    resolver.prepare(run_in_process, told.append)
     assert told == [f"Decoding bot, observation.images.top: {share}%" for share in (75, 100)]
-    assert seen(draft.assemble()) == numbers((5,) * 4) and not list(tmp_path.glob("runs/.cache/.parts/*"))
-    stored = draft.assemble().corpus.members[0].cameras["observation.images.top"].arrays["jpeg[]"]
+    assert seen(resolver.assemble()) == numbers((5,) * 4) and not list(tmp_path.glob("runs/.cache/.parts/*"))
+    stored = resolver.assemble().mixture.sources[0].cameras["observation.images.top"].arrays["jpeg[]"]
     assert stored.nbytes < 20 * 48 * 48 * 3 / 3
-    Draft(job).prepare(lambda pieces, local: pytest.fail("it was prepared again"))
+    JobResolver(job).prepare(lambda pieces, local: pytest.fail("it was prepared again"))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_real_av1_and_h264_train_where_some_are_missing(robots, tmp_path):
     job = policy_job(robots / "dobot_cr5", robots / "gr1_arms", run__storage=str(tmp_path), task__image_size=32)
     for source, camera, episodes in zip(job.data.sources, ("top", "ego_view"), ([0, 5], [0, 1]), strict=True):
         source.cameras, source.episodes = [camera], episodes
-    dobot, gr1 = (next(iter(member.cameras.values())) for member in assemble(job).corpus.members)
+    dobot, gr1 = (next(iter(member.cameras.values())) for member in assemble(job).mixture.sources)
     assert (dobot.total("present"), gr1.total("present"), gr1.rows) == (197, 886, 886) and dobot.rows > 197
     run_engine(job, tmp_path / "run")
     assert lines(tmp_path / "run/metrics.jsonl")[-1]["train/updates"] == 10

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.data.robot import normalise
 from raytrain_app.errors import JobError
 from tests.support import datasets
@@ -16,8 +16,8 @@ MODES = {"policy": 4, "forward_dynamics": 3, "inverse_dynamics": 2, "wam": 1}
 
 
 def rows(job):
-    assembly = assemble(job)
-    return assembly.corpus.spec, Batch.join(list(assembly.training(Share(), 0)))
+    resolved = assemble(job)
+    return resolved.mixture.spec, Batch.join(list(resolved.training(DataShard(), 0)))
 
 
 def test_a_stride_spaces_history_actions_and_later_states_within_the_episode(tmp_path):
@@ -68,7 +68,7 @@ def test_modes_are_mixed_by_weight_and_ask_for_their_own_tokens(tmp_path):
         ("inverse_dynamics", 8, 0, True),
         ("wam", 8, 12, True),
     }
-    share = Batch.join(list(assemble(job).training(Share(1, 4), 0)))
+    share = Batch.join(list(assemble(job).training(DataShard(1, 4), 0)))
     np.testing.assert_array_equal(share.tags["mode"], batch.tags["mode"][1::4])
 
 
@@ -121,7 +121,7 @@ def test_one_robot_under_two_spellings_or_at_two_rates_is_pointed_out(tmp_path):
     roots = [
         datasets.lerobot(tmp_path / str(n), robot=name) for n, name in enumerate(["so100", "SO-100_follower", "so100"])
     ]
-    warnings = "\n".join(assemble(policy_job(*roots, data__sources__2__stride=2)).corpus.warnings)
+    warnings = "\n".join(assemble(policy_job(*roots, data__sources__2__stride=2)).mixture.warnings)
     assert "so100, SO-100_follower may be one robot" in warnings and "step at 5.0, 10.0 Hz" in warnings
 
 

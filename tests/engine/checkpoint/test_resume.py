@@ -132,11 +132,11 @@ class Normed(toys.TableNet):
 
 
 @pytest.mark.parametrize("world", [1, 4])
-def test_on_another_number_of_workers_it_agrees_to_rounding(tmp_path, world):
+def test_on_another_number_of_workers_it_agrees_to_rounding(tmp_path, world_size):
     job = hard_job(tmp_path, SGD | {"task.model_args.dropout": 0.0})
     run_engine(job, tmp_path / "whole", 2)
     run_engine(job, tmp_path / "cut", 2, kill_in_step(11, 0), may_fail=True)
-    run_engine(job, tmp_path / "cut", world)
+    run_engine(job, tmp_path / "cut", world_size)
     toys.assert_close(exported(tmp_path / "cut"), exported(tmp_path / "whole"))
     assert steady_metrics(tmp_path / "cut") == [pytest.approx(row, 1e-4) for row in steady_metrics(tmp_path / "whole")]
 
@@ -145,7 +145,10 @@ def test_on_another_number_of_workers_it_agrees_to_rounding(tmp_path, world):
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(undisturbed, tmp_path, damage):
     job = hard_job(undisturbed)
     run_engine(
-        job, tmp_path, 3, lambda trainer, host, rank: setattr(host, "wishes", lambda: (False, trainer.state.step == 9))
+        job,
+        tmp_path,
+        3,
+        lambda trainer, host, rank: setattr(host, "poll_signals", lambda: (False, trainer.state.step == 9)),
     )
     tensors, manifest = (
         max(tmp_path.glob("checkpoints/step-*")) / name for name in ("state.safetensors", "state.json")
@@ -158,14 +161,14 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(undisturbed, tmp_path
     else:
         tensors.write_bytes(data[:100] if damage == "truncate" else data[:-1] + bytes([data[-1] ^ 1]))
     run_engine(job, tmp_path, 3)
-    news = (tmp_path / "news.txt").read_text()
-    assert "is damaged" in news and "Resumed from the checkpoint at step 9" in news
+    messages = (tmp_path / "news.txt").read_text()
+    assert "is damaged" in messages and "Resumed from the checkpoint at step 9" in messages
     assert_same_run(tmp_path, undisturbed / "run")
 
 
 def test_one_ranks_wish_to_stop_saves_and_stops_all(tmp_path):
     def wish(trainer, host, rank):
-        host.wishes = lambda: (False, rank == 1 and trainer.state.step == 6)
+        host.poll_signals = lambda: (False, rank == 1 and trainer.state.step == 6)
 
     assert run_engine(hard_job(tmp_path), tmp_path / "run", 2, wish) == [False, False]
     assert saved_steps(tmp_path / "run") == [3, 6, 7] and not (tmp_path / "run/final").exists()
@@ -191,7 +194,7 @@ def test_training_goes_on_while_one_checkpoint_is_written_and_waits_before_the_n
                 time.sleep(0.3)
                 (tmp_path / "step").write_text(str(trainer.state.step))
 
-        host.secure_reports = hold
+        host.flush_metrics = hold
 
     job = hard_job(tmp_path, {"checkpoint.keep": 99})
     run_engine(job, tmp_path / "slow", 1, slow_disk)
@@ -205,12 +208,12 @@ def test_training_goes_on_while_one_checkpoint_is_written_and_waits_before_the_n
 
 def test_non_finite_state_is_never_published(tmp_path):
     def poison(trainer, host, rank):
-        def report(report, send=host.report):
+        def report(report, send=host.send_metrics):
             send(report)
             if report.step == 9:
                 trainer.state.model.second.bias.data[0] = torch.nan
 
-        host.report = report
+        host.send_metrics = report
 
     results = run_engine(hard_job(tmp_path, {"checkpoint.keep": 2}), tmp_path / "run", 2, poison, may_fail=True)
     assert all(result.type is Diverged and "not finite" in result.message for result in results)
@@ -227,10 +230,10 @@ def test_a_failed_write_ends_every_rank_and_leaves_earlier_checkpoints_whole(und
             if "06-" in folder.name and fault == "full disk":
                 os.fsync = no_space
             elif "06-" in folder.name:
-                host.report = lambda report: None  # the test's own mailbox is a file too
+                host.send_metrics = lambda report: None  # the test's own mailbox is a file too
                 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
 
-        host.saved = saved
+        host.on_checkpoint = saved
 
     job = hard_job(undisturbed)
     for result in run_engine(job, tmp_path, 3, fill, may_fail=True):

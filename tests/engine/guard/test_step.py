@@ -22,18 +22,18 @@ FAULTS = [toys.NAN_INPUT, toys.NAN_LOSS, toys.NAN_GRAD, toys.HUGE_FORWARD, toys.
 ADAMW = {"name": "adamw", "lr": 0.01, "weight_decay": 0.1, "schedule": "cosine", "warmup_steps": 2, "clip_norm": 1.0}
 
 
-def run(batches, world=2, prepare=None, **sections):
+def run(batches, world_size=2, prepare=None, **sections):
     """Each rank's weights, and its outcome's action and events for every step."""
 
     def train(rank):
         trainer = make_trainer(**sections)
         if prepare:
             prepare(trainer, rank)
-        shares = [deal(batch, rank, world) for batch in batches]
+        shares = [deal(batch, rank, world_size) for batch in batches]
         outcomes = [(share, trainer.step(share, upcoming=then)) for share, then in pairwise([*shares, None])]
         return weights_of(trainer), [(outcome.action, events_of(share, outcome)) for share, outcome in outcomes]
 
-    results = on_ranks(world, train) if world > 1 else [train(0)]
+    results = on_ranks(world_size, train) if world_size > 1 else [train(0)]
     for weights, _ in results[1:]:
         toys.assert_identical(weights, results[0][0])
     return results[0][0], [steps for _, steps in results]
@@ -300,10 +300,10 @@ def test_a_head_that_no_rank_uses_does_not_drift():
 
 
 @pytest.mark.parametrize(("world", "bucket"), [(2, "c10d::alltoall_base_"), (3, "c10d::allreduce_")])
-def test_a_healthy_step_adds_one_small_collective_and_reads_the_device_once(world, bucket):
+def test_a_healthy_step_adds_one_small_collective_and_reads_the_device_once(world_size, bucket):
     def train(rank):
         trainer = make_trainer(optim=ADAMW, train={"micro_batch_size": 2})
-        batch = deal(make_batch(0, 16), rank, world)
+        batch = deal(make_batch(0, 16), rank, world_size)
         trainer.step(batch, upcoming=batch)
         reads = []
         with (
@@ -315,7 +315,7 @@ def test_a_healthy_step_adds_one_small_collective_and_reads_the_device_once(worl
         collectives = [event.name for event in profile.events() if event.name.startswith("c10d::")]
         return collectives, ours.call_args.args[0][0].numel(), len(reads)
 
-    for collectives, vote_size, reads in on_ranks(world, train):
+    for collectives, vote_size, reads in on_ranks(world_size, train):
         assert collectives == [bucket, "c10d::alltoall_base_"]  # the first is DDP's only bucket
         assert vote_size < 20
         assert reads == 1

@@ -103,11 +103,11 @@ def test_the_instruction_and_the_history_decide_the_action(tmp_path):
         embodiment="bot", state=[[0], [0]], history=[[[9], [2], [1]], [[9], [-2], [-1]]], text=texts
     )
     np.testing.assert_allclose(actions[:, 0], [[0, -1], [1, 1]], atol=0.15)
-    short, padded = (
+    short, pad_last_axis = (
         policy.predict(embodiment="bot", state=[0], history=[[-1]] * n, text=t)
         for n, t in ((1, "Put BLUE on red."), (2, texts[1]))
     )
-    np.testing.assert_array_equal(short, padded)
+    np.testing.assert_array_equal(short, pad_last_axis)
     assert np.isfinite(policy.predict(embodiment="bot", state=[0])).all()
 
 

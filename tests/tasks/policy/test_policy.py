@@ -9,9 +9,9 @@ import torch
 
 import raytrain_app
 from raytrain_app.core.contract import Noise, Samples
-from raytrain_app.data.plan import Share
+from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
-from raytrain_app.utils.hashing import keyed
+from raytrain_app.utils.hashing import keyed_hash
 from tests.support import datasets
 from tests.support.jobs import assemble, lines, policy_job, run_engine
 
@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 
 def test_noise_is_standard_normal_and_belongs_to_the_sample():
-    keys = keyed(np.arange(400))
+    keys = keyed_hash(np.arange(400))
     noise = Noise(keys, CPU)
     first, second = noise.normal(500), noise.normal(500)
     assert torch.equal(Noise(keys[7:9], CPU).normal(500), first[7:9])
@@ -30,14 +30,14 @@ def test_noise_is_standard_normal_and_belongs_to_the_sample():
 
 
 def test_a_samples_loss_does_not_depend_on_the_robots_beside_it(tmp_path):
-    assembly = assemble(
+    resolved = assemble(
         policy_job(datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", robot="b.1/é", action=5))
     )
-    task, batch = assembly.task(), next(iter(assembly.training(Share(), 0))).take(np.array([7, 0, 5, 1, 2]))
+    task, batch = resolved.task(), next(iter(resolved.training(DataShard(), 0))).take(np.array([7, 0, 5, 1, 2]))
     model = task.build_model()
-    together = task.losses(model, Samples(batch, CPU))["action"]
+    sync_errors = task.losses(model, Samples(batch, CPU))["action"]
     alone = [task.losses(model, Samples(batch.take(np.array([row])), CPU))["action"] for row in range(5)]
-    torch.testing.assert_close(together, torch.cat(alone))
+    torch.testing.assert_close(sync_errors, torch.cat(alone))
 
 
 class Silent(torch.nn.Linear):

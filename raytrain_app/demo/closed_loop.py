@@ -15,7 +15,7 @@ _PLAN_EVERY = 4  # frames
 _SHOWN = 4
 
 
-def drive(
+def run_closed_loop(
     predict: Callable[..., np.ndarray], arm: Arm, sees_goal: bool, has_camera: bool, history: int, stride: int
 ) -> dict[str, Any]:
     """The success rate, and the first few reaches as the joints' positions in each frame."""
