@@ -2,6 +2,7 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -31,6 +32,16 @@ def number_in(image):
 
 
 def write_video(path, images, codec="h264", fps=10):
+    """Encodes on a thread of its own.
+
+    Run as root, SVT-AV1 gives the thread that calls it real-time priority. Every process that this thread started
+    later would inherit that, and two such ranks can starve the whole machine.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_encode, path, images, codec, fps).result()
+
+
+def _encode(path, images, codec, fps):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(
