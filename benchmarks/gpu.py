@@ -22,8 +22,9 @@ from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.flops import peak_flops
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.models.mlp import TimeEmbedding
-from raytrain_app.resolver import JobResolver, ResolvedJob
 from raytrain_app.telemetry.ofu.sampler import OfuSampler
 
 _CHANNELS, _SIDE, _PATCH, _HEAD = 4, 32, 2, 64
@@ -66,20 +67,20 @@ class Transformer(nn.Module):
 
 
 def guarded(resolved: ResolvedJob, device: torch.device, clock: "Clock") -> None:
-    host = TrainerIO(lambda step: clock.around(iter(resolved.training(DataShard(), step)), ahead=1))
-    Trainer(resolved.task(), resolved.job, device, host).run()
+    host = TrainerIO(lambda step: clock.around(iter(resolved.training_batches(DataShard(), step)), ahead=1))
+    Trainer(resolved.build_task(), resolved.config, device, host).run()
 
 
 def bare(resolved: ResolvedJob, device: torch.device, clock: "Clock") -> None:
     """Its one batch stays on the device, and it never waits for that."""
-    model, compiled = resolved.task().build_model().to(device), resolved.job.train.compile
+    model, compiled = resolved.build_task().build_model().to(device), resolved.config.train.compile
     if compiled:
         model.compile()
     live = list(model.parameters())
     optimizer, ema = torch.optim.AdamW(live, 1e-4, weight_decay=0, fused=True), [p.detach().clone() for p in live]
-    clean = torch.randn(resolved.job.train.batch_size, _CHANNELS, _SIDE, _SIDE, device=device)
+    clean = torch.randn(resolved.config.train.batch_size, _CHANNELS, _SIDE, _SIDE, device=device)
     signal = (1 - torch.linspace(1e-4, 0.02, 1000, device=device)).cumprod(0)[:, None, None, None]
-    for _ in clock.around(iter(range(resolved.steps)), ahead=0):
+    for _ in clock.around(iter(range(resolved.config.train.steps)), ahead=0):
         t, noise = torch.randint(1000, (len(clean),), device=device), torch.randn_like(clean)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             predicted = model(signal[t].sqrt() * clean + (1 - signal[t]).sqrt() * noise, t)
@@ -123,7 +124,7 @@ def build(folder: Path, arguments: argparse.Namespace) -> ResolvedJob:
     }
     resolver = JobResolver(read_job(job))
     resolver.prepare(run_in_process)
-    return resolver.assemble()
+    return resolver.resolve()
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -140,8 +141,10 @@ def main(argv: list[str] | None = None) -> None:
             model(torch.zeros(1, _CHANNELS, _SIDE, _SIDE), torch.zeros(1)).sum().backward()
         name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
         print(f"{sum(each.numel() for each in model.parameters()):,} parameters on {name}")
-        peak, ratios = peak_flops(resolved.job, name, "bf16"), []
-        sampler = OfuSampler(resolved.job.ofu, {str(torch.cuda.get_device_properties(device).uuid)}) if on_gpu else None
+        peak, ratios = peak_flops(resolved.config, name, "bf16"), []
+        sampler = (
+            OfuSampler(resolved.config.ofu, {str(torch.cuda.get_device_properties(device).uuid)}) if on_gpu else None
+        )
         for _ in range(arguments.rounds):
             seconds = []
             for loop in (bare, guarded):

@@ -18,7 +18,7 @@ from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.telemetry.stats import reduce_metrics
 from raytrain_app.utils.storage import Location
 
@@ -32,10 +32,10 @@ def train(robots: Path, episodes: list[int] | None, overrides: dict[str, Any], f
     job = {"run": {"storage": folder}, "task": {"use": "policy"}, "data": {"sources": sources}}
     resolver = JobResolver(read_job(job, {"train.steps": 4000, "train.validate_every": 4000} | overrides))
     resolver.prepare(run_in_process)
-    resolved, reports = resolver.assemble(), list[RankMetrics]()
-    held_out = list(resolved.validation(DataShard()) or ())
+    resolved, reports = resolver.resolve(), list[RankMetrics]()
+    held_out = list(resolved.validation_batches(DataShard()) or ())
     host = TrainerIO(partial(resolved.training, DataShard()), lambda: held_out, reports.append, Location.of(folder))
-    Trainer(resolved.task(), resolved.job, torch.device("cpu"), host).run()
+    Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), host).run()
     row = reduce_metrics(reports[-1:], resolved.metric_schema())
     for name in ROBOTS:
         errors = {kind: row.get(f"val_stats_metric/{name}_{kind}_error") for kind in ("action", "hold", "mean_action")}

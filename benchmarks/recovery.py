@@ -24,8 +24,8 @@ from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.models.policy import Inputs, PolicyNetwork
-from raytrain_app.resolver import JobResolver
 from raytrain_app.utils.storage import Location
 
 
@@ -130,9 +130,9 @@ def pause() -> None:
                     read_job(demo.JOB_FILE, overrides | {"train.steps": steps, "data.validation": 0})
                 )
                 resolver.prepare(run_in_process)
-                resolved = resolver.assemble()
+                resolved = resolver.resolve()
                 host = TrainerIO(partial(resolved.training, DataShard()), folder=Location.of(folder) / str(steps))
-                trainer = Trainer(resolved.task(), resolved.job, torch.device("cpu"), host)
+                trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), host)
                 trainer.run()
                 pauses.append(trainer.meter.counts["seconds/checkpoint"])
         parameters = sum(parameter.numel() for parameter in trainer.state.parameters)

@@ -24,7 +24,7 @@ from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.checkpoint import checkpoints
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.runtime.cluster import connection
 from raytrain_app.runtime.worker import ingest
 from raytrain_app.telemetry.progress import Progress
@@ -154,7 +154,7 @@ def pipeline(folder: Path) -> None:
     resolver = JobResolver(read_job(job_on(folder, 1_000_000), {"train.steps": 10**6, "train.batch_size": 256}))
     resolver.prepare(run_in_process)
     with connection.connected(None):
-        batches = ingest.batches(resolver.assemble().training(DataShard(), 0), tasks=2)
+        batches = ingest.batches(resolver.resolve().training_batches(DataShard(), 0), tasks=2)
         for seconds in (12, 10):  # the first is for Ray Data to start
             start, count = time.time(), 0
             while time.time() - start < seconds:

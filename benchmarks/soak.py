@@ -18,7 +18,8 @@ from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
-from raytrain_app.resolver import JobResolver, ResolvedJob
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.resolver import JobResolver
 
 WORLD = 2
 FAULTS: dict[str, dict[str, Any]] = {
@@ -35,21 +36,23 @@ FAULTS: dict[str, dict[str, Any]] = {
 def rank_main(rank: int, resolved: ResolvedJob, names: dict[int, str], folder: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", WORLD), rank=rank, world_size=WORLD)
-    trainer = Trainer(resolved.task(), resolved.job, torch.device("cpu"), TrainerIO(lambda step: []))
-    spoilt = {fault.step for fault in resolved.job.guard.faults if fault.rank == rank and fault.samples}
+    trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), TrainerIO(lambda step: []))
+    spoilt = {fault.step for fault in resolved.config.guard.faults if fault.rank == rank and fault.samples}
     seconds, memory, clean_lost, bad_kept = defaultdict(list), [], 0, 0
-    for step, batch in enumerate(resolved.training(DataShard(rank, WORLD), 0), 1):
+    for step, batch in enumerate(resolved.training_batches(DataShard(rank, WORLD), 0), 1):
         start = time.perf_counter()
         outcome = trainer.step(batch)
         seconds[names.get(step, "healthy")].append(time.perf_counter() - start)
         lost, bad = set(range(len(batch))) - set(outcome.rows), {0} if step in spoilt else set()
         clean_lost, bad_kept = clean_lost + len(lost - bad), bad_kept + len(bad - lost)
-        if step % (resolved.steps // 5) == 0:
+        if step % (resolved.config.train.steps // 5) == 0:
             memory.append(psutil.Process().memory_info().rss >> 20)
     clean_lost, bad_kept = trainer.group.sum([clean_lost, bad_kept])
     if rank == 0:
         healthy = statistics.median(seconds.pop("healthy"))
-        print(f"{trainer.state.updates} updates in {resolved.steps} steps, {len(names)} of them with a fault")
+        print(
+            f"{trainer.state.updates} updates in {resolved.config.train.steps} steps, {len(names)} of them with a fault"
+        )
         print(f"clean samples lost: {clean_lost:.0f}; bad samples kept: {bad_kept:.0f}")
         print(f"resident memory of rank 0 after each fifth: {memory} MiB")
         print(f"healthy step: {1000 * healthy:.1f} ms. Median time lost to each fault:")
@@ -72,7 +75,7 @@ def main() -> None:
             read_job(demo.JOB_FILE, {"run.storage": folder, "train.steps": steps, "guard.faults": faults})
         )
         resolver.prepare(run_in_process)
-        torch.multiprocessing.spawn(rank_main, (resolver.assemble(), names, folder), WORLD)
+        torch.multiprocessing.spawn(rank_main, (resolver.resolve(), names, folder), WORLD)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,9 @@ from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.contract import Samples
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.models.policy import Inputs, PolicyNetwork
-from raytrain_app.resolver import JobResolver, ResolvedJob
 
 WORLD = 2
 FAULTS = ("NaN input", "NaN loss", "NaN gradient", "OOM in forward", "OOM in backward")
@@ -125,11 +126,11 @@ class Workload:
     def resolved(self) -> ResolvedJob:
         resolver = JobResolver(self.job())
         resolver.prepare(run_in_process)
-        return resolver.assemble()
+        return resolver.resolve()
 
     def kept(self, share: DataShard) -> list[Arrays]:
         """The product's own first batches. The others keep them in memory, and so pay nothing for data."""
-        batches = zip(range(_KEPT_BATCHES), self.resolved().training(share, 0), strict=False)
+        batches = zip(range(_KEPT_BATCHES), self.resolved().training_batches(share, 0), strict=False)
         return [batch.to_columns() if self.width is None else dict(batch.inputs) for _, batch in batches]
 
     def batches(self) -> Iterator[Arrays]:
@@ -143,7 +144,7 @@ class Loss(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self._task, self._is_policy = workload.resolved().task(), workload.width is None
+        self._task, self._is_policy = workload.resolved().build_task(), workload.width is None
         self.model = self._task.build_model()
 
     def forward(self, batch: Arrays) -> Tensor:

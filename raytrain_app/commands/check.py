@@ -4,37 +4,33 @@ from itertools import islice
 
 import torch
 
-from raytrain_app.config.schema import Job
+from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.data.plan import DataShard
-from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.resolver import JobResolver, describe
+from raytrain_app.job.resolver import resolve
 from raytrain_app.telemetry.console import Console
 
 
 def check(job: Job, console: Console) -> Job:
     """Returns the resolved job. Of a run's storage it writes only the prepared data."""
-    resolver = JobResolver(job)
-    resolver.prepare(run_in_process, console.info_throttled)
-    resolved = resolver.assemble()
-    for line in describe(resolved):
+    resolved = resolve(job, console.info_throttled)
+    for line in resolved.describe_sources():
         console.info(line)
     for warning in resolved.mixture.warnings:
         console.warn(warning)
 
-    job = resolved.job.model_copy(deep=True)
-    job.guard.faults, job.guard.policy = [], "drop_samples"
+    job = replace_keys(resolved.config, {"guard.faults": [], "guard.policy": "drop_samples"})
     workers = job.scaling.workers
     share = DataShard(0, workers[0] if isinstance(workers, list) else 1 if workers == "auto" else workers)
-    batch = next(iter(resolved.training(share, 0)))
+    batch = next(iter(resolved.training_batches(share, 0)))
     device = torch.device("cuda:0" if job.scaling.gpu is not False and torch.cuda.is_available() else "cpu")
     try:
-        trainer = Trainer(resolved.task(), job, device, TrainerIO(lambda step: [batch]))
+        trainer = Trainer(resolved.build_task(), job, device, TrainerIO(lambda step: [batch]))
         outcome = trainer.step(batch)
-        if held_out := resolved.validation(share):  # so that a broken metric shows now
+        if held_out := resolved.validation_batches(share):  # so that a broken metric shows now
             with trainer.group.sync_errors("in validation"):
                 validate(trainer.objective, islice(held_out, 1), 1, trainer.state.micro_batch.size(), trainer.meter)
     except RunFailed as error:
@@ -51,7 +47,7 @@ def check(job: Job, console: Console) -> Job:
     parameters = sum(parameter.numel() for parameter in trainer.state.parameters)
     result = "no tokens" if loss is None else f"loss {loss:.4g}"
     console.info(f"One step of {len(batch)} samples ran on {device}, with {parameters:,} parameters: {result}.")
-    return resolved.job
+    return resolved.stored_config
 
 
 def _briefly(failure: str) -> str:

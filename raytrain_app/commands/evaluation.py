@@ -11,6 +11,7 @@ import torch
 
 from raytrain_app import demo
 from raytrain_app.config.jobfile import read_job
+from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.plan import DataShard, SampleIndices
@@ -27,7 +28,8 @@ from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.export import find_export
 from raytrain_app.inference import TrainedModel, load
-from raytrain_app.resolver import JobResolver, ResolvedJob
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
@@ -56,21 +58,21 @@ def evaluate(
     device = torch.device("cuda:0" if job.scaling.gpu is not False and torch.cuda.is_available() else "cpu")
     trained = load(str(export), weights=weights, device=str(device))
     if job.task["use"] == "policy":
-        job.task["scored_rows"] = None
-    resolver, known = JobResolver(job, trains=False), DataSpec.model_validate(trained.meta["data"])
+        job = replace_keys(job, {"task": job.task | {"scored_rows": None}})
+    resolver, known = JobResolver(job, for_training=False), DataSpec.model_validate(trained.meta["data"])
     resolver.prepare(run_in_process, console.info_throttled)
     for source in resolver.job.data.sources if known.robots else ():
         if source.embodiment not in known.robots:
             raise JobError(
                 f"The model does not know {source.embodiment}. Set `embodiment` to: {format_list(known.robots)}."
             )
-    resolved = resolver.assemble(known)
+    resolved = resolver.resolve(known)
     for member in resolved.mixture.sources if known.robots else ():
         for warning in mismatches(member, known.robots[member.embodiment]):
             console.warn(warning)
-    if not (batches := resolved.validation(DataShard())):
+    if not (batches := resolved.validation_batches(DataShard())):
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")
-    task, group = resolved.task(), Group()
+    task, group = resolved.build_task(), Group()
     objective = TaskRunner(task, trained.model, device, Precision(job.train, device), FaultInjector([], group, None))
     meter = Meter(task.data, objective.terms, group, 0)
     sums = validate(objective, batches, 0, job.train.micro_batch_size, meter)
@@ -92,7 +94,7 @@ def evaluate(
 
 def conclude(resolved: ResolvedJob, folder: Location) -> dict[str, Any] | None:
     """For a policy that has just been trained. Its scores are those of the validation that chose it."""
-    task = resolved.task()
+    task = resolved.build_task()
     if not isinstance(task, PolicyTask) or not task.acts:
         return None
     export = find_export(folder)
@@ -117,7 +119,9 @@ def _results(
     results |= {"embodiments": task.data.embodiments, "chunks": {}, "closed_loop": {}}
     if not isinstance(task, PolicyTask) or not task.acts:
         return results
-    for position, (source, member) in enumerate(zip(resolved.job.data.sources, resolved.mixture.sources, strict=True)):
+    for position, (source, member) in enumerate(
+        zip(resolved.config.data.sources, resolved.mixture.sources, strict=True)
+    ):
         name, robot = member.embodiment, task.data.robots[member.embodiment]
         if (
             task.metrics

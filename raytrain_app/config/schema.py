@@ -1,7 +1,8 @@
 """The job schema. docs/jobs.md describes every key."""
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -22,7 +23,9 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+    """A section of a job. It is frozen, so `replace_keys` is the way to get a job with other values."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=(), frozen=True)
 
 
 class Run(Section):
@@ -43,6 +46,9 @@ class Run(Section):
 
 class TaskSettings(Section):
     """The `task` keys that every task has. A task's own subclass declares the rest."""
+
+    # Users' tasks may assign to their settings. Each task gets its own copy, so that cannot change the job.
+    model_config = ConfigDict(frozen=False)
 
     use: Text
     model: Text | None = None
@@ -196,3 +202,16 @@ class Job(Section):
     scaling: Scaling = Scaling()
     ofu: Ofu = Ofu()
     wandb: Wandb = Wandb()
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def replace_keys(section: SectionT, changes: Mapping[str, Any]) -> SectionT:
+    """Returns a copy with new values for dotted keys such as `run.name`. The new values are not validated."""
+    for key, value in changes.items():
+        name, _, inner_key = key.partition(".")
+        if inner_key:
+            value = replace_keys(getattr(section, name), {inner_key: value})
+        section = section.model_copy(update={name: value})
+    return section

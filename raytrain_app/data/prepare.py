@@ -1,5 +1,6 @@
 """Turning a source into a store, once."""
 
+import glob
 import hashlib
 import json
 import math
@@ -10,7 +11,7 @@ from functools import partial
 
 from raytrain_app.config.live import is_live, restore_objects
 from raytrain_app.config.references import import_object
-from raytrain_app.config.schema import Source
+from raytrain_app.config.schema import Source, replace_keys
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Chunks, Layout
 from raytrain_app.data.formats.files import is_pattern
@@ -47,13 +48,13 @@ class FilePreparer:
         reader: Reader = (
             LeRobotReader(location, source) if isinstance(layout, Chunks) else TableReader(location, layout)
         )
-        self.embodiment, self._reader, self._source = reader.embodiment, reader, source
+        self._reader = reader
         self._location, self._cache = location, cache
         self._rows = _Known(cache, reader.files, reader.settings)
         self._pieces = [] if self._rows.store else reader.pieces()
         self._cameras: dict[Camera, _Known] = {}
         if isinstance(reader, LeRobotReader) and isinstance(layout, Chunks):
-            source.cameras = list(dict.fromkeys(map(reader.metadata.camera, source.cameras)))
+            source = replace_keys(source, {"cameras": list(dict.fromkeys(map(reader.metadata.camera, source.cameras)))})
             for key in source.cameras:
                 camera = Camera(reader, key, layout.image_size)
                 known = self._cameras[camera] = _Known(cache, camera.files, [self._rows.key, key, layout.image_size])
@@ -61,11 +62,14 @@ class FilePreparer:
                     camera.check()
         elif source.cameras or source.stride != 1 or source.relative != "auto":
             raise JobError("`cameras`, `stride` and `relative` are for robots' data. Remove them from this source.")
+        folder_name = _default_name(location)
+        embodiment = source.embodiment or reader.embodiment or folder_name
+        self.source = replace_keys(source, {"name": source.name or folder_name, "embodiment": embodiment})
         decoding = sum(known.bytes_to_read for known in self._cameras.values())
         self.bytes_to_read: float = self._rows.bytes_to_read + _DECODING_COST * decoding
 
-    def member(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
-        source, reader = self._source, self._reader
+    def prepare(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
+        source, reader = self.source, self._reader
         store = self._rows.made(lambda: run(self._pieces, self._location.is_local), self._location)
         member = PreparedSource.of(source.name or "", source.embodiment or "", store, held_out)
         if not isinstance(reader, LeRobotReader):
@@ -80,6 +84,14 @@ class FilePreparer:
         rate = reader.metadata.fps and reader.metadata.fps / source.stride
         relative = None if source.relative == "auto" else source.relative
         return replace(member, cameras=cameras, texts=reader.texts, stride=source.stride, rate=rate, relative=relative)
+
+
+def _default_name(location: Location) -> str:
+    """Returns the name of the file or folder. For a glob, that is the last folder before any wildcard."""
+    if is_pattern(location):
+        while glob.has_magic(location.name):
+            location = location.parent
+    return location.name
 
 
 class _Known:
@@ -123,28 +135,28 @@ def _progress(tell: ProgressFn, what: str, share: float) -> None:
 class DatasetPreparer:
     """A Python dataset has no files to recognise it by, so it is read at every start, once, in this process."""
 
-    embodiment = None
-
     def __init__(self, source: Source, layout: Layout, cache: Location) -> None:
         if isinstance(layout, Chunks):
             raise JobError(f"{source.path} names a Python object, and this task reads LeRobot folders. Give a folder.")
-        self._source, self._layout, self._cache = source, layout, cache
+        name = source.name or source.path.partition(":")[2]
+        self.source = replace_keys(source, {"name": name, "embodiment": source.embodiment or name})
+        self._layout, self._cache = layout, cache
         # The user's code may make a Ray dataset, which would start a cluster of its own if ours were not up yet.
         self.bytes_to_read = 0 if is_live(source.path) and is_dataset(import_object(source.path, "path")) else math.inf
 
-    def member(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
-        path, name = self._source.path, self._source.name or ""
+    def prepare(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
+        path, name = self.source.path, self.source.name or ""
         dataset = import_object(path, "data.sources")
         if callable(dataset) and not is_dataset(dataset):
             try:
-                dataset = dataset(**restore_objects(self._source.args, "args"))
+                dataset = dataset(**restore_objects(self.source.args, "args"))
             except Exception as error:
                 raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error
         with _writing_to(self._cache):
             store = write_store(
                 self._cache, _reading(lambda: run_in_process(dataset_pieces(dataset, name, self._layout)), name)
             )
-        return PreparedSource.of(name, self._source.embodiment or "", store, held_out)
+        return PreparedSource.of(name, self.source.embodiment or "", store, held_out)
 
 
 def _reading(rows: Callable[[], Iterable[Arrays]], where: object) -> Iterator[Arrays]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from raytrain_app.config.schema import Job
+from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.parallel.replica import Replica
 
@@ -26,7 +26,7 @@ _PEAKS = {
 _COUNTED_ROWS = 4
 
 
-def peak_flops(job: Job, device_name: str, precision: str) -> float | None:
+def peak_flops(job: ResolvedConfig, device_name: str, precision: str) -> float | None:
     if job.ofu.peak_tflops:
         return 1e12 * job.ofu.peak_tflops
     peak = next((peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", device_name)), None)
@@ -41,7 +41,7 @@ class Flops:
     Sequences are scaled by their lengths without padding, so the work that padding causes does not count as useful.
     """
 
-    def __init__(self, replica: Replica, job: Job, precision: str) -> None:
+    def __init__(self, replica: Replica, job: ResolvedConfig, precision: str) -> None:
         device = replica.objective.device
         self.peak = peak_flops(job, torch.cuda.get_device_name(device) if device.type == "cuda" else "", precision)
         self._replica = replica

@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 import numpy as np
 import torch
 
-from raytrain_app.config.schema import Job
+from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import LossSums
 from raytrain_app.engine.checkpoint.saver import Saver
@@ -31,7 +31,7 @@ from raytrain_app.utils.storage import Location
 class Trainer:
     """JobError and RunFailed are raised on all ranks together. Any other exception calls for a restart."""
 
-    def __init__(self, task: Task, job: Job, device: torch.device, host: TrainerIO) -> None:
+    def __init__(self, task: Task, job: ResolvedConfig, device: torch.device, host: TrainerIO) -> None:
         self._job, self._host = job, host
         self.group = group = Group()
         with group.sync_errors("while building the model"):

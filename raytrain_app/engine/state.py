@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.config.schema import Guard, Job, Optim
+from raytrain_app.config.resolved import ResolvedConfig, ResolvedOptim
+from raytrain_app.config.schema import Guard
 from raytrain_app.engine.memory import MicroBatch
 from raytrain_app.engine.precision import LossScale
 from raytrain_app.errors import JobError, format_differences
@@ -20,10 +21,9 @@ from raytrain_app.errors import JobError, format_differences
 _SPIKE_HISTORY = 10  # norms needed before a median means anything
 
 
-def learning_rate(settings: Optim, update: int, steps: int) -> float:
+def learning_rate(settings: ResolvedOptim, update: int, steps: int) -> float:
     """The rate of an update, counted from 0."""
-    assert settings.lr is not None
-    warmup = steps // 20 if settings.warmup_steps is None else settings.warmup_steps
+    warmup = settings.warmup_steps
     if update < warmup:
         return settings.lr * (update + 1) / warmup
     if settings.schedule == "constant":
@@ -52,7 +52,7 @@ class Spikes:
 
 
 class TrainState:
-    def __init__(self, model: nn.Module, job: Job, fp16: bool) -> None:
+    def __init__(self, model: nn.Module, job: ResolvedConfig, fp16: bool) -> None:
         self.model = model
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.step = 0
@@ -74,7 +74,6 @@ class TrainState:
     def apply(self, gradients: Sequence[Tensor], used: np.ndarray, norm: float, scale: float) -> None:
         """Clips, steps and averages. `gradients` are the parameters' own, and are `scale` times too large."""
         optim, train = self._job.optim, self._job.train
-        assert train.steps is not None
         factor = min(1.0, (optim.clip_norm or math.inf) / (norm + 1e-6)) / scale
         if factor != 1:
             torch._foreach_mul_(list(gradients), factor)

@@ -5,10 +5,11 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import dump_job
 from raytrain_app.config.schema import Job
 from raytrain_app.core.spec import DataSpec
-from raytrain_app.errors import JobError, format_differences
+from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
@@ -33,32 +34,32 @@ class RunRecord:
     def crashed(self) -> bool:
         return bool(self._earlier and not self.summary)
 
-    def resumed_data(self, identity: Mapping[str, Any]) -> DataSpec | None:
+    def resumed_data(self, identity: Fingerprint) -> DataSpec | None:
         """The description of the data that the folder's run started with. Refuses a job that is not that run."""
         if not self._earlier:
             return None
-        if changes := changes_to(self._earlier["identity"], identity):
+        if changes := identity.changes_since(self._earlier["identity"]):
             raise JobError(
                 f"{self._folder} holds a run of a different job:\n{changes}\n"
                 "Use a new run.name. To start from this run's weights, add run.init_from with its folder."
             )
         return DataSpec.model_validate(self._earlier["data"])
 
-    def is_finished(self, job: Job) -> bool:
-        if self.summary.get("status") != "finished" or self.summary["steps"] < (job.train.steps or 0):
+    def is_finished(self, job: Job, steps: int) -> bool:
+        if self.summary.get("status") != "finished" or self.summary["steps"] < steps:
             return False
-        if changes := format_differences(self._earlier["settings"], settings_of(job)):
+        if changes := training_settings(job).changes_since(self._earlier["settings"]):
             raise JobError(
                 f"{self._folder} has finished, with other settings:\n{changes}\n"
                 "Use a new run.name, or raise train.steps to go on with the new ones."
             )
         return True
 
-    def start(self, job: Job, identity: Mapping[str, Any], data: DataSpec) -> None:
+    def start(self, job: Job, identity: Fingerprint, data: DataSpec) -> None:
         record = {
             "id": self.id,
-            "identity": identity,
-            "settings": settings_of(job),
+            "identity": identity.values,
+            "settings": training_settings(job).values,
             "data": data.model_dump(mode="json"),
         }
         files = [self._folder / name for name in ("run.json", "config.yaml", "summary.json", "eval.json")]
@@ -96,18 +97,9 @@ class RunRecord:
         return values
 
 
-def changes_to(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """A task key that only one side has was added or removed by a release, not by the user."""
-    both = {key for key in {*was, *now} if not _is_task_key(key) or (key in was and key in now)}
-    was, now = ({key: value for key, value in side.items() if key in both} for side in (was, now))
-    return format_differences(was, now)
-
-
-def _is_task_key(key: str) -> bool:
-    return key.startswith("task.") and not key.startswith("task.model_args.")
-
-
-def settings_of(job: Job) -> dict[str, Any]:
-    """What may change on the way, but would have given a finished run another result."""
-    settings = {f"optim.{key}": value for key, value in job.optim.model_dump().items()}
-    return settings | {"train.precision": job.train.precision, "train.ema_decay": job.train.ema_decay}
+def training_settings(job: Job) -> Fingerprint:
+    """Returns the keys that may change while a run is unfinished, but would give a finished run another result."""
+    values = {f"optim.{key}": value for key, value in job.optim.model_dump(mode="json").items()}
+    values["train.precision"] = job.train.precision
+    values["train.ema_decay"] = job.train.ema_decay
+    return Fingerprint(values, models=[("", job)])

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from raytrain_app.config.jobfile import apply_overrides, read_job, read_yaml, validate
-from raytrain_app.config.schema import Count, Natural, Positive, Run, Section, Text
+from raytrain_app.config.schema import Count, Natural, Positive, Run, Section, Text, replace_keys
 from raytrain_app.errors import JobError
 
 MAX_TRIALS = 100_000
@@ -95,7 +95,7 @@ def read_sweep(path: str, overrides: Mapping[str, Any]) -> tuple[Sweep, dict[str
     beside = os.path.join(os.path.dirname(path), sweep.job)
     job = apply_overrides(beside if not os.path.exists(sweep.job) and os.path.exists(beside) else sweep.job, overrides)
     named = read_job(job).run.name
-    sweep.name = (named if "run.name" in overrides else sweep.name) or named
+    sweep = replace_keys(sweep, {"name": (named if "run.name" in overrides else sweep.name) or named})
     for key in sweep.space:
         if "." not in key or key in ("run.name", "run.storage", "data.cache", "wandb.group"):
             raise JobError(f"space: {key} cannot be swept. Name a dotted job key, such as optim.lr.")

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.config.schema import Job
+from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.prepare import ProgressFn
 from raytrain_app.errors import JobError, suggest_nearest
-from raytrain_app.resolver import JobResolver, ResolvedJob
-from raytrain_app.runfolder.record import settings_of
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.resolver import JobResolver
+from raytrain_app.runfolder.record import training_settings
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import comparable_keys
@@ -27,7 +29,8 @@ class Preflight:
             for position, value in enumerate(dimension.examples()):
                 with _blaming("space"):
                     case = read_job(job, first | {key: value})
-                    case.task = find_task(case.task)[1].model_dump(mode="json")
+                    _, settings = find_task(case.task)
+                    case = replace_keys(case, {"task": settings.model_dump(mode="json")})
                 if dimension.listed:
                     dimension.values[position] = _value_of(case, key)
                 if position or not self.cases:
@@ -35,20 +38,25 @@ class Preflight:
         self._distinct = [self.cases[0], *(each for each in self.cases[1:] if each[0].startswith(("task.", "data.")))]
         self.bytes_to_read = max(JobResolver(case).bytes_to_read for _, case in self._distinct)
 
-    def prepare(self, run: Executor, tell: ProgressFn = lambda progress: None) -> dict[str, Any]:
+    def prepare(self, run: Executor, tell: ProgressFn = lambda progress: None) -> Fingerprint:
         """Prepares the data that the trials will share. Returns what may not change when the sweep resumes."""
         sweep = self._sweep
-        identity: dict[str, Any] = {}
+        identity: Fingerprint | None = None
         for key, case in self._distinct:
             resolver = JobResolver(case)
             resolver.prepare(run, tell)
             with _blaming(f"space.{key}" if identity else ""):
-                resolved = resolver.assemble()
+                resolved = resolver.resolve()
             require_metric(sweep.metric, resolved)
-            identity = identity or resolver.identity() | settings_of(resolver.job) | {"train.steps": resolved.steps}
-        own = sweep.model_dump(mode="json", exclude={"job", "name", "samples", "max_concurrent", "space"})
-        own["space"] = list(sweep.space)
-        return identity | own | {f"space.{key}": {each.kind: each.values} for key, each in sweep.space.items()}
+            if identity is None:
+                length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
+                identity = resolver.identity() | training_settings(resolver.job) | length
+        assert identity is not None
+        values = sweep.model_dump(mode="json", exclude={"job", "name", "samples", "max_concurrent", "space"})
+        values["space"] = list(sweep.space)
+        for key, dimension in sweep.space.items():
+            values[f"space.{key}"] = {dimension.kind: dimension.values}
+        return identity | Fingerprint(values, models=[("", sweep)])
 
 
 def require_metric(metric: str, resolved: ResolvedJob) -> None:

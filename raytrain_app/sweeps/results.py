@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain_app.config import yamltext
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.sweeps.trial_log import TrialLog, TrialRecord
 

@@ -4,12 +4,11 @@ Resuming needs nothing else. Ray Tune's own snapshots are pickles, and lag behin
 """
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.errors import JobError
-from raytrain_app.runfolder.record import changes_to
 from raytrain_app.telemetry.publisher import read_metrics
 from raytrain_app.utils.storage import Location
 
@@ -54,16 +53,16 @@ class TrialLog:
         if self._identity is None:
             raise JobError(f"{folder} was written by a newer release. Upgrade raytrain.")
 
-    def begin(self, identity: Mapping[str, Any]) -> None:
+    def begin(self, identity: Fingerprint) -> None:
         """Refuses a sweep that is not the folder's. One with no result yet gives way."""
-        if self._identity is not None and (changes := changes_to(self._identity, identity)):
+        if self._identity is not None and (changes := identity.changes_since(self._identity)):
             if any(entry.steps or entry.status != "failed" for entry in self.entries):
                 raise JobError(f"{self.folder} holds a different sweep:\n{changes}\nUse a new name.")
             while self.entries:
                 (self.folder / f"trial-{len(self.entries):03d}").delete()
                 self.entries.pop()
             self.save()
-        record = {"format_version": FORMAT_VERSION, "identity": identity}
+        record = {"format_version": FORMAT_VERSION, "identity": identity.values}
         (self.folder / "sweep.json").write_bytes(json.dumps(record, indent=1).encode() + b"\n")
 
     def add(self, params: dict[str, Any]) -> TrialRecord:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from raytrain_app import demo
 from raytrain_app.config import yamltext
 from raytrain_app.config.jobfile import dump_job, parse_overrides, read_job
+from raytrain_app.config.schema import replace_keys
 from raytrain_app.errors import JobError
 from raytrain_app.sweeps.file import read_sweep
 from raytrain_app.tasks import find_task
@@ -23,8 +24,7 @@ def read(tmp_path):
     def read(text="", *overrides):
         (tmp_path / "job.yaml").write_bytes(text if isinstance(text, bytes) else (BASE + text).encode())
         job = read_job(tmp_path / "job.yaml", parse_overrides(overrides))
-        job.task = find_task(job.task)[1].model_dump()
-        return job
+        return replace_keys(job, {"task": find_task(job.task)[1].model_dump()})
 
     return read
 
@@ -118,7 +118,7 @@ def test_a_dumped_job_reads_back_the_same(text, number):
     task = {"use": "policy", "model_args": {"text": text, "number": number}}
     job = read_job({"task": task, "data": {"sources": [{"path": text}]}, "optim": {"lr": number}})
     again = read_job(yamltext.parse(dump_job(job), "job"))
-    again.task = find_task(again.task)[1].model_dump(include=set(task))
+    again = replace_keys(again, {"task": find_task(again.task)[1].model_dump(include=set(task))})
     assert json.dumps(again.model_dump()) == json.dumps(job.model_dump())
 
 

@@ -10,12 +10,13 @@ from safetensors.torch import load_file
 
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import Diverged
+from raytrain_app.job.resolver import resolve
 from tests.support import datasets, toys
-from tests.support.jobs import SGD, assemble, exported, lines, plain_table_loop, policy_job, run_engine, table_job
+from tests.support.jobs import SGD, exported, lines, plain_table_loop, policy_job, run_engine, table_job
 
 
 def held_out_rows(job):
-    return np.concatenate([batch.tags["index"] for batch in assemble(job).validation(DataShard())])
+    return np.concatenate([batch.tags["index"] for batch in resolve(job).validation_batches(DataShard())])
 
 
 def plain_validation(path, weights, rows):
@@ -25,7 +26,7 @@ def plain_validation(path, weights, rows):
     return torch.nn.functional.mse_loss(model(torch.tensor(table["x"])), torch.tensor(table["target"])).item()
 
 
-@pytest.mark.parametrize(("world", "batch_size"), [(1, 16), (2, 3), (3, 2)])
+@pytest.mark.parametrize(("world_size", "batch_size"), [(1, 16), (2, 3), (3, 2)])
 def test_seven_held_out_rows_are_each_scored_once_on_the_ema_weights(tmp_path, world_size, batch_size):
     path = datasets.table(tmp_path / "t.parquet", rows=70)
     job = table_job(path, {"train.batch_size": batch_size, **SGD})
@@ -100,7 +101,7 @@ def test_each_fault_is_a_record_and_a_count(tmp_path):
     expected = [(toys.KINDS[code], {"source": "mine", "index": row}) for row, code in codes.items()] * 2
     assert sorted(named, key=str) == sorted(expected, key=str)
     for each in dropped:
-        batch = list(assemble(job).training(DataShard(each["rank"], 2), each["step"] - 1))[0]  # noqa: RUF015
+        batch = list(resolve(job).training_batches(DataShard(each["rank"], 2), each["step"] - 1))[0]  # noqa: RUF015
         assert each["samples"][0]["index"] in batch.tags["index"]
     last = lines(tmp_path / "run/metrics.jsonl")[-1]
     assert (last["guard/samples_dropped"], last["guard_dropped/oom"], last["guard_dropped_embodiment/left"]) == (

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from raytrain_app.cli import main
 from raytrain_app.config.jobfile import read_job
+from raytrain_app.job.resolver import resolve
 from tests.support import datasets, videos
-from tests.support.jobs import assemble
 
 
 def inspect(path, status=0):
@@ -19,7 +19,7 @@ def inspect(path, status=0):
 
 def pasted(output, folder):
     sources = yaml.safe_load(output.partition("For data.sources:")[2])
-    return assemble(read_job({"run": {"storage": folder}, "task": {"use": "policy"}, "data": {"sources": sources}}))
+    return resolve(read_job({"run": {"storage": folder}, "task": {"use": "policy"}, "data": {"sources": sources}}))
 
 
 def test_every_fault_is_named_and_the_entry_trains_around_them(tmp_path):

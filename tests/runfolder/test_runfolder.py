@@ -6,7 +6,7 @@ import pytest
 
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver
 from raytrain_app.runfolder import lock
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.utils.storage import Location
@@ -41,14 +41,14 @@ def opened(path, overrides=None):
     resolver = JobResolver(table_job(path, overrides))
     resolver.prepare(run_in_process)
     record = RunRecord(Location.of(path.parent / "run"))
-    return record, resolver.assemble(record.resumed_data(resolver.identity())), resolver.identity()
+    return record, resolver.resolve(record.resumed_data(resolver.identity())), resolver.identity()
 
 
 @pytest.fixture
 def finished(tmp_path):
     path = datasets.table(tmp_path / "t.parquet")
     record, resolved, identity = opened(path)
-    record.start(resolved.job, identity, resolved.mixture.spec)
+    record.start(resolved.stored_config, identity, resolved.mixture.spec)
     record.end({"status": "finished", "steps": 20})
     return path
 
@@ -80,7 +80,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(finished, tmp_path):
 def test_more_workers_or_steps_are_accepted_and_other_settings_are_not_ignored(finished):
     def is_finished(overrides):
         record, resolved, _ = opened(finished, overrides)
-        return record.is_finished(resolved.job)
+        return record.is_finished(resolved.stored_config, resolved.config.train.steps)
 
     assert is_finished({"scaling.workers": 4})
     assert not is_finished({"train.steps": 21, "optim.lr": 0.5})

@@ -18,11 +18,11 @@ import raytrain_app
 from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.runtime.worker import ingest
 from tests.support import datasets, toys, videos
 from tests.support.commands import Command, reached, summary, wandb_records
-from tests.support.jobs import SGD, assemble, exported, lines, policy_job, run_engine, steady_metrics, table_job
+from tests.support.jobs import SGD, exported, lines, policy_job, run_engine, steady_metrics, table_job
 from tests.support.nvidia import H100, assert_gone, stand_ins, started
 
 pytestmark = pytest.mark.ray
@@ -68,7 +68,9 @@ def test_more_workers_or_gpus_than_a_fixed_cluster_can_hold(cluster, tmp_path):
 
 def test_ray_data_delivers_the_planned_batches(cluster, tmp_path, monkeypatch, caplog):
     roots = datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", robot="wide", action=4)
-    stream = assemble(policy_job(*roots, train__steps=10**8 + 90, train__batch_size=5)).training(DataShard(1, 2), 10**8)
+    stream = resolve(policy_job(*roots, train__steps=10**8 + 90, train__batch_size=5)).training_batches(
+        DataShard(1, 2), 10**8
+    )
     expected = Batch.join(list(stream)).to_columns()
     monkeypatch.setattr("raytrain_app.data.stream._BLOCK_BYTES", 2 * stream.batch_bytes)  # two windows of blocks
     delivered = ingest.batches(stream, tasks=2)
@@ -88,8 +90,8 @@ def test_ray_data_prepares_the_same_store_and_names_a_bad_row(cluster, tmp_path,
     resolver = JobResolver(table_job(path, {"data.cache": str(tmp_path / "by ray")}))
     resolver.prepare(ingest.run_with_ray_data)
     assert (
-        resolver.assemble().mixture.sources[0].store.manifest
-        == assemble(table_job(path)).mixture.sources[0].store.manifest
+        resolver.resolve().mixture.sources[0].store.manifest
+        == resolve(table_job(path)).mixture.sources[0].store.manifest
     )
     columns["x"][19] = None
     resolver = JobResolver(table_job(datasets.write_parquet(path, columns, row_group_size=3)))
@@ -104,10 +106,10 @@ def test_ray_data_decodes_and_delivers_the_same_frames(cluster, tmp_path, monkey
     resolver.prepare(ingest.run_with_ray_data, told.append)
     assert told[-1].endswith("100%")
     monkeypatch.setattr(ingest._Ahead, "started", True)
-    ours = Batch.join(list(ingest.batches(resolver.assemble().training(DataShard(), 0), tasks=1)))
+    ours = Batch.join(list(ingest.batches(resolver.resolve().training_batches(DataShard(), 0), tasks=1)))
     np.testing.assert_equal(
         ours.to_columns(),
-        Batch.join(list(assemble(policy_job(root, **settings)).training(DataShard(), 0))).to_columns(),
+        Batch.join(list(resolve(policy_job(root, **settings)).training_batches(DataShard(), 0))).to_columns(),
     )
 
 
@@ -257,10 +259,10 @@ def test_ray_data_carries_ragged_rows(cluster, tmp_path, monkeypatch, caplog):
     overrides = {"task": {"use": "causal_lm"}, "train.batch_size": 1, "data.validation": 0}
     resolver = JobResolver(table_job(path, overrides | {"data.cache": str(tmp_path / "by ray")}))
     resolver.prepare(ingest.run_with_ray_data)
-    stream = resolver.assemble().training(DataShard(), 0)
+    stream = resolver.resolve().training_batches(DataShard(), 0)
     monkeypatch.setattr("raytrain_app.data.stream._BLOCK_BYTES", 3 * stream.batch_bytes)
     monkeypatch.setattr(ingest._Ahead, "started", True)
-    expected = assemble(table_job(path, overrides)).training(DataShard(), 0)
+    expected = resolve(table_job(path, overrides)).training_batches(DataShard(), 0)
     for ours, theirs in zip(ingest.batches(stream, tasks=1), expected, strict=True):
         np.testing.assert_equal(ours.to_columns(), theirs.to_columns())
     assert "its own batches" not in caplog.text

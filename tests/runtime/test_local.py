@@ -154,7 +154,7 @@ def test_a_killed_driver_and_a_stopped_one_with_everything_on_s3(tmp_path, s3):
     (tmp_path / "set").mkdir()
     job = disturbed_job(tmp_path / "set", {"task.model_args.pause": 0.03, "run.storage": s3("runs")})
     s3.upload(tmp_path / "set", "set")
-    job.data.sources[0].path = s3("set/t.parquet")
+    job = read_job(job.model_dump(), {"data.sources.0.path": s3("set/t.parquet")})
 
     with Command.train(tmp_path, job, XDG_CACHE_HOME=str(tmp_path / "one")) as command:
         command.until("step 100: val/loss")

@@ -8,9 +8,10 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 
 import raytrain_app
+from raytrain_app.job.resolver import resolve
 from tests.support import toys
 from tests.support.commands import Command
-from tests.support.jobs import SGD, assemble, table_job
+from tests.support.jobs import SGD, table_job
 from tests.support.language import plain_language_loop, uneven_rows
 
 NAME = "distilbert/distilgpt2"
@@ -49,7 +50,7 @@ def test_distilgpt2_on_two_workers_matches_one_process(tmp_path):
     ]
 
     path.write_text('{"text": "Hello world"}')
-    assert assemble(job).mixture.sources[0].store.arrays["input_ids[]"].tolist() == [15496, 995, 50256]
+    assert resolve(job).mixture.sources[0].store.arrays["input_ids[]"].tolist() == [15496, 995, 50256]
     path.write_text(json.dumps({"input_ids": [0] * 1025}))
     with pytest.raises(raytrain_app.JobError, match="1025 tokens, and the model takes 1024"):
-        assemble(job)
+        resolve(job)

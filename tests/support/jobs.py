@@ -13,10 +13,9 @@ from safetensors.torch import load_file
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.core.metrics import Attempt
 from raytrain_app.data.plan import DataShard
-from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import resolve
 from raytrain_app.telemetry.publisher import Publisher
 from raytrain_app.utils.storage import Location
 from tests.support import toys
@@ -51,24 +50,20 @@ def policy_job(*roots, **overrides):
     return read_job(job, {key.replace("__", "."): value for key, value in overrides.items()})
 
 
-def assemble(job):
-    resolver = JobResolver(job)
-    resolver.prepare(run_in_process)
-    return resolver.assemble()
-
-
 def run_engine(job, folder, world_size=1, prepare=None, may_fail=False):
     """Trains or resumes in `folder`, publishes what the ranks reported, and returns their results."""
-    resolved = assemble(job)
+    resolved = resolve(job)
     folder.mkdir(exist_ok=True)
 
     def train(rank):
         share, mail = DataShard(rank, world_size), Path(mailbox, str(rank)).open("ab", buffering=0)  # noqa: SIM115
-        held_out = resolved.validation(share)
+        held_out = resolved.validation_batches(share)
         host = TrainerIO(
-            lambda step: resolved.training(share, step), held_out and (lambda: held_out), folder=Location.of(folder)
+            lambda step: resolved.training_batches(share, step),
+            held_out and (lambda: held_out),
+            folder=Location.of(folder),
         )
-        trainer = Trainer(resolved.task(), resolved.job, torch.device("cpu"), host)
+        trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), host)
         attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.origin)
         host.send_metrics = lambda report: mail.write(pickle.dumps((attempt, [report])))
         if prepare:
@@ -115,7 +110,7 @@ def plain_table_loop(job):
     torch.manual_seed(0)
     model = toys.TableNet()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in assemble(job).training(DataShard(), 0):
+    for batch in resolve(job).training_batches(DataShard(), 0):
         rows = np.flatnonzero(batch.inputs["x"][:, 0] == 0)
         optimizer.zero_grad()
         x, target = (torch.tensor(batch.inputs[name][rows]) for name in ("x", "target"))

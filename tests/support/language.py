@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from raytrain_app.data.plan import DataShard
-from tests.support.jobs import assemble
+from raytrain_app.job.resolver import resolve
 
 
 def uneven_rows(count, vocabulary):
@@ -22,7 +22,7 @@ def uneven_rows(count, vocabulary):
 def plain_language_loop(model, job, rows):
     """SGD, a row at a time, with no padding."""
     optimizer = torch.optim.SGD(model.parameters(), job.optim.lr)
-    for batch in assemble(job).training(DataShard(), 0):
+    for batch in resolve(job).training_batches(DataShard(), 0):
         losses = []
         for row in (rows[index] for index in batch.tags["index"]):
             output = model(torch.tensor([row["input_ids"]]))

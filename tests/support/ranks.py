@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 _FORK = multiprocessing.get_context("forkserver")  # imports once, so that a rank starts in milliseconds
 _FORK.set_forkserver_preload(
-    ["torch._dynamo", "raytrain_app.resolver", "raytrain_app.engine.loop", "tests.support.toys"]
+    ["torch._dynamo", "raytrain_app.job.resolver", "raytrain_app.engine.loop", "tests.support.toys"]
 )
 
 

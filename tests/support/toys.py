@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrain_app.config.schema import Job, TaskSettings
+from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.config.schema import TaskSettings
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Term
@@ -123,11 +124,13 @@ def deal(batch, rank, world_size):
 
 def make_job(**sections):
     defaults = {
-        "train": {"steps": 1000},
+        "run": {"name": "toy"},
+        "train": {"steps": 1000, "validate_every": 1000},
         "optim": {"name": "sgd", "lr": 0.1, "schedule": "constant", "warmup_steps": 0, "clip_norm": None},
     }
     merged = {name: defaults.get(name, {}) | sections.get(name, {}) for name in {*defaults, *sections}}
-    return Job(task={"use": "toy"}, data={"sources": [{"path": "toy"}]}, **merged)
+    source = {"path": "toy", "name": "toy", "embodiment": "toy", "weight": 1}
+    return ResolvedConfig(task={"use": "toy"}, data={"cache": "unused", "sources": [source]}, **merged)
 
 
 def make_trainer(host=None, model_args=None, device="cpu", **sections):

@@ -14,6 +14,7 @@ from raytrain_app.cli import main
 from raytrain_app.config.jobfile import dump_job, read_job
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from raytrain_app.sweeps.file import Sweep, read_sweep
 from raytrain_app.sweeps.preflight import Preflight
 from raytrain_app.sweeps.search import propose
@@ -22,7 +23,7 @@ from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.stats import comparable_keys
 from raytrain_app.utils.storage import Location
 from tests.support import datasets
-from tests.support.jobs import assemble, lines, run_engine, table_job
+from tests.support.jobs import lines, run_engine, table_job
 
 RATES = "space: {optim.lr: {loguniform: [1e-4, 1e-1]}}"
 
@@ -71,7 +72,7 @@ def test_a_bad_sweep_is_refused_before_any_cluster_starts(sweep, tmp_path, text,
 def test_the_metrics_on_offer_are_in_a_real_runs_last_row(tmp_path):
     job = table_job(datasets.table(tmp_path / "t.parquet"), {"task.metrics": {"gap": "torch.nn.functional:l1_loss"}})
     run_engine(job, tmp_path / "run")
-    offered = set(comparable_keys(assemble(job).metric_schema()))
+    offered = set(comparable_keys(resolve(job).metric_schema()))
     assert (
         {"val/gap", "train/loss", "val_stats_loss/t.parquet"}
         <= offered

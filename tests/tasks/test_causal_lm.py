@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 import raytrain_app
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from raytrain_app.models.transformer import Transformer
 from tests.support import toys
-from tests.support.jobs import SGD, assemble, lines, run_engine, table_job
+from tests.support.jobs import SGD, lines, run_engine, table_job
 from tests.support.language import plain_language_loop, uneven_rows
 
 
@@ -41,7 +42,9 @@ def test_uneven_masks_on_three_ranks_match_one_process_on_unpadded_rows(tmp_path
 
 def test_each_micro_batch_is_padded_to_its_own_longest_row(tmp_path):
     lengths = [2, 3, 50, 4, 0, 1]
-    batch = next(iter(assemble(job_of(tmp_path, [{"input_ids": [1] * n} for n in lengths])).training(DataShard(), 0)))
+    batch = next(
+        iter(resolve(job_of(tmp_path, [{"input_ids": [1] * n} for n in lengths])).training_batches(DataShard(), 0))
+    )
     part = batch.take(np.flatnonzero(batch.tags["index"] != 2))
     assert (batch.inputs["input_ids"].shape, part.inputs["input_ids"].shape, part.masks["foundation"].shape) == (
         (6, 50),
@@ -79,4 +82,4 @@ class Bigram(torch.nn.Embedding):
 def test_a_bad_row_is_named(tmp_path, row, words):
     own = {"task.model": f"{__name__}:Bigram", "task.model_args": {}}
     with pytest.raises(JobError, match=rf"t\.jsonl, row 20 \(line 21\): {words}"):
-        assemble(job_of(tmp_path, [*[{"input_ids": [1, 2, 3]}] * 20, row], own))
+        resolve(job_of(tmp_path, [*[{"input_ids": [1, 2, 3]}] * 20, row], own))

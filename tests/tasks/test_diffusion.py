@@ -12,8 +12,9 @@ import raytrain_app
 from raytrain_app.core.contract import Noise, Samples
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from raytrain_app.tasks.gaussian import Gaussian
-from tests.support.jobs import assemble, lines, run_engine, table_job
+from tests.support.jobs import lines, run_engine, table_job
 
 CPU = torch.device("cpu")
 SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
@@ -45,12 +46,12 @@ def scheduler(name, schedule="linear", **options):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_noise_prediction_loss(tmp_path, schedule):
-    resolved = assemble(pictures(tmp_path, noise_schedule=schedule, loss="mse", metrics={"error": "huber"}))
+    resolved = resolve(pictures(tmp_path, noise_schedule=schedule, loss="mse", metrics={"error": "huber"}))
     batch, reference = (
-        next(iter(resolved.training(DataShard(), 0))),
+        next(iter(resolved.training_batches(DataShard(), 0))),
         scheduler("DDPMScheduler", schedule, clip_sample=False),
     )
-    losses = resolved.task().losses(Known(), Samples(batch, CPU, validating=True))
+    losses = resolved.build_task().losses(Known(), Samples(batch, CPU, validating=True))
     samples = Samples(batch, CPU)
     t, noise = (1000 * samples.noise.uniform()).long(), samples.noise.normal(2, 4, 4)
     noised = reference.add_noise(samples["target"], noise, t)
@@ -76,7 +77,7 @@ def test_the_noise_prediction_loss(tmp_path, schedule):
     ],
 )
 def test_ddpm_and_ddim_samplers(tmp_path, sampler, steps, schedule, learned, clip, monkeypatch):
-    task, model = assemble(pictures(tmp_path, noise_schedule=schedule, clip=clip)).task(), Known(learned)
+    task, model = resolve(pictures(tmp_path, noise_schedule=schedule, clip=clip)).build_task(), Known(learned)
     x = torch.linspace(-1, 1, 96).reshape(3, 2, 4, 4)
     noise = Noise.seeded(5, 3, CPU)
     if sampler == "ddpm":
@@ -107,20 +108,22 @@ def test_ddpm_and_ddim_samplers(tmp_path, sampler, steps, schedule, learned, cli
 def test_flow_matching_and_its_euler_sampler(tmp_path):
     from diffusers import FlowMatchEulerDiscreteScheduler
 
-    resolved, reference = assemble(pictures(tmp_path, objective="flow")), FlowMatchEulerDiscreteScheduler()
-    batch = next(iter(resolved.training(DataShard(), 0)))
+    resolved, reference = resolve(pictures(tmp_path, objective="flow")), FlowMatchEulerDiscreteScheduler()
+    batch = next(iter(resolved.training_batches(DataShard(), 0)))
     samples = Samples(batch, CPU)
     time, noise = samples.noise.uniform(), samples.noise.normal(2, 4, 4)
     reference.set_timesteps(sigmas=time.tolist())
     noised = reference.scale_noise(samples["target"], reference.timesteps, noise)
     expected = (Known()(noised, reference.timesteps, samples["x"]) - (noise - samples["target"])).square()
-    torch.testing.assert_close(resolved.task().losses(Known(), Samples(batch, CPU)), {"mse": expected})
+    torch.testing.assert_close(resolved.build_task().losses(Known(), Samples(batch, CPU)), {"mse": expected})
 
     reference.set_timesteps(sigmas=np.linspace(1, 0.05, 20).tolist())
     sample = Noise.seeded(1, 8, CPU).normal(2, 4, 4)
     for t in reference.timesteps:
         sample = reference.step(Known()(sample, t.expand(8), samples["x"]), t, sample).prev_sample
-    np.testing.assert_allclose(resolved.task().predict(Known(), x=samples["x"], steps=20, seed=1), sample, atol=1e-5)
+    np.testing.assert_allclose(
+        resolved.build_task().predict(Known(), x=samples["x"], steps=20, seed=1), sample, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("t", [0, 1, 2, 300, 999])
@@ -191,4 +194,4 @@ def test_models_train_and_sample(tmp_path, shape, conditional, task):
 @pytest.mark.parametrize("name", ["loss", "", "val/psnr", "mse_loss"])
 def test_metric_names_are_checked_before_training(tmp_path, name):
     with pytest.raises(JobError, match="A metric cannot be called"):
-        assemble(pictures(tmp_path, metrics={name: "mse"}))
+        resolve(pictures(tmp_path, metrics={name: "mse"}))

@@ -10,9 +10,10 @@ import raytrain_app
 from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from raytrain_app.tasks.losses import UserLoss, find_loss
 from tests.support import datasets, toys
-from tests.support.jobs import SGD, assemble, lines, plain_table_loop, run_engine, table_job
+from tests.support.jobs import SGD, lines, plain_table_loop, run_engine, table_job
 
 PREDICTION, TARGET = 3 * torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
 
@@ -84,7 +85,7 @@ def test_a_batch_mean_is_weighted_like_one_big_batch_and_metrics_are_exact(tmp_p
     job = table_job(path, SGD | overrides | {"train.micro_batch_size": 2})
     run_engine(job, tmp_path / "run", 3)
     toys.assert_close(load_file(tmp_path / "run/final/model.safetensors"), plain_table_loop(job))
-    held_out = Batch.join(list(assemble(job).validation(DataShard())))
+    held_out = Batch.join(list(resolve(job).validation_batches(DataShard())))
     prediction = torch.tensor(raytrain_app.load(tmp_path / "run/final").predict(x=held_out.inputs["x"]))
     row, target = lines(tmp_path / "run/metrics.jsonl")[-1], torch.tensor(held_out.inputs["target"])
     for name, metric in (("mse", functional.mse_loss), ("smoothl1", functional.smooth_l1_loss), ("cubed", cubed)):

@@ -26,14 +26,14 @@ def fit(values: np.ndarray, kind: str = "mean_std", plausible: Sequence[float] |
     gets a scale wide enough to keep its rare, real values within the limit. A constant one gets scale 1.
     No value within ±`plausible` is a glitch.
     """
-    means, format_ranges, centres, scales, constant, glitched = [], [], [], [], [], []
+    means, spans, centres, scales, constant, glitched = [], [], [], [], [], []
     for dimension, column in enumerate(values.T):
         finite = np.sort(column[np.isfinite(column)]).astype(np.float64)
         kept = _without_glitches(finite) if len(finite) else np.zeros(1)
         if plausible and len(finite):
             kept = finite[((finite >= kept[0]) & (finite <= kept[-1])) | (np.abs(finite) <= plausible[dimension])]
         centre, spread = kept.mean(), kept.std()
-        format_ranges.append(float(kept[-1] - kept[0]))
+        spans.append(float(kept[-1] - kept[0]))
         means.append(float(centre))
         if kind != "mean_std":
             low, high = np.quantile(kept, (0.01, 0.99) if kind == "quantile" else (0, 1))
@@ -45,7 +45,7 @@ def fit(values: np.ndarray, kind: str = "mean_std", plausible: Sequence[float] |
             constant.append(dimension)
         centres.append(float(centre))
         scales.append(1.0 if is_constant else float(max(spread, reach / LIMIT)))
-    return Fit(Normaliser(mean=centres, scale=scales, limit=LIMIT, constant=constant), glitched, means, format_ranges)
+    return Fit(Normaliser(mean=centres, scale=scales, limit=LIMIT, constant=constant), glitched, means, spans)
 
 
 def _resolution(value: float) -> float:
@@ -56,10 +56,10 @@ def _without_glitches(ordered: np.ndarray) -> np.ndarray:
     if len(ordered) < 20:
         return ordered
     # Ten spans beyond all but the rarest values, or, for a sentinel that recurs, a thousand beyond the bulk.
-    for tail, format_ranges in ((0.001, 10), (0.02, 1000)):
+    for tail, spans in ((0.001, 10), (0.02, 1000)):
         cut = max(1, int(len(ordered) * tail))
         low, high = ordered[cut], ordered[-1 - cut]
         # With no spread to judge by, only what dwarfs the resting value is a glitch: a gripper may close rarely.
-        margin = format_ranges * (high - low) if high - low > _resolution(low) else 1000 * max(1.0, abs(low))
+        margin = spans * (high - low) if high - low > _resolution(low) else 1000 * max(1.0, abs(low))
         ordered = ordered[(ordered >= low - margin) & (ordered <= high + margin)]
     return ordered

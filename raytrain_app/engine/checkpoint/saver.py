@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from raytrain_app.config.schema import Job
+from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.contract import Task
 from raytrain_app.engine.checkpoint import checkpoints
 from raytrain_app.engine.guard.faults import FaultInjector
@@ -30,7 +30,7 @@ class Saver:
 
     def __init__(
         self,
-        job: Job,
+        job: ResolvedConfig,
         task: Task,
         host: TrainerIO,
         group: Group,
@@ -106,7 +106,7 @@ class Saver:
                 "The checkpoints in this folder belong to another run. Use a new run.name and run.init_from."
             )
         state.restore(snapshot.tensors, values["state"])
-        if state.step > (self._job.train.steps or 0):
+        if state.step > self._job.train.steps:
             raise JobError(f"This run is already at step {state.step}. Raise train.steps, or use a new run.name.")
         self._meter.restore(values["meter"])
         guard = values["guard"]

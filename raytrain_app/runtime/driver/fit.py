@@ -33,7 +33,7 @@ def train_environment(demand: Demand) -> dict[str, str]:
 
 class Fit:
     def __init__(self, brief: WorkerArgs, demand: Demand, workers: int, failures_left: int | None) -> None:
-        job, self._monitor = brief.resolved.job, brief.monitor
+        job, self._monitor = brief.resolved.config, brief.monitor
         self.workers = workers
         self.result: Future[Any] = Future()
         self._id = uuid.uuid4().hex

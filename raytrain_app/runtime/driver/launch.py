@@ -1,7 +1,6 @@
 """The driver: from a job to a finished run's folder."""
 
 import os
-import secrets
 import shlex
 import sys
 import threading
@@ -18,12 +17,14 @@ from ray.exceptions import RayError
 from raytrain_app.commands import evaluation
 from raytrain_app.commands.reporting import write_report
 from raytrain_app.config import live
+from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import JobLike, read_job
 from raytrain_app.config.references import search_path
-from raytrain_app.config.schema import Job
+from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import Interrupted, JobError, RunFailed
-from raytrain_app.resolver import JobResolver, ResolvedJob, describe
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.resolver import JobResolver, run_name
 from raytrain_app.runfolder.lock import lock_folder
 from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror, open_mirror
 from raytrain_app.runfolder.record import RunRecord
@@ -82,10 +83,9 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
         stack.enter_context(signals.handled())
         address = connection.find_cluster()
         local = local_demand(job.scaling, setting.parts) if setting.own_cluster or not address else None
-        resolver = JobResolver(job)
-        job = resolver.job
-        job.run.name = job.run.name or new_name(job.task["use"].rpartition(":")[2].lower())
-        folder = Location.of(job.run.storage) / job.run.name
+        name = run_name(job)
+        resolver = JobResolver(replace_keys(job, {"run.name": name}))
+        folder = Location.of(resolver.job.run.storage) / name
         if small := resolver.bytes_to_read < SMALL_BYTES:
             resolver.prepare(run_in_process, console.info_throttled)
         try:
@@ -100,9 +100,7 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
         logged = (mirror.local / LOG).stat().st_size if (mirror.local / LOG).exists() else 0
 
         def connect() -> Demand:
-            console.info(
-                f"Run {job.run.name}: " + (f"joining Ray at {address}." if address else "starting a local Ray.")
-            )
+            console.info(f"Run {name}: " + (f"joining Ray at {address}." if address else "starting a local Ray."))
             # Reading the data may take a cluster, only to find the run finished. Then its log is left as it was.
             stack.callback(lambda: os.truncate(mirror.local / LOG, logged) if finished else log.finish())
             stack.enter_context(logging_to(mirror.local / LOG, console))
@@ -114,13 +112,13 @@ def launch(job: Job, setting: Setting | None = None) -> Result:
         if not small:
             console.info("Preparing the data.")
             resolver.prepare(run_with_ray_data, console.info_throttled)
-        resolved = resolver.assemble(record.resumed_data(resolver.identity()))
-        if finished := record.is_finished(job):
+        resolved = resolver.resolve(record.resumed_data(resolver.identity()))
+        if finished := record.is_finished(resolved.stored_config, resolved.config.train.steps):
             console.info(
                 f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on."
             )
         else:
-            for line in describe(resolved):
+            for line in resolved.describe_sources():
                 console.info(line)
             for warning in resolved.mixture.warnings:
                 console.warn(warning)
@@ -152,9 +150,9 @@ class _Driver:
         self._closing_s = 120.0
         self._log = log
 
-    def run(self, demand: Demand, identity: Mapping[str, Any]) -> None:
+    def run(self, demand: Demand, identity: Fingerprint) -> None:
         resolved, record, folder = self._assembly, self._record, self._mirror.folder
-        job, data = resolved.job, resolved.mixture.spec
+        job, data = resolved.stored_config, resolved.mixture.spec
         objects = pack_objects(job)
         progress = Progress.load(self._mirror.local)
         progress.failures, self._earlier_attempt = 0, progress.attempt
@@ -165,7 +163,7 @@ class _Driver:
             progress.save(self._mirror.local)
         except OSError as error:
             raise JobError(f"Cannot write to {folder}: {error}. Free some space, or change run.storage.") from None
-        epochs = resolved.steps * job.train.batch_size / resolved.training_rows
+        epochs = resolved.config.train.steps * job.train.batch_size / resolved.training_rows
         wandb = WandbRun.of(job, record.id, epochs)
         self._closing_s += wandb.finish_s
         actor = start_monitor(self._mirror, resolved.metric_schema(), wandb, job.ofu)
@@ -212,7 +210,7 @@ class _Driver:
         try:
             progress, last, url = ray.get(actor.close.remote(status), timeout=self._closing_s)
             show(last, console)
-            console.progress(progress.latest, self._assembly.steps)
+            console.progress(progress.latest, self._assembly.config.train.steps)
         except RayError:
             progress = Progress.load(self._mirror.local)
         summary = progress.summary(status) | ({"error": str(error)} if error else {})
@@ -241,7 +239,3 @@ class _Driver:
                 scores.show(results, self._console)
         except Exception as failure:
             self._console.warn(f"Cannot try the model here: {type(failure).__name__}: {failure}. Run `raytrain eval`.")
-
-
-def new_name(stem: str) -> str:
-    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

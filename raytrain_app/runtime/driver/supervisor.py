@@ -47,7 +47,7 @@ class Supervisor:
         self, brief: WorkerArgs, demand: Demand, console: Console, stopping: Callable[[], bool], earlier: str
     ) -> None:
         self._brief, self._demand, self._console, self._stopping = brief, demand, console, stopping
-        self._scaling = brief.resolved.job.scaling
+        self._scaling = brief.resolved.config.scaling
         self._reservations = Reservations(demand)
         self._status = Status([], {}, earlier, False, 0, "")
         self._asked = None
@@ -148,7 +148,7 @@ class Supervisor:
             self._poll(attempt if stop or grow else "")
             fit.track()
             if attempt:
-                self._console.progress(self._status.latest, self._brief.resolved.steps)
+                self._console.progress(self._status.latest, self._brief.resolved.config.train.steps)
             if not self._demand.local and self._demand.capacity(doubt=self._status.lost) < fit.workers:
                 self._brief.monitor.lost.remote(None, "a node left the cluster")
                 return False

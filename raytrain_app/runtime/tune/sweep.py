@@ -10,11 +10,12 @@ from typing import Any
 
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import Interrupted, JobError, RunFailed
+from raytrain_app.job.resolver import generate_name
 from raytrain_app.runfolder.lock import lock_folder
 from raytrain_app.runfolder.mirror import BackgroundUpload, open_mirror
 from raytrain_app.runtime.cluster import connection
 from raytrain_app.runtime.cluster.demand import joined_demand, local_demand
-from raytrain_app.runtime.driver.launch import LOG, SMALL_BYTES, new_name
+from raytrain_app.runtime.driver.launch import LOG, SMALL_BYTES
 from raytrain_app.runtime.driver.process import SignalState, logging_to
 from raytrain_app.runtime.tune.trial import Orders
 from raytrain_app.runtime.tune.tuner import Tuning
@@ -40,7 +41,7 @@ def run_sweep(sweep: Sweep, job: dict[str, Any]) -> None:
         identity = (
             preflight.prepare(run_in_process, console.info_throttled) if preflight.bytes_to_read < SMALL_BYTES else None
         )
-        name = sweep.name or new_name("sweep")
+        name = sweep.name or generate_name("sweep")
         folder = Location.of(submission.durable_path(preflight.cases[0][1].run.storage, "run.storage")) / name
         try:
             evicted = stack.enter_context(lock_folder(folder))

@@ -20,8 +20,10 @@ from ray import tune
 from raytrain_app.config import live
 from raytrain_app.config.jobfile import JobLike, apply_overrides, read_job
 from raytrain_app.config.references import search_path
+from raytrain_app.config.schema import replace_keys
 from raytrain_app.errors import Diverged, Interrupted, RunFailed
-from raytrain_app.resolver import ResolvedJob, cache_of
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.resolver import cache_location
 from raytrain_app.runtime.cluster.nodes import this_node
 from raytrain_app.runtime.driver.launch import Result, Setting, launch
 from raytrain_app.runtime.driver.process import SignalState
@@ -78,9 +80,10 @@ class Trial(tune.Trainable):
         job = read_job(self._orders.job, live.replace_objects(_dotted(config), live.REGISTRY))
         group = self._orders.group or self._storage.experiment_dir_name
         storage = Location.of(submission.durable_path(job.run.storage, "run.storage"))
-        job.data.cache, job.wandb.group = str(cache_of(job)), job.wandb.group or group
-        job.run.storage, job.run.name = str(storage / group), config.get("run.name") or self.trial_id
-        self._folder = storage / group / job.run.name
+        name = config.get("run.name") or self.trial_id
+        keys = {"data.cache": str(cache_location(job)), "wandb.group": job.wandb.group or group}
+        job = replace_keys(job, keys | {"run.storage": str(storage / group), "run.name": name})
+        self._folder = storage / group / name
         self._signals = SignalState()
         self._rows: jsonl.Follower | None = None
         self._steps = self._reported = 0
@@ -98,7 +101,7 @@ class Trial(tune.Trainable):
 
     def _watch(self, folder: Path, resolved: ResolvedJob) -> None:
         require_metric(self._orders.metric, resolved)
-        self._steps, self._rows = resolved.steps, jsonl.Follower(folder / METRICS)
+        self._steps, self._rows = resolved.config.train.steps, jsonl.Follower(folder / METRICS)
 
     def step(self) -> dict[str, Any]:
         """The next row that has the metric. The last one waits until the run has closed."""

@@ -27,7 +27,7 @@ from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.parallel.group import Group, RankError
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.resolver import ResolvedJob
+from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.runtime.cluster.nodes import WorkerLocation
 from raytrain_app.runtime.worker import ingest
 from raytrain_app.runtime.worker.monitor_client import MonitorClient
@@ -73,7 +73,7 @@ def work(brief: WorkerArgs) -> bool | RankError:
     extend_path(brief.search_path)
     report_logger.setLevel(logging.WARNING)  # else every report writes a line
     torch.set_num_threads(brief.cpus)
-    timeout = brief.resolved.job.scaling.hang_timeout_s
+    timeout = brief.resolved.config.scaling.hang_timeout_s
 
     def alarm(culprit: bool) -> None:
         detail = f"no progress for {timeout:g} s (scaling.hang_timeout_s); log.txt shows where"
@@ -113,7 +113,7 @@ def _train(brief: WorkerArgs, share: DataShard, link: MonitorClient, watchdog: W
                 )
         live.REGISTRY.update(cloudpickle.loads(brief.objects))
         try:
-            task = resolved.task()
+            task = resolved.build_task()
             task.model_factory()
         except JobError as error:
             raise JobError(
@@ -121,11 +121,11 @@ def _train(brief: WorkerArgs, share: DataShard, link: MonitorClient, watchdog: W
             ) from None
     tasks = min(4, brief.cpus)
     validation: Callable[[], Iterable[Batch]] | None = None
-    if stream := resolved.validation(share):
+    if stream := resolved.validation_batches(share):
         again = ingest.repeatable(stream, tasks)
         validation = lambda: watchdog.beating(again())  # noqa: E731
     host = TrainerIO(
-        batches=lambda step: watchdog.beating(ingest.batches(resolved.training(share, step), tasks)),
+        batches=lambda step: watchdog.beating(ingest.batches(resolved.training_batches(share, step), tasks)),
         validation=validation,
         send_metrics=link.send_metrics,
         folder=brief.folder,
@@ -134,7 +134,7 @@ def _train(brief: WorkerArgs, share: DataShard, link: MonitorClient, watchdog: W
         flush_metrics=link.flush_metrics,
         on_checkpoint=link.on_checkpoint,
     )
-    trainer = Trainer(task, resolved.job, device, host)
+    trainer = Trainer(task, resolved.config, device, host)
     link.start(trainer.group.all_gather_object(_attempt(trainer, device) if share.rank == 0 else None)[0])  # type: ignore[arg-type]
     return trainer.run()
 

@@ -13,9 +13,10 @@ from raytrain_app.config import live
 from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
-from tests.data.test_tables import epoch
+from raytrain_app.job.resolver import resolve
+from tests.data.formats.test_tables import epoch
 from tests.support.datasets import write_parquet
-from tests.support.jobs import assemble, table_job
+from tests.support.jobs import table_job
 
 ROWS = [{"x": [n, n / 2], "target": n * 1.5, "embodiment": "é" if n % 2 else "b"} for n in range(40)]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -138,9 +139,10 @@ def test_paired_images(tmp_path):
 
 def test_an_explicit_validation_source_is_all_that_is_held_out(tmp_path):
     paths = [write_parquet(tmp_path / f"{n}.parquet", {"x": [float(n)] * 20, "target": [0.0] * 20}) for n in (0, 1)]
-    resolved = assemble(table_job(paths[0], {"data.sources.1": {"path": paths[1], "split": "validation"}}))
+    resolved = resolve(table_job(paths[0], {"data.sources.1": {"path": paths[1], "split": "validation"}}))
     training, held_out = (
-        Batch.join(list(each)) for each in (resolved.training(DataShard(), 0), resolved.validation(DataShard()))
+        Batch.join(list(each))
+        for each in (resolved.training_batches(DataShard(), 0), resolved.validation_batches(DataShard()))
     )
     assert ({*training.inputs["x"]}, len({*training.tags["index"]}), held_out.inputs["x"].tolist()) == (
         {0},

@@ -11,13 +11,13 @@ import pytest
 from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver, resolve
 from tests.support import datasets
-from tests.support.jobs import assemble, policy_job
+from tests.support.jobs import policy_job
 
 
 def stored(root, **overrides):
-    return assemble(policy_job(root, **overrides)).mixture.sources[0].store
+    return resolve(policy_job(root, **overrides)).mixture.sources[0].store
 
 
 def edit_info(root, **changes):
@@ -30,11 +30,11 @@ def test_chunks_stop_at_the_episodes_end_and_padding_is_masked(tmp_path, version
     lengths = (5, 2, 4)
     narrow = datasets.lerobot(tmp_path / "narrow", lengths, version)
     wide = datasets.lerobot(tmp_path / "wide", lengths, version, robot="wide", state=5, action=4)
-    resolved = assemble(policy_job(narrow, wide))
+    resolved = resolve(policy_job(narrow, wide))
     spec = resolved.mixture.spec
     training, held_out = (
-        Batch.join(list(resolved.training(DataShard(), 0))),
-        Batch.join(list(resolved.validation(DataShard()))),
+        Batch.join(list(resolved.training_batches(DataShard(), 0))),
+        Batch.join(list(resolved.validation_batches(DataShard()))),
     )
     assert ({*training.tags["episode"]}, {*held_out.tags["episode"]}, len(held_out)) == ({0, 1}, {2}, 8)
     for batch in (training, held_out):
@@ -78,7 +78,7 @@ def test_stray_files_other_placeholders_and_windows_metadata(tmp_path):
     episodes = root / "meta/episodes.jsonl"
     episodes.write_text(episodes.read_text().replace("\n", "\r\n") + "\r\n", encoding="utf-8-sig", newline="")
     assert stored(root).manifest == stored(datasets.lerobot(tmp_path / "plain")).manifest
-    assert assemble(policy_job(root)).mixture.spec.embodiments == ["odd"]
+    assert resolve(policy_job(root)).mixture.spec.embodiments == ["odd"]
 
 
 def test_vectors_from_several_columns_and_chosen_episodes(tmp_path):
@@ -122,7 +122,7 @@ def test_broken_datasets(tmp_path, spoil, words):
 def test_one_robot_name_with_two_widths(tmp_path):
     roots = datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", state=4)
     with pytest.raises(JobError, match=r"3 in a, 4 in b\. Give each its own `embodiment`"):
-        assemble(policy_job(*roots))
+        resolve(policy_job(*roots))
 
 
 def test_the_cache_is_used_until_the_data_or_the_cache_changes(tmp_path):
@@ -145,13 +145,13 @@ def test_a_dataset_and_its_cache_in_object_storage(tmp_path, s3):
 
 @pytest.mark.parametrize("name", ["g1_inspire", "dobot_cr5", "gr1_arms", "koch_screwdriver", "rebot_devarm"])
 def test_real_datasets_read_as_pyarrow_reads_them(robots, tmp_path, name):
-    resolved = assemble(policy_job(robots / name, run__storage=str(tmp_path), train__batch_size=256))
+    resolved = resolve(policy_job(robots / name, run__storage=str(tmp_path), train__batch_size=256))
     member = resolved.mixture.sources[0]
     files = sorted((robots / name).glob("data/*/*.parquet"))
     expected = [row for file in files for row in pq.read_table(file, columns=["action"])["action"].to_pylist()]
     np.testing.assert_array_equal(member.store.arrays["action"], np.float32(expected))
     assert bool(len(member.validation)) == (name != "rebot_devarm")
-    assert np.abs(next(iter(resolved.training(DataShard(), 0))).inputs["action"]).max() <= 10
+    assert np.abs(next(iter(resolved.training_batches(DataShard(), 0))).inputs["action"]).max() <= 10
 
 
 def test_the_demo_expert_reaches_its_goals(tmp_path):

@@ -7,10 +7,10 @@ import pytest
 from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
-from raytrain_app.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver, resolve
 from tests.support import datasets
 from tests.support.datasets import write_parquet
-from tests.support.jobs import assemble, table_job
+from tests.support.jobs import table_job
 
 
 def epoch(path, **overrides):
@@ -18,8 +18,8 @@ def epoch(path, **overrides):
     job = table_job(
         path, {"data.validation": 0, "train.epochs": 1, "train.batch_size": 1, "task.model": None} | overrides
     )
-    resolved = assemble(job)
-    batch = Batch.join(list(resolved.training(DataShard(), 0)))
+    resolved = resolve(job)
+    batch = Batch.join(list(resolved.training_batches(DataShard(), 0)))
     return batch.take(np.argsort(batch.tags["index"])), resolved.mixture.spec
 
 

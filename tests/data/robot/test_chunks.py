@@ -9,15 +9,16 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.robot import normalise
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from tests.support import datasets
-from tests.support.jobs import assemble, policy_job, run_engine
+from tests.support.jobs import policy_job, run_engine
 
 MODES = {"policy": 4, "forward_dynamics": 3, "inverse_dynamics": 2, "wam": 1}
 
 
 def rows(job):
-    resolved = assemble(job)
-    return resolved.mixture.spec, Batch.join(list(resolved.training(DataShard(), 0)))
+    resolved = resolve(job)
+    return resolved.mixture.spec, Batch.join(list(resolved.training_batches(DataShard(), 0)))
 
 
 def test_a_stride_spaces_history_actions_and_later_states_within_the_episode(tmp_path):
@@ -68,7 +69,7 @@ def test_modes_are_mixed_by_weight_and_ask_for_their_own_tokens(tmp_path):
         ("inverse_dynamics", 8, 0, True),
         ("wam", 8, 12, True),
     }
-    share = Batch.join(list(assemble(job).training(DataShard(1, 4), 0)))
+    share = Batch.join(list(resolve(job).training_batches(DataShard(1, 4), 0)))
     np.testing.assert_array_equal(share.tags["mode"], batch.tags["mode"][1::4])
 
 
@@ -121,7 +122,7 @@ def test_one_robot_under_two_spellings_or_at_two_rates_is_pointed_out(tmp_path):
     roots = [
         datasets.lerobot(tmp_path / str(n), robot=name) for n, name in enumerate(["so100", "SO-100_follower", "so100"])
     ]
-    warnings = "\n".join(assemble(policy_job(*roots, data__sources__2__stride=2)).mixture.warnings)
+    warnings = "\n".join(resolve(policy_job(*roots, data__sources__2__stride=2)).mixture.warnings)
     assert "so100, SO-100_follower may be one robot" in warnings and "step at 5.0, 10.0 Hz" in warnings
 
 

@@ -131,7 +131,7 @@ class Normed(toys.TableNet):
         self.drop = torch.nn.BatchNorm1d(8)
 
 
-@pytest.mark.parametrize("world", [1, 4])
+@pytest.mark.parametrize("world_size", [1, 4])
 def test_on_another_number_of_workers_it_agrees_to_rounding(tmp_path, world_size):
     job = hard_job(tmp_path, SGD | {"task.model_args.dropout": 0.0})
     run_engine(job, tmp_path / "whole", 2)

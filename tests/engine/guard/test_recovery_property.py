@@ -55,7 +55,7 @@ def train(seed, world_size, rank):
     return toys.weights_of(trainer), dropped
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_any_mix_of_faults_costs_only_the_bad_samples(world_size):
     results = on_ranks(world_size, lambda rank: [train(seed, world_size, rank) for seed in range(CASES)], deadline=120)
     for seed in range(CASES):

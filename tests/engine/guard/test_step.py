@@ -299,7 +299,7 @@ def test_a_head_that_no_rank_uses_does_not_drift():
     toys.assert_identical(first, second)
 
 
-@pytest.mark.parametrize(("world", "bucket"), [(2, "c10d::alltoall_base_"), (3, "c10d::allreduce_")])
+@pytest.mark.parametrize(("world_size", "bucket"), [(2, "c10d::alltoall_base_"), (3, "c10d::allreduce_")])
 def test_a_healthy_step_adds_one_small_collective_and_reads_the_device_once(world_size, bucket):
     def train(rank):
         trainer = make_trainer(optim=ADAMW, train={"micro_batch_size": 2})

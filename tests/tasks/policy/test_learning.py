@@ -12,10 +12,11 @@ import raytrain_app
 from raytrain_app.cli import main
 from raytrain_app.config.jobfile import dump_job
 from raytrain_app.demo.arms import ARMS
-from raytrain_app.demo.drive import drive
+from raytrain_app.demo.closed_loop import run_closed_loop
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from tests.support import datasets, videos
-from tests.support.jobs import assemble, lines, policy_job, run_engine
+from tests.support.jobs import lines, policy_job, run_engine
 
 pytestmark = pytest.mark.slow
 FAST = {"train__batch_size": 64, "optim__lr": 0.01, "train__validate_every": 10_000}
@@ -39,7 +40,7 @@ def robot(root, rule, episodes=40, length=8, **options):
 def trained(folder, *roots, **settings):
     job = policy_job(*roots, **FAST | settings)
     run_engine(job, folder / "run")
-    (folder / "run/config.yaml").write_text(dump_job(assemble(job).job))
+    (folder / "run/config.yaml").write_text(dump_job(resolve(job).job))
     (folder / "run/run.json").write_text("{}")
     return raytrain_app.load(folder / "run")
 
@@ -103,11 +104,11 @@ def test_the_instruction_and_the_history_decide_the_action(tmp_path):
         embodiment="bot", state=[[0], [0]], history=[[[9], [2], [1]], [[9], [-2], [-1]]], text=texts
     )
     np.testing.assert_allclose(actions[:, 0], [[0, -1], [1, 1]], atol=0.15)
-    short, pad_last_axis = (
+    short, padded = (
         policy.predict(embodiment="bot", state=[0], history=[[-1]] * n, text=t)
         for n, t in ((1, "Put BLUE on red."), (2, texts[1]))
     )
-    np.testing.assert_array_equal(short, pad_last_axis)
+    np.testing.assert_array_equal(short, padded)
     assert np.isfinite(policy.predict(embodiment="bot", state=[0])).all()
 
 
@@ -252,5 +253,5 @@ def test_closed_loop_passes_the_expert_and_fails_an_arm_that_stays_put():
     def expert(state, seed):
         return np.stack([arm.expert(each[:3], each[3:]) for each in state])[:, None]
 
-    assert drive(expert, arm, True, False, 0, 1)["success"] == 1
-    assert drive(lambda state, seed: state[:, None, :3], arm, True, False, 0, 1)["success"] == 0
+    assert run_closed_loop(expert, arm, True, False, 0, 1)["success"] == 1
+    assert run_closed_loop(lambda state, seed: state[:, None, :3], arm, True, False, 0, 1)["success"] == 0

@@ -11,9 +11,10 @@ import raytrain_app
 from raytrain_app.core.contract import Noise, Samples
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from raytrain_app.utils.hashing import keyed_hash
 from tests.support import datasets
-from tests.support.jobs import assemble, lines, policy_job, run_engine
+from tests.support.jobs import lines, policy_job, run_engine
 
 CPU = torch.device("cpu")
 
@@ -30,10 +31,13 @@ def test_noise_is_standard_normal_and_belongs_to_the_sample():
 
 
 def test_a_samples_loss_does_not_depend_on_the_robots_beside_it(tmp_path):
-    resolved = assemble(
+    resolved = resolve(
         policy_job(datasets.lerobot(tmp_path / "a"), datasets.lerobot(tmp_path / "b", robot="b.1/é", action=5))
     )
-    task, batch = resolved.task(), next(iter(resolved.training(DataShard(), 0))).take(np.array([7, 0, 5, 1, 2]))
+    task, batch = (
+        resolved.build_task(),
+        next(iter(resolved.training_batches(DataShard(), 0))).take(np.array([7, 0, 5, 1, 2])),
+    )
     model = task.build_model()
     sync_errors = task.losses(model, Samples(batch, CPU))["action"]
     alone = [task.losses(model, Samples(batch.take(np.array([row])), CPU))["action"] for row in range(5)]

@@ -1,0 +1,85 @@
+"""Compares a job with what a run or a sweep stored about it, which an earlier release may have written.
+
+The schema grows from release to release. A key that the stored values lack did not exist when they were written, so
+the stored run behaved as that key's default does. A new key must therefore default to the earlier behaviour.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from raytrain_app.errors import format_differences
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Values that must stay the same when a run or a sweep continues."""
+
+    # JSON values by dotted key. Most are job keys. Others describe the data, such as its checksum.
+    values: dict[str, Any]
+    # The validated models that the keys belong to, each with the prefix of its keys. They supply the defaults.
+    models: Sequence[tuple[str, BaseModel]]
+
+    def __or__(self, other: "Fingerprint") -> "Fingerprint":
+        return Fingerprint(self.values | other.values, [*self.models, *other.models])
+
+    def changes_since(self, stored: Mapping[str, Any]) -> str:
+        """Returns a line for each key that differs from the `stored` values, or an empty string if none does."""
+        before = dict(stored)
+        for key in stored.keys() - self.values.keys():
+            if _is_task_setting(key):
+                # The task's class no longer has this setting, so the user cannot have changed it.
+                del before[key]
+        for key, value in self.values.items():
+            model = self._model_of(key)
+            if model is None:
+                continue
+            name = key.rpartition(".")[2]
+            if key in stored:
+                before[key] = _with_nested_defaults(stored[key], getattr(model, name))
+            elif type(model).model_fields[name].is_required():
+                # A user's task has gained a required setting. There is no default to compare it with.
+                before[key] = value
+            else:
+                before[key] = _default(model, name)
+        return format_differences(before, self.values)
+
+    def _model_of(self, key: str) -> BaseModel | None:
+        """Finds the model that has the key's last part as a field. There is none if the key is not in the schema."""
+        for prefix, root in self.models:
+            if not key.startswith(prefix):
+                continue
+            *path, name = key.removeprefix(prefix).split(".")
+            node: Any = root
+            for part in path:
+                node = node[int(part)] if isinstance(node, list) else getattr(node, part, None)
+            if isinstance(node, BaseModel) and name in type(node).model_fields:
+                return node
+        return None
+
+
+def _is_task_setting(key: str) -> bool:
+    return key.startswith("task.") and not key.startswith("task.model_args.")
+
+
+def _default(model: BaseModel, name: str) -> Any:
+    field = type(model).model_fields[name]
+    return to_jsonable_python(field.get_default(call_default_factory=True, validated_data=dict(model)))
+
+
+def _with_nested_defaults(stored: Any, current: Any) -> Any:
+    """Fills in the keys that a stored value lacks, where that value is itself a section or a list of sections."""
+    if isinstance(current, list) and isinstance(stored, list) and len(current) == len(stored):
+        return [_with_nested_defaults(old, new) for old, new in zip(stored, current, strict=True)]
+    if not (isinstance(current, BaseModel) and isinstance(stored, dict)):
+        return stored
+    filled = dict(stored)
+    for name, field in type(current).model_fields.items():
+        if name in stored:
+            filled[name] = _with_nested_defaults(stored[name], getattr(current, name))
+        elif not field.is_required():
+            filled[name] = _default(current, name)
+    return filled

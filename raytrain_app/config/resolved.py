@@ -1,0 +1,52 @@
+"""The job schema after `job.resolver` has filled in every default that depends on the task or the data.
+
+Where one of these sections still allows None, None switches a feature off. `auto` stays in the keys that depend on
+the hardware, because only the cluster or the worker can settle those.
+"""
+
+from raytrain_app.config.schema import (
+    Count,
+    Data,
+    Job,
+    Natural,
+    NonNegative,
+    Optim,
+    Positive,
+    Run,
+    Source,
+    Text,
+    Train,
+)
+
+
+class ResolvedRun(Run):
+    name: Text
+
+
+class ResolvedSource(Source):
+    name: Text
+    embodiment: Text
+    weight: NonNegative
+
+
+class ResolvedData(Data):
+    cache: Text
+    sources: list[ResolvedSource]  # type: ignore[assignment]
+
+
+class ResolvedTrain(Train):
+    steps: Count
+    epochs: None = None
+    validate_every: Count
+
+
+class ResolvedOptim(Optim):
+    lr: Positive
+    warmup_steps: Natural
+
+
+class ResolvedConfig(Job):
+    run: ResolvedRun
+    data: ResolvedData
+    train: ResolvedTrain
+    optim: ResolvedOptim

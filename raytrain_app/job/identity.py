@@ -1,0 +1,42 @@
+"""What must stay the same when a run continues. `run.json` and `sweep.json` store these keys under these names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raytrain_app.config.fingerprint import Fingerprint
+from raytrain_app.config.schema import Job, Source
+from raytrain_app.data.source import PreparedSource
+from raytrain_app.tasks import find_task
+
+
+def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Fingerprint:
+    """Returns what decides the model and the samples of each step. A run cannot resume if any of it differs."""
+    values = {f"task.{key}": value for key, value in job.task.items() if key not in ("model_args", "metrics")}
+    values["task.metrics"] = sorted(job.task.get("metrics") or ())
+    for key, value in job.task["model_args"].items():
+        values[f"task.model_args.{key}"] = value
+    values["run.seed"] = job.run.seed
+    values["train.batch_size"] = job.train.batch_size
+    values["optim.name"] = job.optim.name
+    values["run.init_from"] = job.run.init_from
+    values["data.validation"] = job.data.validation
+    for position, (source, prepared) in enumerate(zip(job.data.sources, prepared_sources, strict=True)):
+        for key, value in _source_identity(source, prepared).items():
+            values[f"data.sources.{position}.{key}"] = value
+    _, task_settings = find_task(job.task)
+    return Fingerprint(values, models=[("task.", task_settings), ("", job)])
+
+
+def _source_identity(source: Source, prepared: PreparedSource) -> dict[str, Any]:
+    """The path is left out, so that the data may move."""
+    # Cameras are compared by their number of frames, because another release of a codec may change their checksum.
+    cameras = [f"{key}: {store.total('present')} frames" for key, store in prepared.cameras.items()]
+    return {
+        "content": f"{prepared.store.rows} rows with checksum {prepared.store.location.name[:12]}",
+        "embodiment": prepared.labels("embodiment"),
+        "weight": source.weight,
+        "split": source.split,
+        "stride": source.stride,
+        "relative": source.relative,
+        "cameras": cameras,
+    }

@@ -1,0 +1,201 @@
+"""Resolves a job: checks it, prepares its data and fills in its defaults. No other module decides a default."""
+
+import math
+import os
+import secrets
+import time
+from collections import Counter
+
+from raytrain_app import demo
+from raytrain_app.config.fingerprint import Fingerprint
+from raytrain_app.config.references import is_reference
+from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.config.schema import Job, Source, Train, replace_keys
+from raytrain_app.core.contract import terms_and_metrics
+from raytrain_app.core.spec import DataSpec
+from raytrain_app.data.formats.reader import Executor
+from raytrain_app.data.mixture import Mixture
+from raytrain_app.data.prepare import DatasetPreparer, FilePreparer, ProgressFn, run_in_process
+from raytrain_app.data.source import PreparedSource
+from raytrain_app.demo.dataset import demo_dataset
+from raytrain_app.errors import JobError
+from raytrain_app.export import find_export, read_meta
+from raytrain_app.job.identity import run_identity
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.tasks import find_task
+from raytrain_app.utils import submission
+from raytrain_app.utils.storage import Location
+
+_DEFAULT_STEPS = 1000
+_MAX_DEFAULT_VALIDATIONS = 20
+
+
+def _ignore_progress(text: str) -> None:
+    pass
+
+
+def resolve(job: Job, on_progress: ProgressFn = _ignore_progress) -> ResolvedJob:
+    """Resolves a job as a new run, and prepares its data in this process. `job` itself is not changed."""
+    resolver = JobResolver(job)
+    resolver.prepare(run_in_process, on_progress)
+    return resolver.resolve()
+
+
+class JobResolver:
+    """`resolve` in three stages, for a caller that must start Ray or open the run's folder between them.
+
+    1. The constructor finds every fault that shows without reading the rows.
+    2. `prepare` reads the rows into the cache, unless they are already there.
+    3. `resolve` fills in the defaults that depend on the rows.
+    """
+
+    def __init__(self, job: Job, for_training: bool = True) -> None:
+        task_class, settings = find_task(job.task)
+        job = replace_keys(job, {"task": settings.model_dump(mode="json")})
+        if job.optim.lr is None:
+            job = replace_keys(job, {"optim.lr": task_class.default_lr(settings)})
+        job = _with_full_paths(job)
+        self._cache = cache_location(job)
+        self._layout = task_class.layout(settings)
+        self._preparers = [self._open_source(position, source) for position, source in enumerate(job.data.sources)]
+        self._prepared: list[PreparedSource] = []
+        # This job has the defaults that are known before any row is read.
+        self.job = replace_keys(job, {"data.sources": [preparer.source for preparer in self._preparers]})
+        self.bytes_to_read = sum(preparer.bytes_to_read for preparer in self._preparers)
+        _check_sources(self.job.data.sources, for_training)
+
+    def prepare(self, executor: Executor, on_progress: ProgressFn = _ignore_progress) -> None:
+        data = self.job.data
+        # A validation source takes the place of the fraction that would be held out of each other source.
+        has_validation_source = any(source.split == "validation" for source in data.sources)
+        default_fraction = 0 if has_validation_source else data.validation
+        prepared = []
+        for preparer in self._preparers:
+            validation_fraction = 1 if preparer.source.split == "validation" else default_fraction
+            prepared.append(preparer.prepare(executor, validation_fraction, on_progress))
+        self._prepared = prepared
+
+    def identity(self) -> Fingerprint:
+        """Returns what must stay the same when the run resumes. Call `prepare` first."""
+        return run_identity(self.job, self._prepared)
+
+    def resolve(self, resumed_spec: DataSpec | None = None) -> ResolvedJob:
+        """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
+        earlier_spec = resumed_spec or self._init_from_spec()
+        mixture = Mixture(self._prepared, self._layout, earlier_spec, adapt=resumed_spec is None)
+        source_rows = [len(source.training) for source in self._prepared]
+        stored_config = replace_keys(self.job, {"train": _with_step_counts(self.job.train, sum(source_rows))})
+        config = _with_remaining_defaults(stored_config, source_rows)
+        resolved = ResolvedJob(config=config, stored_config=stored_config, mixture=mixture)
+
+        # These two calls raise for a wrong reference, model argument or metric name, without building the model.
+        task = resolved.build_task()
+        task.model_factory()
+        terms_and_metrics(task)
+        return resolved
+
+    def _open_source(self, position: int, source: Source) -> FilePreparer | DatasetPreparer:
+        try:
+            if source.path.startswith(demo.PREFIX):
+                location = demo_dataset(source.path, self._cache)
+            elif is_reference(source.path) and not os.path.exists(source.path):
+                return DatasetPreparer(source, self._layout, self._cache)
+            else:
+                location = Location.of(source.path)
+                source = replace_keys(source, {"path": submission.portable_path(location)})
+            return FilePreparer(source, location, self._layout, self._cache)
+        except JobError as error:
+            raise JobError(f"data.sources.{position}: {error}") from None
+        except OSError as error:
+            message = f"data.sources.{position}: {error}. Check its `path`, run.storage and your access."
+            raise JobError(message) from None
+
+    def _init_from_spec(self) -> DataSpec | None:
+        """Returns the DataSpec of the run that `run.init_from` names, if that run had the same task."""
+        if not self.job.run.init_from:
+            return None
+        try:
+            meta = read_meta(find_export(Location.of(self.job.run.init_from)))
+        except JobError as error:
+            raise JobError(f"run.init_from: {error}") from None
+        if meta["task"]["use"] != self.job.task["use"]:
+            return None
+        return DataSpec.model_validate(meta["data"])
+
+
+def cache_location(job: Job) -> Location:
+    if job.data.cache:
+        return Location.of(job.data.cache)
+    return Location.of(job.run.storage) / ".cache"
+
+
+def run_name(job: Job) -> str:
+    """Returns `run.name`, or a new name if the job has none."""
+    task_name = str(job.task.get("use")).rpartition(":")[2]
+    return job.run.name or generate_name(task_name.lower())
+
+
+def generate_name(stem: str) -> str:
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def _with_full_paths(job: Job) -> Job:
+    """Workers and later runs start in other folders, so they cannot use the relative paths that the user wrote."""
+    paths = {"run.storage": submission.durable_path(job.run.storage, "run.storage")}
+    if job.run.init_from:
+        paths["run.init_from"] = submission.portable_path(Location.of(job.run.init_from))
+    if job.data.cache:
+        paths["data.cache"] = submission.durable_path(job.data.cache, "data.cache")
+    return replace_keys(job, paths)
+
+
+def _check_sources(sources: list[Source], for_training: bool) -> None:
+    for name, count in Counter(source.name for source in sources).items():
+        if count > 1:
+            raise JobError(f"data.sources: two sources are called {name}. Give each its own `name`.")
+    if for_training and all(source.weight == 0 or source.split == "validation" for source in sources):
+        raise JobError("data.sources: none is trained on. Give one `split: train` and a positive weight.")
+
+
+def _with_step_counts(train: Train, training_rows: int) -> Train:
+    """Turns epochs into steps, and chooses how often to validate."""
+    steps_per_epoch = max(1, training_rows) / train.batch_size
+    if train.steps:
+        steps = train.steps
+    elif train.epochs:
+        # Rounding first keeps a product such as 3.0000000000000004 from costing one more step.
+        steps = max(1, math.ceil(round(train.epochs * steps_per_epoch, 6)))
+    else:
+        steps = _DEFAULT_STEPS
+
+    validate_every = train.validate_every
+    if validate_every is None:
+        whole_epoch = math.ceil(steps_per_epoch)
+        epochs_between_validations = math.ceil(steps / _MAX_DEFAULT_VALIDATIONS / whole_epoch)
+        validate_every = epochs_between_validations * whole_epoch
+    return replace_keys(train, {"steps": steps, "epochs": None, "validate_every": validate_every})
+
+
+def _with_remaining_defaults(job: Job, source_rows: list[int]) -> ResolvedConfig:
+    """Fills in the keys that `ResolvedJob.stored_config` leaves null."""
+    values = job.model_dump()
+    values["run"]["name"] = run_name(job)
+    values["data"]["cache"] = str(cache_location(job))
+    if job.optim.warmup_steps is None:
+        values["optim"]["warmup_steps"] = values["train"]["steps"] // 20
+    for source, weight in zip(values["data"]["sources"], _weights(job.data.sources, source_rows), strict=True):
+        source["weight"] = weight
+    return ResolvedConfig.model_validate(values)
+
+
+def _weights(sources: list[Source], source_rows: list[int]) -> list[float]:
+    """If no source has a weight, each is sampled in proportion to its size. Otherwise a missing weight is 1."""
+    if all(source.weight is None for source in sources):
+        return [float(rows) for rows in source_rows]
+    weights = []
+    for source in sources:
+        if source.split == "validation":
+            weights.append(0.0)
+        else:
+            weights.append(1.0 if source.weight is None else source.weight)
+    return weights
