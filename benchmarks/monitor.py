@@ -1,4 +1,4 @@
-"""The monitor actor under simulated workers. Each round is one report from every worker, in a call of its own."""
+"""The monitor actor under simulated workers. In each round, every worker sends one step's metrics in its own call."""
 
 import argparse
 import tempfile
@@ -24,16 +24,28 @@ from raytrain_app.utils.storage import Location
 ROBOTS = [f"robot{number}" for number in range(8)]
 
 
-def report(step: int, rank: int, world_size: int) -> RankMetrics:
+def worker_metrics(step: int, rank: int, world_size: int) -> RankMetrics:
     counts = {
         f"{tag}_{unit}/{name}": step
         for tag in ("embodiment", "source")
         for unit in ("samples", "tokens")
         for name in ROBOTS
     }
-    sums = LossSums(np.ones(8), np.ones((8, 1)), np.ones((8, 1)))
-    seconds, done = {"data_wait": 0.01, "compute": 0.9, "communication": 0.09}, {"steps": 10, "samples": 80}
-    return RankMetrics(step, rank, world_size, sums, counts=counts, node=f"node{rank // 8}", done=done, seconds=seconds)
+    return RankMetrics(
+        step=step,
+        rank=rank,
+        world_size=world_size,
+        train=LossSums(np.ones(8), np.ones((8, 1)), np.ones((8, 1))),
+        counts=counts,
+        node=f"node{rank // 8}",
+        done={"steps": 10, "samples": 80},
+        seconds={"data_wait": 0.01, "compute": 0.9, "communication": 0.09},
+    )
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 def main() -> None:
@@ -42,35 +54,41 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=200)
     arguments = parser.parse_args()
-    world_size, rounds = arguments.workers, arguments.rounds
+    world_size = arguments.workers
+    rounds = arguments.rounds
+    round_seconds = []
+    memory_mib = []
     with tempfile.TemporaryDirectory() as folder, connected(None):
-        schema = MetricSchema(ROBOTS, [Term("action", "action")], 8 * world_size, 10**9, 0)
-        wandb = WandbRun.of(read_job(demo.JOB_FILE, {"wandb.mode": "offline"}), "benchmark", 1)
-        monitor = start_monitor(LocalMirror(Location.of(folder), Path(folder)), schema, wandb, Ofu())
-        attempt, places = (
-            Attempt("only", 0, world_size, 0, ""),
-            [WorkerLocation(rank, "", "", None) for rank in range(world_size)],
+        schema = MetricSchema(
+            ROBOTS, [Term("action", "action")], batch_size=8 * world_size, training_rows=10**9, validation_rows=0
         )
-        incarnation = ray.get(monitor.record.remote(attempt, places[0], [], "")).incarnation
-        process = next(each for each in psutil.Process().children(True) if "ray::Monitor" in " ".join(each.cmdline()))
-        seconds, memory, cpu = [], [], sum(process.cpu_times()[:2])
+        wandb = WandbRun.of(read_job(demo.JOB_FILE, {"wandb.mode": "offline"}), "benchmark", epochs=1)
+        monitor = start_monitor(LocalMirror(Location.of(folder), Path(folder)), schema, wandb, Ofu())
+        attempt = Attempt("only", 0, world_size, 0, "")
+        locations = [WorkerLocation(rank, node_id="", node_name="", gpu_uuid=None) for rank in range(world_size)]
+        incarnation = ray.get(monitor.record_metrics.remote(attempt, locations[0], [], "")).incarnation
+        children = psutil.Process().children(recursive=True)
+        process = next(child for child in children if "ray::Monitor" in " ".join(child.cmdline()))
+        cpu_at_start = cpu_seconds(process)
         for number in range(1, rounds + 1):
-            start, step = time.perf_counter(), arguments.steps * number // rounds
-            ray.get(
-                [monitor.record.remote(attempt, p, [report(step, p.rank, world_size)], incarnation) for p in places]
-            )
+            started_at = time.perf_counter()
+            step = arguments.steps * number // rounds
+            calls = []
+            for location in locations:
+                metrics = worker_metrics(step, location.rank, world_size)
+                calls.append(monitor.record_metrics.remote(attempt, location, [metrics], incarnation))
+            ray.get(calls)
             ray.get(monitor.publish.remote())
-            seconds.append(time.perf_counter() - start)
+            round_seconds.append(time.perf_counter() - started_at)
             if number % (rounds // 5) == 0:
-                memory.append(process.memory_info().rss >> 20)
-        cpu = (sum(process.cpu_times()[:2]) - cpu) / rounds
+                memory_mib.append(process.memory_info().rss >> 20)
+        cpu_per_round = (cpu_seconds(process) - cpu_at_start) / rounds
         rows = len(Path(folder, "metrics.jsonl").read_text().splitlines())
         ray.get(monitor.close.remote("finished"))
-    print(f"{rows} rows from {rounds} rounds of {world_size} reports, over {arguments.steps:,} steps")
-    print(
-        f"a round takes {np.median(seconds):.2f} s (slowest {max(seconds):.2f}), and {cpu:.2f} s of the monitor's CPU"
-    )
-    print(f"the monitor's resident memory after each fifth: {memory} MiB")
+    print(f"{rows} rows from {rounds} rounds of {world_size} workers, over {arguments.steps:,} steps")
+    print(f"a round takes {np.median(round_seconds):.2f} s (slowest {max(round_seconds):.2f})")
+    print(f"and {cpu_per_round:.2f} s of the monitor's CPU")
+    print(f"the monitor's resident memory after each fifth: {memory_mib} MiB")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Brings up a Ray cluster of several nodes on this machine, until Ctrl-C. It takes down only what it started.
 
-Like a cloud's, its head offers no CPU, and it wants a token. It listens on loopback alone.
+As on a cloud, the head offers no CPU and asks for a token. The cluster listens only on loopback.
 """
 
 import argparse
@@ -22,7 +22,7 @@ def free_port() -> int:
 
 
 def isolate(folder: Path) -> None:
-    """Call before importing Ray."""
+    """Gives the cluster its own home folder and token. Call this before importing Ray."""
     # Ray asks the cloud metadata addresses which cloud it is on, unless this file is in its home folder.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (folder / "token").touch(0o600)
@@ -36,27 +36,33 @@ def isolate(folder: Path) -> None:
         RAY_TMPDIR=str(folder),
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN_PATH=str(folder / "token"),
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this keeps Ray on loopback
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name, this keeps Ray on loopback on Linux too.
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="",  # else the head reports that they are off
+        RAY_USAGE_STATS_REPORT_URL="",  # Otherwise the head would send word that usage statistics are off.
         RAY_JOB_STOP_WAIT_TIME_S="120",
         GLOO_SOCKET_IFNAME=next(name for _, name in socket.if_nameindex() if name.startswith("lo")),
     )
 
 
 def serve(nodes: int, cpus: int, stack: ExitStack) -> None:
-    from ray._private.utils import write_ray_address
     from ray.cluster_utils import Cluster
 
-    cluster, dashboard = Cluster(shutdown_at_exit=False), free_port()
+    from raytrain_app.runtime.ray_compat import record_cluster_address
+
+    cluster = Cluster(shutdown_at_exit=False)
+    dashboard = free_port()
     stack.callback(cluster.shutdown)
     cluster.add_node(
         num_cpus=0, include_dashboard=True, dashboard_port=dashboard, dashboard_agent_listen_port=free_port()
     )
-    write_ray_address(cluster.address)  # else a job could pick another cluster on this machine
+    # Without this, a submitted job could join another cluster on this machine.
+    record_cluster_address(cluster.address)
     for number in range(1, nodes + 1):
-        own = f"runtime_resources_{number}"  # else nodes unpack a job's files over each other's
-        node = cluster.add_node(num_cpus=cpus, runtime_env_dir_name=own, dashboard_agent_listen_port=free_port())
+        # Each node needs a folder of its own, or the nodes would unpack a job's files over each other's.
+        files_folder = f"runtime_resources_{number}"
+        node = cluster.add_node(
+            num_cpus=cpus, runtime_env_dir_name=files_folder, dashboard_agent_listen_port=free_port()
+        )
         print(f"Node {number} is up. To lose it: kill -9 {node.all_processes['raylet'][0].process.pid}")
     settings = {
         "RAY_ADDRESS": cluster.address,

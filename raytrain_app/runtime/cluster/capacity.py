@@ -1,43 +1,58 @@
-"""Finding room for workers on a cluster."""
-
-from typing import Any
+"""Reserves room for workers on a cluster, and frees room that dead workers still hold."""
 
 import ray
-from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from raytrain_app.runtime.cluster.demand import Demand
+from raytrain_app.runtime import ray_compat
+from raytrain_app.runtime.cluster.demand import ResourceDemand
 
 
 class Reservations:
-    """Pending placement groups tell an autoscaler what is wanted, and become ready only when it is really free."""
+    """Placement groups that stand in for workers which have not started.
 
-    def __init__(self, demand: Demand) -> None:
+    A pending group tells the autoscaler what is needed. It becomes ready only when those resources are really free.
+    """
+
+    def __init__(self, demand: ResourceDemand) -> None:
         self._demand = demand
-        self._groups: list[tuple[Any, int]] = []
+        self._worker_counts: dict[PlacementGroup, int] = {}
 
-    def request(self, running: int) -> None:
-        """Asks for all that is missing: the least number at once, if none is running, and each other one apart."""
+    def request(self, running_workers: int) -> None:
+        """Asks for every worker that is missing, up to the run's maximum."""
         self.release()
-        first = 0 if running else self._demand.least
-        for size in [first] * bool(first) + [1] * (self._demand.most - max(running, first)):
-            group = placement_group([self._demand.bundle] * size)
-            self._groups.append((group, size))
+        covered_workers = running_workers
+        if running_workers == 0:
+            # The run cannot start below its minimum, so those workers are reserved together or not at all.
+            self._reserve(self._demand.min_workers)
+            covered_workers = self._demand.min_workers
+        for _ in range(self._demand.max_workers - covered_workers):
+            self._reserve(1)
 
-    def ready(self) -> int:
-        return sum(size for group, size in self._groups if ray.util.placement_group_table(group)["state"] == "CREATED")
+    def ready_workers(self) -> int:
+        """Returns for how many workers the cluster has granted room."""
+        return sum(count for group, count in self._worker_counts.items() if _is_ready(group))
 
     def release(self) -> None:
-        while self._groups:
-            remove_placement_group(self._groups.pop()[0])
+        while self._worker_counts:
+            group, _ = self._worker_counts.popitem()
+            remove_placement_group(group)
+
+    def _reserve(self, workers: int) -> None:
+        group = placement_group([self._demand.bundle] * workers)
+        self._worker_counts[group] = workers
 
 
-def free_abandoned() -> None:
-    """Removes placement groups whose actors have all died. Ray Train's own cleaner needs the dashboard."""
-    table = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, None)
-    actors = [ActorTableData.FromString(each) for each in table]
-    used = {actor.placement_group_id.hex() for actor in actors}
-    alive = {actor.placement_group_id.hex() for actor in actors if actor.state != ActorTableData.DEAD}
-    for key, group in ray.util.placement_group_table().items():
-        if group["state"] == "CREATED" and key in used - alive and "CPU" in group["bundles"][0]:
-            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
+def free_abandoned_placement_groups() -> None:
+    """Removes the placement groups of workers that have all died. Ray Train's own cleaner needs the dashboard."""
+    actors = ray_compat.list_actors()
+    ever_used = {actor.placement_group_id for actor in actors}
+    in_use = {actor.placement_group_id for actor in actors if not actor.is_dead}
+    abandoned = ever_used - in_use
+    for group_id, group in ray.util.placement_group_table().items():
+        # A group without CPUs is a Tune trial's own, and Tune removes it.
+        if group["state"] == "CREATED" and group_id in abandoned and "CPU" in group["bundles"][0]:
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group_id)))
+
+
+def _is_ready(group: PlacementGroup) -> bool:
+    return ray.util.placement_group_table(group)["state"] == "CREATED"

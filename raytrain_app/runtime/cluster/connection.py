@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting a local one."""
+"""Joins a Ray cluster, or starts a local one."""
 
 import json
 import logging
@@ -6,20 +6,20 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from unittest import mock
 from urllib.parse import urlparse
 
 import ray
 import torch
-from ray._private import ray_constants, services
-from ray._private.node import Node
 
 from raytrain_app.errors import JobError
+from raytrain_app.runtime import ray_compat
 from raytrain_app.utils.submission import JOB_CONFIG
 
 _WANDB_KEY = "WANDB_API_KEY"
-# These feed the dashboard, which a cluster of our own lacks, and take CPU time from its workers.
-_UNWATCHED = {
+_DEFAULT_HEAD_PORT = 6379
+_HEAD_TIMEOUT_S = 5
+# Ray collects these statistics for its dashboard. A local cluster has none, and they take CPU time from the workers.
+_NO_DASHBOARD_STATISTICS = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
@@ -28,38 +28,83 @@ _UNWATCHED = {
 
 
 def find_cluster() -> str | None:
-    """The address to join: that of this process's Ray, RAY_ADDRESS, or a live `ray start` on this machine."""
+    """Returns the address to join, or None to start a local cluster.
+
+    A connection that this process already has comes first, then RAY_ADDRESS, then a `ray start` on this machine.
+    """
     if ray.is_initialized():
         return ray.get_runtime_context().gcs_address
     address = os.environ.get("RAY_ADDRESS")
     if address == "local":
         return None
     if not address or address == "auto":
-        found = services.find_bootstrap_address(None)  # a killed cluster leaves this behind
-        if found and _answers(found):
-            return found
+        # A cluster that was killed leaves its address behind, so the address alone proves nothing.
+        recorded_address = ray_compat.recorded_cluster_address()
+        if recorded_address and _head_answers(recorded_address):
+            return recorded_address
         if not address:
             return None
     if "://" in address:
         raise JobError(
             f"RAY_ADDRESS is {address}. Use `ray job submit` with that address, or set the head's HOST:PORT."
         )
-    if address == "auto" or not _answers(address):
+    if address == "auto" or not _head_answers(address):
         raise JobError(
             f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset RAY_ADDRESS to run locally."
         )
     return address
 
 
-def _answers(address: str) -> bool:
+def describe_connection(address: str | None) -> str:
+    return f"joining Ray at {address}" if address else "starting a local Ray"
+
+
+@contextmanager
+def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
+    """Joins `address`, or starts a local cluster with at least `cpus`. It leaves an existing connection as it is."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        stack.enter_context(default_environment({"RAY_COLOR_PREFIX": "0"}))
+        if address:
+            _join_cluster(address)
+        else:
+            stack.enter_context(loopback_only())
+            stack.enter_context(default_environment(_NO_DASHBOARD_STATISTICS))
+            _start_local_cluster(cpus)
+        yield
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Keeps a Ray cluster that starts inside this block, and its workers' collectives, on the loopback interface."""
+    interface = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    variables = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite its name, this keeps Ray on loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+    }
+    with default_environment(variables), ray_compat.single_machine_mode():
+        yield
+
+
+@contextmanager
+def default_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block, except those that the user has set."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
     try:
-        parts = urlparse(f"//{address}")
-        return listens(parts.hostname, parts.port or 6379, 5)
-    except ValueError:
-        return False
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
-def listens(host: str | None, port: int, timeout_s: float) -> bool:
+def accepts_connections(host: str | None, port: int, timeout_s: float) -> bool:
     try:
         socket.create_connection((host, port), timeout_s).close()
     except OSError:
@@ -67,68 +112,49 @@ def listens(host: str | None, port: int, timeout_s: float) -> bool:
     return True
 
 
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    """Sets the variables that the user has not, for a while."""
-    added = {key: value for key, value in values.items() if key not in os.environ}
-    os.environ.update(added)
+def _head_answers(address: str) -> bool:
     try:
-        yield
-    finally:
-        for key in added:
-            os.environ.pop(key, None)
+        url = urlparse(f"//{address}")
+        return accepts_connections(url.hostname, url.port or _DEFAULT_HEAD_PORT, _HEAD_TIMEOUT_S)
+    except ValueError:
+        return False
 
 
-@contextmanager
-def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
-    """Joins `address`, or starts a cluster with at least `cpus`. A connection that the caller made is left as it is."""
-    if ray.is_initialized():
-        yield
-        return
-    with ExitStack() as stack:
-        stack.callback(ray.shutdown)
-        stack.enter_context(environment({"RAY_COLOR_PREFIX": "0"}))
-        if address:
-            try:
-                with _without_wandb_key():
-                    ray.init(address, logging_level=logging.WARNING)
-            except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
-                raise JobError(f"Cannot join the Ray cluster at {address}: {error}") from error
-        else:
-            stack.enter_context(loopback_only())
-            stack.enter_context(environment(_UNWATCHED))
-            resources = {"num_cpus": max(os.cpu_count() or 1, cpus), "num_gpus": torch.cuda.device_count()}
-            with _without_wandb_key(), mock.patch.object(Node, "start_monitor"):  # the autoscaler's process
-                ray.init("local", **resources, include_dashboard=False, logging_level=logging.WARNING)
-        yield
+def _join_cluster(address: str) -> None:
+    try:
+        with _without_wandb_key():
+            ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+        raise JobError(f"Cannot join the Ray cluster at {address}: {error}") from error
+
+
+def _start_local_cluster(min_cpus: int) -> None:
+    with _without_wandb_key(), ray_compat.without_autoscaler():
+        ray.init(
+            "local",
+            num_cpus=max(os.cpu_count() or 1, min_cpus),
+            num_gpus=torch.cuda.device_count(),
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )
 
 
 @contextmanager
 def _without_wandb_key() -> Iterator[None]:
-    """Ray hands every worker the environment that it starts in, and a submitted job's. Only the monitor needs this."""
-    kept = {name: os.environ.pop(name) for name in (_WANDB_KEY, JOB_CONFIG) if name in os.environ}
-    if JOB_CONFIG in kept:
-        config = json.loads(kept[JOB_CONFIG])
-        runtime = config.setdefault("runtime_env", {})
-        runtime.get("env_vars", {}).pop(_WANDB_KEY, None)
-        # Nodes get the job's files when they get a worker, after the driver has read its own copy.
-        runtime["config"] = runtime.get("config", {}) | {"eager_install": False}
-        os.environ[JOB_CONFIG] = json.dumps(config)
+    """Hides the wandb key from `ray.init`, because only the monitor needs it.
+
+    Ray gives every worker the environment in which it was started, and the runtime environment of a submitted job.
+    """
+    hidden = {name: os.environ.pop(name) for name in (_WANDB_KEY, JOB_CONFIG) if name in os.environ}
+    if JOB_CONFIG in hidden:
+        job_config = json.loads(hidden[JOB_CONFIG])
+        runtime_env = job_config.setdefault("runtime_env", {})
+        runtime_env.get("env_vars", {}).pop(_WANDB_KEY, None)
+        # A node then unpacks the job's files only when it gets a worker. Nodes on the driver's machine would
+        # otherwise replace those files while the driver reads them.
+        runtime_env["config"] = runtime_env.get("config", {}) | {"eager_install": False}
+        os.environ[JOB_CONFIG] = json.dumps(job_config)
     try:
         yield
     finally:
-        os.environ.update(kept)
-
-
-@contextmanager
-def loopback_only() -> Iterator[None]:
-    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
-    switches = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    with (
-        environment(switches | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
-        # Without a dashboard, this process serves only usage statistics, and it asks the cloud metadata
-        # addresses which cloud this is even when those are off.
-        mock.patch.object(services, "start_api_server", return_value=(None, None)),
-    ):
-        yield
+        os.environ.update(hidden)

@@ -1,6 +1,5 @@
-"""Sizing a run to its cluster."""
+"""Turns the job's `scaling` keys into a number of workers, and the resources of each, that the cluster can hold."""
 
-import itertools
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,127 +13,196 @@ import yaml
 
 from raytrain_app.config.schema import Scaling
 from raytrain_app.errors import JobError
-from raytrain_app.runtime.cluster.connection import listens
+from raytrain_app.runtime import ray_compat
+from raytrain_app.runtime.cluster.connection import accepts_connections
 
-Node = Mapping[str, float]  # its resources
+NodeResources = Mapping[str, float]
+_MAX_DEFAULT_CPUS_PER_WORKER = 8
+_RAYLET_TIMEOUT_S = 2
+_PING_THREADS = 64
 
 
 @dataclass(frozen=True)
-class Demand:
-    least: int
-    most: int
-    cpus: int
-    gpu: bool
-    local: bool
+class ResourceDemand:
+    """What a run asks of the cluster. A run of fixed size has `min_workers == max_workers`."""
+
+    min_workers: int
+    max_workers: int
+    cpus_per_worker: int
+    use_gpu: bool
+    is_local_cluster: bool  # True if raytrain started the cluster itself, on this machine.
 
     @property
     def bundle(self) -> dict[str, int]:
-        return {"CPU": self.cpus} | ({"GPU": 1} if self.gpu else {})
+        """The resources of one worker, as a placement group's bundle."""
+        if self.use_gpu:
+            return {"CPU": self.cpus_per_worker, "GPU": 1}
+        return {"CPU": self.cpus_per_worker}
 
-    def capacity(self, doubt: bool = False) -> int:
-        """How many workers the live nodes could hold if nothing else ran there.
+    def capacity(self, ping_nodes: bool = False) -> int:
+        """Returns how many workers the live nodes could hold if nothing else ran on them.
 
-        Ray takes over 10 s to declare a node dead. When in `doubt`, a node whose raylet does not answer is left out.
+        Ray takes over 10 s to declare a node dead. `ping_nodes` leaves out a node whose raylet does not answer.
         """
-        alive = [node for node in ray.nodes() if node["Alive"]]
-        if doubt:
-            with ThreadPoolExecutor(64) as pool:
-                answers = pool.map(lambda node: listens(node["NodeManagerAddress"], node["NodeManagerPort"], 2), alive)
-            alive = list(itertools.compress(alive, answers))
-        return self.room_on([node["Resources"] for node in alive])
+        nodes = _live_nodes()
+        if ping_nodes:
+            with ThreadPoolExecutor(_PING_THREADS) as pool:
+                answers = list(pool.map(_raylet_answers, nodes))
+            nodes = [node for node, answered in zip(nodes, answers, strict=True) if answered]
+        return self.capacity_of([node["Resources"] for node in nodes])
 
-    def room_on(self, nodes: list[Node]) -> int:
-        return sum(min(int(node.get(name, 0) // amount) for name, amount in self.bundle.items()) for node in nodes)
+    def capacity_of(self, nodes: list[NodeResources]) -> int:
+        """Returns how many workers these nodes could hold."""
+        workers = 0
+        for node in nodes:
+            workers += min(int(node.get(resource, 0) // amount) for resource, amount in self.bundle.items())
+        return workers
 
-    def copies(self) -> int | None:
-        """How many such runs the cluster could ever hold at once, or None if no limit is known."""
-        if self.local:
-            return _local_gpus() // self.least if self.gpu else None
-        nodes = _nodes_at_most()
-        return None if nodes is None else self.room_on(nodes) // self.least
-
-
-def local_demand(scaling: Scaling, parts: int = 1) -> Demand:
-    """Known before any cluster starts. CPU workers may outnumber the cores. `parts` runs share the machine."""
-    gpus = _local_gpus()
-    least, most, gpu = _workers(scaling, gpus, parts)
-    if gpu and least > gpus:
-        raise JobError(_too_few_gpus(least, gpus, "this machine has"))
-    workers = max(least, min(most, gpus // parts)) if gpu else most
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cpus = scaling.cpus_per_worker or max(1, min(8, (cores - 1) // (workers * parts)))
-    return Demand(workers, workers, cpus, gpu, local=True)
+    def max_concurrent_runs(self) -> int | None:
+        """Returns how many such runs the cluster could ever hold at once, or None if no limit is known."""
+        if self.is_local_cluster:
+            return _local_gpu_count() // self.min_workers if self.use_gpu else None
+        nodes = _largest_cluster()
+        if nodes is None:
+            return None
+        return self.capacity_of(nodes) // self.min_workers
 
 
-def joined_demand(scaling: Scaling, warn: Callable[[str], None], parts: int = 1) -> Demand:
-    nodes, grows = _nodes_at_most(), may_grow()
-    gpus = int(ray.cluster_resources().get("GPU", 0) if nodes is None else sum(node.get("GPU", 0) for node in nodes))
-    least, most, gpu = _workers(scaling, gpus, parts)
-    if grows and gpu and scaling.workers == "auto":
-        least = 1  # a cloud may not have them all to give
-    if nodes is None and not gpu and scaling.gpu == "auto":
-        warn("No GPU node is up, so this run takes CPUs. To have the autoscaler add GPUs, set scaling.gpu=true.")
-    demand = Demand(least, most, scaling.cpus_per_worker or 1, gpu, local=False)
-    if nodes is not None and least > (room := demand.room_on(nodes)):
-        if gpu and least > gpus:
-            raise JobError(_too_few_gpus(least, gpus, "the cluster can grow to" if grows else "the cluster has"))
+def local_demand(scaling: Scaling, concurrent_runs: int = 1) -> ResourceDemand:
+    """Sizes a run for a local cluster, before that cluster starts. CPU workers may outnumber the cores."""
+    gpus = _local_gpu_count()
+    requested = _requested_demand(scaling, gpus, concurrent_runs)
+    workers = requested.max_workers
+    if requested.use_gpu:
+        if requested.min_workers > gpus:
+            raise _too_few_gpus(requested.min_workers, gpus, "this machine has")
+        workers = max(requested.min_workers, min(requested.max_workers, gpus // concurrent_runs))
+
+    # One core is left for the driver, the monitor and Ray.
+    spare_cores_per_worker = (_usable_cores() - 1) // (workers * concurrent_runs)
+    default_cpus = max(1, min(_MAX_DEFAULT_CPUS_PER_WORKER, spare_cores_per_worker))
+    return ResourceDemand(
+        min_workers=workers,
+        max_workers=workers,
+        cpus_per_worker=scaling.cpus_per_worker or default_cpus,
+        use_gpu=requested.use_gpu,
+        is_local_cluster=True,
+    )
+
+
+def joined_demand(scaling: Scaling, warn: Callable[[str], None], concurrent_runs: int = 1) -> ResourceDemand:
+    """Sizes a run for the cluster that this process has joined. It refuses a run that could never fit."""
+    nodes = _largest_cluster()
+    is_autoscaling = can_autoscale()
+    if nodes is None:
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+    else:
+        gpus = int(sum(node.get("GPU", 0) for node in nodes))
+
+    demand = _requested_demand(scaling, gpus, concurrent_runs)
+    if is_autoscaling and demand.use_gpu and scaling.workers == "auto":
+        # A cloud may not have every GPU to give, so the run starts on the first one.
+        demand = replace(demand, min_workers=1)
+    if nodes is None:
+        if not demand.use_gpu and scaling.gpu == "auto":
+            warn("No GPU node is up, so this run takes CPUs. To have the autoscaler add GPUs, set scaling.gpu=true.")
+        return demand
+
+    capacity = demand.capacity_of(nodes)
+    if demand.min_workers > capacity:
+        if demand.use_gpu and demand.min_workers > gpus:
+            where = "the cluster can grow to" if is_autoscaling else "the cluster has"
+            raise _too_few_gpus(demand.min_workers, gpus, where)
         raise JobError(
-            f"scaling.workers asks for {least} workers of {demand.cpus} CPU each, and the cluster can hold {room}. "
-            "Lower scaling.workers or scaling.cpus_per_worker, or add nodes."
+            f"scaling.workers asks for {demand.min_workers} workers of {demand.cpus_per_worker} CPU each, "
+            f"and the cluster can hold {capacity}. Lower scaling.workers or scaling.cpus_per_worker, or add nodes."
         )
-    if nodes is not None and parts > 1:  # else an elastic run would take the others' room
-        return replace(demand, most=max(least, min(most, room // parts)))
+    if concurrent_runs > 1:
+        # Without this limit, an elastic run would grow into the room of the other runs.
+        max_workers = min(demand.max_workers, capacity // concurrent_runs)
+        demand = replace(demand, max_workers=max(demand.min_workers, max_workers))
     return demand
 
 
-def may_grow() -> bool:
-    """The cluster launcher and KubeRay give their nodes a type or an instance id, and `ray start` does not."""
-    nodes = ray._private.worker.global_worker.gcs_client.get_all_node_info().values()
-    provider = _launcher_file().get("provider") or {}
-    if "worker_ips" in provider and sum(node["Alive"] for node in ray.nodes()) > len(provider["worker_ips"]):
-        return False  # all the listed machines have joined
-    return any(node.node_type_name or node.instance_id for node in nodes)
+def can_autoscale() -> bool:
+    """Says whether an autoscaler may add nodes to the cluster."""
+    provider = _read_launcher_file().get("provider") or {}
+    if "worker_ips" in provider and len(_live_nodes()) > len(provider["worker_ips"]):
+        # The launcher's file lists the machines, and all of them have joined the head.
+        return False
+    return ray_compat.has_autoscaled_nodes()
 
 
-def _launcher_file() -> dict[str, Any]:
+def launcher_nodes(config: Mapping[str, Any]) -> list[NodeResources] | None:
+    """Returns the head and the largest workers that a launcher file allows, or None if it omits their resources."""
+    node_types = config["available_node_types"]
+    max_workers = config["max_workers"]
+    workers = []
+    for node_type in node_types.values():
+        workers += [node_type.get("resources")] * node_type.get("max_workers", max_workers)
+    if not workers or not all(resources and "CPU" in resources for resources in workers):
+        return None
+    workers.sort(key=lambda resources: (resources.get("GPU", 0), resources["CPU"]), reverse=True)
+    head = node_types[config["head_node_type"]].get("resources") or {}
+    return [head, *workers[:max_workers]]
+
+
+def _requested_demand(scaling: Scaling, gpus: int, concurrent_runs: int) -> ResourceDemand:
+    """Settles the `auto` values for a joined cluster with this many GPUs, without checking that the run fits."""
+    use_gpu = gpus > 0 if scaling.gpu == "auto" else scaling.gpu
+    workers = scaling.workers
+    if workers == "auto":
+        workers = max(1, gpus // concurrent_runs) if use_gpu else scaling.cpu_workers
+    min_workers, max_workers = workers if isinstance(workers, list) else (workers, workers)
+    return ResourceDemand(
+        min_workers=min_workers,
+        max_workers=max_workers,
+        cpus_per_worker=scaling.cpus_per_worker or 1,
+        use_gpu=use_gpu,
+        is_local_cluster=False,
+    )
+
+
+def _largest_cluster() -> list[NodeResources] | None:
+    """Returns the nodes of the cluster at its largest. With an autoscaler, only the launcher's file can tell."""
+    if not can_autoscale():
+        return [node["Resources"] for node in _live_nodes()]
+    try:
+        return launcher_nodes(_read_launcher_file())
+    except (KeyError, TypeError, AttributeError):
+        return None
+
+
+def _read_launcher_file() -> dict[str, Any]:
+    """`ray up` leaves a copy of the cluster's YAML file on the head."""
     try:
         return dict(yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_bytes()))
     except (OSError, yaml.YAMLError, TypeError, ValueError):
         return {}
 
 
-def _nodes_at_most() -> list[Node] | None:
-    """The cluster at its largest. Of one that grows, only the launcher's file on the head can tell."""
-    if not may_grow():
-        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    try:
-        return launcher_nodes(_launcher_file())
-    except (KeyError, TypeError, AttributeError):
-        return None
+def _live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
 
 
-def launcher_nodes(config: Mapping[str, Any]) -> list[Node] | None:
-    """The head and the most workers that a launcher file allows, if it says what each kind offers."""
-    kinds, most = config["available_node_types"], config["max_workers"]
-    workers = [kind.get("resources") for kind in kinds.values() for _ in range(kind.get("max_workers", most))]
-    if not workers or not all(each and "CPU" in each for each in workers):
-        return None
-    workers.sort(key=lambda node: (node.get("GPU", 0), node["CPU"]), reverse=True)
-    return [kinds[config["head_node_type"]].get("resources") or {}, *workers[:most]]
+def _raylet_answers(node: Mapping[str, Any]) -> bool:
+    return accepts_connections(node["NodeManagerAddress"], node["NodeManagerPort"], _RAYLET_TIMEOUT_S)
 
 
-def _local_gpus() -> int:
-    """Ray hides the GPUs from a sweep's trial, which holds none itself."""
-    return int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else torch.cuda.device_count()
+def _local_gpu_count() -> int:
+    if ray.is_initialized():
+        # A sweep's trial holds no GPU itself, so Ray hides them all from its torch.
+        return int(ray.cluster_resources().get("GPU", 0))
+    return torch.cuda.device_count()
 
 
-def _workers(scaling: Scaling, gpus: int, parts: int) -> tuple[int, int, bool]:
-    gpu = gpus > 0 if scaling.gpu == "auto" else scaling.gpu
-    workers = (max(1, gpus // parts) if gpu else scaling.cpu_workers) if scaling.workers == "auto" else scaling.workers
-    least, most = workers if isinstance(workers, list) else (workers, workers)
-    return least, most, gpu
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def _too_few_gpus(wanted: int, found: int, where: str) -> str:
-    fix = f"Set scaling.workers to {found}, or" if found else "Add a GPU, or"
-    return f"The job needs {wanted} GPU{'s' * (wanted > 1)}, and {where} {found}. {fix} set scaling.gpu=false."
+def _too_few_gpus(needed: int, available: int, where: str) -> JobError:
+    noun = "GPUs" if needed > 1 else "GPU"
+    fix = f"Set scaling.workers to {available}" if available else "Add a GPU"
+    return JobError(f"The job needs {needed} {noun}, and {where} {available}. {fix}, or set scaling.gpu=false.")

@@ -1,4 +1,4 @@
-"""Where things run. Nodes are told apart by id, since several may share an address."""
+"""Names the node on which a process runs. Nodes are told apart by Ray's id, because several may have one address."""
 
 import socket
 from dataclasses import dataclass
@@ -10,19 +10,21 @@ import ray
 class WorkerLocation:
     rank: int
     node_id: str
-    node: str  # its name in metrics
-    gpu: str | None  # a UUID
+    node_name: str  # Metric keys and warnings use this name.
+    gpu_uuid: str | None
 
     @classmethod
-    def here(cls, rank: int, gpu: str | None) -> "WorkerLocation":
+    def of_this_process(cls, rank: int, gpu_uuid: str | None) -> "WorkerLocation":
         node_id = ray.get_runtime_context().get_node_id()
-        return cls(rank, node_id, f"{socket.gethostname()}-{node_id[:6]}", gpu)
+        node_name = f"{socket.gethostname()}-{node_id[:6]}"
+        return cls(rank=rank, node_id=node_id, node_name=node_name, gpu_uuid=gpu_uuid)
 
 
 def on_node(node_id: str) -> dict[str, str]:
-    """A label selector."""
+    """Returns the label selector that places a task or an actor on that node."""
     return {"ray.io/node-id": node_id}
 
 
 def this_node() -> dict[str, str]:
+    """Returns the label selector that places a task or an actor on the caller's node."""
     return on_node(ray.get_runtime_context().get_node_id())

@@ -1,49 +1,52 @@
-"""How the workers form a process group. Ray's own backend would make the controller import torch, a slow start."""
+"""Has the workers form their process group. Ray's `TorchConfig` would make the controller import torch."""
 
 import os
 import uuid
 from dataclasses import dataclass
 from typing import Any
 
-import ray
-import ray.train
-from ray._common.network_utils import build_address
-from ray.train._internal.utils import get_address_and_port
 from ray.train.backend import Backend, BackendConfig
 
+from raytrain_app.runtime import ray_compat
 from raytrain_app.utils import imports
 
 
 @dataclass
-class Rendezvous(BackendConfig):
+class RendezvousConfig(BackendConfig):
     backend: str
     timeout_s: int
-    local: bool  # on a cluster of our own, on this machine
+    is_local_cluster: bool
 
     @property
     def backend_cls(self) -> type:
-        return _Backend
+        return _RendezvousBackend
 
 
-class _Backend(Backend):
-    """It has no `on_shutdown`. The workers are about to be killed, and asking them to leave waits for a hung one."""
+class _RendezvousBackend(Backend):
+    """There is no `on_shutdown`. Ray kills the workers anyway, and leaving the group would wait for a hung one."""
 
     share_cuda_visible_devices = True
 
-    def on_start(self, worker_group: Any, backend_config: Rendezvous) -> None:
-        if backend_config.local:  # torch's TCP store listens on every interface, whatever address it is given
-            folder = ray._private.worker._global_node.get_session_dir_path()
-            place = "file://" + os.path.join(folder, f"rendezvous-{uuid.uuid4().hex}")
+    def on_start(self, worker_group: Any, backend_config: RendezvousConfig) -> None:
+        if backend_config.is_local_cluster:
+            # A local run must stay on loopback, but torch's TCP store listens on every interface.
+            store_file = os.path.join(ray_compat.session_folder(), f"rendezvous-{uuid.uuid4().hex}")
+            init_method = f"file://{store_file}"
         else:
-            place = "tcp://" + build_address(*worker_group.execute_single(0, get_address_and_port))
-        worker_group.execute(_join, place, backend_config)
+            init_method = f"tcp://{ray_compat.free_address_on_rank_zero(worker_group)}"
+        worker_group.execute(_join_process_group, init_method, backend_config)
 
 
-def _join(place: str, settings: Rendezvous) -> None:
+def _join_process_group(init_method: str, config: RendezvousConfig) -> None:
+    """Runs on each worker."""
     with imports.paused_gc():
-        from ray.train.torch import config
+        import ray.train.torch
 
     context = ray.train.get_context()
-    config._set_torch_distributed_env_vars()
-    ranks = context.get_world_rank(), context.get_world_size()
-    config._setup_torch_process_group(settings.backend, *ranks, place, settings.timeout_s)
+    ray_compat.init_process_group(
+        backend=config.backend,
+        rank=context.get_world_rank(),
+        world_size=context.get_world_size(),
+        init_method=init_method,
+        timeout_s=config.timeout_s,
+    )

@@ -1,86 +1,129 @@
-"""One `TorchTrainer.fit` at one size, on a thread, so that the driver stays free to watch and to be signalled."""
+"""One `TorchTrainer.fit` with a fixed number of workers.
+
+It runs on a thread, so that the driver's main thread stays free to watch the run and to handle signals.
+"""
 
 import threading
 import time
 import uuid
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
-from raytrain_app.runtime.cluster.demand import Demand
-from raytrain_app.runtime.controller.callbacks import Publish, ShareController
-from raytrain_app.runtime.controller.rendezvous import Rendezvous
-from raytrain_app.runtime.driver.trainer import LeanTrainer
-from raytrain_app.runtime.worker.train_fn import WorkerArgs, work
-from raytrain_app.runtime.worker.watchdog import SAVING_S
+from raytrain_app.runtime import ray_compat
+from raytrain_app.runtime.cluster.demand import ResourceDemand
+from raytrain_app.runtime.control import ControlChannel
+from raytrain_app.runtime.controller.callbacks import PostWorkerFailure, PublishMetrics, post_controller_handle
+from raytrain_app.runtime.controller.rendezvous import RendezvousConfig
+from raytrain_app.runtime.worker.train_fn import WorkerArgs, train_fn
+from raytrain_app.runtime.worker.watchdog import CHECKPOINT_TIMEOUT_S
+
+# Ray Train writes into the folder that is named after its run. With this name, that is the run's checkpoints/.
+_RAY_TRAIN_RUN_NAME = "checkpoints"
+_UNLIMITED_FAILURES = -1
+_CONTROLLER_START_TIMEOUT_S = 15.0
+_ABORT_TIMEOUT_S = 30.0
+_POLL_S = 0.25
 
 
-def train_environment(demand: Demand) -> dict[str, str]:
-    """Ray Train reads these in the driver."""
+def ray_train_environment(demand: ResourceDemand) -> dict[str, str]:
+    """Returns the environment variables that configure Ray Train. It reads them in the driver."""
+    # The supervisor finds room before a fit starts, so the controller should give up soon if that room has gone.
+    # A controller cannot be aborted while it waits for room.
+    start_timeout_s = 5 if demand.is_local_cluster else 1 + demand.max_workers / 10
     return {
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon a dead worker is noticed
-        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": str(int(not demand.local)),
+        # This sets how soon a dead worker is noticed.
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0" if demand.is_local_cluster else "1",
         "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "2",
-        # The supervisor finds room before a fit starts. A controller that waits for more cannot be aborted.
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(5 if demand.local else 1 + demand.most / 10),
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(start_timeout_s),
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
     }
 
 
-class Fit:
-    def __init__(self, brief: WorkerArgs, demand: Demand, workers: int, failures_left: int | None) -> None:
-        job, self._monitor = brief.resolved.config, brief.monitor
-        self.workers = workers
+class TrainerFit:
+    """Creating one starts the fit. `result` then gets what rank 0's `train_fn` returned, or Ray Train's error."""
+
+    def __init__(
+        self,
+        *,
+        worker_args: WorkerArgs,
+        demand: ResourceDemand,
+        control: ControlChannel,
+        num_workers: int,
+        failures_left: int | None,
+    ) -> None:
+        self.num_workers = num_workers
         self.result: Future[Any] = Future()
         self._id = uuid.uuid4().hex
-        self._controller: Any = None
-        # The engine picks the checkpoint to resume from, after verifying it. Ray's own index of them is not
+        self._control = control
+        # The engine chooses the checkpoint to resume from, after verifying it. Ray's index of checkpoints is not
         # written atomically, and would stop a resumed run if it were damaged or named a deleted folder.
-        (brief.folder / "checkpoints/checkpoint_manager_snapshot.json").delete()
-        # The watchdog acts first. This only ends a wait that outlives it.
-        timeout_s = int(job.scaling.hang_timeout_s + SAVING_S) + 60
-        trainer = LeanTrainer(
-            lambda: work(brief),  # the controller would unpickle a `train_loop_config`, and so import torch
-            torch_config=Rendezvous("nccl" if demand.gpu else "gloo", timeout_s, demand.local),
-            scaling_config=ScalingConfig(num_workers=workers, use_gpu=demand.gpu, resources_per_worker=demand.bundle),
-            run_config=RunConfig(
-                name="checkpoints",
-                storage_path=brief.folder.path,
-                storage_filesystem=brief.folder.filesystem,
-                callbacks=[Publish(brief.monitor), ShareController(brief.monitor, self._id)],
-                failure_config=FailureConfig(
-                    -1 if failures_left is None else failures_left, controller_failure_limit=0
-                ),
-                logging_config=LoggingConfig(log_level="WARNING"),
+        (worker_args.folder / _RAY_TRAIN_RUN_NAME / ray_compat.CHECKPOINT_INDEX_FILE).delete()
+        # The watchdog ends a hung worker first. The collectives' own timeout only ends a wait that outlives it.
+        collective_timeout_s = int(worker_args.job.config.scaling.hang_timeout_s + CHECKPOINT_TIMEOUT_S) + 60
+        trainer = ray_compat.lean_torch_trainer(
+            # The arguments travel in a closure. The controller would unpickle a `train_loop_config`, and so
+            # import torch.
+            lambda: train_fn(worker_args),
+            is_local_cluster=demand.is_local_cluster,
+            torch_config=RendezvousConfig(
+                backend="nccl" if demand.use_gpu else "gloo",
+                timeout_s=collective_timeout_s,
+                is_local_cluster=demand.is_local_cluster,
             ),
+            scaling_config=ScalingConfig(
+                num_workers=num_workers, use_gpu=demand.use_gpu, resources_per_worker=demand.bundle
+            ),
+            run_config=self._run_config(worker_args, failures_left),
         )
         threading.Thread(target=self._fit, args=(trainer,), name="fit", daemon=True).start()
 
-    def _fit(self, trainer: LeanTrainer) -> None:
+    def close(self) -> None:
+        """Cancels the fit if it is still going, and ends its controller."""
+        if not self.result.done():
+            self._abort()
+        controller = self._controller()
+        if controller is not None:
+            # The handle that the driver holds would keep the actor alive. Even after this, its process may
+            # deadlock in Ray's destructors.
+            ray.kill(controller)
+
+    def _run_config(self, worker_args: WorkerArgs, failures_left: int | None) -> RunConfig:
+        max_failures = _UNLIMITED_FAILURES if failures_left is None else failures_left
+        return RunConfig(
+            name=_RAY_TRAIN_RUN_NAME,
+            storage_path=worker_args.folder.path,
+            storage_filesystem=worker_args.folder.filesystem,
+            callbacks=[
+                PublishMetrics(worker_args.monitor),
+                PostWorkerFailure(worker_args.control_actor),
+                post_controller_handle(worker_args.control_actor, self._id),
+            ],
+            failure_config=FailureConfig(max_failures=max_failures, controller_failure_limit=0),
+            logging_config=LoggingConfig(log_level="WARNING"),
+        )
+
+    def _fit(self, trainer: Any) -> None:
         try:
             self.result.set_result(trainer.fit().return_value)
         except BaseException as error:
             self.result.set_exception(error)
 
-    def track(self) -> None:
-        with suppress(RayError):
-            self._controller = self._controller or ray.get(self._monitor.controller.remote(self._id), timeout=1)
+    def _abort(self) -> None:
+        """Only killing the controller would leave its placement group holding the workers' resources."""
+        deadline = time.monotonic() + _CONTROLLER_START_TIMEOUT_S
+        while self._controller() is None and not self.result.done() and time.monotonic() < deadline:
+            self._control.poll(timeout_s=_POLL_S)
+        controller = self._controller()
+        if controller is not None:
+            ray_compat.abort_controller(controller, _ABORT_TIMEOUT_S)
 
-    def abort(self) -> None:
-        """Killing the controller alone would leave its placement group holding the workers' resources."""
-        for _ in range(60):
-            self.track()
-            if self._controller or self.result.done():
-                break
-            time.sleep(0.25)
-        if self._controller:
-            ray.wait([self._controller.abort.remote()], timeout=30)
-
-    def close(self) -> None:
-        """Ends the controller, which the monitor's handle would keep. It may still deadlock in Ray's destructors."""
-        if self._controller:
-            ray.kill(self._controller)
+    def _controller(self) -> Any:
+        """Returns the handle of this fit's controller, or None if it has not started yet."""
+        newest = self._control.workers.controller
+        if newest is None or newest.fit_id != self._id:
+            return None
+        return newest.controller

@@ -1,174 +1,236 @@
-"""Sees a run through to its end: shows its progress, resizes it, and stops it when asked.
+"""Sees training through to its end: finds room for the workers, resizes the run, and stops it on request.
 
-Ray Train replaces dead workers by itself. Resizing is done here, since Ray's own elastic policy acts on a view of
-the cluster up to 20 s old, and grows by restarting without saving first.
+Ray Train replaces failed workers by itself. The supervisor does the resizing, because Ray's elastic policy acts on a
+view of the cluster that is up to 20 s old, and grows a run by restarting it without saving first.
 """
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import suppress
 
-import ray
-from ray.exceptions import RayError
 from ray.train import WorkerGroupError
-from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.errors import Interrupted, RunFailed
+from raytrain_app.runtime import ray_compat
 from raytrain_app.runtime.cluster.capacity import Reservations
-from raytrain_app.runtime.cluster.demand import Demand, may_grow
-from raytrain_app.runtime.controller.callbacks import gist
-from raytrain_app.runtime.driver.fit import Fit
-from raytrain_app.runtime.monitor.actor import Status
+from raytrain_app.runtime.cluster.demand import ResourceDemand, can_autoscale
+from raytrain_app.runtime.control import ControlChannel
+from raytrain_app.runtime.controller.callbacks import last_error_line
+from raytrain_app.runtime.driver.fit import TrainerFit
+from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
 from raytrain_app.runtime.worker.train_fn import WorkerArgs
 from raytrain_app.telemetry.console import Console
 
 _POLL_S = 0.25
-_SETTLE_S = 1.0  # for the last few reservations, once there are enough to start
-_GROW_AFTER_S = 5.0  # nodes arrive together, and each resize is a restart
-_START_UP_ERRORS = (WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError)
-_MOST_FALSE_STARTS = 4
-_TELL_EVERY_S = 60.0
-
-
-def show(status: Status, console: Console) -> None:
-    for warns, text in status.messages:
-        (console.warn if warns else console.info)(text)
+_RESERVATION_POLL_S = 0.05
+# Once there is room for the minimum number of workers, the other reservations get this long to be granted.
+_WAIT_FOR_MORE_ROOM_S = 1.0
+# New nodes tend to arrive together, and each resize is a restart, so the run waits this long before it grows.
+_GROW_AFTER_S = 5.0
+_MAX_FAILED_STARTS = 4
+# On a cluster that is large enough, room usually comes at once. The user hears of a wait only after this long.
+_FIRST_WAIT_MESSAGE_S = 3.0
+_WAIT_MESSAGE_EVERY_S = 60.0
+_MAX_ERROR_LENGTH = 2000
 
 
 class Supervisor:
-    """`stopping` is asked all the time. It says whether to save and stop, and may raise to stop at once.
-
-    `earlier` is the last attempt before this driver's.
-    """
+    """`should_stop` is called several times a second. It says whether to save and stop, and raises to stop at once."""
 
     def __init__(
-        self, brief: WorkerArgs, demand: Demand, console: Console, stopping: Callable[[], bool], earlier: str
+        self,
+        *,
+        worker_args: WorkerArgs,
+        demand: ResourceDemand,
+        control: ControlChannel,
+        monitor: MonitorHandle,
+        console: Console,
+        should_stop: Callable[[], bool],
     ) -> None:
-        self._brief, self._demand, self._console, self._stopping = brief, demand, console, stopping
-        self._scaling = brief.resolved.config.scaling
+        self._worker_args = worker_args
+        self._demand = demand
+        self._control = control
+        self._workers = control.workers
+        self._monitor = monitor
+        self._console = console
+        self._should_stop = should_stop
+        self._scaling = worker_args.job.config.scaling
         self._reservations = Reservations(demand)
-        self._status = Status([], {}, earlier, False, 0, "")
-        self._asked = None
-        self._heard = False
-        self._false_starts = 0
+        # The newest attempt from before the current fit.
+        self._attempt_id_before_fit = ""
+        self._failed_starts = 0
 
     def run(self) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
         try:
-            while not self._fit(self._find_room()):
-                if self._stopping():
+            while True:
+                num_workers = self._wait_for_room()
+                has_finished = self._fit(num_workers)
+                if has_finished:
+                    return
+                if self._should_stop():
                     raise Interrupted
         finally:
             self._reservations.release()
 
-    def _find_room(self) -> int:
+    def _wait_for_room(self) -> int:
+        """Returns how many workers to start, once the cluster has room for at least the minimum."""
         demand = self._demand
-        if demand.local:
-            return demand.most
-        self._reservations.request(running=0)
-        start, enough_at = time.monotonic(), None
-        tell_at = 3.0 if demand.capacity() >= demand.least else 0.0
-        while (ready := self._reservations.ready()) < demand.most:
-            waited = time.monotonic() - start
-            if ready >= demand.least:
-                enough_at = waited if enough_at is None else enough_at
-                if waited - enough_at >= _SETTLE_S or ready >= demand.capacity(doubt=self._status.lost):
+        if demand.is_local_cluster:
+            return demand.max_workers
+        self._reservations.request(running_workers=0)
+        started_at = time.monotonic()
+        had_minimum_at = math.inf
+        next_message_s = _FIRST_WAIT_MESSAGE_S if demand.capacity() >= demand.min_workers else 0.0
+        while (ready_workers := self._reservations.ready_workers()) < demand.max_workers:
+            now = time.monotonic()
+            waited_s = now - started_at
+            if ready_workers >= demand.min_workers:
+                had_minimum_at = min(had_minimum_at, now)
+                if now - had_minimum_at >= _WAIT_FOR_MORE_ROOM_S or ready_workers >= self._capacity():
                     break
-            elif waited > (self._scaling.wait_timeout_s or float("inf")):
+            elif waited_s > (self._scaling.wait_timeout_s or math.inf):
                 raise RunFailed(
-                    f"The cluster had no room for {demand.least} workers within scaling.wait_timeout_s. "
+                    f"The cluster had no room for {demand.min_workers} workers within scaling.wait_timeout_s. "
                     "Add nodes, or lower scaling.workers, and run the job again to continue."
                 )
-            elif waited > tell_at:
-                tell_at += _TELL_EVERY_S
-                self._console.info(self._waiting(waited))
-            if self._stopping():
+            elif waited_s > next_message_s:
+                next_message_s += _WAIT_MESSAGE_EVERY_S
+                self._console.info(_waiting_message(demand, waited_s))
+            if self._should_stop():
                 raise Interrupted
-            time.sleep(0.05)
+            time.sleep(_RESERVATION_POLL_S)
+        # Ray Train makes a placement group of its own, which needs these resources.
         self._reservations.release()
-        return ready
+        return ready_workers
 
-    def _waiting(self, waited: float) -> str:
-        demand = self._demand
-        each = " and ".join(f"{count} {name}" for name, count in demand.bundle.items())
-        why = "Its autoscaler has been asked for nodes." if may_grow() else "`ray status` shows what holds it."
-        wanted = f"{demand.least} worker{'s' * (demand.least > 1)} of {each}"
-        return f"Waiting for the cluster to have room for {wanted}, {waited:.0f} s so far. {why}"
-
-    def _fit(self, workers: int) -> bool:
-        """Returns False if the run should go on at another size, or has saved and stopped."""
-        limit = self._scaling.max_failures
-        if self._heard:  # else the monitor is still starting, and has nothing to tell
-            self._poll("")
-        if limit is not None and self._status.failures > limit:
-            raise self._gave_up("A node was lost.")
-        earlier = self._status.started
-        fit = Fit(self._brief, self._demand, workers, None if limit is None else limit - self._status.failures)
+    def _fit(self, num_workers: int) -> bool:
+        """Returns True if the run has finished, and False if it has stopped or should go on in another fit."""
+        self._poll_control()
+        failures_left = self._failures_left()
+        if failures_left is not None and failures_left < 0:
+            raise self._too_many_failures("A node was lost.")
+        self._attempt_id_before_fit = self._workers.attempt_id
+        fit = TrainerFit(
+            worker_args=self._worker_args,
+            demand=self._demand,
+            control=self._control,
+            num_workers=num_workers,
+            failures_left=failures_left,
+        )
         try:
-            if not self._watch(fit, earlier):
-                return False
+            has_ended = self._watch(fit)
         finally:
             self._reservations.release()
-            if not fit.result.done():
-                fit.abort()
             fit.close()
-        if error := fit.result.exception():
-            if isinstance(error, WorkerGroupError):
-                if self._status.started != earlier and self._status.failures <= (limit or 0):
-                    return False  # Ray counts a preempted node as a failure when the other ranks raise too
-                raise self._gave_up(gist(error))
-            self._false_starts = 1 + (self._false_starts if self._status.started == earlier else 0)
-            cause = getattr(error, "controller_failure", None)
-            if isinstance(cause, _START_UP_ERRORS) and self._false_starts < _MOST_FALSE_STARTS:
-                return False  # a node died just then, or another job took the room
-            raise RunFailed(f"Ray Train failed: {str(error).strip()[-2000:]}") from error
-        if isinstance(result := fit.result.result(), RankError):
+        if not has_ended:
+            return False
+
+        error = fit.result.exception()
+        if error is not None:
+            self._raise_unless_retryable(error)
+            return False
+        result = fit.result.result()
+        if isinstance(result, RankError):
             raise result.error()
         return result
 
-    def _watch(self, fit: Fit, earlier: str) -> bool:
-        """Until the fit ends, or the cluster no longer holds it."""
-        asked_for_more, room_since = False, None
+    def _watch(self, fit: TrainerFit) -> bool:
+        """Returns True when the fit has ended, and False as soon as the cluster has become too small for it."""
+        growth = _Growth(self._reservations, self._console, fit.num_workers, self._demand.max_workers)
         while not wait([fit.result], _POLL_S).done:
-            attempt = self._status.started if self._status.started != earlier and not self._status.lost else ""
-            if (stop := self._stopping()) and not attempt:
-                raise Interrupted  # nothing is training, so there is nothing to save
-            if attempt and not asked_for_more and fit.workers < self._demand.most:
-                asked_for_more = True
-                self._reservations.request(running=fit.workers)
-            elif asked_for_more and not attempt:  # the workers are restarting, and need their own room back
-                asked_for_more, room_since = False, None
-                self._reservations.release()
-            if room_since is None and self._reservations.ready():
-                room_since = time.monotonic()
-                self._console.info("The cluster has room for more workers. Saving a checkpoint to go on with them.")
-            grow = room_since is not None and time.monotonic() - room_since > _GROW_AFTER_S
-            self._poll(attempt if stop or grow else "")
-            fit.track()
-            if attempt:
-                self._console.progress(self._status.latest, self._brief.resolved.config.train.steps)
-            if not self._demand.local and self._demand.capacity(doubt=self._status.lost) < fit.workers:
-                self._brief.monitor.lost.remote(None, "a node left the cluster")
+            self._poll_control()
+            is_training = self._has_fit_started() and not self._workers.has_failed
+            should_stop = self._should_stop()
+            if should_stop and not is_training:
+                # Nothing is training, so there is nothing to save.
+                raise Interrupted
+            should_grow = growth.should_grow(is_training)
+            if should_stop or should_grow:
+                self._control.request_stop()
+            self._monitor.update_console(self._workers.attempt_id if is_training else None)
+            if not self._demand.is_local_cluster and self._capacity() < fit.num_workers:
+                self._control.record_failure("a node left the cluster")
+                self._monitor.update_console(None)
                 return False
-        self._poll("")
+        # If the fit failed, the event that says why may still be on its way.
+        self._poll_control(timeout_s=_POLL_S if fit.result.exception() else 0.0)
+        self._monitor.update_console(None)
         return True
 
-    def _poll(self, stop: str) -> None:
-        """One question at a time, so that no news is lost while the monitor is slow or being replaced."""
-        self._asked = self._asked or self._brief.monitor.status.remote(stop)
-        if ray.wait([self._asked], timeout=_POLL_S if self._heard else 30)[0]:
-            asked, self._asked = self._asked, None
-            with suppress(RayError):
-                self._status = ray.get(asked)
-                self._heard = True
-                show(self._status, self._console)
-        if self._status.fatal:
-            raise RunFailed(self._status.fatal)
+    def _raise_unless_retryable(self, error: BaseException) -> None:
+        if isinstance(error, WorkerGroupError):
+            # Ray Train has used up its failures. It counts a preempted node as one when the other ranks raise too,
+            # so the run's own count decides.
+            if self._has_fit_started() and self._workers.failure_count <= (self._scaling.max_failures or 0):
+                return
+            raise self._too_many_failures(last_error_line(error))
 
-    def _gave_up(self, cause: str) -> RunFailed:
+        self._failed_starts = 1 if self._has_fit_started() else self._failed_starts + 1
+        if ray_compat.is_worker_startup_error(error) and self._failed_starts < _MAX_FAILED_STARTS:
+            # A node died at that moment, or another job took the room.
+            return
+        raise RunFailed(f"Ray Train failed: {str(error).strip()[-_MAX_ERROR_LENGTH:]}") from error
+
+    def _poll_control(self, timeout_s: float = 0.0) -> None:
+        self._control.poll(timeout_s)
+        if self._workers.fatal_error:
+            raise RunFailed(self._workers.fatal_error)
+
+    def _has_fit_started(self) -> bool:
+        """Says whether the current fit has got any workers as far as training."""
+        return self._workers.attempt_id != self._attempt_id_before_fit
+
+    def _capacity(self) -> int:
+        # After a failure, a node may be dead although Ray still lists it as alive.
+        return self._demand.capacity(ping_nodes=self._workers.has_failed)
+
+    def _failures_left(self) -> int | None:
+        if self._scaling.max_failures is None:
+            return None
+        return self._scaling.max_failures - self._workers.failure_count
+
+    def _too_many_failures(self, last_cause: str) -> RunFailed:
         return RunFailed(
             f"Workers were lost more often than scaling.max_failures ({self._scaling.max_failures}) allows. "
-            f"The last time: {cause}\nlog.txt has the details. Run the job again to continue."
+            f"The last time: {last_cause}\nlog.txt has the details. Run the job again to continue."
         )
+
+
+class _Growth:
+    """Decides when an elastic run should stop so that it can start again with more workers."""
+
+    def __init__(self, reservations: Reservations, console: Console, num_workers: int, max_workers: int) -> None:
+        self._reservations = reservations
+        self._console = console
+        self._num_workers = num_workers
+        self._can_grow = num_workers < max_workers
+        self._has_asked_for_room = False
+        self._has_room_since: float | None = None
+
+    def should_grow(self, is_training: bool) -> bool:
+        if not is_training:
+            # The workers are starting or restarting, and must not have to compete with the reservations.
+            self._reservations.release()
+            self._has_asked_for_room = False
+            self._has_room_since = None
+            return False
+        if self._can_grow and not self._has_asked_for_room:
+            self._has_asked_for_room = True
+            self._reservations.request(running_workers=self._num_workers)
+        if self._has_room_since is None and self._reservations.ready_workers():
+            self._has_room_since = time.monotonic()
+            self._console.info("The cluster has room for more workers. Saving a checkpoint to go on with them.")
+        return self._has_room_since is not None and time.monotonic() - self._has_room_since > _GROW_AFTER_S
+
+
+def _waiting_message(demand: ResourceDemand, waited_s: float) -> str:
+    resources = " and ".join(f"{amount} {resource}" for resource, amount in demand.bundle.items())
+    noun = "workers" if demand.min_workers > 1 else "worker"
+    hint = "Its autoscaler has been asked for nodes." if can_autoscale() else "`ray status` shows what holds it."
+    return (
+        f"Waiting for the cluster to have room for {demand.min_workers} {noun} of {resources}, "
+        f"{waited_s:.0f} s so far. {hint}"
+    )

@@ -1,4 +1,7 @@
-"""Ends a worker that has stopped making progress, so that Ray Train restarts the run."""
+"""Ends a worker that has stopped making progress, so that Ray Train restarts the run.
+
+The watchdog reads the training thread's stack to learn what that thread is doing, which costs the loop nothing.
+"""
 
 import faulthandler
 import os
@@ -8,32 +11,47 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from types import CodeType
 from typing import TypeVar
 
+from raytrain_app.engine.checkpoint import saver
+from raytrain_app.engine.parallel.gradients import Gradients
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.replica import Replica
+
 T = TypeVar("T")
-_START_UP_S = 900.0  # at least this long for downloads, copying data and the first step
-SAVING_S = 3600.0  # and this long to write or read a large model on slow storage
+# Start-up gets at least this long, because it may download a model and copy the data.
+_START_UP_TIMEOUT_S = 900.0
+# Writing or reading a checkpoint gets this long, because a model may be large and the storage slow.
+CHECKPOINT_TIMEOUT_S = 3600.0
+# When one rank hangs, all stall. The ranks that only wait for it give it this long to raise the alarm first.
 _PEER_GRACE_S = 5.0
+# A rank that is inside one of these functions is waiting for its peers. They are named by their code objects, so
+# that moving or renaming one of them fails at import and not in silence.
 _WAITS_FOR_PEERS = {
-    ("gradients.py", "complete"),
-    ("replica.py", "_read"),
-    ("group.py", "sum"),
-    ("group.py", "all_gather_object"),
+    Gradients.complete.__code__,
+    Replica._read.__code__,
+    Group.sum.__code__,
+    Group.all_gather_object.__code__,
 }
+# Code objects keep the path of the source file, which is the same for every function of a module.
+_SAVER_FILE = saver.Saver.__init__.__code__.co_filename
 
 
 class Watchdog:
-    """Watches the thread that creates it. `alarm` is told whether this rank is itself the one that hangs."""
+    """Watches the thread that creates it. `on_hang` is told whether this rank is itself the one that hangs."""
 
-    def __init__(self, timeout_s: float, alarm: Callable[[bool], None]) -> None:
-        self._timeout_s, self._alarm = timeout_s, alarm
-        self._deadline = time.monotonic() + max(timeout_s, _START_UP_S)
-        self._watched = threading.get_ident()
+    def __init__(self, timeout_s: float, on_hang: Callable[[bool], None]) -> None:
+        self._timeout_s = timeout_s
+        self._on_hang = on_hang
+        self._deadline = time.monotonic() + max(timeout_s, _START_UP_TIMEOUT_S)
+        self._watched_thread_id = threading.get_ident()
+        self._saving_since: float | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def beating(self, items: Iterable[T]) -> Iterator[T]:
-        """Coming back for another item is progress."""
+    def track(self, items: Iterable[T]) -> Iterator[T]:
+        """Yields the items. Each time that the consumer comes back for another counts as progress."""
         for item in items:
             yield item
             self._deadline = time.monotonic() + self._timeout_s
@@ -42,18 +60,31 @@ class Watchdog:
         self._closed.set()
 
     def _watch(self) -> None:
-        saving_since = None
         while not self._closed.wait(min(1.0, self._timeout_s / 4)):
-            frames = traceback.walk_stack(sys._current_frames()[self._watched])
-            stack = {(os.path.basename(frame.f_code.co_filename), frame.f_code.co_name) for frame, _ in frames}
+            stack = self._watched_stack()
             now = time.monotonic()
-            saving_since = (saving_since or now) if any(file == "saver.py" for file, _ in stack) else None
-            if saving_since and now - saving_since < SAVING_S:
-                self._deadline = max(self._deadline, now + self._timeout_s)
-            # All ranks stall together. Those that only wait let the culprit speak first.
-            waiting = bool(stack & _WAITS_FOR_PEERS)
-            if now - self._deadline > _PEER_GRACE_S * waiting:
-                with suppress(Exception):
-                    faulthandler.dump_traceback(2)
-                    self._alarm(not waiting)
-                os._exit(1)
+            self._extend_deadline_while_saving(stack, now)
+            is_waiting_for_peers = not _WAITS_FOR_PEERS.isdisjoint(stack)
+            grace_s = _PEER_GRACE_S if is_waiting_for_peers else 0.0
+            if now > self._deadline + grace_s:
+                self._exit_process(is_culprit=not is_waiting_for_peers)
+
+    def _watched_stack(self) -> list[CodeType]:
+        innermost_frame = sys._current_frames()[self._watched_thread_id]
+        return [frame.f_code for frame, _ in traceback.walk_stack(innermost_frame)]
+
+    def _extend_deadline_while_saving(self, stack: list[CodeType], now: float) -> None:
+        if not any(code.co_filename == _SAVER_FILE for code in stack):
+            self._saving_since = None
+            return
+        if self._saving_since is None:
+            self._saving_since = now
+        if now - self._saving_since < CHECKPOINT_TIMEOUT_S:
+            self._deadline = max(self._deadline, now + self._timeout_s)
+
+    def _exit_process(self, is_culprit: bool) -> None:
+        with suppress(Exception):
+            # Ray replaces `sys.stderr`, so the stacks go to the descriptor. They reach the run's log.txt.
+            faulthandler.dump_traceback(file=2)
+            self._on_hang(is_culprit)
+        os._exit(1)

@@ -1,0 +1,77 @@
+"""Starts the monitor actor, and brings its messages and its progress to the console."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.runfolder.mirror import LocalMirror
+from raytrain_app.runtime.monitor.actor import ConsoleUpdate, FinalState, start_monitor
+from raytrain_app.telemetry.console import Console
+from raytrain_app.telemetry.progress import Progress
+from raytrain_app.telemetry.publisher import Message
+from raytrain_app.telemetry.wandb_sink import WandbRun
+
+_UPDATE_TIMEOUT_S = 0.25
+# The monitor gets this long to write its last files, besides the time that wandb gets for its uploads.
+_FINISH_TIMEOUT_S = 120.0
+
+
+class MonitorHandle:
+    def __init__(self, job: ResolvedJob, mirror: LocalMirror, run_id: str, console: Console) -> None:
+        train = job.config.train
+        epochs = train.steps * train.batch_size / job.training_rows
+        wandb = WandbRun.of(job.stored_config, run_id, epochs)
+        self.actor = start_monitor(mirror, job.metric_schema(), wandb, job.config.ofu)
+        self._mirror = mirror
+        self._console = console
+        self._total_steps = train.steps
+        self._finish_timeout_s = _FINISH_TIMEOUT_S + wandb.finish_s
+        self._pending_update: Any = None
+
+    def update_console(self, running_attempt_id: str | None) -> None:
+        """Shows the monitor's new messages, and the progress of the attempt that is training, if there is one."""
+        # An update takes its messages out of the monitor. There is only ever one call under way, and it is never
+        # abandoned, so no message is lost while the monitor is slow or being replaced.
+        if self._pending_update is None:
+            self._pending_update = self.actor.console_update.remote()
+        update = self._receive_update()
+        if update is not None and update.attempt_id == running_attempt_id:
+            self._console.progress(update.latest, self._total_steps)
+
+    def finish(self, status: str) -> FinalState:
+        """Has the monitor write everything that is left. If it does not answer, its last saved state is returned."""
+        try:
+            final_state = ray.get(self.actor.close.remote(status), timeout=self._finish_timeout_s)
+        except RayError:
+            return FinalState(Progress.load(self._mirror.local), messages=[], wandb_url=None)
+        self._receive_update()
+        self._show_messages(final_state.messages)
+        self._console.progress(final_state.progress.latest, self._total_steps)
+        return final_state
+
+    def close(self) -> None:
+        ray.kill(self.actor)
+
+    def _receive_update(self) -> ConsoleUpdate | None:
+        call = self._pending_update
+        if call is None:
+            return None
+        ready, _ = ray.wait([call], timeout=_UPDATE_TIMEOUT_S)
+        if ready:
+            self._pending_update = None
+            with suppress(RayError):
+                update = ray.get(call)
+                self._show_messages(update.messages)
+                return update
+        return None
+
+    def _show_messages(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            if message.is_warning:
+                self._console.warn(message.text)
+            else:
+                self._console.info(message.text)
