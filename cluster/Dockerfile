@@ -1,4 +1,5 @@
-# The image for cluster/rayjob.yaml. From the repository's root: docker build --file cluster/Dockerfile --tag IMAGE .
+# This is the image for cluster/rayjob.yaml. Build it from the repository's root:
+#   docker build --file cluster/Dockerfile --tag IMAGE .
 FROM rayproject/ray:2.61.0-py311-gpu
 USER root
 RUN install --directory --owner=ray /raytrain

@@ -1,5 +1,6 @@
-# A CPU head and up to four spot GPU workers on AWS, with run.storage=s3://BUCKET/runs.
-# Replace AMI twice, with your region's "Deep Learning Base OSS Nvidia Driver GPU AMI" for Ubuntu. Ray's default is too old.
+# Launches a CPU head node and up to four spot GPU nodes on AWS. Submit jobs with run.storage=s3://BUCKET/runs.
+# Replace AMI in both places with the id of your region's "Deep Learning Base OSS Nvidia Driver GPU AMI" for Ubuntu.
+# Ray's default AMI is too old.
 # This file passes Ray's validation, and has never been launched. docs/cluster.md has the commands.
 cluster_name: raytrain
 auth_mode: token
@@ -16,7 +17,7 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}   # it drives runs and prepares data, and trains nothing
+    resources: {CPU: 0}   # The head node runs the driver and prepares data. No training worker runs on it.
     max_workers: 0
     node_config:
       ImageId: AMI
@@ -31,7 +32,8 @@ available_node_types:
       InstanceType: g5.2xlarge
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 256}}]
-      # Ray makes this profile for the head, with access to all of S3 and EC2. A narrower one needs only the bucket.
+      # Ray creates this profile for the head node, with access to all of S3 and EC2.
+      # These nodes need access only to the bucket, so you can give them a narrower profile.
       IamInstanceProfile: {Name: ray-autoscaler-v1}
 
 docker:
@@ -40,7 +42,7 @@ docker:
   worker_image: rayproject/ray:2.61.0-py311-gpu
   run_options: [--ulimit nofile=65536:65536]
 
-# Run `ray up` from the repository's root. It is copied to every node and installed there.
+# Run `ray up` from the repository's root. The repository is copied to every node and installed there.
 file_mounts:
   ~/raytrain: .
 rsync_exclude: ["**/.git", "**/.git/**"]
@@ -50,7 +52,7 @@ setup_commands:
 head_setup_commands:
   - pip install boto3
 
-# The dashboard listens on loopback. `ray dashboard` reaches it through SSH.
+# The dashboard listens on loopback only. `ray dashboard` reaches it through an SSH tunnel.
 head_start_ray_commands:
   - ray stop
   - >-

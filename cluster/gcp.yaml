@@ -1,5 +1,6 @@
-# A CPU head and up to four spot GPU workers on Google Cloud, with run.storage=gs://BUCKET/runs.
-# Replace PROJECT twice. This file passes Ray's validation, and has never been launched. docs/cluster.md has the commands.
+# Launches a CPU head node and up to four spot GPU nodes on Google Cloud. Submit jobs with run.storage=gs://BUCKET/runs.
+# Replace PROJECT in both places with your project's id.
+# This file passes Ray's validation, and has never been launched. docs/cluster.md has the commands.
 cluster_name: raytrain
 auth_mode: token
 max_workers: 4
@@ -16,7 +17,7 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}   # it drives runs and prepares data, and trains nothing
+    resources: {CPU: 0}   # The head node runs the driver and prepares data. No training worker runs on it.
     max_workers: 0
     node_config:
       machineType: n2-standard-8
@@ -32,10 +33,11 @@ available_node_types:
     min_workers: 0
     max_workers: 4
     node_config:
-      machineType: g2-standard-8   # it comes with one L4
+      machineType: g2-standard-8   # This machine type comes with one L4 GPU.
       disks: *disks
       scheduling: {provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE}
-      # Ray makes this account for the head, with access to all storage and compute. A narrower one needs only the bucket.
+      # Ray creates this account for the head node, with access to all storage and compute.
+      # These nodes need access only to the bucket, so you can give them a narrower account.
       serviceAccounts:
         - email: ray-autoscaler-sa-v1@PROJECT.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/cloud-platform]
@@ -46,7 +48,7 @@ docker:
   worker_image: rayproject/ray:2.61.0-py311-gpu
   run_options: [--ulimit nofile=65536:65536]
 
-# Run `ray up` from the repository's root. It is copied to every node and installed there.
+# Run `ray up` from the repository's root. The repository is copied to every node and installed there.
 file_mounts:
   ~/raytrain: .
 rsync_exclude: ["**/.git", "**/.git/**"]
@@ -56,7 +58,7 @@ setup_commands:
 head_setup_commands:
   - pip install google-api-python-client cryptography
 
-# The dashboard listens on loopback. `ray dashboard` reaches it through SSH.
+# The dashboard listens on loopback only. `ray dashboard` reaches it through an SSH tunnel.
 head_start_ray_commands:
   - ray stop
   - >-

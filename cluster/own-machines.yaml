@@ -1,5 +1,6 @@
-# Machines of your own, on a private network, each with SSH, rsync, Docker and NVIDIA's container toolkit.
-# run.storage is an s3:// address, or a folder that all of them mount and that you add to run_options with --volume.
+# Launches a cluster on your own machines, on a private network. Replace the addresses below with theirs.
+# Each machine needs SSH, rsync, Docker and NVIDIA's container toolkit.
+# Set run.storage to an s3:// URI, or to a folder that every machine mounts. Add such a folder to run_options with --volume.
 # This file passes Ray's validation, and has never been launched. docs/cluster.md has the commands.
 cluster_name: raytrain
 auth_mode: token
@@ -17,7 +18,7 @@ docker:
   worker_image: rayproject/ray:2.61.0-py311-gpu
   run_options: [--ulimit nofile=65536:65536]
 
-# Run `ray up` from the repository's root. It is copied to every node and installed there.
+# Run `ray up` from the repository's root. The repository is copied to every node and installed there.
 file_mounts:
   ~/raytrain: .
 rsync_exclude: ["**/.git", "**/.git/**"]
@@ -25,7 +26,7 @@ rsync_filter: [.gitignore]
 setup_commands:
   - pip install --constraint ~/raytrain/constraints.txt ~/raytrain[video,optuna]
 
-# The dashboard listens on loopback. `ray dashboard` reaches it through SSH.
+# The dashboard listens on loopback only. `ray dashboard` reaches it through an SSH tunnel.
 head_start_ray_commands:
   - ray stop
   - >-

@@ -1,6 +1,7 @@
-# One run on Kubernetes, on a cluster that KubeRay makes for it and deletes afterwards.
-# Build the image from cluster/Dockerfile, and replace IMAGE and BUCKET. The pods' service account must reach the bucket.
-# Its fields are checked against KubeRay's reference, and it has never been applied. docs/cluster.md has the commands.
+# Trains one run on Kubernetes. KubeRay creates a Ray cluster for the run, and deletes it afterwards.
+# Build the image from cluster/Dockerfile, and replace IMAGE and BUCKET. The pods' service account needs access to the bucket.
+# The fields have been checked against KubeRay's API reference, but this file has never been applied.
+# docs/cluster.md has the commands.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -12,7 +13,7 @@ spec:
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "120"
-  backoffLimit: 2   # if the head is lost, a new cluster resumes the run by its name
+  backoffLimit: 2   # If the head node fails, KubeRay starts a new cluster, which resumes the run by its name.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
   rayClusterSpec:
@@ -30,7 +31,7 @@ spec:
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {cpu: "4", memory: 16Gi}
-              # Only the head talks to wandb. Without this secret, runs log offline.
+              # Only the head node talks to wandb. Without this secret, runs log offline.
               env: [{name: NETRC, value: /etc/wandb/netrc}]
               volumeMounts: [{name: wandb, mountPath: /etc/wandb, readOnly: true}]
           volumes:

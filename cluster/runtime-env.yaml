@@ -1,8 +1,8 @@
-# For a cluster that has Ray 2.61.0 on Python 3.11 or newer, and not this package:
+# Use this file on a cluster that has Ray 2.61.0 on Python 3.11 or newer, but does not have this package:
 #   ray job submit --working-dir . --runtime-env cluster/runtime-env.yaml -- python -m raytrain_app train ...
-# Put no key here. Ray shows a job's environment to everyone who can reach the cluster.
+# Put no API key here. Ray shows a job's environment to everyone who can reach the cluster.
 
-# From another project's folder, give the path to raytrain_app in your clone.
+# If you submit from another project's folder, change this to the path of raytrain_app in your clone.
 py_modules: [raytrain_app]
 pip:
   - av==18.1.1
@@ -23,6 +23,6 @@ pip:
   - torch==2.13.0
   - wandb==0.32.0
 env_vars:
-  RAY_JOB_STOP_WAIT_TIME_S: "120"   # how long `ray job stop` waits for a checkpoint
+  RAY_JOB_STOP_WAIT_TIME_S: "120"   # `ray job stop` waits this many seconds for the run to save a checkpoint.
 config:
-  setup_timeout_seconds: 1800       # torch with CUDA is some gigabytes
+  setup_timeout_seconds: 1800       # Installing is slow, because torch with CUDA is several gigabytes.

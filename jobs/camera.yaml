@@ -1,4 +1,4 @@
-# The demo's arms, with the goal visible only to a camera.
+# Trains the demo's three arms, with the goal visible to a camera and not part of the state.
 task:
   use: policy
   image_size: 48
@@ -12,4 +12,4 @@ train:
   batch_size: 64
   validate_every: 500
 scaling:
-  cpu_workers: 2   # used where there is no GPU
+  cpu_workers: 2   # This applies only when there is no GPU.

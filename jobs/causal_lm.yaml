@@ -1,5 +1,5 @@
-# A small transformer on bytes. Run from the repository's root.
-# Add task.model=distilbert/distilgpt2 to fine-tune that instead.
+# Trains a small transformer on text, with bytes as tokens. Run it from the repository's root.
+# Add task.model=distilbert/distilgpt2 to fine-tune that model instead.
 task:
   use: causal_lm
 data:

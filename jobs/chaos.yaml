@@ -1,4 +1,4 @@
-# The demo under fire. Each fault costs only the samples that it spoils.
+# Runs the demo with fault injection. The guard drops only the bad samples, and the run recovers from the killed worker.
 task:
   use: policy
 data:

@@ -1,4 +1,4 @@
-# Conditional diffusion that cleans noisy pictures. Run from the repository's root.
+# Trains a conditional diffusion model to remove noise from images. Run it from the repository's root.
 task:
   use: diffusion
   noise_schedule: cosine

@@ -1,4 +1,4 @@
-# Run from the repository's root, so that the references resolve.
+# Trains the task and the model in jobs/own_task.py. Run it from the repository's root, so that `jobs` can be imported.
 task:
   use: jobs.own_task:WaveTask
   label_weight: 0.5

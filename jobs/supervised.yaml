@@ -1,4 +1,4 @@
-# Regression of a wave's height and frequency. Run from the repository's root.
+# Trains a model to predict a wave's height and frequency from noisy readings. Run it from the repository's root.
 task:
   use: supervised
   loss: huber

@@ -1,4 +1,4 @@
-# Tunes the demo. `raytrain sweep jobs/sweep.yaml` runs it, and resumes it.
+# Tunes the demo's learning rate and batch size. `raytrain sweep jobs/sweep.yaml` starts the sweep, or resumes it.
 job: jobs/demo.yaml
 name: lr-search
 metric: val/loss
