@@ -1,0 +1,11 @@
+"""The types that the data pipeline, the tasks, the engine and the telemetry pass to each other.
+
+Start with `contract`, which defines `Task` and the `Samples` that a task computes its losses on.
+
+- `spec` holds the layouts with which a task asks for data, and the `DataSpec` that describes the data to the task.
+- `batch` holds `Batch`, the NumPy arrays that the data pipeline gives to the engine.
+- `tokens` decides which tokens of a sequence count towards a loss.
+- `metrics` holds a task's loss terms, and the sums that each rank sends to the monitor.
+
+This file imports nothing, because `contract` imports torch and the data pipeline must start without it.
+"""

@@ -1,4 +1,4 @@
-"""What the data pipeline hands to the engine."""
+"""The batch of NumPy arrays that the data pipeline hands to the engine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,60 +10,77 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Batch:
-    """Samples along the first axis of every array.
+    """Samples on the host. The first axis of every array runs over the samples."""
 
-    inputs   what the task reads, by name
-    masks    per token kind, which elements count; a kind without a mask counts them all
-    tokens   per token kind, how many elements count in each sample
-    tags     `source`, `embodiment` and `mode` as positions in the DataSpec; `index`, `episode` and `frame`
-             (-1 where there are none) to name a sample; `key`, from which its noise is drawn
-    lengths  for each ragged array, as `inputs/NAME` or `masks/KIND`, how much of its second axis is not padding
-    """
-
+    # These are the arrays that the task reads, by name.
     inputs: Arrays
+    # For each token kind, a mask marks the elements that count. A kind without a mask counts all of them.
     masks: Arrays
+    # For each token kind, this is the number of elements that count in each sample.
     tokens: Arrays
+    # The tags `source`, `embodiment` and `mode` are indices into the lists of the `DataSpec`.
+    # The tags `index`, `episode` and `frame` identify a sample to the user, and are -1 where they do not apply.
+    # The tag `key` seeds the sample's noise.
     tags: Arrays
+    # For each ragged array, this is each sample's length along the second axis, without the padding.
+    # The keys are column names: `inputs/NAME` or `masks/KIND`.
     lengths: Arrays = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.tags["key"])
 
     def take(self, rows: np.ndarray | slice) -> "Batch":
-        """Ragged arrays are cut to the longest of these rows, so a long sample costs only its own micro-batch."""
-        width = {column: int(lengths[rows].max(initial=1)) for column, lengths in self.lengths.items()}
-        columns = self.to_columns().items()
-        return Batch.from_columns(
-            {c: values[rows, : width[c]] if c in width else values[rows] for c, values in columns}
-        )
+        """Returns a batch of these rows.
+
+        Ragged arrays are cut to the longest of the rows, so that a long sample slows only its own micro-batch.
+        """
+        columns = {}
+        for column, values in self.to_columns().items():
+            if column in self.lengths:
+                max_length = int(self.lengths[column][rows].max(initial=1))
+                columns[column] = values[rows, :max_length]
+            else:
+                columns[column] = values[rows]
+        return Batch.from_columns(columns)
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
+        """Concatenates batches. Ragged arrays are padded with zeros to the longest."""
         if len(batches) == 1:
             return batches[0]
         parts = [batch.to_columns() for batch in batches]
         for column in batches[0].lengths:
-            width = max(part[column].shape[1] for part in parts)
+            max_length = max(part[column].shape[1] for part in parts)
             for part in parts:
-                part[column] = np.pad(part[column], ((0, 0), (0, width - part[column].shape[1])))
-        return Batch.from_columns({column: np.concatenate([part[column] for part in parts]) for column in parts[0]})
+                padding = max_length - part[column].shape[1]
+                part[column] = np.pad(part[column], ((0, 0), (0, padding)))
+        columns = {}
+        for column in parts[0]:
+            columns[column] = np.concatenate([part[column] for part in parts])
+        return Batch.from_columns(columns)
 
     def to_columns(self) -> Arrays:
-        return {f"{group}/{name}": values for group, arrays in vars(self).items() for name, values in arrays.items()}
+        """Returns all the arrays in one flat dict, under column names such as `inputs/state` and `tags/key`."""
+        columns = {}
+        for field_name, arrays in vars(self).items():
+            for name, values in arrays.items():
+                columns[f"{field_name}/{name}"] = values
+        return columns
 
     @staticmethod
     def from_columns(columns: Mapping[str, np.ndarray]) -> "Batch":
-        batch = Batch({}, {}, {}, {})
+        """Reverses `to_columns`."""
+        batch = Batch(inputs={}, masks={}, tokens={}, tags={})
         for column, values in columns.items():
-            group, _, name = column.partition("/")
-            getattr(batch, group)[name] = values
+            field_name, _, name = column.partition("/")
+            getattr(batch, field_name)[name] = values
         return batch
 
 
 def pad_last_axis(values: np.ndarray, width: int) -> np.ndarray:
-    """With zeros at the end of the last axis."""
+    """Appends zeros to the last axis until it has this width. An array that already has it is not copied."""
     if values.shape[-1] == width:
         return values
-    wide = np.zeros((*values.shape[:-1], width), values.dtype)
-    wide[..., : values.shape[-1]] = values
-    return wide
+    padded = np.zeros((*values.shape[:-1], width), values.dtype)
+    padded[..., : values.shape[-1]] = values
+    return padded

@@ -1,6 +1,7 @@
 """The contract between a task and the engine.
 
-Data owns token kinds and masks, a task owns its model and loss terms, and the engine owns every reduction.
+The data pipeline decides which tokens count. A `Task` builds its model and returns one loss for each token of the
+`Samples` that it is given. The engine does every reduction, so no result depends on how a batch is split.
 """
 
 import copy
@@ -25,94 +26,137 @@ from raytrain_app.core.spec import DataSpec, Layout
 from raytrain_app.errors import JobError
 from raytrain_app.utils import hashing
 
-_TAKEN = {"loss", "samples", "samples_dropped"}
+# The engine itself logs `val/NAME` for these names, so a task's metric cannot have one of them.
+_RESERVED_METRIC_NAMES = {"loss", "samples", "samples_dropped"}
+# A uniform number is made from this many random bits. float32 holds them exactly, even after a half is added.
+_UNIFORM_BITS = 23
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
-    """Always a copy. For a GPU it goes through pinned memory, since a copy from any other waits for the device."""
+    """Copies an array to the device. The result never aliases the array, even on the CPU."""
     if device.type != "cuda":
         return torch.from_numpy(np.array(values, order="C")).to(device)
-    pinned = torch.empty(values.shape, dtype=torch.from_numpy(np.empty(0, values.dtype)).dtype, pin_memory=True)
+    # The copy goes through pinned memory, because a copy from pageable memory waits for the device.
+    dtype = torch.from_numpy(np.empty(0, values.dtype)).dtype
+    pinned = torch.empty(values.shape, dtype=dtype, pin_memory=True)
     pinned.numpy()[...] = values
     return pinned.to(device, non_blocking=True)
 
 
+def seed_everything(seed: int) -> None:
+    """Seeds the CPU generators that a model may draw from: those of torch, Python and NumPy."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    # NumPy takes only 32 bits, so the upper half of the seed is folded into the lower.
+    np.random.seed((seed ^ (seed >> 32)) % 2**32)
+
+
 class Noise:
-    """Random tensors whose row for a sample depends on that sample's key and the order of draws alone."""
+    """Draws random tensors with one row for each sample.
+
+    A row depends only on its sample's key and on the number of earlier draws. A sample therefore gets the same noise
+    on any rank and in any micro-batch.
+    """
 
     def __init__(self, keys: np.ndarray, device: torch.device) -> None:
         self._keys = keys
         self._device = device
-        self._draws = 0
+        self._draw_count = 0
 
     @classmethod
     def seeded(cls, seed: int | None, rows: int, device: torch.device) -> "Noise":
+        """Returns the noise for a batch at inference, whose samples have no keys of their own."""
         return cls(cls.keys(seed, rows), device)
 
     @staticmethod
     def keys(seed: int | None, rows: int) -> np.ndarray:
-        """For inference. Without a seed, every call differs."""
-        return hashing.keyed_hash(secrets.randbits(63) if seed is None else seed % 2**63, np.arange(rows))
+        """Returns a key for each row of a batch at inference. Without a seed, every call gives other keys."""
+        if seed is None:
+            seed = secrets.randbits(63)
+        return hashing.keyed_hash(seed % 2**63, np.arange(rows))
 
     def on_host(self) -> np.ndarray:
-        """`[B]`, from 0 up to 1, for choices that must not wait for the device."""
-        self._draws += 1
-        return hashing.uniform(self._keys, self._draws)
+        """Returns `[B]` uniform numbers in [0, 1), for choices that must not wait for the device."""
+        self._draw_count += 1
+        return hashing.uniform(self._keys, self._draw_count)
 
     def uniform(self, *shape: int) -> Tensor:
-        """`[B, *shape]`, strictly between 0 and 1."""
-        self._draws += 1
-        seeds = to_device(hashing.keyed_hash(self._keys, self._draws).view(np.int64), self._device)
-        counters = torch.arange(math.prod(shape), device=self._device) * _signed(hashing.GOLDEN)
+        """Returns `[B, *shape]` uniform numbers, strictly between 0 and 1."""
+        self._draw_count += 1
+        host_seeds = hashing.keyed_hash(self._keys, self._draw_count)
+        seeds = to_device(host_seeds.view(np.int64), self._device)
+        # This is SplitMix64, run for every element at once. It uses int64, since torch has few operations on uint64.
+        counters = torch.arange(math.prod(shape), device=self._device) * _as_int64(hashing.GOLDEN)
         bits = seeds[:, None] + counters
         for shift, multiplier in hashing.ROUNDS:
-            bits.bitwise_xor_((bits >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(_signed(multiplier))
-        # The top 23 bits, which float32 holds exactly even after the half is added.
-        return (bits >> 41).float().add_(2**22 + 0.5).mul_(2.0**-23).reshape(len(self._keys), *shape)
+            bits.bitwise_xor_(_logical_right_shift(bits, shift))
+            bits.mul_(_as_int64(multiplier))
+        # The top bits make a signed integer. Adding half its range makes it non-negative, and 0.5 keeps it off zero.
+        values = (bits >> (64 - _UNIFORM_BITS)).float()
+        values.add_(2 ** (_UNIFORM_BITS - 1) + 0.5)
+        values.mul_(2.0**-_UNIFORM_BITS)
+        return values.reshape(len(self._keys), *shape)
 
     def normal(self, *shape: int) -> Tensor:
-        return self.uniform(*shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+        """Returns `[B, *shape]` standard normal numbers, by the inverse of their distribution function."""
+        centred = self.uniform(*shape).mul_(2).sub_(1)
+        return centred.erfinv_().mul_(math.sqrt(2))
 
 
-def seed_everything(seed: int) -> None:
-    """Seeds what a model may draw from by itself, on the CPU."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed((seed ^ seed >> 32) % 2**32)
-
-
-def _signed(constant: int) -> int:
+def _as_int64(constant: int) -> int:
+    """Returns the int64 that has the same bits as a uint64 whose top bit is set."""
     return constant - (1 << 64)
 
 
+def _logical_right_shift(bits: Tensor, shift: int) -> Tensor:
+    """Shifts zeros in from the left, where `>>` on a signed tensor copies the sign bit."""
+    low_bits = (1 << (64 - shift)) - 1
+    return (bits >> shift).bitwise_and_(low_bits)
+
+
 class Samples(Mapping[str, Tensor]):
-    """A micro-batch on the model's device: its columns by name, with `masks` by token kind and `noise`."""
+    """A micro-batch on the model's device. It maps the name of each input column to a tensor.
+
+    `masks` holds the masks by token kind, and `noise` draws random tensors for these samples. `host` is the same
+    micro-batch as NumPy arrays, with its tags.
+    """
 
     def __init__(
         self, batch: Batch, device: torch.device, validating: bool = False, ready: Mapping[int, Tensor] | None = None
     ) -> None:
-        """`ready` has copies that are already on the device, by the `id` of their array."""
+        """`ready` holds the copies that were prefetched to the device, each under the `id` of its array."""
         self.validating = validating
-        self.host = batch  # the same rows as numpy arrays, with their tags
-        self._device, self._ready = device, ready or {}
-        self._embodiment = batch.tags["embodiment"]
+        self.host = batch
+        self._device = device
+        self._prefetched = ready or {}
+        self._host_embodiment = batch.tags["embodiment"]
         self._columns = {name: self.move(values) for name, values in batch.inputs.items()}
         self.masks = {kind: self.move(mask) for kind, mask in batch.masks.items()}
         self.noise = Noise(batch.tags["key"], device)
 
     @cached_property
     def embodiment(self) -> Tensor:
-        """Each sample's position in `DataSpec.embodiments`."""
-        return self.move(self._embodiment)
+        """Returns each sample's index in `DataSpec.embodiments`."""
+        return self.move(self._host_embodiment)
 
     @cached_property
     def groups(self) -> dict[int, Tensor]:
-        """The rows of each embodiment present. They are found on the host, so routing never waits for the device."""
-        return {int(each): self.move(np.flatnonzero(self._embodiment == each)) for each in np.unique(self._embodiment)}
+        """Returns the rows of each embodiment that is present.
+
+        They are found on the host, so that a model can route samples by embodiment without waiting for the device.
+        """
+        groups = {}
+        for embodiment in np.unique(self._host_embodiment):
+            rows = np.flatnonzero(self._host_embodiment == embodiment)
+            groups[int(embodiment)] = self.move(rows)
+        return groups
 
     def move(self, values: np.ndarray) -> Tensor:
-        ready = self._ready.get(id(values))
-        return to_device(values, self._device) if ready is None else ready
+        """Returns an array as a tensor on the device. It is copied now unless it was prefetched."""
+        prefetched = self._prefetched.get(id(values))
+        if prefetched is not None:
+            return prefetched
+        return to_device(values, self._device)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._columns[name]
@@ -125,11 +169,18 @@ class Samples(Mapping[str, Tensor]):
 
 
 class Task(ABC):
-    """What is learnt. A task is built anew in every process, from its settings and the data's description."""
+    """Defines what is learnt: the data that is read, the model and the losses.
 
+    Every process builds its own instance, from the settings and the description of the data.
+    """
+
+    # The fields of this class are the keys of a job's `task` section.
     Settings: ClassVar[type[TaskSettings]] = TaskSettings
+    # This factory builds the model of a job that does not set `task.model`.
     default_model: ClassVar[Callable[..., nn.Module] | None] = None
+    # The weighted sum of these terms is the training loss.
     terms: Sequence[Term]
+    # These are computed only in validation.
     metrics: Sequence[Term] = ()
 
     def __init__(self, settings: Any, data: DataSpec) -> None:
@@ -139,48 +190,53 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def layout(cls, settings: Any) -> Layout:
-        """How to read the sources."""
+        """Returns the layout in which the data pipeline must read the sources."""
 
     @classmethod
     def default_lr(cls, settings: Any) -> float:
+        """Returns the learning rate of a job that does not set `optim.lr`."""
         return 1e-3
 
     @abstractmethod
     def losses(self, model: nn.Module, samples: Samples) -> Mapping[str, Tensor]:
-        """For each term, one unreduced loss per token: `[B, ...]`, shaped like its kind's mask.
+        """Returns one unreduced loss per token for each term: a tensor `[B, ...]`, shaped like its kind's mask.
 
-        When `samples.validating`, each metric is returned in the same way, as `val/NAME`.
+        When `samples.validating` is true, it also returns each metric in the same form, as `val/NAME`.
         """
 
     def predict(self, model: nn.Module, **inputs: Any) -> Any:
-        """Serves `raytrain_app.load(...).predict`."""
+        """Implements `raytrain_app.load(...).predict`."""
         raise JobError(f"{type(self).__name__} defines no predict. Call the loaded `.model` yourself.")
 
     def picture(self, model: nn.Module, samples: Samples) -> bytes | None:
-        """A PNG of what the model makes of a few held-out samples, for wandb and the report."""
+        """Returns a PNG of the model's output on a few held-out samples, for wandb and the report, or None."""
         return None
 
     def offered_arguments(self) -> dict[str, Any]:
-        """Facts about the data, passed to a model factory that requires parameters of these names."""
+        """Returns facts about the data. The model factory is passed those that it has a required parameter for."""
         return {}
 
     def describe_model(self, model: nn.Module) -> Any:
-        """JSON for an export, if `rebuild_model` needs more than the settings."""
+        """Returns JSON values to store in an export, if `rebuild_model` needs more than the settings."""
         return None
 
     def rebuild_model(self, description: Any) -> nn.Module:
-        """The model that an export's weights will be loaded into."""
+        """Builds the model that an export's weights are loaded into. `description` is from `describe_model`."""
         return self.build_model()
 
     def model_factory(self) -> tuple[Callable[..., Any], dict[str, Any]]:
-        factory = import_object(self.settings.model, "task.model") if self.settings.model else type(self).default_model
+        """Returns the callable that builds the model, and its keyword arguments."""
+        reference = self.settings.model
+        factory = import_object(reference, "task.model") if reference else type(self).default_model
         if factory is None:
             raise JobError(f"task.model: {type(self).__name__} has no default model. Name one as package.module:name.")
         if isinstance(factory, nn.Module):
+            # The job names a module that is already built. It is copied, so that training leaves it unchanged.
             return partial(copy.deepcopy, factory), {}
         return factory, factory_arguments(factory, self.settings.model_args, self.offered_arguments())
 
     def build_model(self) -> nn.Module:
+        """Builds the model. Any data-parallel wrapper is removed, since the engine does the wrapping."""
         factory, arguments = self.model_factory()
         try:
             model = factory(**arguments)
@@ -194,17 +250,16 @@ class Task(ABC):
 
 
 def terms_and_metrics(task: Task) -> tuple[Term, ...]:
-    """The task's terms, and then its metrics as terms."""
-    metrics = (replace(each, name=f"val/{each.name}", weight=0.0) for each in task.metrics)
-    terms = (*getattr(task, "terms", ()), *metrics)
-    if not getattr(task, "terms", ()) or len({term.name for term in terms}) < len(terms):
+    """Returns the task's terms, followed by its metrics as terms of weight 0 named `val/NAME`. Checks the names."""
+    metric_terms = [replace(metric, name=f"val/{metric.name}", weight=0.0) for metric in task.metrics]
+    loss_terms = getattr(task, "terms", ())
+    terms = (*loss_terms, *metric_terms)
+    names = {term.name for term in terms}
+    if not loss_terms or len(names) < len(terms):
         raise JobError(f"{type(task).__name__} needs at least one Term in `terms`, and no name twice.")
+    reserved_names = _RESERVED_METRIC_NAMES | {f"{name}_loss" for name in names}
     for metric in task.metrics:
-        if (
-            not metric.name
-            or metric.name.startswith("val/")
-            or metric.name in _TAKEN | {f"{t.name}_loss" for t in terms}
-        ):
+        if not metric.name or metric.name.startswith("val/") or metric.name in reserved_names:
             raise JobError(
                 f"A metric cannot be called {metric.name!r}: it is reported as val/NAME. Choose another name."
             )

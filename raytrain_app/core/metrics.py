@@ -1,4 +1,7 @@
-"""What workers tell the monitor. Sums and counts only: division comes last, over all workers."""
+"""The terms of a loss, and the metrics that the workers send to the monitor.
+
+Workers send only sums and counts. The monitor divides after it has added up all ranks, so every mean is exact.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -7,77 +10,126 @@ from typing import Any
 
 import numpy as np
 
+# The console's line about an incident names this many samples, and counts the rest.
+_MAX_NAMED_SAMPLES = 2
+
 
 @dataclass(frozen=True)
 class Term:
-    """One part of the objective: `weight` x the masked sum of its losses / the global count of `kind` tokens."""
+    """One part of the training loss.
+
+    Its value is `weight` times the masked sum of its losses, divided by the global count of tokens of its `kind`.
+    """
 
     name: str
     kind: str
     weight: float = 1.0
-    scored: bool = True  # whether it is part of `val/loss`
-    optional: bool = False  # whether the task may leave it out
-    baselines: tuple[str, ...] = ()  # of a metric: others that it is also reported as a share of the lowest of
+    # A term that is not scored is trained on, but is left out of `val/loss`.
+    scored: bool = True
+    # The task may leave an optional term out of the losses that it returns.
+    optional: bool = False
+    # A metric may name other metrics here. Its ratio to the lowest of them is then logged as well.
+    baselines: tuple[str, ...] = ()
 
     @property
     def is_metric(self) -> bool:
-        """Metrics ride along as terms of weight 0 that only validation computes."""
+        """Returns whether this is a metric. The engine treats one as a term of weight 0 that only validation has."""
         return self.name.startswith("val/")
 
 
 @dataclass
 class LossSums:
-    """Totals with a row per embodiment. `losses` and `tokens` have a column per term."""
+    """Running totals, from which mean losses are computed.
+
+    `samples` is `[embodiments]`. `losses` and `tokens` are `[embodiments, terms]`.
+    """
 
     samples: np.ndarray
     losses: np.ndarray
     tokens: np.ndarray
-    modes: "LossSums | None" = None  # the same totals with a row per mode, and a last one for samples without any
+    # These are the same totals with a row for each mode. Their last row is for the samples that have no mode.
+    modes: "LossSums | None" = None
 
     @classmethod
     def zeros(cls, embodiments: int, terms: int, modes: int = 0) -> "LossSums":
-        by_mode = cls.zeros(modes + 1, terms) if modes else None
-        return cls(np.zeros(embodiments), np.zeros((embodiments, terms)), np.zeros((embodiments, terms)), by_mode)
+        """Returns empty totals for these numbers of embodiments, terms and modes."""
+        return cls(
+            samples=np.zeros(embodiments),
+            losses=np.zeros((embodiments, terms)),
+            tokens=np.zeros((embodiments, terms)),
+            modes=cls.zeros(modes + 1, terms) if modes else None,
+        )
 
     def add(
         self, embodiment: np.ndarray, losses: np.ndarray, tokens: np.ndarray, mode: np.ndarray | None = None
     ) -> None:
+        """Adds samples in place. `embodiment` and `mode` are `[B]` indices. `losses` and `tokens` are `[B, terms]`."""
         np.add.at(self.samples, embodiment, 1.0)
         np.add.at(self.losses, embodiment, losses.astype(np.float64))
         np.add.at(self.tokens, embodiment, tokens.astype(np.float64))
-        if self.modes and mode is not None:
+        if self.modes is not None and mode is not None:
             self.modes.add(mode, losses, tokens)
 
     def __add__(self, other: "LossSums") -> "LossSums":
-        modes = self.modes and other.modes and self.modes + other.modes
-        return LossSums(self.samples + other.samples, self.losses + other.losses, self.tokens + other.tokens, modes)
+        modes = None
+        if self.modes is not None and other.modes is not None:
+            modes = self.modes + other.modes
+        return LossSums(
+            samples=self.samples + other.samples,
+            losses=self.losses + other.losses,
+            tokens=self.tokens + other.tokens,
+            modes=modes,
+        )
 
     def to_json(self) -> dict[str, Any]:
-        arrays = {name: getattr(self, name).tolist() for name in ("samples", "losses", "tokens")}
-        return arrays | {"modes": self.modes and self.modes.to_json()}
+        return {
+            "samples": self.samples.tolist(),
+            "losses": self.losses.tolist(),
+            "tokens": self.tokens.tolist(),
+            "modes": None if self.modes is None else self.modes.to_json(),
+        }
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "LossSums":
-        modes = cls.from_json(values["modes"]) if values["modes"] else None
-        return cls(np.array(values["samples"]), np.array(values["losses"]), np.array(values["tokens"]), modes)
+        return cls(
+            samples=np.array(values["samples"]),
+            losses=np.array(values["losses"]),
+            tokens=np.array(values["tokens"]),
+            modes=cls.from_json(values["modes"]) if values["modes"] else None,
+        )
 
     def means(self, terms: Sequence[Term], embodiment: int | None = None) -> dict[Term, float]:
-        """The mean loss per token of each term that has tokens."""
+        """Returns the mean loss per token of each term that has tokens, for one embodiment or for all."""
         rows = slice(None) if embodiment is None else [embodiment]
-        pairs = zip(terms, self.losses[rows].sum(0), self.tokens[rows].sum(0), strict=True)
-        return {term: float(loss / count) for term, loss, count in pairs if count and (loss or not term.optional)}
+        loss_sums = self.losses[rows].sum(axis=0)
+        token_counts = self.tokens[rows].sum(axis=0)
+        means = {}
+        for term, loss_sum, token_count in zip(terms, loss_sums, token_counts, strict=True):
+            # The engine records zeros for an optional term that the task did not return.
+            is_omitted = term.optional and loss_sum == 0
+            if token_count and not is_omitted:
+                means[term] = float(loss_sum / token_count)
+        return means
 
     def loss(self, terms: Sequence[Term], embodiment: int | None = None, validation: bool = False) -> float | None:
-        means = self.means(terms, embodiment)
-        means = {term: mean for term, mean in means.items() if not term.is_metric and (term.scored or not validation)}
-        return sum(term.weight * mean for term, mean in means.items()) if means else None
+        """Returns the weighted sum of the terms' means, or None if no term has tokens.
+
+        Metrics are never part of it. The validation loss also leaves out the terms that are not `scored`.
+        """
+        weighted_means = []
+        for term, mean in self.means(terms, embodiment).items():
+            if term.is_metric or (validation and not term.scored):
+                continue
+            weighted_means.append(term.weight * mean)
+        return sum(weighted_means) if weighted_means else None
 
 
 @dataclass
 class Incident:
-    """A line of incidents.jsonl. `rank` is None where no one rank is to blame."""
+    """A fault and what was done about it. Each is a line of incidents.jsonl, whose keys are these fields."""
 
     step: int
+    # This is None if no single rank caused the fault.
     rank: int | None
     kind: str
     action: str
@@ -86,19 +138,35 @@ class Incident:
     detail: str = ""
 
     def describe(self) -> str:
-        names = [
-            f"{each['source']} episode {each['episode']} frame {each['frame']}"
-            if "episode" in each
-            else f"{each['source']} row {each['index']}"
-            for each in self.samples[:2]
-        ]
-        more = f" and {len(self.samples) - 2} more" if self.samples[2:] else ""
-        what = f" {', '.join(names)}{more}" if names and self.action == "dropped" else ""
-        what = what or (f" the step, for {', '.join(names)}{more}" if names and self.action == "skipped" else "")
-        rank = "" if self.rank is None else f", rank {self.rank}"
-        phase = f" in {self.phase}" if self.kind == "oom" or self.phase == "validation" else ""
-        detail = f" ({self.detail})" if self.detail and (self.kind, self.action) != ("oom", "retried") else ""
-        return f"step {self.step}{rank}: {self.kind}{phase}, {self.action}{what}{detail}"
+        """Returns the incident as one line for the console."""
+        line = f"step {self.step}"
+        if self.rank is not None:
+            line += f", rank {self.rank}"
+        line += f": {self.kind}"
+        if self.kind == "oom" or self.phase == "validation":
+            line += f" in {self.phase}"
+        line += f", {self.action}"
+        if self.samples and self.action == "dropped":
+            line += f" {self._describe_samples()}"
+        elif self.samples and self.action == "skipped":
+            line += f" the step, for {self._describe_samples()}"
+        is_retried_oom = self.kind == "oom" and self.action == "retried"
+        if self.detail and not is_retried_oom:
+            line += f" ({self.detail})"
+        return line
+
+    def _describe_samples(self) -> str:
+        names = [_describe_sample(sample) for sample in self.samples[:_MAX_NAMED_SAMPLES]]
+        text = ", ".join(names)
+        if len(self.samples) > len(names):
+            text += f" and {len(self.samples) - len(names)} more"
+        return text
+
+
+def _describe_sample(sample: Mapping[str, Any]) -> str:
+    if "episode" in sample:
+        return f"{sample['source']} episode {sample['episode']} frame {sample['frame']}"
+    return f"{sample['source']} row {sample['index']}"
 
 
 @dataclass
@@ -108,32 +176,47 @@ class RankMetrics:
     step: int
     rank: int
     world_size: int
-    train: LossSums | None = None  # since the last report that had any
+    # These sums cover the logging window, which is the steps since the rank last sent training sums.
+    train: LossSums | None = None
     validation: LossSums | None = None
-    counts: dict[str, float] = field(default_factory=dict)  # cumulative; the ranks' values add up to the run's
-    gauges: dict[str, float] = field(default_factory=dict)  # the same on every rank, so rank 0's are used
+    # Counts are cumulative, and the values of all ranks add up to the run's.
+    counts: dict[str, float] = field(default_factory=dict)
+    # Gauges are the same on every rank, so only those of rank 0 are used.
+    gauges: dict[str, float] = field(default_factory=dict)
     incidents: list[Incident] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sent_at: float = field(default_factory=time.time)
     node: str = ""
-    # With `train`: the steps, samples, tokens and FLOPs done, the seconds that took, and peak memory in GiB.
+
+    # The next three fields are filled only together with `train`.
+    # These are the numbers of steps, samples, tokens and FLOPs in the window.
     done: dict[str, float] = field(default_factory=dict)
+    # This is the time that the window took, by activity.
     seconds: dict[str, float] = field(default_factory=dict)
+    # This is the peak memory in GiB.
     memory: dict[str, float] = field(default_factory=dict)
+
     peak_flops: float | None = None
-    # For OFU, in the node's time: when warm-up ended, and each validation and checkpoint since the last report.
+
+    # The next two fields tell OFU when the GPU was training. Their times are by the clock of the rank's node.
+    # This is when the warm-up ended, or None if it has not ended yet.
     warm_since: float | None = None
+    # Each validation and checkpoint since the rank last sent metrics is listed as (activity, start, end).
     pauses: list[tuple[str, float, float]] = field(default_factory=list)
-    picture: bytes | None = None  # a PNG of the model's samples
+
+    # This is the PNG that `Task.picture` returned.
+    picture: bytes | None = None
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One start of the workers. It undoes whatever an earlier one reported after `step`."""
+    """One start of the workers. The monitor discards whatever an earlier attempt sent about steps after `step`."""
 
     id: str
     step: int
     world_size: int
-    seconds: float  # the `seconds/` counts of the checkpoint that it starts from, summed
+    # This is the sum of the `seconds/` counts in the checkpoint that the attempt starts from.
+    seconds: float
     description: str
-    model_info: dict[str, Any] = field(default_factory=dict)  # about the model, for wandb's config
+    # These facts about the model are added to wandb's config.
+    model_info: dict[str, Any] = field(default_factory=dict)

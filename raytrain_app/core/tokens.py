@@ -1,63 +1,91 @@
-"""Which tokens count toward a loss. The data pipeline and `count_loss_tokens` share these rules."""
+"""Decides which tokens count towards a loss. The data pipeline and `count_loss_tokens` both use these rules."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 IGNORE_INDEX = -100
 
 
+class TokenMask(NamedTuple):
+    """Marks the elements of one column that count as tokens of one kind."""
+
+    kind: str
+    column: str
+    mask: np.ndarray
+
+
 def count_loss_tokens(batches: Any, ignore_index: int = IGNORE_INDEX) -> dict[str, int]:
-    """Sums `{kind}_tokens` over a dict of tensors or arrays, or over nested lists and tuples of such dicts."""
+    """Returns the number of tokens of each kind that count towards a loss, as `{kind}_tokens`.
+
+    `batches` is a dict of tensors or arrays, or nested lists and tuples of such dicts.
+    """
     counts = {"foundation_tokens": 0, "image_decoder_tokens": 0}
-    for batch in _dicts(batches):
-        padding = batch.get("padding_flag") is not None and as_array(batch["padding_flag"]).all()
-        for kind, _, mask in token_masks(batch, ignore_index):
-            counts[f"{kind}_tokens"] = counts.get(f"{kind}_tokens", 0) + (0 if padding else int(mask.sum()))
+    for batch in _flatten(batches):
+        is_padding = _is_padding(batch)
+        for token_mask in token_masks(batch, ignore_index):
+            key = f"{token_mask.kind}_tokens"
+            counts.setdefault(key, 0)
+            if not is_padding:
+                counts[key] += int(token_mask.mask.sum())
     return counts
 
 
-def token_masks(batch: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> Iterator[tuple[str, str, np.ndarray]]:
-    """For each column that holds tokens: their kind, the column's name, and which of them count."""
-    if (targets := next_tokens(batch, ignore_index)) is not None:
-        yield "foundation", "shift_labels", targets != ignore_index
-    for name, values in batch.items():
-        if values is None or name == "shift_labels":
+def token_masks(batch: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> Iterator[TokenMask]:
+    """Yields a mask for each column that holds tokens."""
+    targets = next_tokens(batch, ignore_index)
+    if targets is not None:
+        yield TokenMask("foundation", "shift_labels", targets != ignore_index)
+    for column, values in batch.items():
+        if values is None or column == "shift_labels":
             continue
-        if name == "image_output_mask":
-            yield "image_decoder", name, as_array(values) != 0
-        elif isinstance(name, str) and name.endswith("_labels"):
-            yield name.removesuffix("_labels"), name, as_array(values) != ignore_index
+        if column == "image_output_mask":
+            yield TokenMask("image_decoder", column, as_array(values) != 0)
+        elif isinstance(column, str) and column.endswith("_labels"):
+            yield TokenMask(column.removesuffix("_labels"), column, as_array(values) != ignore_index)
 
 
 def next_tokens(batch: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> np.ndarray | None:
-    """What each position predicts. `shift_labels` says so as it is; `labels` and `loss_mask` lose their first place."""
-    name = next((name for name in ("shift_labels", "labels") if batch.get(name) is not None), None)
-    if name is None:
+    """Returns the token that each position must predict, or None if the batch has no labels.
+
+    `shift_labels` already holds those tokens. Without it, they are `labels` from the second position on. Where
+    `loss_mask` is zero, the label is replaced by `ignore_index`.
+    """
+    is_shifted = batch.get("shift_labels") is not None
+    column = "shift_labels" if is_shifted else "labels"
+    if batch.get(column) is None:
         return None
-    targets = as_array(batch[name]).astype(np.int64)
+    targets = as_array(batch[column]).astype(np.int64)
     if batch.get("loss_mask") is not None:
         mask = as_array(batch["loss_mask"])
         if mask.shape != targets.shape:
-            raise ValueError(f"loss_mask has shape {mask.shape}, but {name} has shape {targets.shape}")
+            raise ValueError(f"loss_mask has shape {mask.shape}, but {column} has shape {targets.shape}")
         targets = np.where(mask != 0, targets, ignore_index)
-    return targets if name == "shift_labels" else targets[..., 1:]
+    return targets if is_shifted else targets[..., 1:]
 
 
 def as_array(values: Any) -> np.ndarray:
-    """Takes torch tensors too, on any device, without importing torch."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        return (values.float() if values.is_floating_point() else values).numpy()
-    return np.asarray(values)
+    """Converts values to a NumPy array. It takes torch tensors on any device too, without importing torch."""
+    if not hasattr(values, "detach"):
+        return np.asarray(values)
+    tensor = values.detach().cpu()
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # NumPy has no bfloat16.
+    return tensor.numpy()
 
 
-def _dicts(value: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Mapping):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _dicts(item)
+def _is_padding(batch: Mapping[str, Any]) -> bool:
+    flag = batch.get("padding_flag")
+    return flag is not None and bool(as_array(flag).all())
+
+
+def _flatten(batches: Any) -> Iterator[Mapping[str, Any]]:
+    """Yields every dict in nested lists and tuples."""
+    if isinstance(batches, Mapping):
+        yield batches
+    elif isinstance(batches, list | tuple):
+        for nested in batches:
+            yield from _flatten(nested)
     else:
-        raise TypeError(f"count_loss_tokens takes a dict, or lists and tuples of dicts, not {type(value).__name__}")
+        raise TypeError(f"count_loss_tokens takes a dict, or lists and tuples of dicts, not {type(batches).__name__}")
