@@ -1,4 +1,9 @@
-"""`final/` and `best/`: weights and all else that inference needs."""
+"""Writes and reads exports: a run's `final/` and `best/`, which hold the weights and all else that inference needs.
+
+An export is written to a staging folder, which then replaces the real folder. A folder is complete only if it has a
+meta.json, because that file is written last and deleted first. While an export is being replaced, at least one of the
+two folders is complete at every moment, so a crash never loses it.
+"""
 
 import hashlib
 import json
@@ -12,75 +17,84 @@ from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
+_META_FILE = "meta.json"
+
 Weights = dict[str, Tensor]
 
 
 def write_export(folder: Location, weights: Mapping[str, Weights], meta: Mapping[str, Any]) -> None:
-    """Writes `{name}.safetensors` for each set of weights. `folder` or its staging twin is whole at every moment."""
-    staging = _staging(folder)
-    if _whole(staging):  # an earlier write died between its two halves
+    """Writes `{name}.safetensors` for each set of weights, and a meta.json that holds `meta` and their checksums."""
+    staging = _staging_folder(folder)
+    if _is_complete(staging):
+        # An earlier write died before it had replaced the folder. Its export may be the only complete one.
         _promote(staging, folder)
     staging.delete()
-    files = {}
+    checksums = {}
     for name, tensors in weights.items():
+        file_name = f"{name}.safetensors"
         data = safetensors.torch.save(tensors)
-        (staging / f"{name}.safetensors").write_bytes(data)
-        files[f"{name}.safetensors"] = hashlib.sha256(data).hexdigest()
-    text = json.dumps({"format_version": FORMAT_VERSION, **meta, "sha256": files}, indent=1, allow_nan=False)
-    (staging / "meta.json").write_bytes(text.encode())
+        (staging / file_name).write_bytes(data)
+        checksums[file_name] = hashlib.sha256(data).hexdigest()
+    stored_meta = {"format_version": FORMAT_VERSION, **meta, "sha256": checksums}
+    text = json.dumps(stored_meta, indent=1, allow_nan=False)
+    (staging / _META_FILE).write_bytes(text.encode())
     _promote(staging, folder)
 
 
 def find_export(location: Location) -> Location:
-    """The export that a user means: the folder itself, else its `best/`, else its `final/`."""
+    """Returns the export that a user means by a path: the folder itself, else its `best/`, else its `final/`."""
     for folder in (location, location / "best", location / "final"):
-        if found := _newest_whole(folder):
-            return found
+        # The staging folder comes first, because it is the newer of the two if both are complete.
+        for candidate in (_staging_folder(folder), folder):
+            if _is_complete(candidate):
+                return candidate
     raise JobError(f"{location} holds no exported model. Give a run's folder, or its best/ or final/.")
 
 
-def _newest_whole(folder: Location) -> Location | None:
-    return next((each for each in (_staging(folder), folder) if _whole(each)), None)
-
-
 def read_meta(folder: Location) -> dict[str, Any]:
+    """Returns an export's meta.json, after checking that this release can read its format."""
+    file = folder / _META_FILE
     try:
-        meta = json.loads((folder / "meta.json").read_bytes())
+        meta = json.loads(file.read_bytes())
         version = int(meta["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise JobError(f"{folder / 'meta.json'} is damaged ({error}). Copy the folder again.") from None
+        raise JobError(f"{file} is damaged ({error}). Copy the folder again.") from None
     if version > FORMAT_VERSION:
         raise JobError(f"{folder} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade raytrain.")
     return meta
 
 
 def read_weights(folder: Location, meta: Mapping[str, Any], name: str | None = None) -> Weights:
-    """The EMA weights where there are any, unless `name` chooses."""
-    name = name or ("ema" if "ema.safetensors" in meta["sha256"] else "model")
+    """Returns the weights called `name`, after verifying their checksum. The default is the EMA, if there is one."""
+    checksums = meta["sha256"]
+    if not name:
+        name = "ema" if "ema.safetensors" in checksums else "model"
     file = folder / f"{name}.safetensors"
-    if file.name not in meta["sha256"]:
-        raise JobError(f"{folder} has no {name!r} weights. It has: {', '.join(meta['sha256'])}.")
+    if file.name not in checksums:
+        raise JobError(f"{folder} has no {name!r} weights. It has: {', '.join(checksums)}.")
     data = file.read_bytes() if file.is_file() else b""
-    if hashlib.sha256(data).hexdigest() != meta["sha256"][file.name]:
+    if hashlib.sha256(data).hexdigest() != checksums[file.name]:
         raise JobError(f"{file} is missing or does not match its checksum in meta.json. Copy the folder again.")
     return safetensors.torch.load(data)
 
 
-def _staging(folder: Location) -> Location:
+def _staging_folder(folder: Location) -> Location:
     return folder.parent / f".{folder.name}.new"
 
 
-def _whole(folder: Location) -> bool:
-    return (folder / "meta.json").is_file()  # written last, and deleted first
+def _is_complete(folder: Location) -> bool:
+    return (folder / _META_FILE).is_file()
 
 
 def _promote(staging: Location, folder: Location) -> None:
-    (folder / "meta.json").delete()
+    """Replaces the folder with the complete staging folder."""
+    (folder / _META_FILE).delete()
     folder.delete()
     if folder.is_local:
         folder.filesystem.move(staging.path, folder.path)
         return
-    for file in sorted(staging.files(), key=lambda file: file.name == "meta.json"):
+    # An object store cannot rename a folder. The files are copied one by one, and meta.json is sorted last.
+    for file in sorted(staging.files(), key=lambda file: file.name == _META_FILE):
         folder.filesystem.copy_file(file.path, (folder / file.name).path)
-    (staging / "meta.json").delete()
+    (staging / _META_FILE).delete()
     staging.delete()

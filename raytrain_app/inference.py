@@ -1,4 +1,4 @@
-"""A trained model, opened without Ray, wandb or the dataset."""
+"""Loads a trained model for inference. This needs neither Ray, wandb nor the dataset."""
 
 import os
 import random
@@ -20,7 +20,7 @@ from raytrain_app.utils.storage import Location
 
 
 class TrainedModel:
-    """`model` is the `nn.Module`, in evaluation mode, and `meta` is the export's meta.json."""
+    """What `load` returns. `model` is the `nn.Module` in evaluation mode, and `meta` is the export's meta.json."""
 
     def __init__(self, task: Task, model: nn.Module, meta: dict[str, Any]) -> None:
         self.task = task
@@ -28,6 +28,7 @@ class TrainedModel:
         self.meta = meta
 
     def predict(self, **inputs: Any) -> Any:
+        """Calls the task's `predict` without gradients. The task decides which inputs it takes."""
         with torch.no_grad():
             return self.task.predict(self.model, **inputs)
 
@@ -40,44 +41,55 @@ def load(
     task: type[Task] | None = None,
     device: str = "cpu",
 ) -> TrainedModel:
-    """Opens a run's `best/`, else its `final/`, or one of those folders itself. EMA weights are preferred.
+    """Loads a run's `best/`, or its `final/` if it has no `best/`. `path` may also be one of those two folders.
 
-    `model`, a factory or a module, and `task`, a class, stand in for objects that were passed to `train`.
+    It loads the EMA weights if there are any, unless `weights` chooses. A run does not store the Python objects that
+    were passed to `train`, so pass them again here: `model` is a factory or a module, and `task` is a class.
     """
     folder = find_export(Location.of(path))
     meta = read_meta(folder)
-    section = dict(meta["task"])
-    # Losses and metrics that were live objects are not needed to predict.
-    needed = live.names_in([section["use"], section["model"], section["model_args"]])
-    objects: dict[str, Any] = {name: _not_stored for name in live.names_in(section) if name not in needed}
-    section |= {
-        key: live.replace_objects(given, objects)
-        for key, given in (("model", model), ("use", task))
-        if given is not None
-    }
-    with live.registered(objects), _seeded(meta["seed"]):
-        task_class, settings = find_task(section)
-        built = task_class(settings, DataSpec.model_validate(meta["data"]))
-        module = built.rebuild_model(meta["model"]).float()
+    task_section = dict(meta["task"])
+    live_objects = _placeholders_for_unused_objects(task_section)
+    if model is not None:
+        task_section["model"] = live.replace_objects(model, live_objects)
+    if task is not None:
+        task_section["use"] = live.replace_objects(task, live_objects)
+
+    # A model may draw random values that it does not save. The run's seed makes them come out as in training.
+    with live.registered(live_objects), _temporary_seed(meta["seed"]):
+        task_class, settings = find_task(task_section)
+        task_instance = task_class(settings, DataSpec.model_validate(meta["data"]))
+        module = task_instance.rebuild_model(meta["model"]).float()
     try:
         module.load_state_dict(read_weights(folder, meta, weights))
     except RuntimeError as error:
         raise JobError(f"The weights in {folder} do not fit the model. Has its code changed?\n{error}") from None
-    return TrainedModel(built, module.to(device).eval(), meta)
+    return TrainedModel(task_instance, module.to(device).eval(), meta)
+
+
+def _placeholders_for_unused_objects(task_section: dict[str, Any]) -> dict[str, Any]:
+    """Returns a placeholder for each Python object that `train` was passed and prediction does not need.
+
+    These are losses and metrics. The task looks them up when it is built, but `predict` never calls them.
+    """
+    needed_names = live.names_in([task_section["use"], task_section["model"], task_section["model_args"]])
+    return {name: _raise_not_stored for name in live.names_in(task_section) if name not in needed_names}
+
+
+def _raise_not_stored(*_: Any) -> None:
+    raise JobError("This was a Python object passed to raytrain_app.train, and it was not stored with the run.")
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """What a model draws at random and does not save must come out as in training. The caller's state is kept."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def _temporary_seed(seed: int) -> Iterator[None]:
+    """Seeds the CPU's random generators, and gives them back their earlier states afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     seed_everything(seed)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-
-def _not_stored(*_: Any) -> None:
-    raise JobError("This was a Python object passed to raytrain_app.train, and it was not stored with the run.")
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
