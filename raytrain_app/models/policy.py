@@ -1,8 +1,8 @@
-"""What every policy network is given, and the default one: a shared trunk between each robot's own layers."""
+"""The inputs of every policy network, and the default network. docs/policies.md has the contract for a user's own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 from urllib.parse import quote
 
 import torch
@@ -17,53 +17,109 @@ from raytrain_app.models.vision import FEATURES, PretrainedEncoder, SmallEncoder
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a job's observations hold, for building a network."""
+    """Tells a network's constructor what the job's observations hold."""
 
+    # This is the number of earlier states.
     history: int = 0
-    cameras: Mapping[str, int] = field(default_factory=dict)  # how many each embodiment has
+    # This is the number of cameras of each embodiment.
+    cameras: Mapping[str, int] = field(default_factory=dict)
     image_size: int = 0
-    text: bool = False  # whether any robot has more than one instruction
-    states: bool = False  # whether any mode shows or asks for later states
+    # This is true if any robot has more than one instruction.
+    text: bool = False
+    # This is true if any mode shows or predicts the later states.
+    states: bool = False
 
 
 @dataclass(frozen=True)
 class Observation:
-    """Vectors are normalised, and padded with zeros to the widest robot's. docs/policies.md has the contract."""
+    """What a policy sees of a batch. Vectors are normalised, and padded with zeros to the widest robot's width."""
 
-    state: Tensor  # [B, D]
-    embodiment: Tensor  # [B], positions in the `embodiments` that the network was built with
-    groups: dict[int, Tensor]  # the rows of each embodiment that is present
+    # The current states are `[B, D]`.
+    state: Tensor
+    # These are `[B]` indices into the `embodiments` that the network was built with.
+    embodiment: Tensor
+    # This maps the index of each embodiment that is present to its rows.
+    groups: dict[int, Tensor]
+    # Each sample has one instruction, which may be empty.
     text: Sequence[str] = ()
-    history: Tensor | None = None  # [B, history, D], oldest first, as differences from the state
-    images: Tensor | None = None  # [B, cameras, 3, size, size] bytes
-    image_mask: Tensor | None = None  # [B, cameras]
-    seen: Tensor | None = None  # where that mask, flattened, is true. Finding it there would wait for the device.
-    mode: Tensor | None = None  # [B], positions in MODES
-    features: Any = None  # for a network's `encode` to fill
+    # The earlier states are `[B, history, D]` differences from the current state, with the oldest first.
+    history: Tensor | None = None
+    # The frames are uint8 `[B, cameras, 3, size, size]`.
+    images: Tensor | None = None
+    # This `[B, cameras]` mask is false where a frame is missing.
+    image_mask: Tensor | None = None
+    # These are the indices at which the flattened `image_mask` is true. They are computed on the host, because
+    # `nonzero` on the mask would wait for the device.
+    seen: Tensor | None = None
+    # These are `[B]` indices into `MODES`.
+    mode: Tensor | None = None
+    # A network's `encode` may put anything here.
+    features: Any = None
 
 
 class Head(nn.Module):
+    """The input and output layers of one robot. `widths` holds the widths of its state and of its action."""
+
     def __init__(self, widths: tuple[int, int], cameras: int, horizon: int, inputs: Inputs, width: int) -> None:
         super().__init__()
-        state, action = widths
-        self.state_width = state
-        self.state = nn.Linear(state, width)
-        self.history = nn.Linear(inputs.history * state, width, bias=False) if inputs.history else None
-        self.cameras = nn.ModuleList(nn.Linear(FEATURES, width, bias=False) for _ in range(cameras))
-        self.chunks = {"actions": action} | ({"states": state} if inputs.states else {})
-        self.read = nn.ModuleDict({name: nn.Linear(horizon * n, width, bias=False) for name, n in self.chunks.items()})
-        self.write = nn.ModuleDict({name: nn.Linear(width, horizon * n) for name, n in self.chunks.items()})
+        state_width, action_width = widths
+        self.state_width = state_width
+        self.chunk_widths = {"actions": action_width}
+        if inputs.states:
+            self.chunk_widths["states"] = state_width
 
-    def see(self, state: Tensor, history: Tensor | None, views: Tensor | None) -> Tensor:
+        self.state = nn.Linear(state_width, width)
+        self.history = nn.Linear(inputs.history * state_width, width, bias=False) if inputs.history else None
+        self.cameras = nn.ModuleList(nn.Linear(FEATURES, width, bias=False) for _ in range(cameras))
+        # `read` holds the input projection of each chunk, and `write` holds its output projection.
+        self.read = nn.ModuleDict()
+        for name, chunk_width in self.chunk_widths.items():
+            self.read[name] = nn.Linear(horizon * chunk_width, width, bias=False)
+        self.write = nn.ModuleDict()
+        for name, chunk_width in self.chunk_widths.items():
+            self.write[name] = nn.Linear(width, horizon * chunk_width)
+
+    def embed_observation(self, state: Tensor, history: Tensor | None, image_features: Tensor | None) -> Tensor:
+        """Returns the sum of the embeddings of the state, the history and each camera, as `[B, width]`."""
         hidden = self.state(state[:, : self.state_width])
         if self.history is not None and history is not None:
             hidden = hidden + self.history(history[..., : self.state_width].flatten(1))
-        for slot, camera in enumerate(self.cameras if views is not None else ()):
-            hidden = hidden + camera(views[:, slot])  # type: ignore[index]
+        if image_features is not None:
+            for slot, projection in enumerate(self.cameras):
+                hidden = hidden + projection(image_features[:, slot])
         return hidden
+
+    def embed_chunk(self, name: str, chunk: Tensor) -> Tensor:
+        """Projects a padded chunk of "actions" or "states" to `[B, width]`."""
+        unpadded = chunk[..., : self.chunk_widths[name]]
+        return self.read[name](unpadded.flatten(1))
+
+    def decode_chunk(self, name: str, hidden: Tensor, padded_width: int) -> Tensor:
+        """Projects the trunk's output to a chunk `[B, horizon, padded_width]` of "actions" or "states"."""
+        chunk_width = self.chunk_widths[name]
+        chunk = self.write[name](hidden).unflatten(1, (-1, chunk_width))
+        return functional.pad(chunk, (0, padded_width - chunk_width))
+
+
+class _Encoding(NamedTuple):
+    """An encoded observation. Its rows are sorted by robot, so that each head works on one slice of them."""
+
+    # These are the heads of the robots that are present.
+    heads: list[Head]
+    # Indexing a batch with this sorts it by robot.
+    order: Tensor
+    # This is the number of rows for each of `heads`.
+    group_sizes: list[int]
+    hidden: Tensor
 
 
 class PolicyNetwork(nn.Module):
+    """The default policy. Each robot has its own input and output layers, and all use the same residual trunk.
+
+    `embodiments` maps each robot's name to the widths of its state and its action. `encoder` names a Hugging Face
+    vision model. With `encoder_configuration`, that model is built from its stored configuration and not downloaded.
+    """
+
     def __init__(
         self,
         embodiments: dict[str, tuple[int, int]],
@@ -75,67 +131,122 @@ class PolicyNetwork(nn.Module):
         encoder_configuration: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        # Layers are stored by robot name, not position. A module's name cannot hold a dot.
-        self.names = ["robot_" + quote(name, safe="").replace(".", "%2E") for name in embodiments]
-        heads = (Head(each, inputs.cameras.get(name, 0), horizon, inputs, width) for name, each in embodiments.items())
-        self.heads = nn.ModuleDict(dict(zip(self.names, heads, strict=True)))
-        self.time = TimeEmbedding(width, 1.0, 100.0)
+        # Heads are stored under their robot's name, so that their weights do not depend on the order of the robots.
+        self.head_names = [_head_name(embodiment) for embodiment in embodiments]
+        self.heads = nn.ModuleDict()
+        for embodiment, widths in embodiments.items():
+            cameras = inputs.cameras.get(embodiment, 0)
+            self.heads[_head_name(embodiment)] = Head(widths, cameras, horizon=horizon, inputs=inputs, width=width)
+        self.time = TimeEmbedding(width, slowest=1.0, fastest=100.0)
         self.trunk = trunk(width, depth)
         self.norm = nn.LayerNorm(width)
         self.text = HashedWords(width) if inputs.text else None
-        self.mode = (
-            nn.Embedding.from_pretrained(torch.zeros(len(MODES), width), freeze=False) if inputs.states else None
-        )
+
+        self.mode: nn.Embedding | None = None
         if inputs.states:
-            self.register_buffer("asked", torch.tensor([mode[1:] for mode in MODES.values()]), persistent=False)
+            self.mode = nn.Embedding.from_pretrained(torch.zeros(len(MODES), width), freeze=False)
+            # The buffer `asked` is `[modes, 2]`. It says whether each mode predicts the actions, and the states.
+            is_predicted = [(mode.predicts_actions, mode.predicts_states) for mode in MODES.values()]
+            self.register_buffer("asked", torch.tensor(is_predicted), persistent=False)
+
         self.vision: nn.Module | None = None
-        if any(inputs.cameras.values()):
-            self.vision = (
-                PretrainedEncoder(encoder, inputs.image_size, encoder_configuration) if encoder else SmallEncoder()
-            )
+        has_cameras = any(inputs.cameras.values())
+        if has_cameras and encoder:
+            self.vision = PretrainedEncoder(encoder, inputs.image_size, encoder_configuration)
+        elif has_cameras:
+            self.vision = SmallEncoder()
 
     def encode(self, observation: Observation) -> Observation:
-        """The work that is the same at every step of sampling. Rows are sorted by robot from here on."""
+        """Returns the observation with its `features` filled in. This work is the same at every step of sampling."""
         groups = observation.groups
-        order, sizes = torch.cat(list(groups.values())), [len(rows) for rows in groups.values()]
-        given = (observation.state, observation.history, self._views(observation))
-        parts = [[None] * len(sizes) if each is None else each[order].split(sizes) for each in given]
-        heads: list[Head] = [self.heads[self.names[each]] for each in groups]  # type: ignore[misc]
-        hidden = torch.cat([head.see(*own) for head, *own in zip(heads, *parts, strict=True)])
+        heads = [cast(Head, self.heads[self.head_names[embodiment]]) for embodiment in groups]
+        order = torch.cat(list(groups.values()))
+        group_sizes = [len(rows) for rows in groups.values()]
+
+        image_features = self._encode_images(observation)
+        states = observation.state[order].split(group_sizes)
+        histories = _split_by_robot(observation.history, order, group_sizes)
+        features_by_robot = _split_by_robot(image_features, order, group_sizes)
+        embeddings = []
+        for head, state, history, features in zip(heads, states, histories, features_by_robot, strict=True):
+            embeddings.append(head.embed_observation(state, history, features))
+
+        hidden = torch.cat(embeddings)
         if self.text is not None:
             hidden = hidden + self.text(observation.text)[order]
         if self.mode is not None:
             hidden = hidden + self.mode(observation.mode)[order]
-        return replace(observation, features=(heads, order, sizes, hidden))
-
-    def _views(self, observation: Observation) -> Tensor | None:
-        """`[B, cameras, FEATURES]`, with zeros for a missing frame."""
-        images, seen = observation.images, observation.seen
-        if self.vision is None or images is None or seen is None:
-            return None
-        if not len(seen):  # not None, or which layers count as used would depend on the micro-batch
-            return observation.state.new_zeros(*images.shape[:2], FEATURES)
-        features = self.vision(images.flatten(0, 1)[seen])
-        views = features.new_zeros(images.shape[0] * images.shape[1], FEATURES).index_copy(0, seen, features)
-        return views.unflatten(0, images.shape[:2])
+        return replace(observation, features=_Encoding(heads, order, group_sizes, hidden))
 
     def forward(self, observation: Observation, actions: Tensor, time: Tensor, states: Tensor | None = None) -> Any:
-        """Predicts the clean chunks `[B, horizon, width]` from ones that are noise at time 0 and clean at time 1."""
-        heads, order, sizes, hidden = observation.features or self.encode(observation).features
-        chunks = {"actions": actions} | ({} if states is None else {"states": states})
-        hidden = hidden + self.time(time[order])
-        for position, (name, chunk) in enumerate(chunks.items()):
-            # Early on, a chunk that is asked for is mostly noise, which would drown the state.
-            gate = (
-                time if states is None else torch.where(self.get_buffer("asked")[observation.mode, position], time, 1)
-            )
-            pairs = zip(heads, (chunk * gate[:, None, None])[order].split(sizes), strict=True)
-            hidden = hidden + torch.cat([h.read[name](part[..., : h.chunks[name]].flatten(1)) for h, part in pairs])
-        parts, back, results = self.norm(self.trunk(hidden)).split(sizes), order.argsort(), []
-        for name, chunk in chunks.items():
-            written = [
-                h.write[name](part).unflatten(1, (-1, h.chunks[name])) for h, part in zip(heads, parts, strict=True)
-            ]
-            wide = [functional.pad(each, (0, chunk.shape[-1] - each.shape[-1])) for each in written]
-            results.append(torch.cat(wide).index_select(0, back))
-        return results[0] if states is None else tuple(results)
+        """Predicts the clean chunks `[B, horizon, width]` from chunks that are noise at time 0 and clean at time 1.
+
+        It returns the actions, or the pair of actions and states if it is given `states`.
+        """
+        encoding: _Encoding = observation.features or self.encode(observation).features
+        chunks = {"actions": actions}
+        if states is not None:
+            chunks["states"] = states
+
+        hidden = encoding.hidden + self.time(time[encoding.order])
+        for chunk_index, (name, chunk) in enumerate(chunks.items()):
+            # At early times a predicted chunk is mostly noise, which would drown the state, so it is scaled by the
+            # time. A chunk that the mode does not predict has no noise, and keeps its scale.
+            gate = time
+            if states is not None:
+                is_predicted = self.get_buffer("asked")[observation.mode, chunk_index]
+                gate = torch.where(is_predicted, time, 1)
+            hidden = hidden + _embed_chunk(encoding, name, chunk * gate[:, None, None])
+        hidden = self.norm(self.trunk(hidden))
+
+        predictions = _decode_chunks(encoding, hidden, chunks)
+        if states is None:
+            return predictions["actions"]
+        return predictions["actions"], predictions["states"]
+
+    def _encode_images(self, observation: Observation) -> Tensor | None:
+        """Returns features `[B, cameras, FEATURES]`, which are zero for a missing frame, or None without cameras."""
+        images = observation.images
+        frame_indices = observation.seen
+        if self.vision is None or images is None or frame_indices is None:
+            return None
+        batch_size, cameras = images.shape[:2]
+        if len(frame_indices) == 0:
+            # With None the heads would skip their camera layers. Whether those layers get a gradient would then
+            # depend on how the batch is split into micro-batches.
+            return observation.state.new_zeros(batch_size, cameras, FEATURES)
+        frame_features = self.vision(images.flatten(0, 1)[frame_indices])
+        features = frame_features.new_zeros(batch_size * cameras, FEATURES)
+        features = features.index_copy(0, frame_indices, frame_features)
+        return features.unflatten(0, (batch_size, cameras))
+
+
+def _head_name(embodiment: str) -> str:
+    """Returns the module name of a robot's head. It is percent-encoded, since a module's name cannot hold a dot."""
+    return "robot_" + quote(embodiment, safe="").replace(".", "%2E")
+
+
+def _split_by_robot(values: Tensor | None, order: Tensor, group_sizes: list[int]) -> Sequence[Tensor | None]:
+    """Returns each robot's rows of an optional input. If the input is absent, each robot gets None."""
+    if values is None:
+        return [None] * len(group_sizes)
+    return values[order].split(group_sizes)
+
+
+def _embed_chunk(encoding: _Encoding, name: str, chunk: Tensor) -> Tensor:
+    """Embeds each row of a chunk with its robot's head. The result is sorted by robot."""
+    parts = chunk[encoding.order].split(encoding.group_sizes)
+    return torch.cat([head.embed_chunk(name, part) for head, part in zip(encoding.heads, parts, strict=True)])
+
+
+def _decode_chunks(encoding: _Encoding, hidden: Tensor, chunks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Decodes the trunk's output to a prediction shaped like each chunk, with the rows back in the batch's order."""
+    parts = hidden.split(encoding.group_sizes)
+    inverse_order = encoding.order.argsort()
+    predictions = {}
+    for name, chunk in chunks.items():
+        decoded = []
+        for head, part in zip(encoding.heads, parts, strict=True):
+            decoded.append(head.decode_chunk(name, part, padded_width=chunk.shape[-1]))
+        predictions[name] = torch.cat(decoded).index_select(0, inverse_order)
+    return predictions

@@ -1,4 +1,4 @@
-"""A text encoder that needs no vocabulary or download. It tells instructions apart, and knows no language."""
+"""A text encoder that needs no vocabulary and no download. It tells instructions apart, but knows no language."""
 
 import itertools
 import re
@@ -9,28 +9,34 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-_BUCKETS, _WIDTH = 2048, 32
+_BUCKETS = 2048
+_EMBEDDING_DIM = 32
 
 
-@lru_cache(65536)
-def _features(text: str) -> list[int]:
-    """Its words and, so that their order counts, each pair of neighbours."""
+@lru_cache(maxsize=65536)
+def _hash_ngrams(text: str) -> list[int]:
+    """Returns a bucket for each word, and one for each pair of neighbouring words, so that their order matters."""
     words = re.findall(r"\w+", text.casefold())
-    grams = [*words, *map(" ".join, itertools.pairwise(words))]
-    return [zlib.crc32(gram.encode(errors="replace")) % _BUCKETS for gram in grams]
+    bigrams = [f"{first} {second}" for first, second in itertools.pairwise(words)]
+    return [zlib.crc32(ngram.encode(errors="replace")) % _BUCKETS for ngram in words + bigrams]
 
 
 class HashedWords(nn.Module):
+    """Embeds each text as the sum of the embeddings of its hashed words and word pairs."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.words = nn.EmbeddingBag(_BUCKETS, _WIDTH, mode="sum")
-        self.project = nn.Linear(_WIDTH, width, bias=False)
-        nn.init.normal_(self.words.weight, std=0.05)  # small, so that a word never seen in training does little
+        self.words = nn.EmbeddingBag(_BUCKETS, _EMBEDDING_DIM, mode="sum")
+        self.project = nn.Linear(_EMBEDDING_DIM, width, bias=False)
+        # The embeddings start small, so that a word that training never saw has little effect.
+        nn.init.normal_(self.words.weight, std=0.05)
 
     def forward(self, texts: Sequence[str]) -> Tensor:
-        bags = list(map(_features, texts))
-        ids, starts = list(itertools.chain(*bags)), [0, *itertools.accumulate(map(len, bags[:-1]))]
-        device = self.words.weight.device
-        return self.project(
-            self.words(*(torch.tensor(each, dtype=torch.long).to(device, non_blocking=True) for each in (ids, starts)))
-        )
+        bags = [_hash_ngrams(text) for text in texts]
+        indices = list(itertools.chain.from_iterable(bags))
+        lengths = [len(bag) for bag in bags]
+        offsets = [0, *itertools.accumulate(lengths[:-1])]
+        return self.project(self.words(self._to_device(indices), self._to_device(offsets)))
+
+    def _to_device(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long).to(self.words.weight.device, non_blocking=True)
