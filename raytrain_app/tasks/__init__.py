@@ -1,4 +1,15 @@
-"""The built-in tasks, and the way from `task.use` to a class."""
+"""The built-in tasks, and `find_task`, which turns a job's `task.use` into a class.
+
+Each task is a subclass of `core.contract.Task`. Start with `supervised`, which is the shortest. The others are
+`diffusion`, `causal_lm` and the package `policy`. They use three helper modules:
+
+- `losses` finds the loss or metric that a job names, and makes it return one value per element.
+- `gaussian` holds the arithmetic of denoising diffusion.
+- `checks` checks what a user's model returns, and what `predict` is given.
+
+Jobs may name anything in this package, so released names stay importable. That is the only purpose of the modules
+`objectives` and `questions`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,15 +33,22 @@ BUILT_IN: dict[str, type[Task]] = {
 
 
 def find_task(section: Mapping[str, Any]) -> tuple[type[Task], TaskSettings]:
-    """The class that a job's `task` section names, and the section as that class validates it."""
-    use = section.get("use")
-    if not isinstance(use, str):
+    """Returns the class that a job's `task` section names, and the section validated as that class's settings."""
+    task_class = _find_task_class(section.get("use"))
+    settings = validate(task_class.Settings, section, "task.")
+    return task_class, settings
+
+
+def _find_task_class(name: Any) -> type[Task]:
+    """Returns the built-in task of this name, or imports a user's task from `package.module:Class`."""
+    if not isinstance(name, str):
         raise JobError(f"task.use: this key is required. Set it to one of: {format_list(BUILT_IN)}.")
-    if use not in BUILT_IN and ":" not in use:
-        raise JobError(f"task.use: there is no task called {use}. {suggest_nearest(use, BUILT_IN)}")
-    task = BUILT_IN.get(use) or import_object(use, "task.use")
-    if not (isinstance(task, type) and issubclass(task, Task)):
-        raise JobError(f"task.use: {use} is not a task. Make it a subclass of raytrain_app.Task.")
-    if missing := sorted(task.__abstractmethods__):
-        raise JobError(f"task.use: {use} must define {' and '.join(missing)}.")
-    return task, validate(task.Settings, section, "task.")
+    if name not in BUILT_IN and ":" not in name:
+        raise JobError(f"task.use: there is no task called {name}. {suggest_nearest(name, BUILT_IN)}")
+    task_class = BUILT_IN[name] if name in BUILT_IN else import_object(name, "task.use")
+    if not (isinstance(task_class, type) and issubclass(task_class, Task)):
+        raise JobError(f"task.use: {name} is not a task. Make it a subclass of raytrain_app.Task.")
+    missing_methods = sorted(task_class.__abstractmethods__)
+    if missing_methods:
+        raise JobError(f"task.use: {name} must define {' and '.join(missing_methods)}.")
+    return task_class

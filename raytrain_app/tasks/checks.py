@@ -1,9 +1,9 @@
-"""Checks on what a user's model returns, and on what `predict` is given."""
+"""Helpers for calling a user's model. They check what it returns, and what `predict` is given."""
 
 import inspect
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,19 @@ from raytrain_app.core.tokens import as_array
 from raytrain_app.errors import JobError
 
 
+class BatchedInput(NamedTuple):
+    """An input of `predict`, with a batch axis."""
+
+    tensor: Tensor
+    # This is true if the user passed one sample without a batch axis, and so expects a result without one.
+    is_single: bool
+
+
 def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:
-    """The model's output in fp32. Any other shape than the target's is an error, never a broadcast."""
+    """Returns the model's output in fp32, after checking that it has the target's shape.
+
+    Any other shape is an error, even one that would broadcast. `what` names the target in the error message.
+    """
     if not isinstance(output, Tensor):
         raise JobError(f"The model returned {type(output).__name__}. It must return a tensor shaped like {what}.")
     if output.shape != target.shape:
@@ -25,27 +36,38 @@ def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:
     return output.float()
 
 
-def keyword(model: nn.Module, name: str, value: Tensor | None) -> dict[str, Tensor | None]:
-    """`name=value` for the model's call. A model without that parameter, such as an nn.Sequential, is spared a None."""
-    return {name: value} if value is not None or _takes(getattr(model.forward, "__func__", model.forward), name) else {}
+def optional_kwarg(model: nn.Module, name: str, value: Tensor | None) -> dict[str, Tensor | None]:
+    """Returns `{name: value}`, to be passed to the model as keyword arguments.
+
+    The result is empty if the value is None and the model has no such parameter, so that a stock module such as
+    `nn.Sequential` can be trained.
+    """
+    if value is not None:
+        return {name: value}
+    # The cache is keyed by the plain function, because a bound method would keep its model alive.
+    forward = getattr(model.forward, "__func__", model.forward)
+    return {name: None} if _accepts_keyword(forward, name) else {}
 
 
-@lru_cache(16)
-def _takes(forward: Callable[..., Any], name: str) -> bool:
+keyword = optional_kwarg  # This released name stays importable.
+
+
+@lru_cache(maxsize=16)
+def _accepts_keyword(forward: Callable[..., Any], name: str) -> bool:
     try:
         parameters = inspect.signature(forward).parameters
-    except ValueError:  # a scripted module
+    except ValueError:
+        # A scripted module has no signature to inspect.
         return True
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
-def as_batch(values: Any, name: str, data: DataSpec, device: torch.device) -> tuple[Tensor, bool]:
-    """One sample or a batch of them as a batch, and whether it was one sample."""
+def as_batch(values: Any, name: str, data: DataSpec, device: torch.device) -> BatchedInput:
+    """Converts one sample or a batch of the column `name` to a batch on the device, with the column's type."""
     column = data.columns[name]
     tensor = torch.tensor(as_array(values).astype(column.dtype), device=device)
-    if column.shape not in (tensor.shape, tensor.shape[1:]):
-        raise JobError(
-            f"{name} has shape {list(tensor.shape)}. The model takes {list(column.shape)}, or a batch of that."
-        )
-    single = tensor.shape == column.shape
-    return tensor[None] if single else tensor, single
+    if tensor.shape == column.shape:
+        return BatchedInput(tensor[None], is_single=True)
+    if tensor.shape[1:] == column.shape:
+        return BatchedInput(tensor, is_single=False)
+    raise JobError(f"{name} has shape {list(tensor.shape)}. The model takes {list(column.shape)}, or a batch of that.")

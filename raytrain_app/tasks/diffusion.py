@@ -1,9 +1,12 @@
-"""Diffusion and flow matching of a `target`, with or without a condition `x`."""
+"""The `diffusion` task: denoising diffusion or flow matching of a `target`, with or without a condition `x`.
+
+The names follow the papers. `x0` is the clean target, `eps` is the noise, and `x_t` is their mixture at time `t`.
+"""
 
 import io
 import itertools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +20,29 @@ from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import DataSpec, Table, Tokens
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.models.denoiser import Denoiser
-from raytrain_app.tasks.checks import as_batch, keyword, shaped_like
-from raytrain_app.tasks.gaussian import STEPS, Gaussian, visited
+from raytrain_app.tasks.checks import as_batch, optional_kwarg, shaped_like
+from raytrain_app.tasks.gaussian import (
+    NUM_TRAIN_TIMESTEPS,
+    Gaussian,
+    discrete_timesteps,
+    sampling_timesteps,
+    unsqueeze_like,
+)
 from raytrain_app.tasks.losses import ScoredSettings, find_loss, find_metrics
 
-_SAMPLERS = {"ddpm": {"ddim": 50, "ddpm": STEPS}, "flow": {"euler": 50}}  # with their default steps
-_PICTURE_STEPS = 20
+# Each objective has these samplers, of which the first is its default.
+_SAMPLERS = {"ddpm": ("ddim", "ddpm"), "flow": ("euler",)}
+_DEFAULT_SAMPLING_STEPS = {"ddim": 50, "ddpm": NUM_TRAIN_TIMESTEPS, "euler": 50}
+# `picture` samples with this many steps.
+_PREVIEW_SAMPLING_STEPS = 20
+# These are the numbers of axes in a batch of images and in a batch of volumes.
+_IMAGE_NDIM = 4
+_VOLUME_NDIM = 5
 
 
 class DiffusionSettings(ScoredSettings):
+    """The keys of the `diffusion` task. docs/tasks.md explains each."""
+
     objective: Literal["ddpm", "flow"] = "ddpm"
     noise_schedule: Literal["linear", "cosine"] = "linear"
     loss: Text | None = None
@@ -33,8 +50,28 @@ class DiffusionSettings(ScoredSettings):
     clip: Positive | None = None
 
 
+class _ModelOutput(NamedTuple):
+    """The model's output, split into its two halves if it has twice the target's channels."""
+
+    # This is eps for the `ddpm` objective, and the velocity for `flow`.
+    prediction: Tensor
+    learned_variance: Tensor | None
+
+
+class _ObjectiveResult(NamedTuple):
+    """The losses of the `ddpm` or the `flow` objective on one micro-batch."""
+
+    losses: dict[str, Tensor]
+    # This is a function, so that x0 is computed only when a custom loss or a metric needs it.
+    predict_x0: Callable[[], Tensor]
+
+
 class DiffusionTask(Task):
-    """With `flow`, the model gets a time from 0 (clean) to 1000 (noise) and predicts noise minus target."""
+    """Trains a model to denoise the target.
+
+    With `ddpm`, the model gets an integer timestep and predicts eps. With `flow`, it gets a time from 0 (clean) to
+    1000 (noise) and predicts the velocity, which is `eps - x0`.
+    """
 
     Settings = DiffusionSettings
     default_model = Denoiser
@@ -44,54 +81,41 @@ class DiffusionTask(Task):
         if not data.columns["target"].shape:
             raise JobError("Diffusion needs a target with channels, not a single number. Store it as a list of one.")
         self._gaussian = Gaussian(settings.noise_schedule)
-        self._scores = find_metrics(settings.metrics)
-        self.metrics = [Term(name, "target") for name in self._scores]
-        self.terms = [Term("mse", "target"), Term("vb", "target", scored=bool(settings.loss), optional=True)]
-        self._loss = settings.loss and find_loss(settings.loss, "task.loss")
-        if self._loss:
-            self.terms.append(Term("custom", "target", settings.loss_weight))
+        self._metric_fns = find_metrics(settings.metrics)
+        self._custom_loss_fn = find_loss(settings.loss, "task.loss") if settings.loss else None
+        self.metrics = [Term(name, kind="target") for name in self._metric_fns]
+        # `val/loss` is the MSE alone, unless the job has a custom loss. Only a learned variance gives a vb term.
+        self.terms = [
+            Term("mse", kind="target"),
+            Term("vb", kind="target", scored=bool(settings.loss), optional=True),
+        ]
+        if self._custom_loss_fn is not None:
+            self.terms.append(Term("custom", kind="target", weight=settings.loss_weight))
 
     @classmethod
     def layout(cls, settings: DiffusionSettings) -> Table:
-        return Table(("target",), {"target": Tokens("target", mask="loss_mask")}, optional=("x",))
+        return Table(columns=("target",), tokens={"target": Tokens("target", mask="loss_mask")}, optional=("x",))
 
     def offered_arguments(self) -> dict[str, Any]:
-        target, x = self.data.columns["target"].shape, self.data.columns.get("x")
-        return {"target_shape": target, "x_shape": x and x.shape, "spatial_dim": len(target) - 1}
+        columns = self.data.columns
+        target_shape = columns["target"].shape
+        x_shape = columns["x"].shape if "x" in columns else None
+        return {"target_shape": target_shape, "x_shape": x_shape, "spatial_dim": len(target_shape) - 1}
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
-        target, x = samples["target"].float(), samples.get("x")
-        time, noise = samples.noise.uniform(), samples.noise.normal(*target.shape[1:])
-        estimate: Callable[[], Tensor]
-        if self.settings.objective == "flow":
-            share = time.reshape(-1, *[1] * (target.ndim - 1))
-            noised = torch.lerp(target, noise, share)
-            velocity, _ = self._call(model, noised, STEPS * time, x)
-            losses, estimate = {"mse": (velocity - (noise - target)).square()}, lambda: noised - share * velocity
-        else:
-            t = (STEPS * time).long().clamp(max=STEPS - 1)
-            noised = self._gaussian.q_sample(target, noise, t)
-            guess, learned = self._call(model, noised, t, x)
-            losses, estimate = {"mse": (guess - noise).square()}, lambda: self._gaussian.predict_x0(noised, guess, t)
-            if learned is not None:
-                losses["vb"] = self._gaussian.variational(target, noised, t, guess, learned)
-        if self._loss:
-            losses["custom"] = self._loss(estimate(), target, samples.masks.get("target"))
-        if samples.validating:
-            losses |= {
-                f"val/{name}": score(estimate(), target, samples.masks.get("target"))
-                for name, score in self._scores.items()
-            }
-        return losses
+        x0 = samples["target"].float()
+        time = samples.noise.uniform()
+        eps = samples.noise.normal(*x0.shape[1:])
+        objective = self._flow_objective if self.settings.objective == "flow" else self._ddpm_objective
+        losses, predict_x0 = objective(model, x0=x0, eps=eps, time=time, condition=samples.get("x"))
 
-    def _call(self, model: nn.Module, noised: Tensor, t: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The prediction, and the learned variance if the model returns twice the channels."""
-        condition = x.float() if x is not None and x.dtype == torch.uint8 else x
-        output, learned = model(noised, t, **keyword(model, "conditioned", condition)), None
-        doubled = (len(noised), 2 * noised.shape[1], *noised.shape[2:])
-        if self.settings.objective == "ddpm" and isinstance(output, Tensor) and output.shape == doubled:
-            output, learned = output.float().chunk(2, dim=1)
-        return shaped_like(output, noised, "the target"), learned
+        mask = samples.masks.get("target")
+        if self._custom_loss_fn is not None:
+            losses["custom"] = self._custom_loss_fn(predict_x0(), x0, mask)
+        if samples.validating:
+            for name, metric_fn in self._metric_fns.items():
+                losses[f"val/{name}"] = metric_fn(predict_x0(), x0, mask)
+        return losses
 
     def predict(  # type: ignore[override]
         self,
@@ -103,51 +127,133 @@ class DiffusionTask(Task):
         steps: int | None = None,
         seed: int | None = None,
     ) -> np.ndarray:
-        """A sample for each condition in `x`. An unconditional model gives one, or a batch of `count`."""
-        samplers, device = _SAMPLERS[self.settings.objective], next(model.parameters()).device
-        sampler = sampler or next(iter(samplers))
+        """Returns a sample for each condition in `x`. An unconditional model returns one, or a batch of `count`."""
+        samplers = _SAMPLERS[self.settings.objective]
+        sampler = sampler or samplers[0]
         if sampler not in samplers:
             raise JobError(
                 f"A {self.settings.objective} model has no sampler {sampler}. Choose: {format_list(samplers)}."
             )
-        if not 1 <= (steps := samplers[sampler] if steps is None else steps) <= STEPS:
-            raise JobError(f"steps is {steps}. Choose from 1 to {STEPS}.")
-        if (x is None) == ("x" in self.data.columns) or (x is not None and count is not None):
+        if steps is None:
+            steps = _DEFAULT_SAMPLING_STEPS[sampler]
+        if not 1 <= steps <= NUM_TRAIN_TIMESTEPS:
+            raise JobError(f"steps is {steps}. Choose from 1 to {NUM_TRAIN_TIMESTEPS}.")
+        is_conditional = "x" in self.data.columns
+        has_condition = x is not None
+        if has_condition != is_conditional or (has_condition and count is not None):
             raise JobError("Pass x to a conditional model, and only there. Pass count only to an unconditional one.")
-        condition, single = (None, count is None) if x is None else as_batch(x, "x", self.data, device)
-        noise = Noise.seeded(seed, (count or 1) if condition is None else len(condition), device)
-        sample = self._sample(model, condition, noise, sampler, steps).cpu().numpy()
-        return sample[0] if single else sample
+
+        device = next(model.parameters()).device
+        if has_condition:
+            condition, is_single = as_batch(x, name="x", data=self.data, device=device)
+            batch_size = len(condition)
+        else:
+            condition = None
+            is_single = count is None
+            batch_size = count or 1
+        noise = Noise.seeded(seed, batch_size, device)
+        generated = self._sample(model, condition, noise, sampler=sampler, steps=steps).cpu().numpy()
+        return generated[0] if is_single else generated
 
     def picture(self, model: nn.Module, samples: Samples) -> bytes | None:
-        """Of volumes it shows the middle slice. The targets' range sets the brightness."""
-        target, x = samples["target"].float().nan_to_num(), samples.get("x")
-        if target.ndim not in (4, 5):
-            return None
-        sample = self._sample(model, x, samples.noise, next(iter(_SAMPLERS[self.settings.objective])), _PICTURE_STEPS)
-        rows = [*([x] if x is not None and x.shape[2:] == target.shape[2:] else []), sample, target]
-        rows = [row[:, :, row.shape[2] // 2] if row.ndim == 5 else row for row in rows]
-        rows = [(row if row.shape[1] == 3 else row[:, :1].expand(-1, 3, -1, -1)).float() for row in rows]
-        grid = torch.cat([torch.cat(list(row), dim=2) for row in rows], dim=1).permute(1, 2, 0)
-        grid = ((grid - target.min()) / (target.max() - target.min() + 1e-12)).nan_to_num().clamp(0, 1)
-        png = io.BytesIO()
-        Image.fromarray((255 * grid).byte().cpu().numpy()).save(png, "PNG")
-        return png.getvalue()
+        """Returns a grid with a row of conditions, a row of generated samples and a row of targets.
 
-    def _sample(self, model: nn.Module, x: Tensor | None, noise: Noise, sampler: str, steps: int) -> Tensor:
-        shape, gaussian, clip = self.data.columns["target"].shape, self._gaussian, self.settings.clip
-        sample = noise.normal(*shape)
-        for now, then in itertools.pairwise(visited(steps)):
-            t, earlier = (torch.full((len(sample),), each, device=sample.device) for each in (now, then))
+        The conditions are shown only if they have the targets' size. The targets' range sets the brightness.
+        """
+        target = samples["target"].float().nan_to_num()
+        if target.ndim not in (_IMAGE_NDIM, _VOLUME_NDIM):
+            return None
+        condition = samples.get("x")
+        sampler = _SAMPLERS[self.settings.objective][0]
+        generated = self._sample(model, condition, samples.noise, sampler=sampler, steps=_PREVIEW_SAMPLING_STEPS)
+        rows = [generated, target]
+        if condition is not None and condition.shape[2:] == target.shape[2:]:
+            rows.insert(0, condition)
+        return _render_grid(rows, black=target.min(), white=target.max())
+
+    def _flow_objective(
+        self, model: nn.Module, *, x0: Tensor, eps: Tensor, time: Tensor, condition: Tensor | None
+    ) -> _ObjectiveResult:
+        """Returns the squared error of the predicted velocity. `time` is `[B]`, between 0 and 1."""
+        sigma = unsqueeze_like(time, x0)
+        x_t = torch.lerp(x0, eps, sigma)
+        velocity = self._call_model(model, x_t, NUM_TRAIN_TIMESTEPS * time, condition).prediction
+        losses = {"mse": (velocity - (eps - x0)).square()}
+        return _ObjectiveResult(losses, predict_x0=lambda: x_t - sigma * velocity)
+
+    def _ddpm_objective(
+        self, model: nn.Module, *, x0: Tensor, eps: Tensor, time: Tensor, condition: Tensor | None
+    ) -> _ObjectiveResult:
+        """Returns the squared error of the predicted eps, and the vb term if the model learns its variance."""
+        t = discrete_timesteps(time)
+        x_t = self._gaussian.q_sample(x0, eps, t)
+        predicted_eps, learned_variance = self._call_model(model, x_t, t, condition)
+        losses = {"mse": (predicted_eps - eps).square()}
+        if learned_variance is not None:
+            losses["vb"] = self._gaussian.vb_term(
+                x0, x_t, t, predicted_eps=predicted_eps, learned_variance=learned_variance
+            )
+        return _ObjectiveResult(losses, predict_x0=lambda: self._gaussian.predict_x0(x_t, predicted_eps, t))
+
+    def _call_model(self, model: nn.Module, x_t: Tensor, t: Tensor, condition: Tensor | None) -> _ModelOutput:
+        """Calls the model, checks the shape of its output, and returns that output in fp32."""
+        if condition is not None and condition.dtype == torch.uint8:
+            condition = condition.float()
+        output = model(x_t, t, **optional_kwarg(model, "conditioned", condition))
+        learned_variance = None
+        shape_with_variance = (len(x_t), 2 * x_t.shape[1], *x_t.shape[2:])
+        if self.settings.objective == "ddpm" and isinstance(output, Tensor) and output.shape == shape_with_variance:
+            output, learned_variance = output.float().chunk(2, dim=1)
+        return _ModelOutput(shaped_like(output, x_t, "the target"), learned_variance)
+
+    def _sample(self, model: nn.Module, condition: Tensor | None, noise: Noise, sampler: str, steps: int) -> Tensor:
+        """Starts from pure noise, and denoises it in this number of steps."""
+        shape = self.data.columns["target"].shape
+        x_t = noise.normal(*shape)
+        for timestep, prev_timestep in itertools.pairwise(sampling_timesteps(steps)):
+            t = torch.full((len(x_t),), timestep, device=x_t.device)
             if sampler == "euler":
-                sample = sample - self._call(model, sample, t + 1.0, x)[0] * (now - then) / STEPS
+                # Timesteps run from 999 down to -1, and a flow model's time runs from 1000 down to 0.
+                velocity = self._call_model(model, x_t, t + 1.0, condition).prediction
+                x_t = x_t - velocity * (timestep - prev_timestep) / NUM_TRAIN_TIMESTEPS
                 continue
-            guess, learned = self._call(model, sample, t, x)
-            clean = gaussian.predict_x0(sample, guess, t)
-            clean = clean.clamp(-clip, clip) if clip else clean
+
+            t_prev = torch.full_like(t, prev_timestep)
+            eps, learned_variance = self._call_model(model, x_t, t, condition)
+            x0 = self._clip(self._gaussian.predict_x0(x_t, eps, t))
             if sampler == "ddim":
-                sample = gaussian.q_sample(clean, gaussian.noise(sample, clean, t) if clip else guess, earlier)
+                if self.settings.clip:
+                    # Clipping has changed x0, so eps is derived again to agree with it.
+                    eps = self._gaussian.predict_eps(x_t, x0, t)
+                x_t = self._gaussian.q_sample(x0, eps, t_prev)
             else:
-                sample, log_variance = gaussian.posterior(clean, sample, t, earlier, learned)
-                sample = sample + (log_variance / 2).exp() * noise.normal(*shape) if then >= 0 else sample
-        return sample.clamp(-clip, clip) if clip else sample
+                posterior = self._gaussian.q_posterior(x0, x_t, t, t_prev=t_prev, learned_variance=learned_variance)
+                x_t = posterior.mean
+                if prev_timestep >= 0:  # The last step adds no noise.
+                    x_t = x_t + (posterior.log_variance / 2).exp() * noise.normal(*shape)
+        return self._clip(x_t)
+
+    def _clip(self, values: Tensor) -> Tensor:
+        limit = self.settings.clip
+        return values.clamp(-limit, limit) if limit else values
+
+
+def _render_grid(rows: list[Tensor], black: Tensor, white: Tensor) -> bytes:
+    """Returns a PNG in which each batch of `rows` is a row of images. Values from `black` to `white` span its range."""
+    strips = [torch.cat(_as_rgb(batch).unbind(), dim=2) for batch in rows]
+    grid = torch.cat(strips, dim=1).permute(1, 2, 0)
+    grid = (grid - black) / (white - black + 1e-12)
+    grid = grid.nan_to_num().clamp(0, 1)
+    pixels = (255 * grid).byte().cpu().numpy()
+    png = io.BytesIO()
+    Image.fromarray(pixels).save(png, "PNG")
+    return png.getvalue()
+
+
+def _as_rgb(batch: Tensor) -> Tensor:
+    """Returns `[B, 3, height, width]`. It takes a volume's middle slice, and the first channel unless there are 3."""
+    if batch.ndim == _VOLUME_NDIM:
+        batch = batch[:, :, batch.shape[2] // 2]
+    if batch.shape[1] != 3:
+        batch = batch[:, :1].expand(-1, 3, -1, -1)
+    return batch.float()

@@ -1,15 +1,14 @@
-"""Named losses and a user's own, all brought to one value per target element."""
+"""Finds the loss or metric that a job names, and makes it return one value for each element of the target."""
 
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain_app.config.references import import_object
@@ -17,107 +16,148 @@ from raytrain_app.config.schema import TaskSettings, Text
 from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.tasks.checks import shaped_like
 
-Loss = Callable[..., Tensor]  # of the prediction, the target and, if there is one, its mask
+# A loss takes the prediction, the target and optionally the target's mask. Its result has the target's shape.
+Loss = Callable[..., Tensor]
 
-NAMED = {
+BUILT_IN_LOSSES: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "l2": functional.mse_loss,
     "smoothl1": functional.smooth_l1_loss,
     "huber": functional.huber_loss,
 }
+NAMED = BUILT_IN_LOSSES  # This released name stays importable.
+
+# This keeps a sample whose elements are all masked from causing a division by zero.
+_MIN_UNMASKED_FRACTION = 1e-12
 
 
 class ScoredSettings(TaskSettings):
+    """The settings of a task that has a `metrics` key, which maps each metric's name to a loss."""
+
     metrics: dict[str, Text] = Field(default_factory=dict)
 
 
 def find_metrics(metrics: Mapping[str, str]) -> dict[str, Loss]:
+    """Returns the function of each entry of `task.metrics`."""
     return {name: find_loss(reference, f"task.metrics.{name}") for name, reference in metrics.items()}
 
 
 def find_loss(name: str, key: str) -> Loss:
-    if name.lower() in NAMED:
-        return partial(_named, NAMED[name.lower()])  # type: ignore[arg-type]
+    """Returns a built-in loss, or imports a user's from `package.module:name`. Errors name the job's `key`."""
+    if name.lower() in BUILT_IN_LOSSES:
+        return partial(_built_in_loss, BUILT_IN_LOSSES[name.lower()])
     if ":" not in name:
-        raise JobError(
-            f"{key}: there is no loss called {name}. {suggest_nearest(name, [*NAMED, 'package.module:name'])}"
-        )
-    loss = import_object(name, key)
-    loss = loss() if isinstance(loss, type) else loss
-    if not callable(loss):
+        suggestion = suggest_nearest(name, [*BUILT_IN_LOSSES, "package.module:name"])
+        raise JobError(f"{key}: there is no loss called {name}. {suggestion}")
+    loss_fn = import_object(name, key)
+    if isinstance(loss_fn, type):
+        loss_fn = loss_fn()
+    if not callable(loss_fn):
         raise JobError(f"{key}: {name} is not callable. Name a function or a module class of (prediction, target).")
-    return UserLoss(loss, key)
+    return UserLoss(loss_fn, key)
 
 
-def _named(loss: Callable[..., Tensor], prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-    return loss(shaped_like(prediction, target, "the target"), target.float(), reduction="none")
-
-
-def _option(loss: Any, name: str) -> Any:
-    """A setting of one of torch's losses, be it a module or a function."""
-    if isinstance(loss, torch.nn.Module):
-        return getattr(loss, name, None)
-    with suppress(ValueError, TypeError, KeyError):
-        default = inspect.signature(loss).parameters[name].default
-        return None if default is inspect.Parameter.empty else default
-    return None
+def _built_in_loss(
+    loss_fn: Callable[..., Tensor], prediction: Tensor, target: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """Returns the unreduced loss in fp32. The mask is not needed, because the engine applies it to the result."""
+    prediction = shaped_like(prediction, target, "the target")
+    return loss_fn(prediction, target.float(), reduction="none")
 
 
 class UserLoss:
-    """A loss that may return a value per element, a mean per sample or a mean over the batch.
+    """Wraps a user's loss, which may return a value per element, a mean per sample or a mean over the batch.
 
-    One with `reduction="mean"` is asked not to reduce. Any other batch mean is taken again sample by sample, so
-    that no figure depends on which samples share a micro-batch.
+    A loss with `reduction="mean"` is told not to reduce. Any other loss that returns a batch mean is called on each
+    sample separately, so that no value depends on which samples are in the same micro-batch.
     """
 
     def __init__(self, loss: Callable[..., Tensor], key: str) -> None:
-        self.ignore_index: int | None = _option(loss, "ignore_index")
-        if _option(loss, "reduction") == "mean" and isinstance(loss, torch.nn.Module):
-            loss = copy.deepcopy(loss)
-            loss.reduction = "none"  # type: ignore[assignment]
-        elif _option(loss, "reduction") == "mean":
-            loss = partial(loss, reduction="none")
-        self._loss = loss
+        self.ignore_index: int | None = _read_option(loss, "ignore_index")
+        self._loss_fn = _without_mean_reduction(loss)
         self._key = key
-        self._reduces = False
-        self._vectorises = True
+        # These two are found out by calling the loss, and are remembered so that no failed attempt is repeated.
+        self._returns_batch_mean = False
+        self._supports_vmap = True
 
     def __call__(self, prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-        if isinstance(self._loss, torch.nn.Module):
-            self._loss.to(target.device)
+        """Returns values shaped like the target. A mean is repeated for each element that it covers."""
+        if isinstance(self._loss_fn, nn.Module):
+            self._loss_fn.to(target.device)
         if isinstance(prediction, Tensor) and prediction.is_floating_point():
             prediction = prediction.float()
-            if target.is_floating_point():  # an integer target holds classes, and the prediction their scores
+            # An integer target holds classes. The prediction then holds their scores, and may have another shape.
+            if target.is_floating_point():
                 shaped_like(prediction, target, "the target")
-        hides = mask is not None and getattr(prediction, "shape", None) == target.shape
-        if mask is not None and hides:  # a masked element then has no error, and no part in any mean
+        has_target_shape = getattr(prediction, "shape", None) == target.shape
+        if mask is not None and has_target_shape:
+            # A masked element is set to its target, so that it has no error and adds nothing to a mean.
             prediction = torch.where(mask, prediction, target.to(prediction.dtype))
+
         with torch.autocast(target.device.type, enabled=False):
-            values = self._values(prediction, target)
+            values = self._compute(prediction, target)
         if values.shape[1:] == (1,) and target.shape[1:2] != (1,):
+            # The loss returned a mean per sample as `[B, 1]`.
             values = values[:, 0]
-        if values.shape != target.shape[: values.ndim] or (mask is not None and not hides and values.ndim < mask.ndim):
+
+        is_mean_over_mask = mask is not None and values.ndim < mask.ndim
+        # Masked class scores were not replaced above, so a mean over them would include the masked ones.
+        if values.shape != target.shape[: values.ndim] or (is_mean_over_mask and not has_target_shape):
             raise JobError(
                 f"{self._key} returned shape {list(values.shape)} for a target of shape {list(target.shape)}. Return a "
                 "value per element or, unless classes are masked, a mean per sample or over the batch."
             )
-        if mask is not None and values.ndim < mask.ndim:  # a mean over all elements, made one over those that count
-            values = values / mask.flatten(values.ndim).float().mean(-1).clamp(min=1e-12)
-        return values.reshape(values.shape + (1,) * (target.ndim - values.ndim)).expand(target.shape)
+        if mask is not None and is_mean_over_mask:
+            # This turns a mean over all elements into a mean over those that count.
+            unmasked_fraction = mask.flatten(values.ndim).float().mean(dim=-1)
+            values = values / unmasked_fraction.clamp(min=_MIN_UNMASKED_FRACTION)
+        trailing_axes = (1,) * (target.ndim - values.ndim)
+        return values.reshape(values.shape + trailing_axes).expand(target.shape)
 
-    def _values(self, prediction: Tensor, target: Tensor) -> Tensor:
-        if not self._reduces:
-            values = self._loss(prediction, target)
+    def _compute(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Calls the loss, and returns at least one value for each sample."""
+        if not self._returns_batch_mean:
+            values = self._loss_fn(prediction, target)
             if not isinstance(values, Tensor):
                 raise JobError(f"{self._key} returned {type(values).__name__}. It must return a tensor.")
-            if values.ndim:
+            if values.ndim > 0:
                 return values
-            self._reduces = True
-        if self._vectorises:
+            self._returns_batch_mean = True
+        return self._compute_per_sample(prediction, target)
+
+    def _compute_per_sample(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Calls the loss on each sample as a batch of one. It uses `vmap` if it can, and a loop otherwise."""
+        if self._supports_vmap:
             try:
-                return torch.vmap(self._loss, randomness="different")(prediction[:, None], target[:, None])
+                return torch.vmap(self._loss_fn, randomness="different")(prediction[:, None], target[:, None])
             except torch.OutOfMemoryError:
                 raise
-            except (RuntimeError, ValueError):  # it branches on values, say; a real error recurs below
-                self._vectorises = False
-        return torch.stack([self._loss(p, t) for p, t in zip(prediction.split(1), target.split(1), strict=True)])
+            except (RuntimeError, ValueError):
+                # `vmap` refuses some losses, such as one that branches on values. A real error recurs in the loop.
+                self._supports_vmap = False
+        values = []
+        for sample_prediction, sample_target in zip(prediction.split(1), target.split(1), strict=True):
+            values.append(self._loss_fn(sample_prediction, sample_target))
+        return torch.stack(values)
+
+
+def _without_mean_reduction(loss_fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Returns the loss with `reduction="none"` in place of `reduction="mean"`. The user's object is not changed."""
+    if _read_option(loss_fn, "reduction") != "mean":
+        return loss_fn
+    if not isinstance(loss_fn, nn.Module):
+        return partial(loss_fn, reduction="none")
+    module: Any = copy.deepcopy(loss_fn)
+    module.reduction = "none"
+    return module
+
+
+def _read_option(loss_fn: Any, name: str) -> Any:
+    """Returns an option of a loss in torch's style: a module's attribute or a function's default. It may be None."""
+    if isinstance(loss_fn, nn.Module):
+        return getattr(loss_fn, name, None)
+    try:
+        default = inspect.signature(loss_fn).parameters[name].default
+    except (ValueError, TypeError, KeyError):
+        return None
+    return None if default is inspect.Parameter.empty else default

@@ -1,4 +1,4 @@
-"""Jobs may name anything under `raytrain_app.tasks`, so this path to `tasks.policy.objectives` stays importable."""
+"""Keeps a released import path working, since a job may name it. The code is in `tasks.policy.objectives`."""
 
 from raytrain_app.tasks.policy.objectives import OBJECTIVES, Ddpm, Denoise, Flow, Regression
 

@@ -1,4 +1,4 @@
-"""Jobs may name anything under `raytrain_app.tasks`, so this path to `tasks.policy.request` stays importable."""
+"""Keeps a released import path working, since a job may name it. The code is in `tasks.policy.request`."""
 
 from raytrain_app.tasks.policy.request import PredictRequest as Question
 

@@ -1,4 +1,4 @@
-"""Regression or classification of `target` from `x`."""
+"""The `supervised` task: regression or classification of `target` from `x`."""
 
 from typing import Any
 
@@ -12,56 +12,74 @@ from raytrain_app.core.contract import Samples, Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import DataSpec, Table, Tokens
 from raytrain_app.models.mlp import Mlp
-from raytrain_app.tasks.checks import as_batch, keyword
-from raytrain_app.tasks.losses import NAMED, ScoredSettings, find_loss, find_metrics
+from raytrain_app.tasks.checks import as_batch, optional_kwarg
+from raytrain_app.tasks.losses import BUILT_IN_LOSSES, ScoredSettings, find_loss, find_metrics
+
+# Validation computes these beside the metrics that the job names.
+_DEFAULT_METRICS = {"mse": "mse", "smoothl1": "smoothl1"}
 
 
 class SupervisedSettings(ScoredSettings):
+    """The keys of the `supervised` task. docs/tasks.md explains each."""
+
     loss: Text = "mse"
 
 
 class SupervisedTask(Task):
+    """Trains a model to predict the column `target` from the column `x` and, if the table has one, `timestep`."""
+
     Settings = SupervisedSettings
     default_model = Mlp
-    terms = (Term("target", "target"),)
+    terms = (Term("target", kind="target"),)
 
     def __init__(self, settings: SupervisedSettings, data: DataSpec) -> None:
         super().__init__(settings, data)
-        self._loss = find_loss(settings.loss, "task.loss")
-        self._scores = find_metrics({"mse": "mse", "smoothl1": "smoothl1"} | settings.metrics)
-        # The default metrics do not apply to class scores.
-        classes = data.columns["target"].dtype != "float32" or settings.loss.lower() not in NAMED
-        self.metrics = [
-            Term(name, "target", optional=classes and name not in settings.metrics) for name in self._scores
-        ]
+        self._loss_fn = find_loss(settings.loss, "task.loss")
+        self._metric_fns = find_metrics(_DEFAULT_METRICS | settings.metrics)
+        # The default metrics do not apply to class scores, so they are optional if the model may return those.
+        may_classify = data.columns["target"].dtype != "float32" or settings.loss.lower() not in BUILT_IN_LOSSES
+        self.metrics = []
+        for name in self._metric_fns:
+            is_optional = may_classify and name not in settings.metrics
+            self.metrics.append(Term(name, kind="target", optional=is_optional))
 
     @classmethod
     def layout(cls, settings: SupervisedSettings) -> Table:
-        ignore = getattr(find_loss(settings.loss, "task.loss"), "ignore_index", None)
-        return Table(("x", "target"), {"target": Tokens("target", "loss_mask", ignore)}, optional=("timestep",))
+        # A target that the loss ignores must not be counted as a token either.
+        loss_fn = find_loss(settings.loss, "task.loss")
+        tokens = Tokens("target", mask="loss_mask", ignore=getattr(loss_fn, "ignore_index", None))
+        return Table(columns=("x", "target"), tokens={"target": tokens}, optional=("timestep",))
 
     def offered_arguments(self) -> dict[str, Any]:
         return {"x_shape": self.data.columns["x"].shape, "target_shape": self.data.columns["target"].shape}
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
-        output, target = _call(model, samples["x"], samples.get("timestep")), samples["target"]
+        output = _call_model(model, samples["x"], samples.get("timestep"))
+        target = samples["target"]
         mask = samples.masks.get("target")
-        losses = {"target": self._loss(output, target, mask)}
-        for name, score in self._scores.items() if samples.validating else ():
-            if name in self.settings.metrics or getattr(output, "shape", None) == target.shape:
-                losses[f"val/{name}"] = score(output, target, mask)
+        losses = {"target": self._loss_fn(output, target, mask)}
+        if samples.validating:
+            has_target_shape = getattr(output, "shape", None) == target.shape
+            for name, metric_fn in self._metric_fns.items():
+                if has_target_shape or name in self.settings.metrics:
+                    losses[f"val/{name}"] = metric_fn(output, target, mask)
         return losses
 
     def predict(  # type: ignore[override]
         self, model: nn.Module, *, x: ArrayLike, timestep: ArrayLike | None = None
     ) -> np.ndarray:
-        """The model's output for one sample or a batch. `timestep` counts from 1, as in the table."""
+        """Returns the model's output for one sample or a batch. `timestep` counts from 1, as it does in the table."""
         device = next(model.parameters()).device
-        inputs, single = as_batch(x, "x", self.data, device)
-        steps = None if timestep is None else torch.tensor(np.asarray(timestep), device=device).expand(len(inputs))
-        output = _call(model, inputs, steps).cpu().numpy()
-        return output[0] if single else output
+        inputs, is_single = as_batch(x, name="x", data=self.data, device=device)
+        timesteps = None
+        if timestep is not None:
+            timesteps = torch.tensor(np.asarray(timestep), device=device).expand(len(inputs))
+        output = _call_model(model, inputs, timesteps).cpu().numpy()
+        return output[0] if is_single else output
 
 
-def _call(model: nn.Module, x: Tensor, timestep: Tensor | None) -> Tensor:
-    return model(x, **keyword(model, "timestep", None if timestep is None else timestep - 1))
+def _call_model(model: nn.Module, x: Tensor, timestep: Tensor | None) -> Tensor:
+    """Calls the model. A table counts its timesteps from 1, and a model counts them from 0."""
+    if timestep is not None:
+        timestep = timestep - 1
+    return model(x, **optional_kwarg(model, "timestep", timestep))

@@ -1,5 +1,17 @@
-"""The `policy` task. Jobs may name these as `raytrain_app.tasks.policy:NAME`."""
+"""The `policy` task, which learns chunks of actions for several robots with one model.
 
-from raytrain_app.tasks.policy.task import SCORES, PolicySettings, PolicyTask
+Start with `task`, which computes the losses and samples chunks. It uses the other modules:
+
+- `settings` holds the keys of the job's `task` section.
+- `objectives` adds noise to a chunk for training, and removes it for sampling.
+- `request` checks the arguments of `predict`, and turns them into a batch.
+- `scores` compares sampled chunks with the recorded ones in validation.
+
+Jobs may name the exports below as `raytrain_app.tasks.policy:NAME`.
+"""
+
+from raytrain_app.tasks.policy.scores import SCORES
+from raytrain_app.tasks.policy.settings import PolicySettings
+from raytrain_app.tasks.policy.task import PolicyTask
 
 __all__ = ["SCORES", "PolicySettings", "PolicyTask"]

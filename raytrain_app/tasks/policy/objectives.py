@@ -1,64 +1,95 @@
-"""The ways to learn a chunk. In each, time runs from noise at 0 to the chunk at 1, and the network predicts the chunk.
+"""The objectives with which a policy can learn a chunk: flow matching, DDPM and plain regression.
 
-Predicting the velocity or the noise would make it carry all the noise through a trunk that may be narrower.
+All three call the network in the same way. Its time runs from 0 (noise) to 1 (clean), and it predicts the clean chunk
+x0. To predict the velocity or eps, it would have to carry all the noise through a trunk that may be narrower than
+the chunk.
 """
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from raytrain_app.core.contract import Noise
-from raytrain_app.tasks.gaussian import STEPS, Gaussian, visited
+from raytrain_app.tasks.gaussian import NUM_TRAIN_TIMESTEPS, Gaussian, discrete_timesteps, sampling_timesteps
 
-Denoise = Callable[[Tensor, Tensor], Tensor]  # from a noised chunk and its times to the clean one
+# This is a call of the network. It takes a noisy chunk and its `[B]` times, and returns the predicted x0.
+Denoise = Callable[[Tensor, Tensor], Tensor]
+
+
+class NoisyChunk(NamedTuple):
+    """The network's input in training: chunks `[B, horizon, width]`, and their `[B]` times."""
+
+    x_t: Tensor
+    time: Tensor
 
 
 class Flow:
-    def noised(self, clean: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    """Flow matching along a straight line from the noise to the chunk. The other objectives override its methods."""
+
+    def add_noise(self, x0: Tensor, noise: Noise) -> NoisyChunk:
+        """Draws a time for each sample, and mixes its chunk with the noise of that time."""
         time = noise.uniform()
-        return torch.lerp(noise.normal(*clean.shape[1:]), clean, time[:, None, None]), time
+        eps = noise.normal(*x0.shape[1:])
+        return NoisyChunk(torch.lerp(eps, x0, time[:, None, None]), time)
 
     def loss(self, error: Tensor) -> Tensor:
+        """Returns the loss of each element, given the predicted x0 minus the true one."""
         return error.square()
 
-    def sample(self, denoise: Denoise, draw: Callable[[], Tensor], steps: int) -> Tensor:
-        chunk = draw()
-        for step in range(steps):  # Euler
-            chunk = torch.lerp(chunk, denoise(chunk, chunk.new_full((len(chunk),), step / steps)), 1 / (steps - step))
-        return chunk
+    def sample(self, denoise: Denoise, draw_noise: Callable[[], Tensor], steps: int) -> Tensor:
+        """Generates a chunk by Euler's method. Each call of `draw_noise` returns new noise of the chunk's shape."""
+        x_t = draw_noise()
+        for step in range(steps):
+            time = x_t.new_full((len(x_t),), step / steps)
+            x0 = denoise(x_t, time)
+            remaining_steps = steps - step
+            x_t = torch.lerp(x_t, x0, 1 / remaining_steps)
+        return x_t
 
 
 class Ddpm(Flow):
+    """Denoising diffusion with a cosine schedule and ancestral sampling."""
+
     def __init__(self) -> None:
-        self._process = Gaussian("cosine")
+        self._gaussian = Gaussian("cosine")
 
-    def noised(self, clean: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-        t = (noise.uniform() * STEPS).long().clamp(max=STEPS - 1)
-        return self._process.q_sample(clean, noise.normal(*clean.shape[1:]), t), 1 - (t + 1) / STEPS
+    def add_noise(self, x0: Tensor, noise: Noise) -> NoisyChunk:
+        t = discrete_timesteps(noise.uniform())
+        eps = noise.normal(*x0.shape[1:])
+        return NoisyChunk(self._gaussian.q_sample(x0, eps, t), _network_time(t))
 
-    def sample(self, denoise: Denoise, draw: Callable[[], Tensor], steps: int) -> Tensor:
-        chunk = draw()
-        for now, earlier in itertools.pairwise(visited(steps)):
-            t = torch.full((len(chunk),), now, device=chunk.device)
-            clean = denoise(chunk, 1 - (t + 1) / STEPS)
-            if earlier >= 0:
-                mean, log_variance = self._process.posterior(clean, chunk, t, torch.full_like(t, earlier))
-                chunk = mean + (log_variance / 2).exp() * draw()
-        return clean
+    def sample(self, denoise: Denoise, draw_noise: Callable[[], Tensor], steps: int) -> Tensor:
+        x_t = draw_noise()
+        for timestep, prev_timestep in itertools.pairwise(sampling_timesteps(steps)):
+            t = torch.full((len(x_t),), timestep, device=x_t.device)
+            x0 = denoise(x_t, _network_time(t))
+            if prev_timestep >= 0:
+                posterior = self._gaussian.q_posterior(x0, x_t, t, t_prev=torch.full_like(t, prev_timestep))
+                x_t = posterior.mean + (posterior.log_variance / 2).exp() * draw_noise()
+        return x0
 
 
 class Regression(Flow):
-    def noised(self, clean: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-        return torch.zeros_like(clean), clean.new_zeros(len(clean))
+    """Predicts the chunk in one call, with an absolute error. The network always gets zeros at time 0."""
+
+    def add_noise(self, x0: Tensor, noise: Noise) -> NoisyChunk:
+        return NoisyChunk(torch.zeros_like(x0), time=x0.new_zeros(len(x0)))
 
     def loss(self, error: Tensor) -> Tensor:
         return error.abs()
 
-    def sample(self, denoise: Denoise, draw: Callable[[], Tensor], steps: int) -> Tensor:
-        nothing = torch.zeros_like(draw())
-        return denoise(nothing, nothing.new_zeros(len(nothing)))
+    def sample(self, denoise: Denoise, draw_noise: Callable[[], Tensor], steps: int) -> Tensor:
+        # The noise is drawn only for its shape.
+        zeros = torch.zeros_like(draw_noise())
+        return denoise(zeros, zeros.new_zeros(len(zeros)))
 
 
 OBJECTIVES: dict[str, type[Flow]] = {"flow": Flow, "ddpm": Ddpm, "regression": Regression}
+
+
+def _network_time(t: Tensor) -> Tensor:
+    """Converts diffusion timesteps, which grow with the noise, to the network's time, which is 0 for pure noise."""
+    return 1 - (t + 1) / NUM_TRAIN_TIMESTEPS

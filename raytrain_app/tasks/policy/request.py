@@ -1,4 +1,4 @@
-"""From the arguments of a policy's `predict` to a batch like those that it was trained on."""
+"""Turns the arguments of a policy's `predict` into a batch like those that the policy was trained on."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,100 +6,174 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raytrain_app.core.batch import Arrays
-from raytrain_app.core.spec import DataSpec, Robot
+from raytrain_app.core.batch import Arrays, Batch, pad_last_axis
+from raytrain_app.core.contract import Noise
+from raytrain_app.core.spec import Chunks, DataSpec, Robot
 from raytrain_app.core.tokens import as_array
 from raytrain_app.errors import JobError, format_list, suggest_nearest
 from raytrain_app.utils import image_ops
 
 
 class PredictRequest:
-    """Checks each argument against the robot. One sample becomes a batch of one."""
+    """One call of `predict`. It checks each argument against the robot.
+
+    The shape of the state decides whether the call is for one sample or for a batch. One sample becomes a batch of one.
+    """
 
     def __init__(self, data: DataSpec, embodiment: str, state: Any) -> None:
         if not isinstance(embodiment, str) or embodiment not in data.robots:
-            raise JobError(
-                f"This policy knows no robot {embodiment!r}. {suggest_nearest(str(embodiment), data.robots)}"
-            )
+            suggestion = suggest_nearest(str(embodiment), data.robots)
+            raise JobError(f"This policy knows no robot {embodiment!r}. {suggestion}")
+        self._data = data
+        self._embodiment = embodiment
         self.robot: Robot = data.robots[embodiment]
-        self._data, self._name = data, embodiment
-        raw, width = _finite(state, "state"), self.robot.state.width
-        if raw.ndim not in (1, 2) or raw.shape[-1] != width or not raw.size:
-            raise JobError(f"The state has shape {list(raw.shape)}. {embodiment} takes [{width}] or [B, {width}].")
-        self.single, self.state = raw.ndim == 1, np.atleast_2d(raw)
 
-    def steps(self, values: Any, name: str, count: int | None, width: int) -> np.ndarray:
-        """`[B, count, width]`, with any number of steps if `count` is None."""
-        raw = _finite(values, name)
-        batch = raw[None] if self.single else raw
-        if count is None and not raw.size:
-            return np.zeros((len(self.state), 0, width), np.float32)
-        if batch.ndim != 3 or batch.shape != (len(self.state), count or batch.shape[1], width):
-            wanted = [len(self.state)] * (not self.single) + [count or "steps", width]
-            raise JobError(
-                f"{name} has shape {list(raw.shape)}. With this state, {self._name} takes [{format_list(wanted)}]."
-            )
-        return batch
+        array = _as_finite_array(state, "state")
+        width = self.robot.state.width
+        if array.ndim not in (1, 2) or array.shape[-1] != width or not array.size:
+            raise JobError(f"The state has shape {list(array.shape)}. {embodiment} takes [{width}] or [B, {width}].")
+        self.is_single = array.ndim == 1
+        # The state is `[B, D]`, in raw units.
+        self.state = np.atleast_2d(array)
+        self.batch_size = len(self.state)
 
-    def history(self, values: Any, count: int) -> np.ndarray:
-        """The last `count`. As at an episode's start, the oldest state stands in for those before it."""
-        given = self.steps([] if values is None else values, "history", None, self.robot.state.width)
-        known = np.concatenate([given, self.state[:, None]], axis=1)
-        return known[:, np.maximum(np.arange(-count, 0) + given.shape[1], 0)]
+    def to_batch(
+        self, layout: Chunks, *, history: Any, actions: Any, states: Any, images: Any, seed: int | None
+    ) -> Batch:
+        """Returns the arguments as a batch, normalised and padded as the data pipeline does for training."""
+        columns = self._data.columns
+        inputs = {}
+        for name, values in self._normalise(layout, history=history, actions=actions, states=states).items():
+            if name in columns:
+                inputs[name] = pad_last_axis(values, columns[name].shape[-1])
+        inputs |= self._image_inputs(images)
+        tags = {
+            "embodiment": np.full(self.batch_size, self._data.embodiments.index(self._embodiment)),
+            "key": Noise.keys(seed, self.batch_size),
+        }
+        return Batch(inputs=inputs, masks={}, tokens={}, tags=tags)
 
     def texts(self, text: str | Sequence[str] | None) -> list[str]:
-        if text is None or isinstance(text, str):
-            return [(self.robot.text or "") if text is None else text] * len(self.state)
-        if len(text) != len(self.state) or not all(isinstance(each, str) for each in text):
-            raise JobError(f"text must be one string, or {len(self.state)} of them.")
+        """Returns an instruction for each sample. The default is the robot's instruction, if it had only one."""
+        if text is None:
+            text = self.robot.text or ""
+        if isinstance(text, str):
+            return [text] * self.batch_size
+        if len(text) != self.batch_size or not all(isinstance(instruction, str) for instruction in text):
+            raise JobError(f"text must be one string, or {self.batch_size} of them.")
         return list(text)
 
-    def images(self, images: Any) -> Arrays:
-        cameras = self.robot.cameras
-        if images is not None and not isinstance(images, Mapping):
-            images = {cameras[0] if len(cameras) == 1 else "(unnamed)": images}
-        given = {self._camera(name): frames for name, frames in (images or {}).items()}
-        if missing := [camera for camera in cameras if camera not in given]:
-            raise JobError(f"{self._name} needs images={{{missing[0]!r}: frame}}. Give None for a camera that is off.")
+    def _normalise(self, layout: Chunks, *, history: Any, actions: Any, states: Any) -> Arrays:
+        """Returns the vector inputs in the model's units."""
+        robot = self.robot
+        # A chunk that the caller does not give has a width of 0, so that padding fills it with zeros.
+        empty_chunk = np.zeros((self.batch_size, layout.horizon, 0), np.float32)
+        inputs = {
+            "action": empty_chunk,
+            "next_states": empty_chunk,
+            "state": robot.state.normalise(self.state),
+            "history": robot.normalise_history(self._fit_history(history, layout.history), self.state),
+        }
+        if actions is not None:
+            raw_actions = self._as_sequences(actions, "actions", length=layout.horizon, width=robot.action.width)
+            inputs["action"] = robot.normalise_actions(raw_actions, self.state)
+        if states is not None:
+            raw_states = self._as_sequences(states, "states", length=layout.horizon, width=robot.state.width)
+            inputs["next_states"] = robot.normalise_states(raw_states, self.state)
+        return inputs
+
+    def _as_sequences(self, values: Any, name: str, length: int | None, width: int) -> np.ndarray:
+        """Returns the argument called `name` as `[B, length, width]`. If `length` is None, any length is accepted."""
+        array = _as_finite_array(values, name)
+        if length is None and not array.size:
+            return np.zeros((self.batch_size, 0, width), np.float32)
+        sequences = array[None] if self.is_single else array
+        if sequences.ndim == 3 and sequences.shape == (self.batch_size, length or sequences.shape[1], width):
+            return sequences
+        expected_shape = [length or "steps", width]
+        if not self.is_single:
+            expected_shape.insert(0, self.batch_size)
+        raise JobError(
+            f"{name} has shape {list(array.shape)}. "
+            f"With this state, {self._embodiment} takes [{format_list(expected_shape)}]."
+        )
+
+    def _fit_history(self, history: Any, length: int) -> np.ndarray:
+        """Returns the last `length` states of the history, as `[B, length, D]`.
+
+        If there are fewer, the oldest state is repeated, as it is at the start of an episode in training. Without
+        any history, the oldest state is the current one.
+        """
+        if history is None:
+            history = []
+        earlier_states = self._as_sequences(history, "history", length=None, width=self.robot.state.width)
+        trajectory = np.concatenate([earlier_states, self.state[:, None]], axis=1)
+        current_index = earlier_states.shape[1]
+        indices = np.arange(current_index - length, current_index)
+        return trajectory[:, np.maximum(indices, 0)]
+
+    def _image_inputs(self, images: Any) -> Arrays:
+        """Returns the inputs `images` and `image_mask`, or nothing if the policy was trained without cameras."""
+        frames_by_camera = self._frames_by_camera(images)
         if "images" not in self._data.columns:
             return {}
-        slots, _, size, _ = self._data.columns["images"].shape
-        result, mask = (
-            np.zeros((len(self.state), slots, 3, size, size), np.uint8),
-            np.zeros((len(self.state), slots), bool),
-        )
-        for slot, camera in enumerate(cameras):
-            if given[camera] is None:
-                continue
-            raw = np.asarray(given[camera]) if isinstance(given[camera], Image.Image) else as_array(given[camera])
-            frames = raw[None] if self.single else raw
-            if (
-                frames.dtype != np.uint8
-                or frames.ndim != 4
-                or frames.shape[::3] != (len(self.state), 3)
-                or not raw.size
-            ):
-                raise JobError(
-                    f"{camera} is {raw.dtype} of shape {list(raw.shape)}. "
-                    "Give uint8 RGB of any size as [height, width, 3], one for each state."
-                )
-            small = [np.asarray(image_ops.shrink(Image.fromarray(frame), size)) for frame in frames]
-            result[:, slot], mask[:, slot] = np.stack(small).transpose(0, 3, 1, 2), True
-        return {"images": result, "image_mask": mask}
+        slots, channels, size, _ = self._data.columns["images"].shape
+        pixels = np.zeros((self.batch_size, slots, channels, size, size), np.uint8)
+        mask = np.zeros((self.batch_size, slots), bool)
+        for slot, camera in enumerate(self.robot.cameras):
+            frames = frames_by_camera[camera]
+            if frames is not None:
+                pixels[:, slot] = self._resize_frames(frames, camera, size)
+                mask[:, slot] = True
+        return {"images": pixels, "image_mask": mask}
 
-    def _camera(self, name: str) -> str:
+    def _frames_by_camera(self, images: Any) -> dict[str, Any]:
+        """Returns the `images` argument under the cameras' full names, after checking that it has every camera."""
         cameras = self.robot.cameras
-        found = [name] if name in cameras else [camera for camera in cameras if camera.endswith(f".{name}")]
-        if len(found) != 1:
-            raise JobError(f"{self._name} has no one camera called {name}. Its cameras: {format_list(cameras)}.")
-        return found[0]
+        if images is None:
+            images = {}
+        elif not isinstance(images, Mapping):
+            # Frames without a name are accepted only for a robot that has exactly one camera.
+            name = cameras[0] if len(cameras) == 1 else "(unnamed)"
+            images = {name: images}
+        frames_by_camera = {self._find_camera(name): frames for name, frames in images.items()}
+        for camera in cameras:
+            if camera not in frames_by_camera:
+                raise JobError(
+                    f"{self._embodiment} needs images={{{camera!r}: frame}}. Give None for a camera that is off."
+                )
+        return frames_by_camera
+
+    def _find_camera(self, name: str) -> str:
+        """Returns a camera's full name, given that name or its end, such as `top` for `observation.images.top`."""
+        cameras = self.robot.cameras
+        if name in cameras:
+            return name
+        matches = [camera for camera in cameras if camera.endswith(f".{name}")]
+        if len(matches) != 1:
+            raise JobError(f"{self._embodiment} has no one camera called {name}. Its cameras: {format_list(cameras)}.")
+        return matches[0]
+
+    def _resize_frames(self, values: Any, camera: str, size: int) -> np.ndarray:
+        """Checks one camera's frames, and returns them as `[B, 3, size, size]`."""
+        array = np.asarray(values) if isinstance(values, Image.Image) else as_array(values)
+        frames = array[None] if self.is_single else array
+        is_rgb_batch = frames.ndim == 4 and len(frames) == self.batch_size and frames.shape[-1] == 3
+        if frames.dtype != np.uint8 or not is_rgb_batch or not frames.size:
+            raise JobError(
+                f"{camera} is {array.dtype} of shape {list(array.shape)}. "
+                "Give uint8 RGB of any size as [height, width, 3], one for each state."
+            )
+        resized = [np.asarray(image_ops.shrink(Image.fromarray(frame), size)) for frame in frames]
+        return np.stack(resized).transpose(0, 3, 1, 2)
 
 
-def _finite(values: Any, name: str) -> np.ndarray:
+def _as_finite_array(values: Any, name: str) -> np.ndarray:
+    """Returns the argument called `name` as a float32 array, after checking that all its values are finite."""
     try:
-        raw = np.array(as_array(values), np.float32)
+        array = np.array(as_array(values), np.float32)
     except (TypeError, ValueError):
         raise JobError(f"The {name} must be an array of numbers.") from None
-    if not np.isfinite(raw).all():
+    if not np.isfinite(array).all():
         raise JobError(f"The {name} holds NaN or infinity. Check the sensor reading.")
-    return raw
+    return array

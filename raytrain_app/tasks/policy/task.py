@@ -1,122 +1,122 @@
-"""A policy over action chunks, for several robots and modes at once."""
+"""The `policy` task: its losses, and the sampling of chunks for validation and for `predict`."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import lru_cache
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from raytrain_app.config.schema import Count, Natural, NonNegative, TaskSettings
-from raytrain_app.core.batch import Batch, pad_last_axis
-from raytrain_app.core.contract import Noise, Samples, Task
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.contract import Samples, Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
-from raytrain_app.errors import JobError, format_list, suggest_nearest
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.models.policy import Inputs, Observation, PolicyNetwork
 from raytrain_app.models.vision import PretrainedEncoder
 from raytrain_app.tasks.checks import shaped_like
 from raytrain_app.tasks.policy.objectives import OBJECTIVES
 from raytrain_app.tasks.policy.request import PredictRequest
+from raytrain_app.tasks.policy.scores import SCORES, open_loop_errors, robots_in
+from raytrain_app.tasks.policy.settings import PolicySettings
 
-SCORES = (
-    Term("action_error", "scored", baselines=("hold_error", "mean_action_error")),
-    Term("hold_error", "scored"),
-    Term("mean_action_error", "scored"),
-)
-
-
-class PolicySettings(TaskSettings):
-    horizon: Annotated[int, Field(ge=1, le=4096)] = 16
-    objective: Literal["flow", "ddpm", "regression"] = "flow"
-    modes: dict[str, NonNegative] = Field(default={"policy": 1.0})
-    history: Annotated[int, Field(ge=0, le=256)] = 0
-    image_size: Annotated[int, Field(ge=16, le=1024)] = 96
-    normalisation: Literal["mean_std", "min_max", "quantile"] = "mean_std"
-    token: Literal["value", "step"] = "value"
-    context_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    sampling_steps: Annotated[Count, Field(le=1000)] = 4
-    temperature: NonNegative = 0.5
-    scored_rows: Natural | None = 4096
-
-    @field_validator("modes")
-    @classmethod
-    def _known(cls, modes: dict[str, float]) -> dict[str, float]:
-        if unknown := [name for name in modes if name not in MODES]:
-            raise ValueError(f"there is no mode {unknown[0]}. {suggest_nearest(unknown[0], MODES)}".rstrip("."))
-        if not any(modes.values()):
-            raise ValueError("give at least one mode a positive weight")
-        return {name: modes[name] for name in MODES if modes.get(name)}
+_MODE_INDICES = {name: index for index, name in enumerate(MODES)}
+# These modes choose actions from the observation alone. The first that a job has is its default for sampling.
+_ACTING_MODES = ("policy", "wam")
 
 
 class PolicyTask(Task):
-    """Actions and later states lie side by side in one chunk. A mode shows part of it, and asks for part."""
+    """Trains one network to predict chunks for several robots and modes at once.
+
+    A chunk is `[B, horizon, width]`. Its last axis holds the actions and then, if any mode needs them, the later
+    states. A sample's mode decides which of those dimensions are predicted. Only the predicted ones get noise.
+    """
 
     Settings = PolicySettings
     default_model = PolicyNetwork
 
     def __init__(self, settings: PolicySettings, data: DataSpec) -> None:
         super().__init__(settings, data)
-        self._layout, self._objective = self.layout(settings), OBJECTIVES[settings.objective]()
-        # Each term weighs as much as the share of samples that ask for it.
-        total = sum(settings.modes.values())
-        shares = [sum(w for name, w in settings.modes.items() if MODES[name][part]) / total for part in (1, 2)]
-        self.terms = [Term(kind, kind, share) for kind, share in zip(("action", "state"), shares, strict=True) if share]
-        self._acting = next((mode for mode in ("policy", "wam") if mode in settings.modes), None)
-        self.metrics = SCORES if self._acting and settings.scored_rows != 0 else ()
-        self._widths = [data.columns[name].shape[-1] for name in ("action", "next_states") if name in data.columns]
-        self._told = any(robot.text is None for robot in data.robots.values())
-        self._table = lru_cache(self._dimensions)
+        self._layout = self.layout(settings)
+        self._objective = OBJECTIVES[settings.objective]()
+        self._acting_mode = next((mode for mode in _ACTING_MODES if mode in settings.modes), None)
+        self.terms = _loss_terms(settings.modes)
+        self.metrics = SCORES if self.acts and settings.scored_rows != 0 else ()
+
+        self._has_states = "next_states" in data.columns
+        self._action_width = data.columns["action"].shape[-1]
+        # These are the padded widths of the parts of a chunk.
+        self._part_widths = [self._action_width]
+        if self._has_states:
+            self._part_widths.append(data.columns["next_states"].shape[-1])
+        # A robot has no `text` of its own if it has several instructions, which the network must then tell apart.
+        self._uses_text = any(robot.text is None for robot in data.robots.values())
+        # The table is built once for each device.
+        self._prediction_mask_table = lru_cache(self._build_prediction_mask_table)
 
     @property
     def acts(self) -> bool:
-        """Whether it has a mode that chooses actions from the observation alone."""
-        return bool(self._acting)
+        """Returns whether the policy has a mode that chooses actions from the observation alone."""
+        return self._acting_mode is not None
 
     @classmethod
     def layout(cls, settings: PolicySettings) -> Chunks:
-        return Chunks(**{name: getattr(settings, name) for name in Chunks.__dataclass_fields__})
+        return Chunks(**{field.name: getattr(settings, field.name) for field in fields(Chunks)})
 
     @classmethod
     def default_lr(cls, settings: PolicySettings) -> float:
         return 2e-3
 
     def offered_arguments(self) -> dict[str, Any]:
-        settings, robots = self.settings, self.data.robots
-        cameras = {name: len(robot.cameras) for name, robot in robots.items()}
-        inputs = Inputs(settings.history, cameras, settings.image_size, self._told, self._layout.has_states)
-        widths = {name: (robot.state.width, robot.action.width) for name, robot in robots.items()}
-        return {"embodiments": widths, "horizon": settings.horizon, "inputs": inputs}
+        robots = self.data.robots
+        inputs = Inputs(
+            history=self.settings.history,
+            cameras={name: len(robot.cameras) for name, robot in robots.items()},
+            image_size=self.settings.image_size,
+            text=self._uses_text,
+            states=self._layout.has_states,
+        )
+        embodiments = {name: (robot.state.width, robot.action.width) for name, robot in robots.items()}
+        return {"embodiments": embodiments, "horizon": self.settings.horizon, "inputs": inputs}
 
     def describe_model(self, model: nn.Module) -> Any:
-        vision = None if self.settings.model else model.vision
-        return vision.configuration() if isinstance(vision, PretrainedEncoder) else None
+        """Returns the configuration of the default network's pretrained image encoder, if it has one."""
+        if not self.settings.model and isinstance(model.vision, PretrainedEncoder):
+            return model.vision.configuration()
+        return None
 
     def rebuild_model(self, description: Any) -> nn.Module:
+        """Builds a pretrained image encoder from its stored configuration, so that nothing is downloaded."""
         if not description or self.settings.model:
             return self.build_model()
-        return PolicyNetwork(**self.model_factory()[1] | {"encoder_configuration": description})
+        _, arguments = self.model_factory()
+        arguments = arguments | {"encoder_configuration": description}
+        return PolicyNetwork(**arguments)
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
-        modes = np.array([list(MODES).index(name) for name in self.data.modes])[samples.host.tags["mode"]]
-        texts = [self.data.texts[each] for each in samples.host.tags["text"]]
-        observation, clean = self._observe(samples, texts, modes), self._chunk(samples)
-        # Padded steps repeat the episode's last frame and get their noise, so the network is not shown where the
-        # episode ends, which it could not know when deployed.
-        noised, time = self._objective.noised(clean, samples.noise)
-        shown = observation if samples.validating else self._condition_dropout(observation, samples)
-        asked = self._asked(observation)
-        errors = self._objective.loss(self._call(model, shown, torch.where(asked, noised, clean), time) - clean)
-        losses = {}
-        parts = zip(("action", "state"), errors.split(self._widths, -1), asked.split(self._widths, -1), strict=False)
-        for kind, error, real in parts:
-            by_step = self.settings.token == "step"
-            losses[kind] = torch.where(real, error, 0).sum(-1) / real.sum(-1).clamp(min=1) if by_step else error
-        return losses | (self._scores(model, samples) if samples.validating and self.metrics else {})
+        # A mode tag is an index into the job's modes, but the network takes an index into all of `MODES`.
+        mode_index_by_tag = np.array([_MODE_INDICES[name] for name in self.data.modes])
+        mode_indices = mode_index_by_tag[samples.host.tags["mode"]]
+        observation = _build_observation(samples, self._texts(samples.host), mode_indices)
+        x0 = self._chunk(samples)
+        # Steps past the end of an episode repeat its last frame, and get noise like any other. The network therefore
+        # cannot see where the episode ends, which it could not know when deployed.
+        x_t, time = self._objective.add_noise(x0, samples.noise)
+        if not samples.validating:
+            observation = self._condition_dropout(observation, samples)
+        is_predicted = self._prediction_mask(observation)
+        predicted_x0 = self._call_model(model, observation, torch.where(is_predicted, x_t, x0), time)
+
+        losses = self._losses_by_kind(self._objective.loss(predicted_x0 - x0), is_predicted)
+        if samples.validating and self.metrics:
+            device = samples["state"].device
+            errors = open_loop_errors(samples.host, self.data, partial(self.act, model, device=device))
+            for name, values in errors.items():
+                losses[f"val/{name}"] = torch.from_numpy(values).to(device)
+        return losses
 
     def predict(  # type: ignore[override]
         self,
@@ -132,117 +132,175 @@ class PolicyTask(Task):
         states: Any = None,
         seed: int | None = None,
     ) -> Any:
-        """In raw units. A state `[D]` gives `[horizon, A]`, and `[B, D]` gives `[B, horizon, A]`."""
-        ask, horizon, chosen = PredictRequest(self.data, embodiment, state), self.settings.horizon, mode or self._acting
-        robot = ask.robot
-        if chosen is None or chosen not in self.settings.modes:
+        """Samples a chunk in raw units. A state `[D]` gives `[horizon, A]`, and `[B, D]` gives `[B, horizon, A]`.
+
+        It returns what the mode predicts: the actions, the states, or the pair of both. Without `mode`, it returns
+        only the actions.
+        """
+        request = PredictRequest(self.data, embodiment, state)
+        mode_name = mode or self._acting_mode
+        if mode_name is None or mode_name not in self.settings.modes:
             raise JobError(
                 f"This model has no mode {mode or 'policy'}. Set mode= to: {format_list(self.settings.modes)}."
             )
-        shows_states, asks_actions, asks_states = MODES[chosen]
-        if (actions is None, states is None) != (asks_actions, not shows_states):
-            takes = "states=" if shows_states else "neither actions= nor states=" if asks_actions else "actions="
-            raise JobError(f"The mode {chosen} takes {takes}.")
-        inputs = {name: np.zeros((len(ask.state), horizon, 0), np.float32) for name in ("action", "next_states")}
-        inputs["state"] = robot.state.normalise(ask.state)
-        inputs["history"] = robot.normalise_history(ask.history(history, self.settings.history), ask.state)
-        if actions is not None:
-            given = ask.steps(actions, "actions", horizon, robot.action.width)
-            inputs["action"] = robot.normalise_actions(given, ask.state)
-        if states is not None:
-            inputs["next_states"] = robot.normalise_states(
-                ask.steps(states, "states", horizon, robot.state.width), ask.state
-            )
-        columns = self.data.columns
-        inputs = {
-            name: pad_last_axis(each, columns[name].shape[-1]) for name, each in inputs.items() if name in columns
-        }
-        tags = {"embodiment": np.full(len(ask.state), self.data.embodiments.index(embodiment))}
-        batch = Batch(inputs | ask.images(images), {}, {}, tags | {"key": Noise.keys(seed, len(ask.state))})
-        chunk = self._sample(model, Samples(batch, next(model.parameters()).device), ask.texts(text), chosen)
-        results = [robot.restore_actions(chunk, ask.state)] if asks_actions else []
-        if asks_states and (mode or not asks_actions):
-            results.append(robot.restore_states(chunk[..., self._widths[0] :], ask.state))
-        results = [each[0] if ask.single else each for each in results]
-        return results[0] if len(results) == 1 else tuple(results)
+        _check_mode_arguments(mode_name, has_actions=actions is not None, has_states=states is not None)
+        batch = request.to_batch(
+            self._layout, history=history, actions=actions, states=states, images=images, seed=seed
+        )
+        samples = Samples(batch, next(model.parameters()).device)
+        chunk = self._sample(model, samples, texts=request.texts(text), mode_name=mode_name)
+
+        outputs = []
+        if MODES[mode_name].predicts_actions:
+            outputs.append(request.robot.restore_actions(chunk, request.state))
+        if mode and MODES[mode_name].predicts_states:
+            outputs.append(request.robot.restore_states(chunk[..., self._action_width :], request.state))
+        if request.is_single:
+            outputs = [output[0] for output in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def act(self, model: nn.Module, batch: Batch, device: torch.device) -> np.ndarray:
-        """A sampled chunk for each row of a held-out batch, in raw units, padded like its `raw_action`."""
-        texts = [self.data.texts[each] for each in batch.tags["text"]]
-        chunk = self._sample(model, Samples(batch, device), texts, self._acting or "policy")
-        raw = np.zeros_like(batch.inputs["raw_action"])
-        for position in np.unique(batch.tags["embodiment"]):
-            robot, own = self.data.robots[self.data.embodiments[position]], batch.tags["embodiment"] == position
-            raw[own, :, : robot.action.width] = robot.restore_actions(chunk[own], batch.inputs["raw_state"][own])
-        return raw
+        """Samples actions for each row of a held-out batch. They are in raw units, and padded like its `raw_action`."""
+        mode_name = self._acting_mode or "policy"
+        chunk = self._sample(model, Samples(batch, device), texts=self._texts(batch), mode_name=mode_name)
+        raw_actions = np.zeros_like(batch.inputs["raw_action"])
+        for robot, row_mask in robots_in(batch, self.data):
+            raw_state = batch.inputs["raw_state"][row_mask]
+            raw_actions[row_mask, :, : robot.action.width] = robot.restore_actions(chunk[row_mask], raw_state)
+        return raw_actions
 
-    def _scores(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
-        """Each step's mean absolute error. A NaN leaves a robot out of a baseline that it cannot have."""
-        rows = np.flatnonzero(samples.host.tokens["scored"])
-        errors = np.zeros((len(SCORES), *samples.host.masks["scored"].shape), np.float32)
-        batch, device = samples.host.take(rows), samples["state"].device
-        sampled = self.act(model, batch, device) if len(rows) else None
-        for position in np.unique(batch.tags["embodiment"]):
-            robot, own = self.data.robots[self.data.embodiments[position]], batch.tags["embodiment"] == position
-            guesses = (sampled[own], robot.hold(batch.inputs["raw_state"][own]), np.array(robot.mean_action))  # type: ignore[index]
-            true = batch.inputs["raw_action"][own, :, : robot.action.width]
-            for error, guess in zip(errors, guesses, strict=True):
-                error[rows[own]] = np.abs(guess[..., : robot.action.width] - true).mean(-1)
-        return {f"val/{each.name}": torch.from_numpy(e).to(device) for each, e in zip(SCORES, errors, strict=True)}
+    def _losses_by_kind(self, element_losses: Tensor, is_predicted: Tensor) -> dict[str, Tensor]:
+        """Splits a chunk's losses into those of the actions and those of any states, with one loss for each token."""
+        kinds = ("action", "state") if self._has_states else ("action",)
+        parts = element_losses.split(self._part_widths, dim=-1)
+        masks = is_predicted.split(self._part_widths, dim=-1)
+        losses = {}
+        for kind, part, mask in zip(kinds, parts, masks, strict=True):
+            if self.settings.token == "step":
+                # A whole step is one token, whose loss is the mean over its predicted dimensions.
+                losses[kind] = torch.where(mask, part, 0).sum(dim=-1) / mask.sum(dim=-1).clamp(min=1)
+            else:
+                losses[kind] = part
+        return losses
 
-    def _sample(self, model: nn.Module, samples: Samples, texts: list[str], mode: str) -> np.ndarray:
-        observation = self._observe(samples, texts, np.full(len(texts), list(MODES).index(mode)))
-        asked, given = self._asked(observation), self._chunk(samples)
-        if MODES[mode][1] and not MODES[mode][0]:  # a held-out batch holds the answers
-            given = torch.zeros_like(given)
-        encoded = model.encode(observation) if inspect.ismethod(getattr(model, "encode", None)) else observation  # type: ignore[operator]
-        chunk = self._objective.sample(
-            lambda noised, time: self._call(model, encoded, torch.where(asked, noised, given), time),
-            lambda: samples.noise.normal(*given.shape[1:]) * self.settings.temperature,
-            self.settings.sampling_steps,
-        )
-        return chunk.cpu().numpy()
+    def _sample(self, model: nn.Module, samples: Samples, texts: list[str], mode_name: str) -> np.ndarray:
+        """Generates a chunk for each sample in one mode, in the model's units."""
+        mode_indices = np.full(len(texts), _MODE_INDICES[mode_name])
+        observation = _build_observation(samples, texts, mode_indices)
+        is_predicted = self._prediction_mask(observation)
+        shown_chunk = self._chunk(samples)
+        if mode_name in _ACTING_MODES:
+            # These modes are shown no part of the chunk, but a held-out batch holds the true one.
+            shown_chunk = torch.zeros_like(shown_chunk)
+        # A network may have an `encode` method, for the work that is the same at every step.
+        encode = getattr(model, "encode", None)
+        encoded = encode(observation) if inspect.ismethod(encode) else observation
 
-    def _observe(self, samples: Samples, texts: list[str], modes: np.ndarray) -> Observation:
-        extras = {name: samples[name] for name in ("history", "images", "image_mask") if name in samples}
-        if "images" in samples:
-            extras["seen"] = samples.move(np.flatnonzero(samples.host.inputs["image_mask"]))
-        return Observation(
-            samples["state"], samples.embodiment, samples.groups, texts, **extras, mode=samples.move(modes)
-        )
+        def denoise(x_t: Tensor, time: Tensor) -> Tensor:
+            return self._call_model(model, encoded, torch.where(is_predicted, x_t, shown_chunk), time)
+
+        def draw_noise() -> Tensor:
+            return samples.noise.normal(*shown_chunk.shape[1:]) * self.settings.temperature
+
+        return self._objective.sample(denoise, draw_noise, self.settings.sampling_steps).cpu().numpy()
 
     def _condition_dropout(self, observation: Observation, samples: Samples) -> Observation:
-        """Some samples lose their instruction or their history, since `predict` may be given neither."""
-        share, history = self.settings.context_dropout, observation.history
-        if self._told:
-            only = [robot.text for robot in self.data.robots.values()]
-            rows = zip(observation.text, samples.noise.on_host() >= share, samples.host.tags["embodiment"], strict=True)
-            observation = replace(observation, text=[text if keep or only[robot] else "" for text, keep, robot in rows])
-        if history is not None:
-            observation = replace(observation, history=history * (samples.noise.uniform(1, 1) >= share))
+        """Removes the instruction or the history of some samples, because `predict` may be called without them."""
+        probability = self.settings.context_dropout
+        if self._uses_text:
+            keeps_text = samples.noise.on_host() >= probability
+            robots = list(self.data.robots.values())
+            embodiments = samples.host.tags["embodiment"]
+            texts = []
+            for text, is_kept, embodiment in zip(observation.text, keeps_text, embodiments, strict=True):
+                # A robot with only one instruction always keeps it, because `predict` fills it in.
+                texts.append(text if is_kept or robots[embodiment].text else "")
+            observation = replace(observation, text=texts)
+        if observation.history is not None:
+            keeps_history = samples.noise.uniform(1, 1) >= probability
+            observation = replace(observation, history=observation.history * keeps_history)
         return observation
 
-    def _dimensions(self, device: torch.device) -> Tensor:
-        """`[embodiments, modes, 1, width]`: the dimensions of the chunk that are asked for."""
-        robots, widest = [self.data.robots[name] for name in self.data.embodiments], self.data.columns["state"].shape[0]
-        action = np.arange(self._widths[0]) < np.array([[robot.action.width] for robot in robots])
-        state = np.arange(widest) < np.array([[robot.state.width] for robot in robots])
-        asked = np.stack([np.hstack([action & mode[1], state & mode[2]]) for mode in MODES.values()], axis=1)
-        return torch.tensor(asked[..., None, : sum(self._widths)], device=device)
+    def _prediction_mask(self, observation: Observation) -> Tensor:
+        """Returns a mask `[B, 1, width]` of the dimensions that each sample's robot has and its mode predicts."""
+        table = self._prediction_mask_table(observation.state.device)
+        return table[observation.embodiment, observation.mode]
 
-    def _asked(self, observation: Observation) -> Tensor:
-        return self._table(observation.state.device)[observation.embodiment, observation.mode]
+    def _build_prediction_mask_table(self, device: torch.device) -> Tensor:
+        """Returns the prediction mask of every robot in every mode, as `[embodiments, modes, 1, width]`."""
+        robots = [self.data.robots[name] for name in self.data.embodiments]
+        action_widths = np.array([robot.action.width for robot in robots])
+        state_widths = np.array([robot.state.width for robot in robots])
+        action_mask = np.arange(self._action_width) < action_widths[:, None]
+        state_mask = np.arange(self.data.columns["state"].shape[0]) < state_widths[:, None]
+        masks = []
+        for mode in MODES.values():
+            masks.append(np.hstack([action_mask & mode.predicts_actions, state_mask & mode.predicts_states]))
+        # The slice drops the states if the chunk has none.
+        table = np.stack(masks, axis=1)[..., None, : sum(self._part_widths)]
+        return torch.tensor(table, device=device)
+
+    def _texts(self, batch: Batch) -> list[str]:
+        return [self.data.texts[index] for index in batch.tags["text"]]
 
     def _chunk(self, samples: Samples) -> Tensor:
-        return torch.cat([samples["action"], samples["next_states"]], -1) if self._widths[1:] else samples["action"]
+        if self._has_states:
+            return torch.cat([samples["action"], samples["next_states"]], dim=-1)
+        return samples["action"]
 
-    def _call(self, model: Callable[..., Any], observation: Any, chunk: Tensor, time: Tensor) -> Tensor:
-        if not self._widths[1:]:
+    def _call_model(self, model: Callable[..., Any], observation: Any, chunk: Tensor, time: Tensor) -> Tensor:
+        """Returns the predicted clean chunk. The network takes and returns the actions and the states separately."""
+        if not self._has_states:
             return shaped_like(model(observation, chunk, time), chunk, "the action chunk")
-        actions, states = chunk.split(self._widths, -1)
+        actions, states = chunk.split(self._part_widths, dim=-1)
         output = model(observation, actions, time, states=states)
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise JobError("With modes beside `policy`, the model must return a pair: actions and states.")
-        return torch.cat(
-            [shaped_like(output[0], actions, "the action chunk"), shaped_like(output[1], states, "the state chunk")], -1
-        )
+        predicted_actions, predicted_states = output
+        predicted_actions = shaped_like(predicted_actions, actions, "the action chunk")
+        predicted_states = shaped_like(predicted_states, states, "the state chunk")
+        return torch.cat([predicted_actions, predicted_states], dim=-1)
+
+
+def _loss_terms(mode_weights: Mapping[str, float]) -> list[Term]:
+    """Returns the terms for the actions and the states. Each is weighted by the fraction of samples that predict it."""
+    total_weight = sum(mode_weights.values())
+    action_weight = sum(weight for name, weight in mode_weights.items() if MODES[name].predicts_actions)
+    state_weight = sum(weight for name, weight in mode_weights.items() if MODES[name].predicts_states)
+    terms = [
+        Term("action", kind="action", weight=action_weight / total_weight),
+        Term("state", kind="state", weight=state_weight / total_weight),
+    ]
+    return [term for term in terms if term.weight]
+
+
+def _build_observation(samples: Samples, texts: list[str], mode_indices: np.ndarray) -> Observation:
+    frame_indices = None
+    if "images" in samples:
+        frame_indices = samples.move(np.flatnonzero(samples.host.inputs["image_mask"]))
+    return Observation(
+        state=samples["state"],
+        embodiment=samples.embodiment,
+        groups=samples.groups,
+        text=texts,
+        history=samples.get("history"),
+        images=samples.get("images"),
+        image_mask=samples.get("image_mask"),
+        seen=frame_indices,
+        mode=samples.move(mode_indices),
+    )
+
+
+def _check_mode_arguments(mode_name: str, has_actions: bool, has_states: bool) -> None:
+    """Checks that `predict` was given exactly the chunks that the mode is shown."""
+    mode = MODES[mode_name]
+    shows_actions = not mode.predicts_actions
+    if has_actions == shows_actions and has_states == mode.shows_states:
+        return
+    if mode.shows_states:
+        expected = "states="
+    elif shows_actions:
+        expected = "actions="
+    else:
+        expected = "neither actions= nor states="
+    raise JobError(f"The mode {mode_name} takes {expected}.")
