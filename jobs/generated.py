@@ -1,37 +1,63 @@
-"""Made-up data for the shipped jobs, so that they run without a download. Any map-style dataset will do."""
+"""Made-up data for the shipped jobs, so that they run without a download. Any map-style dataset would do."""
 
 import numpy as np
 
+WAVE_KINDS = ("sine", "square", "saw")
+WAVE_READINGS = 16
+LABELLED_FRACTION = 0.3
+NO_LABEL = -100
+IMAGE_SIZE = 16
+OBJECTS = ("cube", "bottle", "banana", "screwdriver", "cup")
+
 
 def waves(rows: int = 4000) -> list[dict]:
-    """Sixteen noisy readings of a wave, its height and frequency, and which of three kinds it is, if known."""
-    random, samples = np.random.default_rng(0), []
+    """Returns noisy readings of waves. The target is a wave's height and frequency, and some rows label its kind."""
+    rng = np.random.default_rng(0)
+    samples = []
     for _ in range(rows):
-        kind, height, frequency = int(random.integers(3)), random.uniform(0.5, 2), random.uniform(1, 2)
-        angle = frequency * np.linspace(0, 2 * np.pi, 16)
-        wave = [np.sin(angle), np.sign(np.sin(angle)), angle / np.pi % 2 - 1][kind]
+        kind = int(rng.integers(len(WAVE_KINDS)))
+        height = rng.uniform(0.5, 2)
+        frequency = rng.uniform(1, 2)
+        angles = frequency * np.linspace(0, 2 * np.pi, WAVE_READINGS)
+        noise = rng.normal(0, 0.05, WAVE_READINGS)
+        is_labelled = rng.random() < LABELLED_FRACTION
         samples.append(
             {
-                "x": height * wave + random.normal(0, 0.05, 16),
+                "x": height * _waveform(WAVE_KINDS[kind], angles) + noise,
                 "target": [height, frequency],
-                "label": kind if random.random() < 0.3 else -100,
-                "embodiment": ["sine", "square", "saw"][kind],
+                "label": kind if is_labelled else NO_LABEL,
+                "embodiment": WAVE_KINDS[kind],
             }
         )
     return samples
 
 
+def _waveform(kind: str, angles: np.ndarray) -> np.ndarray:
+    if kind == "sine":
+        return np.sin(angles)
+    if kind == "square":
+        return np.sign(np.sin(angles))
+    return (angles / np.pi) % 2 - 1
+
+
 def discs(rows: int = 2000) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Noisy pictures of a disc, and the clean ones."""
-    random = np.random.default_rng(0)
-    centres, radii = random.uniform(4, 12, (2, rows, 1, 1, 1)), random.uniform(2, 5, (rows, 1, 1, 1))
-    down, across = np.mgrid[:16, :16]
-    clean = np.clip(radii - np.hypot(down - centres[0], across - centres[1]), -1, 1)
-    return list(zip(clean + random.normal(0, 0.5, clean.shape), clean, strict=True))
+    """Returns pairs of a noisy image of a disc and the clean image, each with one channel."""
+    rng = np.random.default_rng(0)
+    centre_y, centre_x = rng.uniform(4, 12, size=(2, rows, 1, 1, 1))
+    radius = rng.uniform(2, 5, size=(rows, 1, 1, 1))
+    y, x = np.mgrid[:IMAGE_SIZE, :IMAGE_SIZE]
+    distance = np.hypot(y - centre_y, x - centre_x)
+    clean = np.clip(radius - distance, -1, 1)
+    noisy = clean + rng.normal(0, 0.5, clean.shape)
+    return list(zip(noisy, clean, strict=True))
 
 
 def orders(rows: int = 4000) -> list[str]:
-    """Sentences of different lengths, whose ends follow from their beginnings."""
-    random, things = np.random.default_rng(0), ["cube", "bottle", "banana", "screwdriver", "cup"]
-    chosen = (random.choice(things, random.integers(1, 4), replace=False) for _ in range(rows))
-    return [f"Fetch the {' and the '.join(each)}. First comes the {each[0]}." for each in chosen]
+    """Returns texts of different lengths, whose ends can be predicted from their beginnings."""
+    rng = np.random.default_rng(0)
+    texts = []
+    for _ in range(rows):
+        count = rng.integers(1, 4)
+        objects = rng.choice(OBJECTS, count, replace=False)
+        texts.append(f"Fetch the {' and the '.join(objects)}. First comes the {objects[0]}.")
+    return texts

@@ -8,10 +8,13 @@ from raytrain_app import Samples, Table, Task, TaskSettings, Term, Tokens
 
 
 class TwoHeads(nn.Module):
+    """Predicts a wave's height and frequency, and the logits of its kind."""
+
     def __init__(self, width: int = 64) -> None:
         super().__init__()
         self.trunk = nn.Sequential(nn.Linear(16, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU())
-        self.values, self.classes = nn.Linear(width, 2), nn.Linear(width, 3)
+        self.values = nn.Linear(width, 2)
+        self.classes = nn.Linear(width, 3)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.trunk(x)
@@ -19,10 +22,12 @@ class TwoHeads(nn.Module):
 
 
 class WaveSettings(TaskSettings):
-    label_weight: float = 0.5  # becomes the job key task.label_weight
+    label_weight: float = 0.5  # This field becomes the job key task.label_weight.
 
 
 class WaveTask(Task):
+    """Has one loss term for the regression and one for the classification."""
+
     Settings = WaveSettings
     default_model = TwoHeads
     metrics = (Term("accuracy", kind="labels"),)
@@ -38,13 +43,14 @@ class WaveTask(Task):
         return Table(columns=("x", "target", "label"), tokens=tokens)
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
-        values, scores = model(samples["x"])
-        return {  # one value per token, never a mean
+        values, logits = model(samples["x"])
+        # Each entry has one value per token. The engine applies the masks and takes the means.
+        return {
             "fit": (values - samples["target"]).square(),
-            "class": functional.cross_entropy(scores, samples["label"], reduction="none"),
-            "val/accuracy": scores.argmax(1) == samples["label"],
+            "class": functional.cross_entropy(logits, samples["label"], reduction="none"),
+            "val/accuracy": logits.argmax(dim=1) == samples["label"],
         }
 
     def predict(self, model: nn.Module, *, x: list[float]) -> dict:
-        values, scores = model(torch.tensor(x, dtype=torch.float32))
-        return {"values": values.tolist(), "label": int(scores.argmax())}
+        values, logits = model(torch.tensor(x, dtype=torch.float32))
+        return {"values": values.tolist(), "label": int(logits.argmax())}
