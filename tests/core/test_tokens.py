@@ -1,4 +1,4 @@
-"""`count_loss_tokens`, by hand."""
+"""Compares `count_loss_tokens` with counts that are small enough to check by eye."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ MASK = torch.tensor([[0, 1, 1, 0], [1, 1, 1, 1]], dtype=torch.bool)
         ([], 0),
     ],
 )
-def test_foundation_tokens(batch, count):
+def test_foundation_tokens_follow_the_labels_the_mask_and_the_padding_flag(batch, count):
     assert count_loss_tokens(batch) == {"foundation_tokens": count, "image_decoder_tokens": 0}
 
 
@@ -33,7 +33,7 @@ def test_every_kind_is_summed_over_nested_batches():
     assert counts == {"foundation_tokens": 3 * 3 + 5, "image_decoder_tokens": 3 * (6 + 5), "soft_labels_tokens": 15}
 
 
-def test_wrong_input():
+def test_a_mask_of_another_shape_and_a_bare_tensor_are_refused():
     with pytest.raises(ValueError, match=r"\(2, 3\).*\(2, 4\)"):
         count_loss_tokens({"labels": LABELS, "loss_mask": MASK[:, 1:]})
     with pytest.raises(TypeError, match="not Tensor"):
