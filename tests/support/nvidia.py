@@ -1,63 +1,123 @@
-"""Stand-ins for NVIDIA's programs. All that they print is synthetic."""
+"""Stand-ins for NVIDIA's programs `nvidia-smi` and `dcgmi`. All that they print is synthetic."""
 
 import os
 import sys
 import time
-from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
-_PROGRAM = """#!{python} -S
-import os, sys, time
-
-gpus, mode, arguments = {gpus!r}, {mode!r}, sys.argv[1:]
-open(sys.argv[0] + ".pids", "a").write(f"{{os.getpid()}}\\n")
-if arguments[0].startswith("--query-gpu="):
-    for index, (uuid, name, capability, _, _) in enumerate(gpus):
-        values = {{"index": index, "uuid": uuid, "name": name, "clocks.max.sm": 2000, "compute_cap": capability}}
-        print(", ".join(str(values[field]) for field in arguments[0].partition("=")[2].split(",")))
-elif arguments[0] == "discovery":  # DCGM numbers them the other way round
-    for entity, (uuid, name, *_) in enumerate(reversed(gpus)):
-        print(f"| {{entity}}      | Name: {{name}} |\\n|        | PCI Bus ID: 0 |\\n|        | Device UUID: {{uuid}} |")
-elif mode == "die":
-    sys.exit("Failed to initialize NVML: Driver/library version mismatch")
-else:
-    dcgm = sys.argv[0].endswith("dcgmi")
-    print("#Entity   TENSO   SMCLK\\nID" if dcgm else "# gpu   pclk   mmaact\\n# Idx    MHz    GPM:%")
-    while True:  # every GPU, also those that were not asked for
-        for index, (*_, activity, clock) in enumerate(reversed(gpus) if dcgm else gpus):
-            if mode == "flood":
-                sys.stdout.write("x" * 100_000)
-            elif mode != "silent":
-                print(f"GPU {{index}} {{activity / 100}} {{clock}}" if dcgm else f"{{index}} {{clock}} {{activity}}")
-        time.sleep(0 if mode == "flood" else 0.2)
-"""
 H100 = "NVIDIA H100 80GB HBM3"
+_EXIT_TIMEOUT_S = 10
+
+# This is the source of both programs. `stand_ins` puts the lines that define GPUS and MODE in front of it.
+_PROGRAM = """
+import os
+import sys
+import time
+
+
+def print_query(fields):
+    for index, gpu in enumerate(GPUS):
+        values = {"index": index, "clocks.max.sm": 2000, "compute_cap": gpu["capability"], **gpu}
+        print(", ".join(str(values[field]) for field in fields))
+
+
+def print_discovery():
+    for number, gpu in enumerate(GPUS):
+        print(f"| {number}      | Name: {gpu['name']} |")
+        print("|        | PCI Bus ID: 0 |")
+        print(f"|        | Device UUID: {gpu['uuid']} |")
+
+
+def print_readings():
+    # It prints every GPU, including those that were not asked for.
+    for number, gpu in enumerate(GPUS):
+        if IS_DCGM:
+            print("GPU", number, gpu["activity"] / 100, gpu["clock_mhz"])
+        else:
+            print(number, gpu["clock_mhz"], gpu["activity"])
+
+
+def monitor():
+    if MODE == "die":
+        sys.exit("Failed to initialize NVML: Driver/library version mismatch")
+    print("#Entity   TENSO   SMCLK\\nID" if IS_DCGM else "# gpu   pclk   mmaact\\n# Idx    MHz    GPM:%")
+    while MODE == "flood":
+        sys.stdout.write("x" * 100_000)
+    while True:
+        if MODE != "silent":
+            print_readings()
+        time.sleep(0.2)
+
+
+with open(sys.argv[0] + ".pids", "a") as file:
+    file.write(f"{os.getpid()}\\n")
+
+IS_DCGM = sys.argv[0].endswith("dcgmi")
+if IS_DCGM:
+    # DCGM numbers the GPUs the other way round, so that only their UUIDs match those of nvidia-smi.
+    GPUS.reverse()
+
+command = sys.argv[1]
+if command.startswith("--query-gpu="):
+    print_query(command.removeprefix("--query-gpu=").split(","))
+elif command == "discovery":
+    print_discovery()
+else:
+    monitor()
+"""
+
+
+class FakeGpu(NamedTuple):
+    """A GPU and its constant readings. `capability` is the compute capability, and `activity` is a percentage."""
+
+    uuid: str
+    name: str
+    capability: float
+    activity: float
+    clock_mhz: float
+
+
+FOUR_GPUS = [
+    FakeGpu(f"GPU-0{index}", H100, capability=9.0, activity=10 * (index + 1), clock_mhz=1000 + index)
+    for index in range(4)
+]
 
 
 def stand_ins(folder, gpus, mode="steady"):
-    """Writes `nvidia-smi` and `dcgmi`, and returns a PATH with them first.
+    """Writes both programs into `folder`, and returns a PATH on which they come first.
 
-    Each GPU is (uuid, name, compute capability, tensor activity, clock), with a maximum clock of 2000.
+    Each of `gpus` is a `FakeGpu`, or a tuple of its fields. Its maximum clock is 2,000 MHz.
+    `mode` says how the programs behave when they are asked to monitor: "steady", "die", "silent" or "flood".
     """
+    gpu_dicts = [FakeGpu(*gpu)._asdict() for gpu in gpus]
+    source = f"#!{sys.executable} -S\nGPUS = {gpu_dicts!r}\nMODE = {mode!r}\n{_PROGRAM}"
     folder.mkdir(exist_ok=True)
     for name in ("nvidia-smi", "dcgmi"):
-        (folder / name).write_text(_PROGRAM.format(python=sys.executable, gpus=gpus, mode=mode))
+        (folder / name).write_text(source)
         (folder / name).chmod(0o755)
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
 def started(folder):
+    """Returns the process id of every run of the programs in `folder`."""
     return [int(pid) for path in folder.glob("*.pids") for pid in path.read_text().split()]
 
 
 def assert_gone(pids):
-    for _ in range(200):
-        alive = []
-        for pid in pids:
-            with suppress(psutil.NoSuchProcess):
-                alive += [pid] * (psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-        if not alive:
+    """Waits for these processes to end, and fails if one does not."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
+    while True:
+        running_pids = [pid for pid in pids if _is_running(pid)]
+        if not running_pids:
             return
+        assert time.monotonic() < deadline, running_pids
         time.sleep(0.05)
-    raise AssertionError(alive)
+
+
+def _is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
