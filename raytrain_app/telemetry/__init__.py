@@ -1,1 +1,12 @@
-"""From the workers' sums to files, the console and wandb, without torch or Ray. Nothing here may stop training."""
+"""Turns the workers' metrics into files, console lines and wandb logs. It imports neither torch nor Ray.
+
+Start at `publisher`. The monitor actor hands it every rank's `RankMetrics`, and it writes one row for each step.
+
+- `stats` reduces the ranks' sums to that row. `timing` adds each rank's use of time, and `ofu` adds GPU utilisation.
+- `jsonl` appends to metrics.jsonl and incidents.jsonl, and rolls them back after a restart.
+- `progress` holds the state that must survive a restart of the monitor or the driver, and computes goodput.
+- `wandb_sink` sends the rows to wandb, and `console` prints for the user.
+- `scores` formats eval.json, and `report` renders report.html from the files in the run's folder.
+
+Nothing here may stop training. A full disk, a closed terminal or an unreachable wandb causes a warning at most.
+"""

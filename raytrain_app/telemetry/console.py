@@ -1,4 +1,7 @@
-"""What a person sees: a live bar on a terminal, plain lines elsewhere, and the same lines in log.txt."""
+"""Prints for the user: a live progress bar on a terminal, plain lines elsewhere, and the same lines in log.txt.
+
+Errors from writing are suppressed throughout, because a closed terminal or pipe must not end the run.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -16,110 +19,165 @@ from rich.text import Text
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.stats import Row, with_prefix
 
-_LINE_EVERY_S = 5.0
+# Progress lines and throttled lines are printed at most this often.
+_THROTTLE_S = 5.0
 
 
 class Console:
+    """Writes lines to a stream, and copies each with its time to the run's log file."""
+
     def __init__(self, stream: TextIO) -> None:
-        self._log: TextIO | None = None
-        self._unlogged: list[str] = []
-        self._live: Live | None = None
-        self._line_at = 0.0
-        self._line_step: float | None = None
+        self._log_file: TextIO | None = None
+        self._unlogged_lines: list[str] = []
+        self._bar: Live | None = None
+        self._last_throttled_at = 0.0
+        self._last_printed_step: int | None = None
         self.move_to(stream)
 
     def move_to(self, stream: TextIO) -> None:
+        """Sends all further output to `stream`."""
         self.stop_bar()
         self.stream = stream
         self._rich = rich.console.Console(file=stream, soft_wrap=True)
 
     def log_to(self, log: TextIO | None) -> None:
-        """The log gets what was said before it was open, too."""
-        self._log = log
-        self._write_log()
+        """Sets the log file. It also gets the lines that were printed while there was none."""
+        self._log_file = log
+        self._flush_log()
 
     def info(self, text: str, style: str = "") -> None:
-        text = _printable(text)
-        with suppress(OSError, ValueError):  # a closed terminal or pipe must not end the run
+        """Prints and logs a line. `style` is one of rich's styles, and applies only on a terminal."""
+        text = _escape_unprintable(text)
+        with suppress(OSError, ValueError):
             if self._rich.is_terminal:
                 self._rich.print(Text(text, style))
             else:
                 encoding = self._rich.encoding
-                print(text.encode(encoding, "backslashreplace").decode(encoding), file=self.stream, flush=True)
+                encodable_text = text.encode(encoding, "backslashreplace").decode(encoding)
+                print(encodable_text, file=self.stream, flush=True)
         self.log(text)
 
     def info_throttled(self, text: str) -> None:
-        if time.monotonic() - self._line_at >= _LINE_EVERY_S:
-            self._line_at = time.monotonic()
+        """Prints a line, unless a throttled line or a progress line was printed in the last few seconds."""
+        if self._throttle_has_expired():
+            self._last_throttled_at = time.monotonic()
             self.info(text)
 
-    def table(self, rows: Sequence[Sequence[str]]) -> None:
-        """The first row is the heading, and is not shown alone."""
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        for position, row in enumerate(rows if rows[1:] else ()):
-            cells = [" " * (width - cell_len(cell)) + cell for cell, width in zip(row[1:], widths[1:], strict=True)]
-            self.info("  ".join([row[0] + " " * (widths[0] - cell_len(row[0])), *cells]), "" if position else "bold")
-
     def warn(self, text: str) -> None:
-        self.info(f"warning: {text}", "yellow")
+        self.info(f"warning: {text}", style="yellow")
 
     def log(self, text: str) -> None:
-        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
-        self._write_log()
+        """Writes a line to the log file without printing it."""
+        self._unlogged_lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+        self._flush_log()
 
-    def _write_log(self) -> None:
-        if self._log:
-            with suppress(OSError):
-                self._log.writelines(self._unlogged)
-                self._log.flush()
-            self._unlogged.clear()
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        """Prints aligned columns. The first row holds the headings, and nothing is printed if it is the only one."""
+        if len(rows) < 2:
+            return
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        self.info(_align_row(rows[0], widths), style="bold")
+        for row in rows[1:]:
+            self.info(_align_row(row, widths))
 
     def progress(self, latest: Row, steps: int) -> None:
+        """Shows how far training is. `latest` has the last value of every metric, and `steps` is the run's length."""
         if "train/steps_per_sec" not in latest:
             return
-        step, speed = int(latest["global_step"]), latest["train/steps_per_sec"]
-        loss, left = number(latest.get("train/loss")), timedelta(seconds=int((steps - step) / speed))
-        text = f"step {step:,}/{steps:,}  loss {loss}  {speed:.1f} steps/s  {left} left"
-        due = step != self._line_step and (time.monotonic() - self._line_at >= _LINE_EVERY_S or step == steps)
-        if due:
-            self._line_at, self._line_step = time.monotonic(), step
-            (self.log if self._rich.is_terminal else self.info)(text)
+        step = int(latest["global_step"])
+        steps_per_sec = latest["train/steps_per_sec"]
+        loss = format_number(latest.get("train/loss"))
+        time_left = timedelta(seconds=int((steps - step) / steps_per_sec))
+        text = f"step {step:,}/{steps:,}  loss {loss}  {steps_per_sec:.1f} steps/s  {time_left} left"
+
+        if step != self._last_printed_step and (self._throttle_has_expired() or step == steps):
+            self._last_throttled_at = time.monotonic()
+            self._last_printed_step = step
+            if self._rich.is_terminal:
+                self.log(text)  # The bar already shows this text.
+            else:
+                self.info(text)
         if self._rich.is_terminal:
-            grid = Table.grid(padding=(0, 1))
-            grid.add_row(ProgressBar(steps, step, width=20), Text(text))
-            with suppress(OSError):
-                if self._live is None:
-                    options = {"redirect_stdout": False, "redirect_stderr": False, "auto_refresh": False}
-                    self._live = Live(console=self._rich, transient=True, **options)  # type: ignore[arg-type]
-                    self._live.start()
-                self._live.update(grid, refresh=True)
+            self._update_bar(step, steps, text)
 
     def stop_bar(self) -> None:
-        live, self._live = self._live, None
-        if live:
+        """Removes the progress bar from the terminal, if there is one."""
+        bar = self._bar
+        self._bar = None
+        if bar:
             with suppress(OSError):
-                live.stop()
+                bar.stop()
 
     def print_summary(self, progress: Progress, summary: Mapping[str, Any]) -> None:
+        """Prints the table of embodiments and the line of totals with which a run ends."""
         self.stop_bar()
-        latest = progress.latest
-        shares, validation = with_prefix("train_stats_embodiment/", latest), with_prefix("val_stats_loss/", latest)
-        rows = [["embodiment", "share", "train loss", "first val loss", "last val loss", "dropped"]]
-        for name in shares | validation:
-            losses = (latest.get(f"train_stats_loss/{name}"), progress.first_validation.get(name), validation.get(name))
-            dropped = latest.get(f"guard_dropped_embodiment/{name}", 0)
-            rows.append([name, f"{shares.get(name, 0):.1f}%", *map(number, losses), f"{dropped:,}"])
-        self.table(rows)
-        counts = [("updates", "updates"), ("samples dropped", "samples_dropped"), ("steps skipped", "steps_skipped")]
-        facts = ", ".join(f"{label} {summary[key]:,}" for label, key in [*counts, ("restarts", "restarts")])
-        goodput = f", goodput {summary['goodput']:.0%}" if summary["goodput"] is not None else ""
-        self.info(f"{summary['status'].capitalize()} at step {summary['steps']:,}: {facts}{goodput}.", "bold")
+        self.table(_embodiment_table(progress))
+        totals = [
+            f"updates {summary['updates']:,}",
+            f"samples dropped {summary['samples_dropped']:,}",
+            f"steps skipped {summary['steps_skipped']:,}",
+            f"restarts {summary['restarts']:,}",
+        ]
+        if summary["goodput"] is not None:
+            totals.append(f"goodput {summary['goodput']:.0%}")
+        self.info(f"{summary['status'].capitalize()} at step {summary['steps']:,}: {', '.join(totals)}.", style="bold")
+
+    def _throttle_has_expired(self) -> bool:
+        return time.monotonic() - self._last_throttled_at >= _THROTTLE_S
+
+    def _flush_log(self) -> None:
+        if self._log_file:
+            with suppress(OSError):
+                self._log_file.writelines(self._unlogged_lines)
+                self._log_file.flush()
+            self._unlogged_lines.clear()
+
+    def _update_bar(self, step: int, steps: int, text: str) -> None:
+        grid = Table.grid(padding=(0, 1))
+        grid.add_row(ProgressBar(total=steps, completed=step, width=20), Text(text))
+        with suppress(OSError):
+            if self._bar is None:
+                self._bar = Live(
+                    console=self._rich, transient=True, redirect_stdout=False, redirect_stderr=False, auto_refresh=False
+                )
+                self._bar.start()
+            self._bar.update(grid, refresh=True)
 
 
-def number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
+    """Returns four significant digits, or a dash for a missing value."""
     return "-" if value is None else f"{value:.4g}"
 
 
-def _printable(text: str) -> str:
-    """Names come from datasets, and must not steer the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+def _embodiment_table(progress: Progress) -> list[list[str]]:
+    latest = progress.latest
+    percentages = with_prefix("train_stats_embodiment/", latest)
+    validation_losses = with_prefix("val_stats_loss/", latest)
+    rows = [["embodiment", "share", "train loss", "first val loss", "last val loss", "dropped"]]
+    for embodiment in percentages | validation_losses:
+        samples_dropped = latest.get(f"guard_dropped_embodiment/{embodiment}", 0)
+        row = [
+            embodiment,
+            f"{percentages.get(embodiment, 0):.1f}%",
+            format_number(latest.get(f"train_stats_loss/{embodiment}")),
+            format_number(progress.first_validation.get(embodiment)),
+            format_number(validation_losses.get(embodiment)),
+            f"{samples_dropped:,}",
+        ]
+        rows.append(row)
+    return rows
+
+
+def _align_row(row: Sequence[str], widths: Sequence[int]) -> str:
+    """Aligns the first cell to the left and the others to the right."""
+    cells = []
+    for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+        # `str.ljust` would misalign characters that take two columns of the terminal.
+        padding = " " * (width - cell_len(cell))
+        cells.append(cell + padding if column == 0 else padding + cell)
+    return "  ".join(cells)
+
+
+def _escape_unprintable(text: str) -> str:
+    """Escapes control characters, because names come from datasets and must not send commands to the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)

@@ -1,7 +1,7 @@
-"""What the monitor must remember through its own death and the driver's."""
+"""The state that must survive a restart of the monitor or of the driver. It is stored in the run's folder."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,73 +10,118 @@ from raytrain_app.telemetry.stats import Row, with_prefix
 
 FILE = ".progress.json"
 FORMAT_VERSION = 1
-_PENDING_FAILURE_KEY = "loss"  # The name under which the file stores `Progress.pending_failure`.
+_MAX_RETIRED_ATTEMPTS = 51
+
+# The key under which the file stores each field of `Progress`, where that is not the field's name.
+_STORED_KEYS = {
+    "retired_attempts": "retired",
+    "pending_failure": "loss",
+    "unwritten_failures": "unwritten",
+    "seconds_by_activity": "seconds",
+    "kept_seconds": "kept",
+    "undone_seconds": "undone",
+    "restart_seconds": "restarting",
+    "last_sent_at": "heard_at",
+    "awaits_first_metrics": "rewound",
+}
+# Format version 1 has this key, but no field holds it. It is written as 0 and ignored on reading.
+_UNUSED_KEY = "failures"
 
 
 @dataclass
 class Progress:
+    """How far the run's metrics have been published, and where its time has gone."""
+
+    # The id of the current attempt. It is empty until the workers first start.
     attempt: str = ""
-    retired: list[str] = field(default_factory=list)  # attempts whose late reports are ignored
-    step: int = 0  # all reports up to here are in the files
-    latest: Row = field(default_factory=dict)  # the last value of every key
-    sources: dict[str, list[str]] = field(default_factory=dict)  # of each embodiment, for the report
+    # The ids of earlier attempts. Metrics that arrive late from them are ignored.
+    retired_attempts: list[str] = field(default_factory=list)
+    # The metrics of all steps up to this one are in the files.
+    step: int = 0
+    # The last value of every metric.
+    latest: Row = field(default_factory=dict)
+    # The names of each embodiment's sources. The report needs them to mark incidents on the right chart.
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    # Each embodiment's first validation loss.
     first_validation: Row = field(default_factory=dict)
-    pending_failure: dict[str, Any] | None = None  # a worker_lost incident that no restart has followed yet
-    unwritten: list[dict[str, Any]] = field(default_factory=list)  # those that one has
+    # A `worker_lost` incident that no restart has followed yet.
+    pending_failure: dict[str, Any] | None = None
+    # The `worker_lost` incidents that a restart has followed, until they are written to incidents.jsonl.
+    unwritten_failures: list[dict[str, Any]] = field(default_factory=list)
     restarts: int = 0
-    failures: int = 0  # losses that count against scaling.max_failures, since this driver started
-    # Goodput. Kept time is counted by rank 0 and rolls back with the checkpoint; the rest is counted here.
-    seconds: Row = field(default_factory=dict)
-    kept: float = 0.0
-    undone: float = 0.0
-    restarting: float = 0.0
-    heard_at: float | None = None  # None while the clock is stopped: before the first step, and after a clean end
-    rewound: bool = False
+
+    # The remaining fields are for goodput. Rank 0 counts these seconds, and they roll back with the checkpoint.
+    seconds_by_activity: Row = field(default_factory=dict)
+    # The sum of those seconds.
+    kept_seconds: float = 0.0
+    # No checkpoint holds the time in steps that a restart undid, or in the restarts themselves, so it is counted here.
+    undone_seconds: float = 0.0
+    restart_seconds: float = 0.0
+    # When rank 0 last sent metrics. It is None while wall time does not count, which is before the first step and
+    # after a clean end.
+    heard_at: float | None = None
+    # Whether the current attempt has yet to publish its first metrics.
+    awaits_first_metrics: bool = False
 
     @classmethod
     def load(cls, folder: Path) -> "Progress":
+        """Returns the stored progress, or that of a new run if the file is missing or damaged."""
+        field_names = {_stored_key(attribute.name): attribute.name for attribute in fields(cls)}
         try:
-            values = json.loads((folder / FILE).read_bytes())
-            del values["format_version"]
-            values["pending_failure"] = values.pop(_PENDING_FAILURE_KEY, None)
-            return cls(**values)
+            stored = json.loads((folder / FILE).read_bytes())
+            del stored["format_version"]
+            stored.pop(_UNUSED_KEY, None)
+            return cls(**{field_names[key]: value for key, value in stored.items()})
         except (OSError, ValueError, KeyError, TypeError):
             return cls()
 
     def save(self, folder: Path) -> None:
-        partial = folder / f"{FILE}.partial"
-        values = {"format_version": FORMAT_VERSION, **asdict(self)}
-        values[_PENDING_FAILURE_KEY] = values.pop("pending_failure")
-        partial.write_text(json.dumps(values))
-        partial.replace(folder / FILE)
+        """Replaces the file atomically, so that a crash cannot leave half of it."""
+        stored = {_stored_key(name): value for name, value in asdict(self).items()}
+        partial_file = folder / f"{FILE}.partial"
+        partial_file.write_text(json.dumps({"format_version": FORMAT_VERSION, **stored, _UNUSED_KEY: 0}))
+        partial_file.replace(folder / FILE)
 
-    def rewind(self, attempt: Attempt) -> None:
-        self.retired = [*self.retired[-50:], self.attempt]
-        self.attempt, self.step = attempt.id, attempt.step
+    def start_attempt(self, attempt: Attempt) -> None:
+        """Goes back to the step from which `attempt` starts, and counts the time since that step as undone."""
+        self.retired_attempts = [*self.retired_attempts, self.attempt][-_MAX_RETIRED_ATTEMPTS:]
+        self.attempt = attempt.id
+        self.step = attempt.step
         if self.pending_failure:
-            self.unwritten, self.pending_failure, self.restarts = (
-                [*self.unwritten, self.pending_failure],
-                None,
-                self.restarts + 1,
-            )
-        self.undone += max(0.0, self.kept - attempt.seconds)
-        self.kept, self.rewound = attempt.seconds, True
+            self.unwritten_failures.append(self.pending_failure)
+            self.pending_failure = None
+            self.restarts += 1
+        self.undone_seconds += max(0.0, self.kept_seconds - attempt.seconds)
+        self.kept_seconds = attempt.seconds
+        self.awaits_first_metrics = True
         if attempt.step == 0:
-            self.latest, self.first_validation = {}, {}
+            self.latest = {}
+            self.first_validation = {}
         self.latest["global_step"] = attempt.step
 
-    def goodput(self, report: RankMetrics) -> Row:
-        """Takes rank 0's next report. The shares that it returns add up to 1."""
-        self.seconds = with_prefix("seconds/", report.counts)
-        kept = sum(self.seconds.values())
-        if self.rewound and self.heard_at is not None:
-            self.restarting += max(0.0, report.sent_at - self.heard_at - (kept - self.kept))
-        self.kept, self.heard_at, self.rewound = kept, report.sent_at, False
-        parts = self.seconds | {"undone_steps": self.undone, "restarts": self.restarting}
-        wall = sum(parts.values()) or 1.0
-        return {"goodput": parts.pop("steps", 0.0) / wall} | {f"badput/{k}": v / wall for k, v in parts.items()}
+    def update_goodput(self, metrics: RankMetrics) -> Row:
+        """Takes rank 0's next metrics, and returns goodput and each cause of badput. These fractions add up to 1."""
+        self.seconds_by_activity = with_prefix("seconds/", metrics.counts)
+        kept_seconds = sum(self.seconds_by_activity.values())
+        if self.awaits_first_metrics and self.heard_at is not None:
+            # The restart took all of the time since the previous metrics that the new attempt does not account for.
+            elapsed_seconds = metrics.sent_at - self.heard_at
+            attempt_seconds = kept_seconds - self.kept_seconds
+            self.restart_seconds += max(0.0, elapsed_seconds - attempt_seconds)
+        self.kept_seconds = kept_seconds
+        self.heard_at = metrics.sent_at
+        self.awaits_first_metrics = False
+
+        seconds = self.seconds_by_activity | {"undone_steps": self.undone_seconds, "restarts": self.restart_seconds}
+        wall_seconds = sum(seconds.values()) or 1.0
+        step_seconds = seconds.pop("steps", 0.0)
+        row = {"goodput": step_seconds / wall_seconds}
+        for cause, cause_seconds in seconds.items():
+            row[f"badput/{cause}"] = cause_seconds / wall_seconds
+        return row
 
     def summary(self, status: str) -> dict[str, Any]:
+        """Returns the totals that go into summary.json."""
         latest = self.latest
         return {
             "status": status,
@@ -90,3 +135,7 @@ class Progress:
             "badput": with_prefix("badput/", latest),
             "best/val_loss": latest.get("best/val_loss"),
         }
+
+
+def _stored_key(field_name: str) -> str:
+    return _STORED_KEYS.get(field_name, field_name)

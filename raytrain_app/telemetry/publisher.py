@@ -1,4 +1,9 @@
-"""Collects every rank's reports and publishes each step once, through restarts of the workers or of itself."""
+"""Collects every rank's metrics and publishes each step once, even if the workers or the monitor restart.
+
+A step is published when the metrics of all ranks have arrived. Its row goes to metrics.jsonl, its incidents go to
+incidents.jsonl, and what the user should know is queued for the driver's console. When the workers restart from a
+checkpoint, both files are rolled back to the checkpoint's step.
+"""
 
 import io
 import uuid
@@ -7,161 +12,229 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from raytrain_app.core.metrics import Attempt, Incident, RankMetrics
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.stats import MetricSchema, Row, reduce_metrics, with_prefix
-from raytrain_app.telemetry.timing import Pace
+from raytrain_app.telemetry.timing import RankTimings
 from raytrain_app.utils.storage import Location
 
-METRICS, INCIDENTS, PICTURE = "metrics.jsonl", "incidents.jsonl", "samples.png"
-_TOLD_IN_FULL = 3
+METRICS = "metrics.jsonl"
+INCIDENTS = "incidents.jsonl"
+PICTURE = "samples.png"
+_MAX_MESSAGES = 1000
+# The console gets this many incidents of a kind. After that it gets only the 10th, the 100th and so on.
+_INCIDENTS_ALWAYS_SHOWN = 3
+
+
+class Message(NamedTuple):
+    """A line for the driver's console."""
+
+    text: str
+    is_warning: bool
 
 
 def read_metrics(run: Location) -> Iterator[Row]:
+    """Yields the rows of metrics.jsonl in a run's folder, which may be remote."""
     if (run / METRICS).is_file():
         with (run / METRICS).open() as file:
             yield from jsonl.parse(io.BufferedReader(file))
 
 
 class Publisher:
+    """Writes the metrics and incidents in `folder`, and continues from the progress that is stored there.
+
+    `on_row` is called with each row that is written. `extra_metrics` takes all ranks' metrics of a step, and returns
+    more entries for that step's row.
+    """
+
     def __init__(
         self,
         folder: Path,
         schema: MetricSchema,
-        forward: Callable[[Row], None],
-        measure: Callable[[Sequence[RankMetrics]], Row] = lambda reports: {},
+        on_row: Callable[[Row], None],
+        extra_metrics: Callable[[Sequence[RankMetrics]], Row] = lambda rank_metrics: {},
     ) -> None:
-        """`forward` gets each row that is written, and `measure` adds to it."""
+        # A new id tells the workers that the monitor has restarted, and needs their unpublished metrics again.
         self.incarnation = uuid.uuid4().hex
         self.progress = Progress.load(folder)
-        self.messages: deque[tuple[bool, str]] = deque(maxlen=1000)  # for the console: whether it warns, and its text
-        self._folder, self._scheme, self._forward = folder, schema, forward
-        self._pending: dict[int, dict[int, RankMetrics]] = {}
-        self._told: Counter[tuple[str, str]] = Counter()
-        self._measure, self._pace = measure, Pace()
         self.progress.sources = dict(schema.sources)
+        self.messages: deque[Message] = deque(maxlen=_MAX_MESSAGES)
+        # The step of the image in samples.png, if this publisher has written one.
         self.picture_step: int | None = None
-        self._trimmed = False
-        self._complained: set[str] = set()
+        self._folder = folder
+        self._schema = schema
+        self._on_row = on_row
+        self._extra_metrics = extra_metrics
+        self._timings = RankTimings()
+        # The metrics that are not published yet, by step and then by rank.
+        self._pending: dict[int, dict[int, RankMetrics]] = {}
+        # Whether the files may hold records from after `progress.step`.
+        self._needs_rollback = True
+        self._incident_counts: Counter[tuple[str, str]] = Counter()
+        self._warned_topics: set[str] = set()
 
-    def record(self, attempt: Attempt, reports: Sequence[RankMetrics]) -> None:
-        """Reports may come late, repeated or out of order between ranks, but each rank's come in order."""
-        progress = self.progress
-        if attempt.id in progress.retired:
+    def record(self, attempt: Attempt, rank_metrics: Sequence[RankMetrics]) -> None:
+        """Keeps metrics until `publish` writes them.
+
+        They may arrive late, repeatedly, or in any order between ranks. Each rank's own must arrive in order.
+        """
+        if attempt.id in self.progress.retired_attempts:
             return
-        if attempt.id != progress.attempt:
-            self._begin(attempt)
-        for report in reports:
-            if report.step > progress.step:
-                self._pending.setdefault(report.step, {}).setdefault(report.rank, report)
+        if attempt.id != self.progress.attempt:
+            self._start_attempt(attempt)
+        for metrics in rank_metrics:
+            if metrics.step > self.progress.step:
+                metrics_by_rank = self._pending.setdefault(metrics.step, {})
+                metrics_by_rank.setdefault(metrics.rank, metrics)
 
-    def lost(self, rank: int | None, detail: str, failure: bool = True) -> None:
-        """Workers were lost. The first word of it stands, and it becomes an incident once they are back."""
-        progress = self.progress
-        if not progress.pending_failure:
-            step = max([progress.step, *self._pending])
-            progress.pending_failure = asdict(Incident(step, rank, "worker_lost", "restarted", "", [], detail))
-            progress.failures += failure
-            who = "the workers" if rank is None else f"rank {rank}"
-            self.messages.append((True, f"Lost {who} after step {step:,}: {detail}"))
-            self.save()
+    def record_worker_failure(self, rank: int | None, detail: str) -> None:
+        """Notes that a worker has failed. `rank` is None if the failure cannot be put down to one rank.
+
+        Several processes may notice the same failure, so only the first call before a restart has an effect.
+        The incident is written once the workers have restarted, or when the run ends.
+        """
+        if self.progress.pending_failure:
+            return
+        step = max([self.progress.step, *self._pending])
+        incident = Incident(
+            step=step, rank=rank, kind="worker_lost", action="restarted", phase="", samples=[], detail=detail
+        )
+        self.progress.pending_failure = asdict(incident)
+        workers = "the workers" if rank is None else f"rank {rank}"
+        self.warn(f"Lost {workers} after step {step:,}: {detail}")
+        self._save_progress()
 
     def publish(self) -> None:
-        """Writes each step that all ranks have reported. If the disk refuses, those steps wait for the next call."""
-        progress = self.progress
-        before = progress.step
+        """Writes each step whose metrics have arrived from all ranks. After a failed write, the next call retries."""
+        previous_step = self.progress.step
         try:
-            self._trim()
-            for step in sorted(self._pending):
-                reports = [report for _, report in sorted(self._pending[step].items())]
-                if len(reports) == reports[0].world_size:
-                    self._publish(reports)
-                    progress.step = step
+            self._roll_back_files()
+            for step, metrics_by_rank in sorted(self._pending.items()):
+                rank_metrics = [metrics_by_rank[rank] for rank in sorted(metrics_by_rank)]
+                if len(rank_metrics) == rank_metrics[0].world_size:
+                    self._publish_step(rank_metrics)
+                    self.progress.step = step
         except OSError as error:
-            self._trimmed = False
+            self._needs_rollback = True
             self.warn_once(
                 "files", f"Cannot write the metrics: {error}. Training goes on, and they are kept for later."
             )
-        if progress.step != before:
-            self._pending = {step: ranks for step, ranks in self._pending.items() if step > progress.step}
-            self.save()
+        if self.progress.step != previous_step:
+            self._pending = {step: by_rank for step, by_rank in self._pending.items() if step > self.progress.step}
+            self._save_progress()
 
     def close(self) -> None:
+        """Publishes what is left at the end of the run."""
         self.publish()
-        progress = self.progress
-        if progress.pending_failure:
+        if self.progress.pending_failure:
+            # No restart followed this failure.
+            incident = self.progress.pending_failure | {"action": "stopped"}
             with suppress(OSError):
-                jsonl.append(self._folder / INCIDENTS, [progress.pending_failure | {"action": "stopped"}])
-        progress.heard_at = progress.pending_failure = None
-        self.save()
+                jsonl.append(self._folder / INCIDENTS, [incident])
+        self.progress.pending_failure = None
+        # The time from here until the run is resumed does not count against goodput.
+        self.progress.heard_at = None
+        self._save_progress()
 
-    def save(self) -> None:
+    def warn(self, text: str) -> None:
+        """Queues a warning for the console. Any thread may call it."""
+        self.messages.append(Message(text, is_warning=True))
+
+    def warn_once(self, topic: str, text: str) -> None:
+        """Queues a warning, unless there has already been one about `topic`."""
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
+            self.warn(text)
+
+    def take_messages(self) -> list[Message]:
+        """Removes the queued messages and returns them, oldest first."""
+        # Copying the queue and then clearing it would lose a message that another thread adds in between.
+        return [self.messages.popleft() for _ in range(len(self.messages))]
+
+    def _info(self, text: str) -> None:
+        self.messages.append(Message(text, is_warning=False))
+
+    def _save_progress(self) -> None:
         try:
             self.progress.save(self._folder)
         except OSError as error:
             self.warn_once("files", f"Cannot write the metrics: {error}. Training goes on.")
 
-    def warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._complained:
-            self._complained.add(topic)
-            self.messages.append((True, text))
-
-    def _begin(self, attempt: Attempt) -> None:
-        self.publish()  # so that the steps about to be undone are booked as such
-        self.progress.rewind(attempt)
-        self._pending, self._trimmed = {}, False
-        self.messages.append((False, attempt.description))
+    def _start_attempt(self, attempt: Attempt) -> None:
+        # The previous attempt's last steps are published first, so that their time is counted as undone.
         self.publish()
-        self.save()
+        self.progress.start_attempt(attempt)
+        self._pending = {}
+        self._needs_rollback = True
+        self._info(attempt.description)
+        # Nothing is pending, so this only rolls the files back.
+        self.publish()
+        self._save_progress()
 
-    def _trim(self) -> None:
-        """Takes the files back to `progress.step`, after a restart or a write that was cut short."""
-        if self._trimmed or not self.progress.attempt:  # without one, there is no step to go back to
+    def _roll_back_files(self) -> None:
+        """Removes the records after `progress.step`, which a restart or an interrupted write has left behind."""
+        progress = self.progress
+        # Without an attempt, there is no step to go back to.
+        if not self._needs_rollback or not progress.attempt:
             return
-        progress = self.progress
-        jsonl.take_back(self._folder / METRICS, lambda row: row["global_step"] > progress.step, lambda row: False)
-        jsonl.take_back(
+        jsonl.roll_back(self._folder / METRICS, is_undone=lambda row: row["global_step"] > progress.step)
+        jsonl.roll_back(
             self._folder / INCIDENTS,
-            lambda each: each["step"] > progress.step,
-            lambda each: each["kind"] == "worker_lost",
+            is_undone=lambda incident: incident["step"] > progress.step,
+            is_permanent=lambda incident: incident["kind"] == "worker_lost",
         )
-        jsonl.append(self._folder / INCIDENTS, progress.unwritten)
-        progress.unwritten = []
-        self._trimmed = True
+        jsonl.append(self._folder / INCIDENTS, progress.unwritten_failures)
+        progress.unwritten_failures = []
+        self._needs_rollback = False
 
-    def _publish(self, reports: list[RankMetrics]) -> None:
-        progress = self.progress
-        row = reduce_metrics(reports, self._scheme) | progress.goodput(reports[0])
-        times, warnings = self._pace.row(reports)
-        row |= times | self._measure(reports)
-        for topic, warning in warnings.items():
-            self.warn_once(topic, warning)
-        if reports[0].picture:
-            (self._folder / PICTURE).write_bytes(reports[0].picture)
-            self.picture_step = reports[0].step
-        incidents = sorted((each for report in reports for each in report.incidents), key=lambda each: each.step)
-        jsonl.append(self._folder / INCIDENTS, [asdict(each) for each in incidents])
-        if reports[0].train or reports[0].validation:  # else it only marks a checkpoint
+    def _publish_step(self, rank_metrics: list[RankMetrics]) -> None:
+        """Writes one step. `rank_metrics` has every rank's metrics, in order of rank."""
+        rank_zero = rank_metrics[0]
+        row = self._build_row(rank_metrics)
+        if rank_zero.picture:
+            (self._folder / PICTURE).write_bytes(rank_zero.picture)
+            self.picture_step = rank_zero.step
+
+        incidents = [incident for metrics in rank_metrics for incident in metrics.incidents]
+        incidents.sort(key=lambda incident: incident.step)
+        jsonl.append(self._folder / INCIDENTS, [asdict(incident) for incident in incidents])
+
+        # Metrics that have neither training nor validation sums only mark a checkpoint, and get no row.
+        if rank_zero.train or rank_zero.validation:
             jsonl.append(self._folder / METRICS, [row])
-            self._forward(row)
-        progress.latest |= row
-        progress.first_validation = with_prefix("val_stats_loss/", row) | progress.first_validation
-        for incident in incidents:
-            self._tell(incident)
-        for warning in (warning for report in reports for warning in report.warnings):
-            self.warn_once(warning, warning)
-        if "val/loss" in row:
-            best = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""
-            self.messages.append((False, f"step {reports[0].step:,}: val/loss {row['val/loss']:.4g}{best}"))
+            self._on_row(row)
+        self.progress.latest |= row
+        self.progress.first_validation = with_prefix("val_stats_loss/", row) | self.progress.first_validation
 
-    def _tell(self, incident: Incident) -> None:
-        """The first few of a kind, and then one in ever more."""
+        for incident in incidents:
+            self._warn_of_incident(incident)
+        for metrics in rank_metrics:
+            for warning in metrics.warnings:
+                self.warn_once(topic=warning, text=warning)
+        if "val/loss" in row:
+            remark = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""
+            self._info(f"step {rank_zero.step:,}: val/loss {row['val/loss']:.4g}{remark}")
+
+    def _build_row(self, rank_metrics: list[RankMetrics]) -> Row:
+        row = reduce_metrics(rank_metrics, self._schema)
+        row |= self.progress.update_goodput(rank_metrics[0])
+        timing = self._timings.update(rank_metrics)
+        row |= timing.row
+        row |= self._extra_metrics(rank_metrics)
+        for topic, warning in timing.warnings.items():
+            self.warn_once(topic, warning)
+        return row
+
+    def _warn_of_incident(self, incident: Incident) -> None:
+        """Warns of the first few incidents of a kind and then ever more rarely, so as not to flood the console."""
         key = (incident.kind, incident.action)
-        self._told[key] += 1
-        count = self._told[key]
-        if count <= _TOLD_IN_FULL:
-            self.messages.append((True, incident.describe()))
-        elif str(count).rstrip("0") == "1":
-            self.messages.append((True, f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS}"))
+        self._incident_counts[key] += 1
+        count = self._incident_counts[key]
+        is_power_of_ten = str(count).rstrip("0") == "1"
+        if count <= _INCIDENTS_ALWAYS_SHOWN:
+            self.warn(incident.describe())
+        elif is_power_of_ten:
+            self.warn(f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS}")

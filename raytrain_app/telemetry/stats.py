@@ -1,8 +1,11 @@
-"""All ranks' reports of one step, as one row of metrics. docs/metrics.md lists the keys."""
+"""Reduces all ranks' metrics of one step to one row of metrics.jsonl. docs/metrics.md lists the keys.
+
+The ranks send sums and counts. They are added up here before any division, so each value is exact over all ranks.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
@@ -12,123 +15,182 @@ import numpy as np
 from raytrain_app.core.metrics import LossSums, RankMetrics, Term
 
 Row = dict[str, float]
-_ALWAYS = ("guard/samples_dropped", "guard/samples_skipped", "guard/steps_skipped")
+# Every row has these counts, even while they are zero.
+_GUARD_TOTALS = ("guard/samples_dropped", "guard/samples_skipped", "guard/steps_skipped")
 
 
 @dataclass(frozen=True)
 class MetricSchema:
-    """What is needed to name and scale a run's sums."""
+    """The names and sizes that turn a run's sums into named metrics."""
 
     embodiments: Sequence[str]
     terms: Sequence[Term]
     batch_size: int
     training_rows: int
     validation_rows: int
-    source_rows: Mapping[str, int] = field(default_factory=dict)  # to train on
-    requested: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # percent, by tag and name
-    sources: Mapping[str, list[str]] = field(default_factory=dict)  # of each embodiment
+    # The number of training rows in each source.
+    source_rows: Mapping[str, int] = field(default_factory=dict)
+    # The percentage of samples that the weights ask for, by tag ("source", "embodiment" or "mode") and then by name.
+    requested: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # The names of each embodiment's sources.
+    sources: Mapping[str, list[str]] = field(default_factory=dict)
     modes: Sequence[str] = ()
 
 
-def reduce_metrics(reports: Sequence[RankMetrics], schema: MetricSchema) -> Row:
-    """`reports` are in order of rank. A figure without a finite value is left out."""
-    step = reports[0].step
+def reduce_metrics(rank_metrics: Sequence[RankMetrics], schema: MetricSchema) -> Row:
+    """Returns one step's row, without the values that are not finite. `rank_metrics` must be in order of rank."""
+    rank_zero = rank_metrics[0]
     row: Row = {
-        "global_step": step,
-        "epoch": step * schema.batch_size / max(1, schema.training_rows),
-        **reports[0].gauges,
+        "global_step": rank_zero.step,
+        "epoch": rank_zero.step * schema.batch_size / max(1, schema.training_rows),
+        **rank_zero.gauges,
     }
-    counts: Counter[str] = Counter()
-    for report in reports:
-        counts.update(report.counts)
-    row |= dict.fromkeys(_ALWAYS, 0) | {key: value for key, value in counts.items() if key.startswith("guard")}
+    counts = _sum_by_key(metrics.counts for metrics in rank_metrics)
+    row |= dict.fromkeys(_GUARD_TOTALS, 0)
+    row |= {key: count for key, count in counts.items() if key.startswith("guard")}
     row |= {f"train_tokens/{kind}": count for kind, count in with_prefix("tokens/", counts).items()}
-    row |= _mix(counts, schema)
-    if train := [report.train for report in reports if report.train]:
-        row |= _losses("train", reduce(add, train), schema) | _rates(reports)
-    if validation := [report.validation for report in reports if report.validation]:
-        sums = reduce(add, validation)
-        row |= _losses("val", sums, schema)
-        scored = int(sums.samples.sum())
-        row |= {"val/samples": scored, "val/samples_dropped": schema.validation_rows - scored}
+    row |= _mixture_metrics(counts, schema)
+
+    train_sums = [metrics.train for metrics in rank_metrics if metrics.train]
+    if train_sums:
+        row |= _loss_metrics("train", reduce(add, train_sums), schema)
+        row |= _performance_metrics(rank_metrics)
+
+    validation_sums = [metrics.validation for metrics in rank_metrics if metrics.validation]
+    if validation_sums:
+        sums = reduce(add, validation_sums)
+        row |= _loss_metrics("val", sums, schema)
+        samples_scored = int(sums.samples.sum())
+        row["val/samples"] = samples_scored
+        row["val/samples_dropped"] = schema.validation_rows - samples_scored
     return {key: value for key, value in row.items() if math.isfinite(value)}
 
 
 def comparable_keys(schema: MetricSchema) -> list[str]:
-    """The figures that a run's last row will have, found by combining a report in which everything happened once."""
-    shape = (len(schema.embodiments), len(schema.terms))
-    sums = LossSums(np.ones(shape[0]), np.ones(shape), np.ones(shape))
-    ones = np.ones((len(schema.modes), shape[1]))
-    sums.modes = LossSums(ones[:, 0], ones, ones)
-    kinds = {f"tokens/{term.kind}": 1.0 for term in schema.terms if not term.is_metric}
-    report = RankMetrics(1, 0, 1, sums, sums if schema.validation_rows else None, kinds, seconds={"compute": 1})
-    report.done, report.memory = {"steps": 1, "samples": 1, **kinds}, {"host": 1}
-    report.gauges = {"train/grad_norm": 1} | ({"best/val_loss": 1} if schema.validation_rows else {})
-    return [*reduce_metrics([report], schema), "goodput"]
+    """Returns the keys that a run's last row will have, by which a sweep can compare its trials.
 
-
-def _mix(counts: Mapping[str, float], schema: MetricSchema) -> Row:
-    row: Row = {}
-    for tag in ("embodiment", "mode", "source"):
-        for unit, heading in (("samples", f"train_stats_{tag}"), ("tokens", f"train_stats_{tag}_tokens")):
-            own = with_prefix(f"{tag}_{unit}/", counts)
-            total = sum(own.values())
-            row |= {f"{heading}/{name}": 100 * count / total for name, count in own.items()}
-        row |= {f"train_stats_{tag}_requested/{name}": share for name, share in schema.requested.get(tag, {}).items()}
-    for name, rows in schema.source_rows.items():
-        row[f"train_stats_source_repeats/{name}"] = counts.get(f"source_samples/{name}", 0) / rows
-    return row
-
-
-def _rates(reports: Sequence[RankMetrics]) -> Row:
-    """Ranks keep in step, so rank 0's time is the run's."""
-    if not (seconds := sum(reports[0].seconds.values())):
-        return {}
-    done: Counter[str] = Counter()
-    for report in reports:
-        done.update(report.done)
-    row = {
-        "train/steps_per_sec": reports[0].done["steps"] / seconds,
-        "train/samples_per_sec": done["samples"] / seconds,
-    }
-    row |= {f"train_tokens_per_sec/{kind}": count / seconds for kind, count in with_prefix("tokens/", done).items()}
-    row |= {f"memory/{kind}_peak_gib": max(each.memory.get(kind, 0) for each in reports) for kind in reports[0].memory}
-    if done["flops"] and all(report.peak_flops for report in reports):
-        row["train/mfu"] = 100 * done["flops"] / seconds / sum(report.peak_flops or 0 for report in reports)
-    return row
-
-
-def _losses(phase: str, sums: LossSums, schema: MetricSchema) -> Row:
-    validation = phase == "val"
-    losses = {f"{phase}/loss": sums.loss(schema.terms, None, validation)}
-    means = sums.means(schema.terms)
-    if sum(not term.is_metric for term in schema.terms) > 1:
-        losses |= {f"{phase}/{term.name}_loss": mean for term, mean in means.items() if not term.is_metric}
-    losses |= {term.name: mean for term, mean in means.items() if term.is_metric and validation}
-    for position, name in enumerate(schema.embodiments):
-        losses[f"{phase}_stats_loss/{name}"] = sums.loss(schema.terms, position, validation)
-        for term, mean in sums.means(schema.terms, position).items():
-            if not term.is_metric:
-                losses[f"{phase}_stats_loss_detail/{name}_{term.name}_loss"] = mean
-            elif validation:
-                losses[f"val_stats_metric/{name}_{term.name.removeprefix('val/')}"] = mean
-    for position, name in enumerate(schema.modes):
-        if sums.modes:
-            losses[f"{phase}_stats_mode_loss/{name}"] = sums.modes.loss(schema.terms, position, validation)
-    for term in (term for term in schema.terms if term.baselines and validation):
-        losses[f"{term.name}_ratio"] = _ratio(sums, term, schema)
-    return {key: value for key, value in losses.items() if value is not None}
-
-
-def _ratio(sums: LossSums, term: Term, schema: MetricSchema) -> float | None:
-    """The mean over embodiments of a metric as a share of its lowest baseline, so neither units nor sizes count."""
-    ratios = []
-    for position in range(len(schema.embodiments)):
-        means = {each.name: mean for each, mean in sums.means(schema.terms, position).items()}
-        if baselines := [mean for name in term.baselines if (mean := means.get(f"val/{name}"))]:
-            ratios.append(means.get(term.name, math.inf) / min(baselines))
-    return sum(ratios) / len(ratios) if ratios else None
+    It finds them by reducing placeholder metrics, in which every sum and count is 1.
+    """
+    sums = _placeholder_sums(rows=len(schema.embodiments), terms=len(schema.terms))
+    sums.modes = _placeholder_sums(rows=len(schema.modes), terms=len(schema.terms))
+    token_counts = {f"tokens/{term.kind}": 1.0 for term in schema.terms if not term.is_metric}
+    metrics = RankMetrics(
+        step=1,
+        rank=0,
+        world_size=1,
+        train=sums,
+        counts=token_counts,
+        gauges={"train/grad_norm": 1},
+        done={"steps": 1, "samples": 1, **token_counts},
+        seconds={"compute": 1},
+        memory={"host": 1},
+    )
+    if schema.validation_rows:
+        metrics.validation = sums
+        metrics.gauges["best/val_loss"] = 1
+    return [*reduce_metrics([metrics], schema), "goodput"]
 
 
 def with_prefix(prefix: str, values: Mapping[str, float]) -> Row:
+    """Returns the entries whose keys start with `prefix`, with the prefix removed from the keys."""
     return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+
+
+def _placeholder_sums(rows: int, terms: int) -> LossSums:
+    return LossSums(samples=np.ones(rows), losses=np.ones((rows, terms)), tokens=np.ones((rows, terms)))
+
+
+def _sum_by_key(counts_by_rank: Iterable[Mapping[str, float]]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for counts in counts_by_rank:
+        totals.update(counts)
+    return totals
+
+
+def _mixture_metrics(counts: Mapping[str, float], schema: MetricSchema) -> Row:
+    """Returns how the data trained on so far divides among embodiments, modes and sources, and how it was meant to."""
+    row: Row = {}
+    for tag in ("embodiment", "mode", "source"):
+        row |= _percentages(f"train_stats_{tag}/", with_prefix(f"{tag}_samples/", counts))
+        row |= _percentages(f"train_stats_{tag}_tokens/", with_prefix(f"{tag}_tokens/", counts))
+        for name, percentage in schema.requested.get(tag, {}).items():
+            row[f"train_stats_{tag}_requested/{name}"] = percentage
+    for source, training_rows in schema.source_rows.items():
+        row[f"train_stats_source_repeats/{source}"] = counts.get(f"source_samples/{source}", 0) / training_rows
+    return row
+
+
+def _percentages(prefix: str, counts: Mapping[str, float]) -> Row:
+    total = sum(counts.values())
+    return {prefix + name: 100 * count / total for name, count in counts.items()}
+
+
+def _performance_metrics(rank_metrics: Sequence[RankMetrics]) -> Row:
+    """Returns throughput, peak memory and MFU."""
+    # The ranks synchronise at every step, so rank 0's time is the run's.
+    rank_zero = rank_metrics[0]
+    seconds = sum(rank_zero.seconds.values())
+    if not seconds:
+        return {}
+    work = _sum_by_key(metrics.done for metrics in rank_metrics)
+    row = {
+        "train/steps_per_sec": rank_zero.done["steps"] / seconds,
+        "train/samples_per_sec": work["samples"] / seconds,
+    }
+    for kind, tokens in with_prefix("tokens/", work).items():
+        row[f"train_tokens_per_sec/{kind}"] = tokens / seconds
+    for kind in rank_zero.memory:
+        row[f"memory/{kind}_peak_gib"] = max(metrics.memory.get(kind, 0) for metrics in rank_metrics)
+
+    peak_flops = [metrics.peak_flops for metrics in rank_metrics if metrics.peak_flops]
+    if work["flops"] and len(peak_flops) == len(rank_metrics):
+        row["train/mfu"] = 100 * work["flops"] / seconds / sum(peak_flops)
+    return row
+
+
+def _loss_metrics(phase: str, sums: LossSums, schema: MetricSchema) -> Row:
+    """Returns the losses of `phase`, which is "train" or "val". For validation it also returns the task's metrics."""
+    is_validation = phase == "val"
+    # A value is None where there were no tokens to average over.
+    values = {f"{phase}/loss": sums.loss(schema.terms, validation=is_validation)}
+    means = sums.means(schema.terms)
+    loss_terms = [term for term in schema.terms if not term.is_metric]
+    if len(loss_terms) > 1:
+        values |= {f"{phase}/{term.name}_loss": mean for term, mean in means.items() if not term.is_metric}
+    if is_validation:
+        values |= {term.name: mean for term, mean in means.items() if term.is_metric}
+
+    for index, embodiment in enumerate(schema.embodiments):
+        values[f"{phase}_stats_loss/{embodiment}"] = sums.loss(schema.terms, index, is_validation)
+        for term, mean in sums.means(schema.terms, index).items():
+            if not term.is_metric:
+                values[f"{phase}_stats_loss_detail/{embodiment}_{term.name}_loss"] = mean
+            elif is_validation:
+                values[f"val_stats_metric/{embodiment}_{term.name.removeprefix('val/')}"] = mean
+
+    if sums.modes:
+        for index, mode in enumerate(schema.modes):
+            values[f"{phase}_stats_mode_loss/{mode}"] = sums.modes.loss(schema.terms, index, is_validation)
+
+    for term in schema.terms:
+        if is_validation and term.baselines:
+            values[f"{term.name}_ratio"] = _ratio_to_baseline(sums, term, schema)
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _ratio_to_baseline(sums: LossSums, metric: Term, schema: MetricSchema) -> float | None:
+    """Divides a metric by its lowest baseline for each embodiment, and returns the mean of those ratios.
+
+    Each embodiment thus counts equally, whatever its units and however many samples it has.
+    """
+    ratios = []
+    for index in range(len(schema.embodiments)):
+        means = {term.name: mean for term, mean in sums.means(schema.terms, index).items()}
+        baselines = [means.get(f"val/{name}") for name in metric.baselines]
+        # A baseline that is missing or zero cannot be a divisor.
+        usable_baselines = [baseline for baseline in baselines if baseline]
+        if usable_baselines:
+            ratios.append(means.get(metric.name, math.inf) / min(usable_baselines))
+    if not ratios:
+        return None
+    return sum(ratios) / len(ratios)

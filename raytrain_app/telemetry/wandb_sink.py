@@ -1,4 +1,4 @@
-"""wandb, on a thread of its own, so that a slow or failing service holds nothing up."""
+"""Logs to wandb from a background thread, so that a slow or failing service cannot hold up training."""
 
 import io
 import itertools
@@ -18,166 +18,227 @@ from urllib.parse import urlparse
 from raytrain_app.config.schema import Job
 from raytrain_app.telemetry.stats import Row
 
-_MOST_INCIDENTS = 5000
+_MAX_INCIDENTS = 5000
+_MAX_SAMPLES_PER_INCIDENT = 20
+_INIT_TIMEOUT_S = 20
+_FINISH_TIMEOUT_S = 60
+_FINISH_TIMEOUT_WITH_ARTIFACT_S = 3600
+
+# A function that the background thread calls with the open `wandb.Run`.
+_Call = Callable[[Any], object]
 
 
 @dataclass(frozen=True)
 class WandbRun:
-    """Resolved by the driver, whose environment the cluster's other processes lack."""
+    """What is needed to open a wandb run. The driver fills it in, because other processes lack its environment."""
 
     mode: str
     project: str
     id: str
     name: str | None
     config: dict[str, Any]
-    chosen: dict[str, Any]  # the user's own config, which wins
-    artifact: bool
-    environment: dict[str, str] = field(repr=False)  # may hold the API key
+    # The job's `wandb.config`. It overrides all other entries of the run's config.
+    user_config: dict[str, Any]
+    log_artifacts: bool
+    # The driver's WANDB_ variables. They may hold the API key, so `repr` leaves them out.
+    environment: dict[str, str] = field(repr=False)
     group: str | None = None
 
     @property
     def finish_s(self) -> float:
-        """How long the end of a run waits for uploads."""
-        return 3600 if self.artifact else 60
+        """How many seconds the end of a run waits for uploads."""
+        return _FINISH_TIMEOUT_WITH_ARTIFACT_S if self.log_artifacts else _FINISH_TIMEOUT_S
 
     @classmethod
     def of(cls, job: Job, run_id: str, epochs: float) -> "WandbRun":
         environment = wandb_environment()
-        mode: str = job.wandb.mode
-        if mode == "auto":
-            mode = environment.get("WANDB_MODE") or ("online" if _has_key(environment) else "offline")
-        config = job.model_dump(mode="json") | {  # flat as well, under the names that widitapp's dashboards use
-            "use_diffusion": job.task["use"] == "diffusion",
-            "epochs": epochs,
-            "log_every": job.train.log_every,
-            "loss_fn": job.task.get("loss") or ("mse" if job.task["use"] in ("policy", "diffusion") else None),
-            "optimizer": "AdamW" if job.optim.name == "adamw" else "SGD",
-            "lr": job.optim.lr,
-            "weight_decay": job.optim.weight_decay,
-        }
-        own = job.wandb
         return cls(
-            mode, own.project, run_id, job.run.name, config, own.config, own.log_artifacts, environment, own.group
+            mode=_resolve_mode(job.wandb.mode, environment),
+            project=job.wandb.project,
+            id=run_id,
+            name=job.run.name,
+            config=job.model_dump(mode="json") | _dashboard_config(job, epochs),
+            user_config=job.wandb.config,
+            log_artifacts=job.wandb.log_artifacts,
+            environment=environment,
+            group=job.wandb.group,
         )
 
 
 def wandb_environment() -> dict[str, str]:
-    """Without the address of this process's own wandb service."""
+    """Returns the WANDB_ variables to pass to another process. The address of this one's wandb service is left out."""
     return {key: value for key, value in os.environ.items() if key.startswith("WANDB_") and key != "WANDB_SERVICE"}
 
 
-def _has_key(environment: Mapping[str, str]) -> bool:
+def _resolve_mode(mode: str, environment: Mapping[str, str]) -> str:
+    if mode != "auto":
+        return mode
+    if environment.get("WANDB_MODE"):
+        return environment["WANDB_MODE"]
+    return "online" if _has_api_key(environment) else "offline"
+
+
+def _has_api_key(environment: Mapping[str, str]) -> bool:
+    """Returns whether there is a key in the environment, or in the netrc file that `wandb login` writes."""
     if environment.get("WANDB_API_KEY"):
         return True
-    host = urlparse(environment.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    server = urlparse(environment.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
     with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+        return server in netrc.netrc(os.environ.get("NETRC")).hosts
     return False
 
 
+def _dashboard_config(job: Job, epochs: float) -> dict[str, Any]:
+    """Returns some of the job's settings again, under the flat names that widitapp's dashboards use."""
+    default_loss = "mse" if job.task["use"] in ("policy", "diffusion") else None
+    return {
+        "use_diffusion": job.task["use"] == "diffusion",
+        "epochs": epochs,
+        "log_every": job.train.log_every,
+        "loss_fn": job.task.get("loss") or default_loss,
+        "optimizer": "AdamW" if job.optim.name == "adamw" else "SGD",
+        "lr": job.optim.lr,
+        "weight_decay": job.optim.weight_decay,
+    }
+
+
 class WandbSink:
+    """Queues calls to wandb for a background thread. Only `close` waits for that thread.
+
+    wandb keeps its files in `folder`. If it fails, `warn` is called and nothing is raised.
+    """
+
     def __init__(self, run: WandbRun, folder: Path, warn: Callable[[str], None]) -> None:
+        # The address of the run's page. It is set once the run has opened online.
         self.url: str | None = None
-        self._run, self._folder, self._warn = run, folder, warn
-        self._model = "model"
-        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
-        self._failed = self._warned = False
-        self._thread = threading.Thread(target=self._serve, name="wandb", daemon=True)
+        self._settings = run
+        self._folder = folder
+        self._warn = warn
+        self._model_name = "model"
+        # None in the queue tells the thread to finish the run.
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._training_failed = False
+        self._has_warned = False
+        self._thread = threading.Thread(target=self._process_calls, name="wandb", daemon=True)
         if run.mode != "disabled":
             self._thread.start()
 
     def log(self, row: Row) -> None:
-        self._later(lambda run: run.log(row))
+        self._enqueue(lambda run: run.log(row))
 
-    def describe(self, facts: Mapping[str, Any]) -> None:
-        self._model = facts.get("model", self._model)
-        self._later(lambda run: run.config.update({**facts, **self._run.chosen}, allow_val_change=True))
+    def describe(self, model_info: Mapping[str, Any]) -> None:
+        """Adds what the workers know about the model to the run's config."""
+        self._model_name = model_info.get("model", self._model_name)
+        config = {**model_info, **self._settings.user_config}
+        self._enqueue(lambda run: run.config.update(config, allow_val_change=True))
 
     def show(self, step: int, png: bytes) -> None:
-        def log(run: Any) -> None:
+        """Logs an image of the model's samples under the key `samples`."""
+
+        def log_png(run: Any) -> None:
             import wandb
             from PIL import Image
 
-            run.log({"global_step": step, "samples": wandb.Image(Image.open(io.BytesIO(png)))})
+            image = Image.open(io.BytesIO(png))
+            run.log({"global_step": step, "samples": wandb.Image(image)})
 
-        self._later(log)
+        self._enqueue(log_png)
 
     def tabulate(self, incidents: Iterable[Mapping[str, Any]]) -> None:
-        """The first of them, as the table `incidents` in the run's summary."""
+        """Logs the first few thousand incidents as the table `incidents` in the run's summary."""
         columns = ["step", "rank", "kind", "action", "phase", "detail"]
-        first = itertools.islice(incidents, _MOST_INCIDENTS)
-        rows = [
-            [*(each[key] for key in columns), json.dumps(each["samples"][:20], ensure_ascii=False)] for each in first
-        ]
+        rows = []
+        for incident in itertools.islice(incidents, _MAX_INCIDENTS):
+            cells = [incident[column] for column in columns]
+            samples = json.dumps(incident["samples"][:_MAX_SAMPLES_PER_INCIDENT], ensure_ascii=False)
+            rows.append([*cells, samples])
 
-        def log(run: Any) -> None:
+        def log_table(run: Any) -> None:
             import wandb
 
             run.summary["incidents"] = wandb.Table(columns=[*columns, "samples"], data=rows)
 
         if rows:
-            self._later(log)
+            self._enqueue(log_table)
 
-    def keep_model(self, fetch: Callable[[], Path]) -> None:
-        """Logs the folder that `fetch` returns as an artifact, if the job asks for one."""
-        if self._run.artifact:
-            name = re.sub(r"[^A-Za-z0-9_.-]", "_", self._model)
-            self._later(lambda run: run.log_artifact(str(fetch()), name=f"{name}-best", type="model"))
-
-    def _later(self, call: Callable[[Any], object]) -> None:
-        if self._thread.is_alive():
-            self._calls.put(call)
+    def keep_model(self, download: Callable[[], Path]) -> None:
+        """Logs the folder that `download` returns as an artifact, if the job asks for one."""
+        if self._settings.log_artifacts:
+            # wandb allows only these characters in an artifact's name.
+            name = re.sub(r"[^A-Za-z0-9_.-]", "_", self._model_name)
+            self._enqueue(lambda run: run.log_artifact(str(download()), name=f"{name}-best", type="model"))
 
     def conclude(self, summary: Mapping[str, Any]) -> None:
-        self._failed = summary.get("status") == "failed"
-        self._later(lambda run: run.summary.update({k: v for k, v in summary.items() if not isinstance(v, dict)}))
+        """Copies the flat entries of summary.json to the run's summary. Its status decides the run's exit code."""
+        self._training_failed = summary.get("status") == "failed"
+        flat_entries = {key: value for key, value in summary.items() if not isinstance(value, dict)}
+        self._enqueue(lambda run: run.summary.update(flat_entries))
 
     def close(self) -> None:
+        """Finishes the run, and waits a limited time for its uploads."""
         if self._thread.is_alive():
             self._calls.put(None)
-            self._thread.join(self._run.finish_s)
+            self._thread.join(self._settings.finish_s)
         if self._thread.is_alive():
             self._warn("wandb did not finish in time. Upload the rest with `wandb sync` on the run's wandb/.")
 
-    def _serve(self) -> None:
-        with self._forgiven():
-            run = self._open()
+    def _enqueue(self, call: _Call) -> None:
+        # If wandb is disabled or could not start, nothing would ever empty the queue.
+        if self._thread.is_alive():
+            self._calls.put(call)
+
+    def _process_calls(self) -> None:
+        """Opens the run, makes the queued calls and finishes the run. It is the body of the background thread."""
+        with self._warn_on_error():
+            run = self._open_run()
             # Steps are replayed after a restart, and wandb drops rows at or below its own last step.
+            # So `global_step` is the axis, in place of wandb's step.
             run.define_metric("global_step")
             run.define_metric("*", step_metric="global_step")
             while (call := self._calls.get()) is not None:
-                with self._forgiven():
+                with self._warn_on_error():
                     call(run)
-            run.finish(exit_code=int(self._failed))
+            run.finish(exit_code=1 if self._training_failed else 0)
 
     @contextmanager
-    def _forgiven(self) -> Iterator[None]:
+    def _warn_on_error(self) -> Iterator[None]:
+        """Suppresses every error, and warns of the first."""
         try:
             yield
         except Exception as error:
-            if not self._warned:
+            if not self._has_warned:
                 self._warn(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
-            self._warned = True
+            self._has_warned = True
 
-    def _open(self) -> Any:
-        run = self._run
-        os.environ.update(run.environment)
+    def _open_run(self) -> Any:
+        """Opens the run in the mode that was asked for, or offline if that fails."""
+        os.environ.update(self._settings.environment)
         import wandb
 
-        def start(mode: Any) -> Any:
-            settings = wandb.Settings(silent=True, console="off", init_timeout=20)
-            resume: Any = "allow" if mode == "online" else None
-            where = {"project": run.project, "id": run.id, "name": run.name, "group": run.group, "dir": self._folder}
-            return wandb.init(**where, config=run.config | run.chosen, mode=mode, resume=resume, settings=settings)  # type: ignore[arg-type]
-
-        if run.mode in ("offline", "dryrun"):
-            return start("offline")
+        if self._settings.mode in ("offline", "dryrun"):
+            return self._init_wandb("offline")
         try:
-            opened = start(run.mode)
+            run = self._init_wandb(self._settings.mode)
         except Exception as error:
             reason = " ".join(str(error).split())
             self._warn(f"wandb is not available ({reason}). Logging offline: upload it later with `wandb sync`.")
-            wandb.teardown()  # the failed start still holds the run's id
-            return start("offline")
-        self.url = opened.url
-        return opened
+            # The failed start still holds the run's id, which the offline run needs.
+            wandb.teardown()
+            return self._init_wandb("offline")
+        self.url = run.url
+        return run
+
+    def _init_wandb(self, mode: Any) -> Any:
+        import wandb
+
+        return wandb.init(
+            project=self._settings.project,
+            id=self._settings.id,
+            name=self._settings.name,
+            group=self._settings.group,
+            dir=self._folder,
+            config=self._settings.config | self._settings.user_config,
+            mode=mode,
+            resume="allow" if mode == "online" else None,
+            settings=wandb.Settings(silent=True, console="off", init_timeout=_INIT_TIMEOUT_S),
+        )

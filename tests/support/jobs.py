@@ -79,7 +79,7 @@ def run_engine(job, folder, world_size=1, prepare=None, may_fail=False):
                 while mail.peek(1):
                     publisher.record(*pickle.load(mail))
         publisher.publish()
-    (folder / "news.txt").write_text("\n".join(text for _, text in publisher.messages))
+    (folder / "news.txt").write_text("\n".join(message.text for message in publisher.messages))
     return results
 
 

@@ -1,24 +1,36 @@
-"""Files that grow, and are taken back."""
+"""Tests JSON Lines files that grow and are rolled back."""
 
 from raytrain_app.telemetry import jsonl
 from tests.support.jobs import lines
 
 
-def test_taking_a_file_back_keeps_what_lasts_and_drops_a_half_line(tmp_path):
+def test_a_rollback_keeps_permanent_records_and_drops_an_unfinished_line(tmp_path):
     path = tmp_path / "rows.jsonl"
-    path.write_text("".join(f'{{"n": {n}}}\n' for n in (9, 1, 2, 3, 7, 4)) + '{"n": 1}')
-    for limit, left in ((2, [9, 1, 2, 7]), (0, [7]), (0, [7])):
-        jsonl.take_back(path, lambda row, limit=limit: row["n"] > limit, lambda row: row["n"] == 7)
-        assert [row["n"] for row in lines(path)] == left
+    jsonl.append(path, [{"n": n} for n in (9, 1, 2, 3, 7, 4)])
+    with path.open("a") as file:
+        file.write('{"n": 1}')
+
+    def numbers_after_rollback(limit):
+        jsonl.roll_back(path, is_undone=lambda row: row["n"] > limit, is_permanent=lambda row: row["n"] == 7)
+        return [row["n"] for row in lines(path)]
+
+    assert numbers_after_rollback(limit=2) == [9, 1, 2, 7]
+    assert numbers_after_rollback(limit=0) == [7]
+    assert numbers_after_rollback(limit=0) == [7]
 
 
-def test_following_a_file_through_half_lines_and_a_rewind(tmp_path):
+def test_a_follower_waits_for_unfinished_lines_and_starts_again_after_a_rollback(tmp_path):
     path = tmp_path / "rows.jsonl"
-    rows = jsonl.Follower(path)
-    assert list(rows) == []
+    follower = jsonl.Follower(path)
+    assert list(follower) == []
+
     path.write_text('{"n": 1}\n{"n": 2}\n{"n"')
-    assert next(iter(rows)) == {"n": 1} and list(rows) == [{"n": 2}] and list(rows) == []
+    assert next(iter(follower)) == {"n": 1}
+    assert list(follower) == [{"n": 2}]
+    assert list(follower) == []
+
     path.write_text('{"n": 1}\n{"n": 2}\n{"n": 3}\n')
-    assert list(rows) == [{"n": 3}]
+    assert list(follower) == [{"n": 3}]
+
     path.write_text('{"n": 1}\n{"n": 20}\n{"n": 30}\n')
-    assert [row["n"] for row in rows] == [1, 20, 30]
+    assert [row["n"] for row in follower] == [1, 20, 30]

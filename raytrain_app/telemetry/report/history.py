@@ -1,51 +1,119 @@
-"""A run's metrics and incidents, read in bounded memory however long it was."""
+"""Reads a run's metrics and incidents in bounded memory, however long the run was.
+
+The steps are divided into bins of equal width. A curve keeps one point for each bin, and so does each kind of mark.
+"""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.publisher import INCIDENTS, METRICS
+from raytrain_app.telemetry.stats import Row
 
-_POINTS = 500
-_CHARTED = ("train/loss", "val/loss", "train_stats_loss/", "val_stats_loss/", "ofu", "train/mfu", "time")
-_MOST_NAMES = 200_000
+# The bins are as wide as is needed for about this many points on a curve.
+_POINTS_PER_CURVE = 500
+# Only the metrics whose keys start with one of these are binned. Of the others, only the last value is kept.
+_BINNED_PREFIXES = ("train/loss", "val/loss", "train_stats_loss/", "val_stats_loss/", "ofu", "train/mfu", "time")
+_MAX_DROPPED_SAMPLES = 200_000
+
+
+class DroppedSample(NamedTuple):
+    """A sample that was dropped, or for which a step was skipped. A row of a table has no episode or frame."""
+
+    source: str
+    row: int
+    episode: int | None
+    frame: int | None
+    kind: str
 
 
 @dataclass
+class _Bin:
+    """The sums over those rows of metrics.jsonl that fall into one bin and have one key."""
+
+    step_sum: float = 0
+    value_sum: float = 0
+    count: int = 0
+
+
 class History:
-    latest: dict[str, float] = field(default_factory=dict)
-    # Per key and stretch of steps: the sum of the steps, the sum of the values, and their number.
-    bins: dict[str, dict[int, list[float]]] = field(default_factory=lambda: defaultdict(dict))
-    incidents: Counter[tuple[str, str]] = field(default_factory=Counter)
-    marks: dict[tuple[str | None, str], dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
-    dropped: Counter[tuple[Any, ...]] = field(default_factory=Counter)
+    """What the report needs from metrics.jsonl and incidents.jsonl."""
+
+    def __init__(self, steps: int) -> None:
+        # The last value of every metric.
+        self.latest: Row = {}
+        # The number of incidents, by kind and action.
+        self.incident_counts: Counter[tuple[str, str]] = Counter()
+        self.drop_counts: Counter[DroppedSample] = Counter()
+        self._bin_width = max(1, steps // _POINTS_PER_CURVE)
+        # The bins of each metric, by key and then by the bin's number.
+        self._bins: dict[str, dict[float, _Bin]] = defaultdict(lambda: defaultdict(_Bin))
+        # The step of the last incident in each bin, by source and action. The source None stands for the whole run.
+        self._incident_steps: dict[tuple[str | None, str], dict[int, int]] = defaultdict(dict)
 
     @classmethod
     def read(cls, folder: Path, steps: int) -> "History":
-        history, width = cls(), max(1, steps // _POINTS)
+        """Reads the files of a run that has taken `steps` steps."""
+        history = cls(steps)
         for row in jsonl.read(folder / METRICS):
-            history.latest |= row
-            for key in (key for key in row if key.startswith(_CHARTED)):
-                sums = history.bins[key].setdefault(row["global_step"] // width, [0, 0, 0])
-                sums[:] = sums[0] + row["global_step"], sums[1] + row[key], sums[2] + 1
-        for each in jsonl.read(folder / INCIDENTS):
-            history.incidents[each["kind"], each["action"]] += 1
-            named = each["samples"] if each["action"] in ("dropped", "skipped") else []
-            # None is the whole run. A source's own chart gets the incidents that cost it samples.
-            for source in {None, *(sample["source"] for sample in named)}:
-                history.marks[source, each["action"]][each["step"] // width] = each["step"]
-            for sample in named:
-                name = (sample["source"], sample["index"], sample.get("episode"), sample.get("frame"), each["kind"])
-                if name in history.dropped or len(history.dropped) < _MOST_NAMES:
-                    history.dropped[name] += 1
+            history._add_row(row)
+        for incident in jsonl.read(folder / INCIDENTS):
+            history._add_incident(incident)
         return history
 
     def series(self, key: str) -> list[tuple[float, float]]:
-        return [(steps / count, values / count) for steps, values, count in self.bins.get(key, {}).values()]
+        """Returns a metric's curve, as the mean step and the mean value of each bin."""
+        bins = self._bins.get(key, {}).values()
+        return [(sums.step_sum / sums.count, sums.value_sum / sums.count) for sums in bins]
 
     def mean(self, key: str) -> float | None:
-        """Over the rows that have it."""
-        bins = self.bins.get(key, {}).values()
-        return sum(each[1] for each in bins) / sum(each[2] for each in bins) if bins else None
+        """Returns a metric's mean over the rows that have it, or None if none does."""
+        bins = self._bins.get(key, {}).values()
+        if not bins:
+            return None
+        return sum(sums.value_sum for sums in bins) / sum(sums.count for sums in bins)
+
+    def incident_steps(self, sources: Collection[str] | None = None) -> dict[str, list[int]]:
+        """Returns the steps to mark on a chart, by action in alphabetical order.
+
+        With `sources`, only the incidents that cost one of those sources a sample are included.
+        """
+        wanted_sources: Collection[str | None] = [None] if sources is None else sources
+        steps_by_action: dict[str, list[int]] = defaultdict(list)
+        for (source, action), steps_by_bin in self._incident_steps.items():
+            if source in wanted_sources:
+                steps_by_action[action].extend(steps_by_bin.values())
+        return dict(sorted(steps_by_action.items()))
+
+    def _add_row(self, row: Row) -> None:
+        self.latest |= row
+        step = row["global_step"]
+        for key, value in row.items():
+            if key.startswith(_BINNED_PREFIXES):
+                sums = self._bins[key][step // self._bin_width]
+                sums.step_sum += step
+                sums.value_sum += value
+                sums.count += 1
+
+    def _add_incident(self, incident: jsonl.Record) -> None:
+        step = incident["step"]
+        action = incident["action"]
+        self.incident_counts[incident["kind"], action] += 1
+        # Other incidents may name samples too, but those samples were still trained on.
+        samples = incident["samples"] if action in ("dropped", "skipped") else []
+        sources = {sample["source"] for sample in samples}
+        for source in (None, *sources):
+            self._incident_steps[source, action][step // self._bin_width] = step
+        for sample in samples:
+            dropped = DroppedSample(
+                source=sample["source"],
+                row=sample["index"],
+                episode=sample.get("episode"),
+                frame=sample.get("frame"),
+                kind=incident["kind"],
+            )
+            if dropped in self.drop_counts or len(self.drop_counts) < _MAX_DROPPED_SAMPLES:
+                self.drop_counts[dropped] += 1

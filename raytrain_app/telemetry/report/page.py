@@ -1,4 +1,4 @@
-"""What the report says."""
+"""Computes the values that the template page.html shows. Each section of the page has a function here."""
 
 import json
 from collections.abc import Mapping
@@ -10,86 +10,162 @@ import jinja2
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import PICTURE
-from raytrain_app.telemetry.report.charts import chart, data_uri
+from raytrain_app.telemetry.report.charts import data_uri, line_chart
 from raytrain_app.telemetry.report.history import History
-from raytrain_app.telemetry.report.motion import animation, chunk_chart
-from raytrain_app.telemetry.stats import with_prefix
-from raytrain_app.telemetry.timing import PARTS
+from raytrain_app.telemetry.report.policy_charts import chunk_chart, reach_animation
+from raytrain_app.telemetry.stats import Row, with_prefix
+from raytrain_app.telemetry.timing import STEP_PARTS
 
 REPORT = "report.html"
-_MOST_CHARTS = 24
-_ENDINGS = {
+_MAX_EMBODIMENT_CHARTS = 24
+_MAX_GPUS_LISTED = 16
+_MAX_DROPPED_SAMPLES_LISTED = 10
+# Each of these completes the sentence "The run ... 600 steps".
+_VERBS_BY_STATUS = {
     "finished": "finished",
     "failed": "failed after",
     "interrupted": "was stopped after",
     "running": "has taken",
 }
 
+# Values for the template, by the names that it uses.
+_Context = dict[str, Any]
+
 
 def render(folder: Path, name: str) -> str:
-    """`folder` holds a run's files. One without a summary is taken to be running."""
-    progress, ended, job = Progress.load(folder), folder / "summary.json", folder / "config.yaml"
-    summary = json.loads(ended.read_bytes()) if ended.exists() else progress.summary("running")
+    """Returns the HTML of the report on the run in `folder`. A run without summary.json is taken to be running."""
+    progress = Progress.load(folder)
+    summary_file = folder / "summary.json"
+    summary = json.loads(summary_file.read_bytes()) if summary_file.exists() else progress.summary("running")
     history = History.read(folder, summary["steps"])
-    latest = history.latest
-    shares = with_prefix("train_stats_embodiment/", latest)
-    robots = sorted(
-        {*shares, *with_prefix("val_stats_loss/", latest)}, key=lambda robot: (-shares.get(robot, 0), robot)
+    embodiments = _embodiments_by_size(history.latest)
+    image_file = folder / PICTURE
+    job_file = folder / "config.yaml"
+    return _load_template().render(
+        name=name,
+        summary=summary,
+        outcome=_describe_outcome(summary),
+        latest=history.latest,
+        embodiments=embodiments,
+        **_score_sections(folder),
+        **_loss_section(history, embodiments, progress.sources),
+        samples_image=data_uri("image/png", image_file.read_bytes()) if image_file.exists() else None,
+        requested_by_source=with_prefix("train_stats_source_requested/", history.latest),
+        percentage_by_mode=with_prefix("train_stats_mode/", history.latest),
+        **_time_section(history, summary),
+        **_gpu_section(history),
+        incident_counts=history.incident_counts.most_common(),
+        drop_counts=history.drop_counts.most_common(_MAX_DROPPED_SAMPLES_LISTED),
+        job_yaml=job_file.read_text(encoding="utf-8") if job_file.exists() else "",
     )
 
-    def losses(train: str, validation: str, sources: list[Any], wide: bool) -> str:
-        marks: dict[str, list[int]] = {}
-        for (source, action), steps in sorted(history.marks.items(), key=lambda item: item[0][1]):
-            if source in sources:
-                marks.setdefault(action, []).extend(steps.values())
-        return chart({"training": history.series(train), "validation": history.series(validation)}, marks, wide)
 
-    ofu = {
-        label: history.series(key)
-        for label, key in (("OFU", "ofu/overall"), ("MFU", "train/mfu"), ("slowest GPU", "ofu/slowest"))
-    }
-    charts = {
-        robot: losses(f"train_stats_loss/{robot}", f"val_stats_loss/{robot}", progress.sources.get(robot, []), False)
-        for robot in (robots[:_MOST_CHARTS] if len(robots) > 1 else ())
-    }
-    ranks = sorted({int(key.partition("_")[0]) for key in with_prefix("time_rank/", latest)})
-    scored = json.loads((folder / scores.FILE).read_bytes()) if (folder / scores.FILE).exists() else None
+def _load_template() -> jinja2.Template:
+    # Names come from the user's data, so everything is escaped.
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["figure"] = lambda value, form="{:.4g}": "\N{EN DASH}" if value is None else form.format(value)
-    return environment.get_template("page.html").render(
-        name=name,
-        summary=summary,
-        outcome=_outcome(summary),
-        latest=latest,
-        robots=robots,
-        overall=losses("train/loss", "val/loss", [None], True) if latest else None,
-        charts=charts,
-        scored=scored,
-        scores=scores.table(scored) if scored else [],
-        notes=scores.notes(scored) if scored else [],
-        chunks={robot: chunk_chart(each) for robot, each in scored["chunks"].items()} if scored else {},
-        reaches={robot: animation(each["reaches"]) for robot, each in scored["closed_loop"].items()} if scored else {},
-        picture=data_uri("image/png", (folder / PICTURE).read_bytes()) if (folder / PICTURE).exists() else None,
-        sources=with_prefix("train_stats_source_requested/", latest),
-        modes=with_prefix("train_stats_mode/", latest),
-        time={} if summary["goodput"] is None else {"steps_that_were_kept": summary["goodput"], **summary["badput"]},
-        ranks={rank: [history.mean(f"time_rank/{rank}_{part}") for part in PARTS] for rank in ranks}
-        or ({"all": [history.mean(f"time/{part}") for part in PARTS]} if "time/compute" in latest else {}),
-        ofu=chart(ofu, {}, True, percent=True) if any(ofu.values()) else None,
-        gpus=sorted((history.mean(f"ofu_gpu/{gpu}"), gpu) for gpu in with_prefix("ofu_gpu/", latest))[:16],
-        incidents=history.incidents.most_common(),
-        dropped=history.dropped.most_common(10),
-        job=job.read_text(encoding="utf-8") if job.exists() else "",
-    )
+    environment.filters["number"] = _format_number
+    return environment.get_template("page.html")
 
 
-def _outcome(summary: Mapping[str, Any]) -> str:
-    def counted(key: str, noun: str) -> str:
-        return f"{summary[key] or 'no':{',' if summary[key] else ''}} {noun}{'s' * (summary[key] != 1)}"
+def _format_number(value: float | None, pattern: str = "{:.4g}") -> str:
+    return "\N{EN DASH}" if value is None else pattern.format(value)
 
-    best = "" if summary["best/val_loss"] is None else f" at a best validation loss of {summary['best/val_loss']:.4g}"
-    costs = counted("samples_dropped", "sample"), counted("steps_skipped", "step"), counted("restarts", "restart")
-    ending = f"The run {_ENDINGS[summary['status']]} {counted('steps', 'step')}{best}"
-    return ending + ", with {} dropped, {} skipped and {}.".format(*costs)
+
+def _embodiments_by_size(latest: Row) -> list[str]:
+    """Returns the embodiments that were trained on or validated, starting with the one that had the most samples."""
+    percentages = with_prefix("train_stats_embodiment/", latest)
+    embodiments = percentages.keys() | with_prefix("val_stats_loss/", latest).keys()
+    return sorted(embodiments, key=lambda embodiment: (-percentages.get(embodiment, 0), embodiment))
+
+
+def _describe_outcome(summary: Mapping[str, Any]) -> str:
+    """Returns the sentence with which the page begins."""
+    sentence = f"The run {_VERBS_BY_STATUS[summary['status']]} {_format_count(summary['steps'], 'step')}"
+    if summary["best/val_loss"] is not None:
+        sentence += f" at a best validation loss of {summary['best/val_loss']:.4g}"
+    dropped = _format_count(summary["samples_dropped"], "sample")
+    skipped = _format_count(summary["steps_skipped"], "step")
+    restarts = _format_count(summary["restarts"], "restart")
+    return f"{sentence}, with {dropped} dropped, {skipped} skipped and {restarts}."
+
+
+def _format_count(count: int, noun: str) -> str:
+    """Returns, for example, "no steps", "1 step" or "1,200 steps"."""
+    if not count:
+        return f"no {noun}s"
+    if count == 1:
+        return f"{count} {noun}"
+    return f"{count:,} {noun}s"
+
+
+def _score_sections(folder: Path) -> _Context:
+    """Returns what the page shows of eval.json: the scores, the arms in motion and the predicted chunks."""
+    results_file = folder / scores.FILE
+    results = json.loads(results_file.read_bytes()) if results_file.exists() else None
+    if not results:
+        return {"results": None, "score_rows": [], "score_notes": [], "chunk_charts": {}, "animations": {}}
+    return {
+        "results": results,
+        "score_rows": scores.format_table(results),
+        "score_notes": scores.format_notes(results),
+        "chunk_charts": {embodiment: chunk_chart(chunks) for embodiment, chunks in results["chunks"].items()},
+        "animations": {
+            embodiment: reach_animation(closed_loop["reaches"])
+            for embodiment, closed_loop in results["closed_loop"].items()
+        },
+    }
+
+
+def _loss_section(history: History, embodiments: list[str], sources_by_embodiment: Mapping[str, list[str]]) -> _Context:
+    """Returns a chart of the whole run's loss, if it has any metrics, and one for each of the largest embodiments."""
+    loss_chart = None
+    if history.latest:
+        lines = {"training": history.series("train/loss"), "validation": history.series("val/loss")}
+        loss_chart = line_chart(lines, history.incident_steps(), is_wide=True)
+
+    embodiment_charts = {}
+    # The chart of a single embodiment would only repeat that of the whole run.
+    if len(embodiments) > 1:
+        for embodiment in embodiments[:_MAX_EMBODIMENT_CHARTS]:
+            lines = {
+                "training": history.series(f"train_stats_loss/{embodiment}"),
+                "validation": history.series(f"val_stats_loss/{embodiment}"),
+            }
+            incident_steps = history.incident_steps(sources_by_embodiment.get(embodiment, []))
+            embodiment_charts[embodiment] = line_chart(lines, incident_steps, is_wide=False)
+    return {"loss_chart": loss_chart, "embodiment_charts": embodiment_charts}
+
+
+def _time_section(history: History, summary: Mapping[str, Any]) -> _Context:
+    """Returns the fractions of wall time by cause, and each rank's percentages of step time by part."""
+    wall_time_fractions = {}
+    if summary["goodput"] is not None:
+        wall_time_fractions = {"steps_that_were_kept": summary["goodput"], **summary["badput"]}
+
+    ranks = set()
+    for key in with_prefix("time_rank/", history.latest):
+        rank_text, _, _ = key.partition("_")
+        ranks.add(int(rank_text))
+    step_time_by_rank = {}
+    for rank in sorted(ranks):
+        step_time_by_rank[str(rank)] = [history.mean(f"time_rank/{rank}_{part}") for part in STEP_PARTS]
+    # A run with many ranks logs only their mean.
+    if not ranks and "time/compute" in history.latest:
+        step_time_by_rank["all"] = [history.mean(f"time/{part}") for part in STEP_PARTS]
+    return {"wall_time_fractions": wall_time_fractions, "step_time_by_rank": step_time_by_rank}
+
+
+def _gpu_section(history: History) -> _Context:
+    """Returns a chart of OFU and MFU, if either was measured, and the GPUs with the lowest mean OFU."""
+    lines = {
+        "OFU": history.series("ofu/overall"),
+        "MFU": history.series("train/mfu"),
+        "slowest GPU": history.series("ofu/slowest"),
+    }
+    utilisation_chart = None
+    if any(lines.values()):
+        utilisation_chart = line_chart(lines, incident_steps={}, is_wide=True, is_percentage=True)
+    gpu_means = [(history.mean(f"ofu_gpu/{gpu}"), gpu) for gpu in with_prefix("ofu_gpu/", history.latest)]
+    return {"utilisation_chart": utilisation_chart, "slowest_gpus": sorted(gpu_means)[:_MAX_GPUS_LISTED]}

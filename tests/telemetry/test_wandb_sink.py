@@ -1,0 +1,64 @@
+"""Tests the sink against the real wandb library. The test starts no Ray, but is marked `ray` because it is slow."""
+
+import io
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
+from tests.support.commands import wandb_records, wandb_rows
+from tests.support.toys import make_job
+
+pytestmark = pytest.mark.ray
+API_KEY = "0123456789abcdef0123456789abcdef01234567"
+ROWS = [{"global_step": step, "train_stats_loss/<script>/é": 1 / step} for step in range(1, 4)]
+INCIDENT = {"step": 2, "rank": None, "kind": "oom", "action": "retried", "phase": "", "detail": "", "samples": []}
+
+
+def log_a_run(folder):
+    """Logs a short run and prints the warnings as JSON. It runs in its own process, since wandb has global state."""
+    png = io.BytesIO()
+    Image.new("RGB", (8, 4)).save(png, "PNG")
+    warnings = []
+    run = WandbRun.of(make_job(wandb={"mode": "online"}), run_id="abc", epochs=1.0)
+    sink = WandbSink(run, folder, warn=warnings.append)
+    # This call fails, which must not affect the later ones.
+    sink.show(step=0, png=b"not an image")
+    for row in ROWS:
+        sink.log(dict(row))
+    sink.show(step=3, png=png.getvalue())
+    sink.tabulate([INCIDENT])
+    sink.conclude({"status": "finished", "best/val_loss": 0.5})
+    sink.close()
+    print(json.dumps(warnings))
+
+
+def test_an_unreachable_server_loses_nothing_and_the_key_is_in_no_file(tmp_path, monkeypatch):
+    # The socket is bound but does not listen, so it refuses every connection.
+    with socket.socket() as closed_socket:
+        closed_socket.bind(("127.0.0.1", 0))
+        _, port = closed_socket.getsockname()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("WANDB_API_KEY", API_KEY)
+        code = f"import pathlib, sys, {__name__} as test; test.log_a_run(pathlib.Path(sys.argv[1]))"
+        result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, timeout=120)
+
+    offline_warning, failure_warning = json.loads(result.stdout)
+    assert "Logging offline" in offline_warning
+    assert "wandb failed" in failure_warning
+
+    (offline_file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    *rows, image_row = wandb_rows(offline_file)
+    assert rows == ROWS
+    assert image_row["samples/width"] == 8
+    summary_items = [item for record in wandb_records(offline_file) for item in record.summary.update]
+    summary_keys = {item.key or item.nested_key[0] for item in summary_items}
+    assert {"incidents", "best/val_loss"} <= summary_keys
+
+    assert API_KEY not in result.stdout + result.stderr
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [file for file in files if API_KEY.encode() in file.read_bytes()]
