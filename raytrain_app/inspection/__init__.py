@@ -1,4 +1,9 @@
-"""`raytrain inspect`: what a dataset holds, what is wrong with it, and how to name it in a job."""
+"""Implements `raytrain inspect`: what a dataset holds, what is wrong with it, and how to name it in a job.
+
+Start at `inspect` below, which hands a dataset to `robot` if it is a LeRobot folder, and otherwise to `table`.
+`robot` reads the data files through `scan`, checks their values with `columns`, and checks each camera with `camera`.
+All of them print what they find straight to the console.
+"""
 
 import yaml
 
@@ -6,23 +11,39 @@ from raytrain_app import demo
 from raytrain_app.data.formats.files import is_pattern
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
-from raytrain_app.inspection.findings import Findings
 from raytrain_app.inspection.robot import inspect_robot
 from raytrain_app.inspection.table import inspect_table
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
 
+# This width keeps YAML from wrapping the entry, which is printed on one line.
+_UNLIMITED_WIDTH = 2**30
+
 
 def inspect(path: str, console: Console) -> None:
-    """Faults are findings, not errors. Only what cannot be opened at all raises."""
-    findings = Findings(console.info, console.warn, {"path": path})
+    """Describes a dataset, and prints an entry for `data.sources` that names it.
+
+    A fault in the data is a warning. Only a dataset that cannot be opened at all raises `JobError`.
+    """
+    source_entry = {"path": path}
     try:
-        location = demo_dataset(path, Location.of("runs/.cache")) if path.startswith(demo.PREFIX) else Location.of(path)
-        if not location.exists() and not is_pattern(location):
-            raise JobError(f"{location} does not exist. Give a LeRobot folder, or a table's file or folder.")
-        is_robot = not location.is_file() and (location / "meta").exists()
-        (inspect_robot if is_robot else inspect_table)(location, findings)
+        location = _locate_dataset(path)
+        is_lerobot = not location.is_file() and (location / "meta").exists()
+        if is_lerobot:
+            source_entry |= inspect_robot(location, console)
+        else:
+            inspect_table(location, console)
     except OSError as error:
         raise JobError(f"Cannot read {path}: {error}. Check your access to it.") from None
-    console.info("\nFor data.sources:", "bold")
-    console.info("- " + yaml.safe_dump(findings.entry, default_flow_style=True, sort_keys=False, width=2**30).strip())
+    entry_yaml = yaml.safe_dump(source_entry, default_flow_style=True, sort_keys=False, width=_UNLIMITED_WIDTH)
+    console.info("\nFor data.sources:", style="bold")
+    console.info(f"- {entry_yaml.strip()}")
+
+
+def _locate_dataset(path: str) -> Location:
+    if path.startswith(demo.PREFIX):
+        return demo_dataset(path, cache=Location.of("runs/.cache"))
+    location = Location.of(path)
+    if not location.exists() and not is_pattern(location):
+        raise JobError(f"{location} does not exist. Give a LeRobot folder, or a table's file or folder.")
+    return location

@@ -1,145 +1,138 @@
-"""Inspecting a LeRobot folder."""
+"""Inspects a LeRobot dataset."""
 
-from collections import Counter, defaultdict
-
-import numpy as np
+from typing import Any
 
 from raytrain_app.config.schema import Source
-from raytrain_app.data.formats.lerobot import BOOKKEEPING, LeRobotReader, SourceFile, read_file
+from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.lerobot_meta import Metadata
-from raytrain_app.data.formats.parquet import is_numeric, open_parquet
 from raytrain_app.data.robot import normalise
 from raytrain_app.data.robot.statistics import format_ranges, tracked_dimensions
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.inspection.camera import inspect_camera
-from raytrain_app.inspection.findings import Findings, Values
+from raytrain_app.inspection.scan import DEFAULT_COLUMNS, DatasetScan
+from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
 
-_VECTORS = {"state": "observation.state", "action": "action"}
+_MAX_INSTRUCTION_CHARS = 100
+_MAX_STRAY_FILES_LISTED = 3
+_MAX_COLUMNS_LISTED = 100
+# Timestamps may drift by this fraction of a frame without a warning.
+_MAX_DRIFT_FRAMES = 0.5
 
 
-class _Scan:
-    """Reads each data file once. One that cannot be read costs only its episodes."""
-
-    def __init__(self, reader: LeRobotReader) -> None:
-        self.lengths: dict[int, int] = {}
-        self.columns: dict[str, Values] = defaultdict(Values)
-        self.widths: dict[str, int] = {}
-        self.errors: list[str] = []
-        self.drift = 0.0
-        self.absent: set[str] = set()
-        self.texts: set[str] = set()
-        self._reader = reader
-        for file in reader.parts:
-            try:
-                self._read(file)
-            except JobError as error:
-                self.errors.append(str(error))
-
-    def _read(self, file: SourceFile) -> None:
-        with open_parquet(file.location) as parquet:
-            numeric = [field.name for field in parquet.schema_arrow if is_numeric(field.type)]
-        self.absent |= {*BOOKKEEPING} - {*numeric}
-        usual = {*_VECTORS.values()} <= {*numeric}
-        names = (
-            [*_VECTORS.values()]
-            if usual
-            else [name for name in numeric if name not in BOOKKEEPING and _reads(file, name)]
-        )
-        columns, tags = read_file(
-            file, {"": names + ["timestamp"] * ("timestamp" in numeric and _reads(file, "timestamp"))}
-        )
-        episode, frame, times = tags["#episode"], tags["#frame"], columns.pop("timestamp", None)
-        if not len(episode):
-            return
-        for name, values in columns.items():
-            if self.widths.setdefault(name, values.shape[1]) != values.shape[1]:
-                raise JobError(
-                    f"{file.location}: {name} has {values.shape[1]} values, and {self.widths[name]} in earlier "
-                    "episodes. Make another source of such episodes."
-                )
-        for name, values in columns.items():
-            self.columns[name].add(values, lambda row: f"episode {episode[row]} frame {frame[row]}")
-        self.lengths |= Counter(episode.tolist())
-        self.texts |= {self._reader.texts[code] for code in np.unique(tags["#text"])}
-        if times is not None and (fps := self._reader.metadata.fps):
-            lag = times[:, 0] - frame / fps
-            lag -= lag[np.searchsorted(episode, episode)]  # a clock need not start from zero
-            self.drift = max(self.drift, float(np.abs(lag[np.isfinite(lag)]).max(initial=0)))
-
-
-def _reads(file: SourceFile, name: str) -> bool:
-    """A ragged or null column that nobody asked for is no fault."""
-    try:
-        read_file(file, {"": [name]})
-    except JobError:
-        return False
-    return True
-
-
-def inspect_robot(root: Location, findings: Findings) -> None:
+def inspect_robot(root: Location, console: Console) -> dict[str, Any]:
+    """Prints what the dataset holds and what is wrong with it. Returns the keys that its source needs in a job."""
     reader = LeRobotReader(root, Source(path=str(root)))
-    metadata, scan = reader.metadata, _Scan(reader)
-    if not scan.lengths:
-        raise JobError(
-            scan.errors[0] if scan.errors else f"{root} has only empty episodes. Record or download them again."
-        )
-    rate = f"{metadata.fps:g} frames a second" if metadata.fps else "no frame rate"
-    findings.info(f"{root}: LeRobot {metadata.version}, robot {metadata.robot_type or 'not named'}, {rate}")
-    findings.entry["embodiment"] = metadata.robot_type or root.name
-    _counts(reader, scan, findings)
-    for name, width in scan.widths.items():
-        findings.info(f"  {name}: {width} wide")
-    if texts := sorted(filter(None, scan.texts)):
-        findings.info(f"  instructions: {len(texts)}, such as {texts[0][:100]!r}")
-    cameras = [key for key in metadata.cameras if inspect_camera(metadata, key, scan.lengths, findings)]
-    if cameras:
-        findings.entry["cameras"] = cameras
-    _values(metadata, scan, findings)
-
-
-def _counts(reader: LeRobotReader, scan: _Scan, findings: Findings) -> None:
     metadata = reader.metadata
-    for noun, found in (("episodes", len(scan.lengths)), ("frames", sum(scan.lengths.values()))):
-        declared = metadata.info.get(f"total_{noun}")
-        findings.info(f"  {noun}: {found:,} found, {declared} declared")
-        if declared != found:
-            findings.warn(
-                f"info.json declares {declared} {noun}, and {found} were found. Training counts from the files."
+    scan = DatasetScan(reader)
+    if not scan.episode_lengths:
+        if scan.errors:
+            raise JobError(scan.errors[0])
+        raise JobError(f"{root} has only empty episodes. Record or download them again.")
+
+    frame_rate = f"{metadata.fps:g} frames a second" if metadata.fps else "no frame rate"
+    console.info(f"{root}: LeRobot {metadata.version}, robot {metadata.robot_type or 'not named'}, {frame_rate}")
+    source_keys: dict[str, Any] = {"embodiment": metadata.robot_type or root.name}
+    _check_totals(metadata, scan, console)
+    source_keys |= _check_episodes(metadata, scan, console)
+    _check_stray_files(reader, console)
+    _print_columns(scan, console)
+    source_keys |= _check_cameras(metadata, scan, console)
+    _check_values(metadata, scan, console)
+    source_keys |= _check_state_and_action(scan, console)
+    return source_keys
+
+
+def _check_totals(metadata: Metadata, scan: DatasetScan, console: Console) -> None:
+    """Compares the numbers of episodes and frames in the files with those that info.json declares."""
+    totals = {"episodes": len(scan.episode_lengths), "frames": sum(scan.episode_lengths.values())}
+    for noun, actual_total in totals.items():
+        declared_total = metadata.info.get(f"total_{noun}")
+        console.info(f"  {noun}: {actual_total:,} found, {declared_total} declared")
+        if declared_total != actual_total:
+            console.warn(
+                f"info.json declares {declared_total} {noun}, and {actual_total} were found. "
+                "Training counts from the files."
             )
-    if lost := [episode.number for episode in metadata.episodes if episode.number not in scan.lengths]:
-        findings.warn(
-            f"Episodes {format_ranges(lost)} are listed, but missing, empty or unreadable. {''.join(scan.errors[:1])}"
-        )
-        findings.entry["episodes"] = sorted(scan.lengths)
-    if len(scan.lengths) == 1:
-        findings.warn("With one episode, none can be held out.")
-    listed = {file.location for file in reader.parts}
-    if stray := [
-        file for file in (metadata.root / "data").files() if file.name.endswith(".parquet") and file not in listed
-    ]:
-        findings.warn(f"Stray files that no episode names are ignored: {format_list(stray, 3)}.")
 
 
-def _values(metadata: Metadata, scan: _Scan, findings: Findings) -> None:
-    if scan.absent:
-        findings.warn(f"There is no {format_list(sorted(scan.absent))} column. Training does without.")
-    if metadata.fps and scan.drift > 0.5 / metadata.fps:
-        findings.warn(
-            f"Timestamps drift up to {scan.drift:.3g} s from frame number / fps. Video is aligned by frame number."
+def _check_episodes(metadata: Metadata, scan: DatasetScan, console: Console) -> dict[str, Any]:
+    """Warns of episodes that could not be read. If there are any, it returns an `episodes` key that leaves them out."""
+    source_keys = {}
+    missing_episodes = [episode.number for episode in metadata.episodes if episode.number not in scan.episode_lengths]
+    if missing_episodes:
+        first_error = scan.errors[0] if scan.errors else ""
+        console.warn(
+            f"Episodes {format_ranges(missing_episodes)} are listed, but missing, empty or unreadable. {first_error}"
         )
-    for name, values in scan.columns.items():
-        for fault in values.faults(name):
-            findings.warn(fault)
-    if missing := {key: name for key, name in _VECTORS.items() if name not in scan.widths}:
-        keys = " and ".join(f"`{key}`" for key in missing)
-        findings.warn(
-            f"There is no {' or '.join(missing.values())} column. Fill in {keys} from: {format_list(scan.widths, 100)}."
+        source_keys["episodes"] = sorted(scan.episode_lengths)
+    if len(scan.episode_lengths) == 1:
+        console.warn("With one episode, none can be held out.")
+    return source_keys
+
+
+def _check_stray_files(reader: LeRobotReader, console: Console) -> None:
+    listed_files = {file.location for file in reader.parts}
+    data_files = (reader.metadata.root / "data").files()
+    stray_files = [file for file in data_files if file.name.endswith(".parquet") and file not in listed_files]
+    if stray_files:
+        names = format_list(stray_files, _MAX_STRAY_FILES_LISTED)
+        console.warn(f"Stray files that no episode names are ignored: {names}.")
+
+
+def _print_columns(scan: DatasetScan, console: Console) -> None:
+    for name, width in scan.column_widths.items():
+        console.info(f"  {name}: {width} wide")
+    instructions = sorted(instruction for instruction in scan.instructions if instruction)
+    if instructions:
+        example = instructions[0][:_MAX_INSTRUCTION_CHARS]
+        console.info(f"  instructions: {len(instructions)}, such as {example!r}")
+
+
+def _check_cameras(metadata: Metadata, scan: DatasetScan, console: Console) -> dict[str, Any]:
+    """Inspects every camera. If any are worth training on, it returns a `cameras` key that lists them."""
+    usable_cameras = []
+    for camera in metadata.cameras:
+        is_usable = inspect_camera(metadata, camera, episode_lengths=scan.episode_lengths, console=console)
+        if is_usable:
+            usable_cameras.append(camera)
+    return {"cameras": usable_cameras} if usable_cameras else {}
+
+
+def _check_values(metadata: Metadata, scan: DatasetScan, console: Console) -> None:
+    """Warns of missing bookkeeping columns, of timestamps that drift, and of faults in each column's values."""
+    if scan.missing_columns:
+        console.warn(f"There is no {format_list(sorted(scan.missing_columns))} column. Training does without.")
+    if metadata.fps and scan.max_drift_s > _MAX_DRIFT_FRAMES / metadata.fps:
+        console.warn(
+            f"Timestamps drift up to {scan.max_drift_s:.3g} s from frame number / fps. "
+            "Video is aligned by frame number."
         )
-        findings.entry.update({key: [] for key in missing})
-        return
-    state, action = (scan.columns[name].sample() for name in _VECTORS.values())
-    if len(state) == len(action) and (tracked := tracked_dimensions(state, action, normalise.fit(action))):
-        findings.info(
-            f"Action dimensions {format_ranges(tracked)} follow the state's, so they are learnt relative to it."
-        )
+    for name, column in scan.columns.items():
+        for warning in column.describe_faults(name):
+            console.warn(warning)
+
+
+def _check_state_and_action(scan: DatasetScan, console: Console) -> dict[str, Any]:
+    """Says which action dimensions will be learnt relative to the state.
+
+    If the default state or action column is missing, it instead returns an empty key for the user to fill in.
+    """
+    missing_columns = {key: name for key, name in DEFAULT_COLUMNS.items() if name not in scan.column_widths}
+    if missing_columns:
+        names = " or ".join(missing_columns.values())
+        keys = " and ".join(f"`{key}`" for key in missing_columns)
+        candidates = format_list(scan.column_widths, _MAX_COLUMNS_LISTED)
+        console.warn(f"There is no {names} column. Fill in {keys} from: {candidates}.")
+        return {key: [] for key in missing_columns}
+
+    states = scan.columns[DEFAULT_COLUMNS["state"]].subsample()
+    actions = scan.columns[DEFAULT_COLUMNS["action"]].subsample()
+    # The rows cannot be paired if some file had only one of the two columns.
+    if len(states) == len(actions):
+        dimensions = tracked_dimensions(states, actions, normalise.fit(actions))
+        if dimensions:
+            console.info(
+                f"Action dimensions {format_ranges(dimensions)} follow the state's, so they are learnt relative to it."
+            )
+    return {}

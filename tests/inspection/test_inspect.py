@@ -1,4 +1,4 @@
-"""`raytrain inspect`."""
+"""Tests `raytrain inspect`."""
 
 import numpy as np
 import pytest
@@ -11,39 +11,50 @@ from raytrain_app.job.resolver import resolve
 from tests.support import datasets, videos
 
 
-def inspect(path, status=0):
+def run_inspect(path, exit_code=0):
     result = CliRunner().invoke(main, ["inspect", str(path)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    assert result.exit_code == exit_code, result.output
     return result.output
 
 
-def pasted(output, folder):
-    sources = yaml.safe_load(output.partition("For data.sources:")[2])
-    return resolve(read_job({"run": {"storage": folder}, "task": {"use": "policy"}, "data": {"sources": sources}}))
+def resolve_printed_entry(output, storage):
+    """Pastes the entry that the command printed into a policy's job, and resolves that job."""
+    _, _, entry_yaml = output.partition("For data.sources:")
+    job = {"run": {"storage": storage}, "task": {"use": "policy"}, "data": {"sources": yaml.safe_load(entry_yaml)}}
+    return resolve(read_job(job))
 
 
-def test_every_fault_is_named_and_the_entry_trains_around_them(tmp_path):
-    def spoil(columns):
-        state, action = np.array(columns["observation.state"]), np.array(columns["action"])
-        state[:, 2] = 4
-        if columns["episode_index"][0] == 1:
-            state[3, 0], action[5, 1] = np.nan, 1e9
-        return columns | {
-            "observation.state": state.tolist(),
-            "action": action.tolist(),
-            "timestamp": 50 + 0.15 * np.arange(len(state)),
-        }
+def add_faulty_values(columns):
+    """Gives an episode a constant dimension and drifting timestamps. Episode 1 also gets a NaN and an outlier."""
+    state = np.array(columns["observation.state"])
+    action = np.array(columns["action"])
+    state[:, 2] = 4
+    if columns["episode_index"][0] == 1:
+        state[3, 0] = np.nan
+        action[5, 1] = 1e9
+    timestamps = 50 + 0.15 * np.arange(len(state))
+    return columns | {"observation.state": state.tolist(), "action": action.tolist(), "timestamp": timestamps}
 
-    root = videos.filmed(tmp_path / "my: bot", (11,) * 4, change=spoil)
+
+def write_faulty_dataset(folder):
+    """Writes four episodes of 11 frames, with faults in their values, their files and their cameras."""
+    root = videos.filmed(folder, (11,) * 4, change=add_faulty_values)
     datasets.episode_file(root, 3).unlink()
     datasets.write_parquet(root / "data/old.parquet", {"a": [1]})
+    # The camera `top` has no video of episode 0, and only three frames of episode 2.
     videos.video_file(root, 0).unlink()
     videos.write_video(videos.video_file(root, 2), [videos.numbered(0)] * 3)
-    videos.write_video(videos.video_file(root, 0, "dark"), [np.zeros((64, 64, 3), np.uint8)] * 11)
-    for camera in ("dark", "absent"):
-        videos.declare(root, camera)
-    output = inspect(root)
-    for words in [
+    black_frame = np.zeros((64, 64, 3), np.uint8)
+    videos.write_video(videos.video_file(root, 0, "dark"), [black_frame] * 11)
+    videos.declare(root, "dark")
+    videos.declare(root, "absent")
+    return root
+
+
+def test_every_fault_is_named_and_the_printed_entry_avoids_them(tmp_path):
+    # The folder's name must be quoted in YAML.
+    output = run_inspect(write_faulty_dataset(tmp_path / "my: bot"))
+    for expected in [
         "episodes: 3 found, 99 declared",
         "observation.state: 3 wide",
         "Episodes 3 are listed, but missing",
@@ -58,30 +69,41 @@ def test_every_fault_is_named_and_the_entry_trains_around_them(tmp_path):
         "dark is black",
         "absent is declared, but its video is missing",
     ]:
-        assert words in output
-    (member,) = pasted(output, tmp_path).mixture.sources
-    assert (member.store.rows, list(member.cameras)) == (33, ["observation.images.top"])
+        assert expected in output
+    (source,) = resolve_printed_entry(output, storage=tmp_path).mixture.sources
+    assert source.store.rows == 33
+    assert list(source.cameras) == ["observation.images.top"]
 
 
 def test_other_column_names_are_listed_and_not_guessed(tmp_path):
-    output = inspect(datasets.lerobot(tmp_path / "bot", change=lambda c: {"joints": c["action"], "ee": c["action"]}))
-    assert "Fill in `state` and `action` from: joints, ee." in output and "state: [], action: []" in output
+    def use_other_names(columns):
+        return {"joints": columns["action"], "ee": columns["action"]}
+
+    output = run_inspect(datasets.lerobot(tmp_path / "bot", change=use_other_names))
+    assert "Fill in `state` and `action` from: joints, ee." in output
+    assert "state: [], action: []" in output
 
 
-def test_a_table_and_what_is_no_dataset(tmp_path):
-    output = inspect(datasets.table(tmp_path / "t.parquet", codes={7: 1, 9: 1}, ids=[[1] * (n % 3) for n in range(96)]))
-    assert "96 rows" in output and "x: float64 [5]" in output and "in 2 rows, first in row 7" in output
+def test_a_table_has_its_columns_and_faults_listed(tmp_path):
+    uneven_ids = [[1] * (row % 3) for row in range(96)]
+    output = run_inspect(datasets.table(tmp_path / "t.parquet", codes={7: 1, 9: 1}, ids=uneven_ids))
+    assert "96 rows" in output
+    assert "x: float64 [5]" in output
+    assert "in 2 rows, first in row 7" in output
     assert "ids: uneven" in output
-    assert "does not exist" in inspect(tmp_path / "none", 2)
+
+
+def test_a_path_that_does_not_exist_is_refused(tmp_path):
+    assert "does not exist" in run_inspect(tmp_path / "none", exit_code=2)
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
+    ("name", "expected"),
     [
         ("dobot_cr5", "missing for 76 of 81"),
         ("gr1_arms", "action: dimensions 7-21, 34-43 are constant"),
         ("rebot_devarm", "none can be held out"),
     ],
 )
-def test_real_datasets(robots, name, words):
-    assert words in inspect(robots / name)
+def test_real_datasets(robots, name, expected):
+    assert expected in run_inspect(robots / name)
