@@ -1,1 +1,6 @@
-"""A run's folder: who may write to it, and whether a job may continue what is in it."""
+"""Looks after a run's folder, on a local disk or in object storage. The driver uses these modules in this order.
+
+1. `lock` makes sure that only one running driver writes to the folder.
+2. `record` says which run the folder holds, and whether a job may continue it. Start reading here.
+3. `mirror` gives logs and metrics a local folder to grow in, and uploads them from there.
+"""

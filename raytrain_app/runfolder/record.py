@@ -1,4 +1,4 @@
-"""`run.json` and `summary.json`: which run a folder holds, and how it ended."""
+"""Reads and writes `run.json`, which says which run a folder holds, and `summary.json`, which says how it ended."""
 
 import json
 import uuid
@@ -14,87 +14,122 @@ from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
 
+_RUN_FILE = "run.json"
+_CONFIG_FILE = "config.yaml"
+_SUMMARY_FILE = "summary.json"
+# These files describe the trained model, so they go out of date as soon as training continues.
+_RESULT_FILES = (_SUMMARY_FILE, "eval.json")
+_RUN_ID_LENGTH = 12
+
 
 class RunRecord:
+    """What a folder says about its run. Creating one raises JobError if the folder holds anything but a run."""
+
     def __init__(self, folder: Location) -> None:
         self._folder = folder
-        self._earlier = self._read("run.json")
-        self.summary = self._read("summary.json")
-        if not self._earlier and any(each.name[0] != "." and each.name != "log.txt" for each in folder.children()):
+        # This is `run.json` as an earlier driver left it. It is empty if the run is new.
+        self._stored = self._read(_RUN_FILE)
+        self.summary = self._read(_SUMMARY_FILE)
+        if not self._stored and holds_other_files(folder):
             raise JobError(f"{folder} holds files that are not a run's. Use another run.name or run.storage.")
-        self.id: str = self._earlier.get("id") or uuid.uuid4().hex[:12]
-        saved = (
-            any(file.name == "state.json" for file in (folder / "checkpoints").files()) or (folder / "final").exists()
-        )
-        if self.summary and not self.summary["steps"] and not saved:
-            self._earlier = {}  # it never took a step, so any job may have the name
-        self._replaced: dict[str, bytes] = {}
+        self.id: str = self._stored.get("id") or uuid.uuid4().hex[:_RUN_ID_LENGTH]
+        if self.summary and not self.summary["steps"] and not _has_saved_weights(folder):
+            # The stored run ended before its first step, so any job may take over its name.
+            self._stored = {}
+        self._replaced_files: dict[str, bytes] = {}
 
     @property
     def crashed(self) -> bool:
-        return bool(self._earlier and not self.summary)
+        """Whether an earlier driver started the run and died before it could write a summary."""
+        return bool(self._stored) and not self.summary
 
     def resumed_data(self, identity: Fingerprint) -> DataSpec | None:
-        """The description of the data that the folder's run started with. Refuses a job that is not that run."""
-        if not self._earlier:
+        """Returns the DataSpec that the stored run started with, or None if the run is new.
+
+        Raises JobError if `identity` is not that of the stored run.
+        """
+        if not self._stored:
             return None
-        if changes := identity.changes_since(self._earlier["identity"]):
+        changes = identity.changes_since(self._stored["identity"])
+        if changes:
             raise JobError(
                 f"{self._folder} holds a run of a different job:\n{changes}\n"
                 "Use a new run.name. To start from this run's weights, add run.init_from with its folder."
             )
-        return DataSpec.model_validate(self._earlier["data"])
+        return DataSpec.model_validate(self._stored["data"])
 
     def is_finished(self, job: Job, steps: int) -> bool:
+        """Returns whether the stored run has finished at least `steps` steps.
+
+        Raises JobError if it finished them with other settings, because its result is then not the one asked for.
+        """
         if self.summary.get("status") != "finished" or self.summary["steps"] < steps:
             return False
-        if changes := training_settings(job).changes_since(self._earlier["settings"]):
+        changes = training_settings(job).changes_since(self._stored["settings"])
+        if changes:
             raise JobError(
                 f"{self._folder} has finished, with other settings:\n{changes}\n"
                 "Use a new run.name, or raise train.steps to go on with the new ones."
             )
         return True
 
-    def start(self, job: Job, identity: Fingerprint, data: DataSpec) -> None:
-        record = {
+    def start(self, job: Job, identity: Fingerprint, spec: DataSpec) -> None:
+        """Writes `run.json` and `config.yaml`, and deletes the results of the model that is about to be replaced."""
+        values = {
             "id": self.id,
             "identity": identity.values,
             "settings": training_settings(job).values,
-            "data": data.model_dump(mode="json"),
+            "data": spec.model_dump(mode="json"),
         }
-        files = [self._folder / name for name in ("run.json", "config.yaml", "summary.json", "eval.json")]
-        self._replaced = {file.name: file.read_bytes() for file in files if self._earlier and file.is_file()}
-        self._write("run.json", record)
-        (self._folder / "config.yaml").write_bytes(dump_job(job).encode())
-        for file in files[2:]:  # they would be of a model that is about to be replaced
-            file.delete()
+        if self._stored:
+            files = [self._folder / name for name in (_RUN_FILE, _CONFIG_FILE, *_RESULT_FILES)]
+            self._replaced_files = {file.name: file.read_bytes() for file in files if file.is_file()}
+        self._write(_RUN_FILE, values)
+        (self._folder / _CONFIG_FILE).write_bytes(dump_job(job).encode())
+        for name in _RESULT_FILES:
+            (self._folder / name).delete()
 
     def undo(self) -> bool:
-        """Puts back what `start` replaced, and says whether there was anything."""
-        for name, data in self._replaced.items():
-            (self._folder / name).write_bytes(data)
-        return bool(self._replaced)
+        """Puts back the files that `start` replaced or deleted. Returns whether there were any."""
+        for name, content in self._replaced_files.items():
+            (self._folder / name).write_bytes(content)
+        return bool(self._replaced_files)
 
     def end(self, summary: Mapping[str, Any]) -> None:
-        self.summary = self._write("summary.json", summary)
+        """Writes `summary.json`, which also shows a later driver that this one did not crash."""
+        self.summary = self._write(_SUMMARY_FILE, summary)
 
     def _write(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        values = {"format_version": FORMAT_VERSION, **values}
-        (self._folder / name).write_bytes(json.dumps(values, indent=1, allow_nan=False).encode() + b"\n")
-        return values
+        """Writes a JSON file, and returns its values together with the format version."""
+        versioned = {"format_version": FORMAT_VERSION, **values}
+        text = json.dumps(versioned, indent=1, allow_nan=False) + "\n"
+        (self._folder / name).write_bytes(text.encode())
+        return versioned
 
     def _read(self, name: str) -> dict[str, Any]:
+        """Returns the values of a JSON file, or an empty dict if the file does not exist."""
         file = self._folder / name
         if not file.is_file():
             return {}
         try:
             values = json.loads(file.read_bytes())
-            newer = values["format_version"] > FORMAT_VERSION
+            is_newer = values["format_version"] > FORMAT_VERSION
         except (ValueError, KeyError, TypeError):
             raise JobError(f"{file} is damaged, or not raytrain's. Restore it, or use another run.name.") from None
-        if newer:
+        if is_newer:
             raise JobError(f"{file} was written by a newer release. Upgrade raytrain.")
         return values
+
+
+def holds_other_files(folder: Location) -> bool:
+    """Returns whether the folder holds more than hidden files and a log, which can exist before a run or sweep does."""
+    visible_names = [child.name for child in folder.children() if not child.name.startswith(".")]
+    return any(name != "log.txt" for name in visible_names)
+
+
+def _has_saved_weights(folder: Location) -> bool:
+    has_checkpoint = any(file.name == "state.json" for file in (folder / "checkpoints").files())
+    return has_checkpoint or (folder / "final").exists()
 
 
 def training_settings(job: Job) -> Fingerprint:
