@@ -1,17 +1,24 @@
-"""The `raytrain` command. Heavy imports stay inside the commands, so that --help is instant."""
+"""The `raytrain` command. The docstring of each subcommand is its help text.
+
+Each subcommand imports what it needs only when it runs, so that --help is instant. A job is parsed before torch and
+Ray are imported, so that a mistake in it shows at once.
+"""
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Literal
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Literal
 
 import click
 
 from raytrain_app.errors import Interrupted, JobError, RunFailed
 from raytrain_app.utils import imports
 
-_job = click.argument("job", metavar="JOB.yaml")
-_overrides = click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
+if TYPE_CHECKING:
+    from raytrain_app.config.schema import Job
+
+_job_argument = click.argument("job", metavar="JOB.yaml")
+_overrides_argument = click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -24,7 +31,7 @@ def main() -> None:
 
 
 @main.command()
-@_overrides
+@_overrides_argument
 def demo(overrides: tuple[str, ...]) -> None:
     """Train three simulated arms. Needs no file, download or GPU."""
     from raytrain_app.demo import JOB_FILE
@@ -33,41 +40,36 @@ def demo(overrides: tuple[str, ...]) -> None:
 
 
 @main.command()
-@_job
-@_overrides
+@_job_argument
+@_overrides_argument
 def train(job: str, overrides: tuple[str, ...]) -> None:
     """Train a job, or resume it, on the current Ray cluster or a local one."""
     _train(job, overrides)
 
 
 @main.command()
-@_job
-@_overrides
+@_job_argument
+@_overrides_argument
 def check(job: str, overrides: tuple[str, ...]) -> None:
     """Check a job and its data, run one step, and print the resolved job."""
-    with _exit_status():
+    with _exit_on_error():
         from raytrain_app.config.jobfile import dump_job, parse_overrides, read_job
 
-        parsed = read_job(job, parse_overrides(overrides))
+        parsed_job = read_job(job, parse_overrides(overrides))
         from raytrain_app.commands.check import check
-        from raytrain_app.config.references import is_reference
-        from raytrain_app.demo import PREFIX
         from raytrain_app.telemetry.console import Console
 
-        with ExitStack() as stack:
-            if any(is_reference(source.path) and not source.path.startswith(PREFIX) for source in parsed.data.sources):
-                from raytrain_app.runtime.cluster.connection import loopback_only
-
-                stack.enter_context(loopback_only())  # the user's code may make a Ray dataset, and so start Ray
-            resolved = check(parsed, Console(sys.stderr))
-        click.echo(dump_job(resolved), nl=False)
+        # Messages go to stderr, so that stdout is a job file.
+        with _keep_ray_on_loopback(parsed_job):
+            stored_config = check(parsed_job, Console(sys.stderr))
+        click.echo(dump_job(stored_config), nl=False)
 
 
 @main.command()
 @click.argument("dataset")
 def inspect(dataset: str) -> None:
     """Describe a dataset and its faults, and print a source entry to paste."""
-    with _exit_status():
+    with _exit_on_error():
         from raytrain_app.inspection import inspect
         from raytrain_app.telemetry.console import Console
 
@@ -76,25 +78,27 @@ def inspect(dataset: str) -> None:
 
 @main.command("eval")
 @click.argument("run", metavar="RUN_DIR")
-@_overrides
+@_overrides_argument
 @click.option("--weights", type=click.Choice(["ema", "model"]), help="The default is the EMA, if there is one.")
 def evaluate(run: str, overrides: tuple[str, ...], weights: Literal["ema", "model"] | None) -> None:
     """Score a run's best/, else final/, for each embodiment. Overrides can name other data."""
-    with _exit_status():
+    with _exit_on_error():
         from raytrain_app.commands.evaluation import evaluate
         from raytrain_app.commands.reporting import report
         from raytrain_app.config.jobfile import parse_overrides
         from raytrain_app.telemetry.console import Console
 
-        if folder := evaluate(run, parse_overrides(overrides), weights, Console(sys.stdout)):
-            click.echo(f"Report: {report(str(folder))}")
+        updated_folder = evaluate(run, parse_overrides(overrides), weights=weights, console=Console(sys.stdout))
+        if updated_folder is not None:
+            report_file = report(str(updated_folder))
+            click.echo(f"Report: {report_file}")
 
 
 @main.command()
 @click.argument("run", metavar="RUN_DIR")
 def report(run: str) -> None:
     """Write a run's report.html, also while it is running."""
-    with _exit_status():
+    with _exit_on_error():
         from raytrain_app.commands.reporting import report
 
         click.echo(report(run))
@@ -102,33 +106,48 @@ def report(run: str) -> None:
 
 @main.command()
 @click.argument("file", metavar="SWEEP.yaml")
-@_overrides
+@_overrides_argument
 def sweep(file: str, overrides: tuple[str, ...]) -> None:
     """Tune a job with Ray Tune, or resume doing so. The overrides apply to the job."""
-    with _exit_status():
+    with _exit_on_error():
         from raytrain_app.config.jobfile import parse_overrides
         from raytrain_app.sweeps.file import read_sweep
 
-        parsed, job = read_sweep(file, parse_overrides(overrides))
+        parsed = read_sweep(file, parse_overrides(overrides))
         with imports.paused_gc():
             from raytrain_app.runtime.tune.sweep import run_sweep
 
-        run_sweep(parsed, job)
+        run_sweep(parsed.sweep, parsed.job)
 
 
-def _train(job: str, overrides: tuple[str, ...]) -> None:
-    with _exit_status():
+def _train(job_file: str, overrides: tuple[str, ...]) -> None:
+    with _exit_on_error():
         from raytrain_app.config.jobfile import parse_overrides, read_job
 
-        parsed = read_job(job, parse_overrides(overrides))
+        job = read_job(job_file, parse_overrides(overrides))
         with imports.paused_gc():
             from raytrain_app.runtime.driver.launch import launch
 
-        launch(parsed)
+        launch(job)
+
+
+def _keep_ray_on_loopback(job: "Job") -> AbstractContextManager[None]:
+    """A source that names the user's code may create a Ray dataset, which starts Ray. Other jobs do not import Ray."""
+    from raytrain_app import demo
+    from raytrain_app.config.references import is_reference
+
+    paths = [source.path for source in job.data.sources]
+    runs_user_code = any(is_reference(path) and not path.startswith(demo.PREFIX) for path in paths)
+    if not runs_user_code:
+        return nullcontext()
+    from raytrain_app.runtime.cluster.connection import loopback_only
+
+    return loopback_only()
 
 
 @contextmanager
-def _exit_status() -> Iterator[None]:
+def _exit_on_error() -> Iterator[None]:
+    """Turns the expected errors into a message and an exit status. Any other error keeps its traceback."""
     try:
         yield
     except (JobError, RunFailed) as error:

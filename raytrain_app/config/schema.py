@@ -1,4 +1,4 @@
-"""The job schema. docs/jobs.md describes every key."""
+"""The job schema, with one class for each section of a job file. docs/jobs.md describes every key."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,12 +14,30 @@ from pydantic import (
     model_validator,
 )
 
+# These aliases give the ranges that many keys have. A Count starts at 1, and a Natural at 0.
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Proportion = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
+
+# A key that chooses between names also accepts these values for the name that switches its feature off.
+OFF_VALUES = ("no", "off", False)
+_MAX_FOLDER_NAME_BYTES = 200
+
+
+def check_folder_name(name: str | None) -> str | None:
+    """Returns the name of a run or a sweep, or raises ValueError if it cannot be the name of a single folder."""
+    if not name:
+        return name
+    is_hidden = name.startswith(".")
+    is_too_long = len(name.encode()) > _MAX_FOLDER_NAME_BYTES
+    # A question mark would start the options of a URI.
+    has_separator = any(character in name for character in ("/", "\\", "?"))
+    if is_hidden or is_too_long or has_separator or not name.isprintable():
+        raise ValueError("it names a folder: keep it under 200 bytes, with no slash, ? or leading dot")
+    return name
 
 
 class Section(BaseModel):
@@ -29,6 +47,8 @@ class Section(BaseModel):
 
 
 class Run(Section):
+    """Where the run is stored, and what its weights start from."""
+
     name: Text | None = None
     storage: Text = "runs"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -36,12 +56,8 @@ class Run(Section):
 
     @field_validator("name")
     @classmethod
-    def one_folder(cls, name: str | None) -> str | None:
-        if name and (
-            name[0] == "." or len(name.encode()) > 200 or {"/", "\\", "?"} & {*name} or not name.isprintable()
-        ):
-            raise ValueError("it names a folder: keep it under 200 bytes, with no slash, ? or leading dot")
-        return name
+    def _check_name(cls, name: str | None) -> str | None:
+        return check_folder_name(name)
 
 
 class TaskSettings(Section):
@@ -56,6 +72,8 @@ class TaskSettings(Section):
 
 
 class Source(Section):
+    """One dataset of the mixture. docs/data.md describes its keys."""
+
     path: Text
     name: Text | None = None
     embodiment: Text | None = None
@@ -71,12 +89,16 @@ class Source(Section):
 
 
 class Data(Section):
+    """The datasets, the fraction of each that is held out, and where their prepared rows are cached."""
+
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
     cache: Text | None = None
     sources: Annotated[list[Source], Field(min_length=1, max_length=4096)]
 
 
 class Train(Section):
+    """The length of the run, the size and precision of its steps, and how often it logs and validates."""
+
     steps: Count | None = None
     epochs: Positive | None = None
     batch_size: Annotated[int, Field(ge=1, le=2**24)] = 128
@@ -91,17 +113,19 @@ class Train(Section):
 
     @field_validator("precision", mode="before")
     @classmethod
-    def _no_mixed_precision(cls, value: Any) -> Any:
-        return "fp32" if value in ("no", "off", False) else value
+    def _off_means_fp32(cls, value: Any) -> Any:
+        return "fp32" if value in OFF_VALUES else value
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _check_steps_or_epochs(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("steps and epochs are both set; remove one, or set it to null")
         return self
 
 
 class Optim(Section):
+    """The optimiser and its learning rate schedule."""
+
     name: Literal["adamw", "sgd"] = "adamw"
     lr: Positive | None = None
     weight_decay: NonNegative = 0.0
@@ -111,7 +135,7 @@ class Optim(Section):
 
 
 class Fault(Section):
-    """A fault to rehearse."""
+    """A fault to inject, so that the user can watch a run recover from it."""
 
     kind: Literal["nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike", "oom", "error", "kill", "hang"]
     step: Count
@@ -122,7 +146,7 @@ class Fault(Section):
     above: Count | None = None
 
     @model_validator(mode="after")
-    def _meaningful(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.above and (self.kind != "oom" or self.samples):
             raise ValueError("`above` goes with `kind: oom`, and without `samples`")
         if self.phase == "validation" and self.kind in ("nonfinite_grad", "spike"):
@@ -131,6 +155,8 @@ class Fault(Section):
 
 
 class Guard(Section):
+    """What to do about a bad step, and when to give up. docs/guard.md describes its keys."""
+
     policy: Literal["drop_samples", "drop_rank", "skip_step"] = "drop_samples"
     max_consecutive_skips: Natural = 100
     warn_drop_rate: Proportion | None = 0.05
@@ -141,12 +167,16 @@ class Guard(Section):
 
 
 class Checkpoint(Section):
+    """How often to save, and how many checkpoints to keep. docs/recovery.md describes its keys."""
+
     every: Count | None = None
     every_minutes: Literal["auto"] | Positive | None = "auto"
     keep: Count = 3
 
 
 class Scaling(Section):
+    """The number and size of the workers, and how long to wait for them."""
+
     workers: Literal["auto"] | Count | list[Count] = "auto"
     cpu_workers: Count = 1
     cpus_per_worker: Count | None = None
@@ -157,15 +187,21 @@ class Scaling(Section):
 
     @field_validator("workers", mode="wrap")
     @classmethod
-    def _count_or_range(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    def _check_workers(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        """Gives one message for any wrong value, where pydantic would give one for each member of the union."""
         with suppress(ValidationError):
             workers = handler(value)
-            if not isinstance(workers, list) or (len(workers) == 2 and workers[0] <= workers[1]):
+            if not isinstance(workers, list):
+                return workers
+            is_ordered_pair = len(workers) == 2 and workers == sorted(workers)
+            if is_ordered_pair:
                 return workers
         raise ValueError(f"should be auto, a number from 1, or [min, max], not {value!r}")
 
 
 class Ofu(Section):
+    """How GPU utilisation is sampled. docs/gpu.md describes its keys."""
+
     backend: Literal["auto", "nvml", "dmon", "dcgm", "none"] = "auto"
     interval_s: Annotated[float, Field(gt=0.1)] = 5.0
     warmup_steps: Natural = 5
@@ -174,11 +210,13 @@ class Ofu(Section):
 
     @field_validator("backend", mode="before")
     @classmethod
-    def _switched_off(cls, value: Any) -> Any:
-        return "none" if value in ("no", "off", False) else value
+    def _off_means_none(cls, value: Any) -> Any:
+        return "none" if value in OFF_VALUES else value
 
 
 class Wandb(Section):
+    """Logging to Weights & Biases."""
+
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: Text = "raytrain"
     group: Text | None = None
@@ -187,13 +225,16 @@ class Wandb(Section):
 
     @field_validator("mode", mode="before")
     @classmethod
-    def _switched_off(cls, value: Any) -> Any:
-        return "disabled" if value in ("no", "off", False) else value
+    def _off_means_disabled(cls, value: Any) -> Any:
+        return "disabled" if value in OFF_VALUES else value
 
 
 class Job(Section):
+    """A whole job, as the user wrote it. `job.resolver` fills in the defaults that depend on the task or data."""
+
     run: Run = Run()
-    task: dict[str, Any]  # validated by the class that `task.use` names
+    # These keys are validated later, by the settings class of the task that `task.use` names.
+    task: dict[str, Any]
     data: Data
     train: Train = Train()
     optim: Optim = Optim()

@@ -1,8 +1,7 @@
-"""What can be known of a sweep's trials before the first one starts."""
+"""Checks a sweep and prepares its data before the first trial, so that a mistake costs seconds and not hours."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import read_job
@@ -18,64 +17,109 @@ from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import comparable_keys
 
 
+class JobVariant(NamedTuple):
+    """The sweep's job with one probe value for the swept `key`. Every other swept key has its first value."""
+
+    key: str
+    job: Job
+
+
+def _ignore_progress(text: str) -> None:
+    pass
+
+
 class Preflight:
-    """Tries each listed value and the ends of each range, one key at a time. Listed values get their key's type."""
+    """Validates the job with each listed value and with both ends of each range, one key at a time.
+
+    The constructor finds the mistakes that show without reading any rows, and `prepare` finds the others.
+    """
 
     def __init__(self, sweep: Sweep, job: Mapping[str, Any]) -> None:
-        self._sweep = sweep
-        self.cases: list[tuple[str, Job]] = []  # the first has every key's first value
-        first = {key: dimension.examples()[0] for key, dimension in sweep.space.items()}
+        # The first of these is the baseline, in which every swept key has its first value.
+        self.cases: list[JobVariant] = []
+        baseline_values = {key: dimension.probe_values()[0] for key, dimension in sweep.space.items()}
+        typed_space = dict(sweep.space)
         for key, dimension in sweep.space.items():
-            for position, value in enumerate(dimension.examples()):
-                with _blaming("space"):
-                    case = read_job(job, first | {key: value})
-                    _, settings = find_task(case.task)
-                    case = replace_keys(case, {"task": settings.model_dump(mode="json")})
-                if dimension.listed:
-                    dimension.values[position] = _value_of(case, key)
-                if position or not self.cases:
-                    self.cases.append((key, case))
-        self._distinct = [self.cases[0], *(each for each in self.cases[1:] if each[0].startswith(("task.", "data.")))]
-        self.bytes_to_read = max(JobResolver(case).bytes_to_read for _, case in self._distinct)
+            jobs = [_read_trial_job(job, baseline_values | {key: value}) for value in dimension.probe_values()]
+            # The first job of every key is the baseline, which is needed only once.
+            new_jobs = jobs[1:] if self.cases else jobs
+            self.cases.extend(JobVariant(key, trial_job) for trial_job in new_jobs)
+            if dimension.is_listed:
+                typed_values = [_value_at(trial_job, key) for trial_job in jobs]
+                typed_space[key] = replace_keys(dimension, {dimension.kind: typed_values})
 
-    def prepare(self, run: Executor, tell: ProgressFn = lambda progress: None) -> Fingerprint:
-        """Prepares the data that the trials will share. Returns what may not change when the sweep resumes."""
-        sweep = self._sweep
-        identity: Fingerprint | None = None
-        for key, case in self._distinct:
-            resolver = JobResolver(case)
-            resolver.prepare(run, tell)
-            with _blaming(f"space.{key}" if identity else ""):
+        # Run this sweep, and not the one that was passed in. The sweep's schema cannot know the type of a listed
+        # value. Here each has the type of its job key, so `no` in a list for `optim.clip_norm` has become None.
+        self.sweep = replace_keys(sweep, {"space": typed_space})
+
+        # Only the keys of the task and the data can change the prepared rows or the model.
+        baseline, *others = self.cases
+        self._baseline = baseline
+        self._variants_to_prepare = [variant for variant in others if variant.key.startswith(("task.", "data."))]
+        resolvers = (JobResolver(variant.job) for variant in [baseline, *self._variants_to_prepare])
+        self.bytes_to_read = max(resolver.bytes_to_read for resolver in resolvers)
+
+    def prepare(self, executor: Executor, on_progress: ProgressFn = _ignore_progress) -> Fingerprint:
+        """Prepares the data that the trials will use. Returns what must stay the same when the sweep resumes."""
+        job_identity = self._prepare_baseline(executor, on_progress)
+        for variant in self._variants_to_prepare:
+            resolver = JobResolver(variant.job)
+            resolver.prepare(executor, on_progress)
+            try:
                 resolved = resolver.resolve()
-            require_metric(sweep.metric, resolved)
-            if identity is None:
-                length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
-                identity = resolver.identity() | training_settings(resolver.job) | length
-        assert identity is not None
-        values = sweep.model_dump(mode="json", exclude={"job", "name", "samples", "max_concurrent", "space"})
-        values["space"] = list(sweep.space)
-        for key, dimension in sweep.space.items():
-            values[f"space.{key}"] = {dimension.kind: dimension.values}
-        return identity | Fingerprint(values, models=[("", sweep)])
+            except JobError as error:
+                # The baseline has no such error, so this key's value is the cause.
+                raise JobError(f"space.{variant.key}: {error}") from None
+            require_metric(self.sweep.metric, resolved)
+        return job_identity | _sweep_identity(self.sweep)
+
+    def _prepare_baseline(self, executor: Executor, on_progress: ProgressFn) -> Fingerprint:
+        """Prepares the baseline's data. Returns the job's keys that must stay the same for trials to be comparable."""
+        resolver = JobResolver(self._baseline.job)
+        resolver.prepare(executor, on_progress)
+        resolved = resolver.resolve()
+        require_metric(self.sweep.metric, resolved)
+        run_length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
+        return resolver.identity() | training_settings(resolver.job) | run_length
 
 
 def require_metric(metric: str, resolved: ResolvedJob) -> None:
-    if metric not in (keys := comparable_keys(resolved.metric_schema())):
-        unscored = metric.startswith(("val", "best")) and "val/loss" not in keys
-        fix = "Nothing is held out: raise data.validation." if unscored else suggest_nearest(metric, keys)
-        raise JobError(f"metric: the job does not report {metric}. {fix}")
+    """Raises JobError unless the job logs this metric and trials can be compared by it."""
+    available_metrics = comparable_keys(resolved.metric_schema())
+    if metric in available_metrics:
+        return
+    needs_validation = metric.startswith(("val", "best"))
+    if needs_validation and "val/loss" not in available_metrics:
+        advice = "Nothing is held out: raise data.validation."
+    else:
+        advice = suggest_nearest(metric, available_metrics)
+    raise JobError(f"metric: the job does not report {metric}. {advice}")
 
 
-def _value_of(job: Job, key: str) -> Any:
-    value = job.model_dump(mode="json")
+def _read_trial_job(job: Mapping[str, Any], params: Mapping[str, Any]) -> Job:
+    """Returns the job with a trial's values. Unlike `read_job`, it also validates and converts the task's keys."""
+    try:
+        trial_job = read_job(job, params)
+        _, settings = find_task(trial_job.task)
+    except JobError as error:
+        raise JobError(f"space: {error}") from None
+    return replace_keys(trial_job, {"task": settings.model_dump(mode="json")})
+
+
+def _value_at(job: Job, key: str) -> Any:
+    """Returns the JSON value of a dotted key."""
+    value: Any = job.model_dump(mode="json")
     for part in key.split("."):
-        value = value[int(part)] if isinstance(value, list) else value[part]
+        index = int(part) if isinstance(value, list) else part
+        value = value[index]
     return value
 
 
-@contextmanager
-def _blaming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except JobError as error:
-        raise JobError(f"{where}: {error}" if where else str(error)) from None
+def _sweep_identity(sweep: Sweep) -> Fingerprint:
+    """Returns the sweep's own keys that must stay the same. The user may add samples or run more trials at once."""
+    values = sweep.model_dump(mode="json", exclude={"job", "name", "samples", "max_concurrent", "space"})
+    # The order of the swept keys matters, because it decides the values of each trial.
+    values["space"] = list(sweep.space)
+    for key, dimension in sweep.space.items():
+        values[f"space.{key}"] = {dimension.kind: dimension.values}
+    return Fingerprint(values, models=[("", sweep)])

@@ -1,83 +1,163 @@
-"""How a sweep ends: a leaderboard, a plot and `best.yaml`."""
+"""Makes what a sweep shows when it ends: the leaderboard, `best.yaml` and the plot."""
 
 import io
 import json
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raytrain_app.config import yamltext
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.job.resolver import JobResolver
-from raytrain_app.sweeps.file import Sweep
+from raytrain_app.sweeps.file import Dimension, Sweep
 from raytrain_app.sweeps.trial_log import TrialLog, TrialRecord
 
-_MOST_ROWS = 20
-_MOST_PANELS = 8
-_STYLES = {"finished": ("#2563a8", "o"), "stopped": ("#9ca3af", "o"), "best": ("#d9730d", "*")}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+
+
+class _Style(NamedTuple):
+    colour: str
+    marker: str
+    marker_size: int
+
+
+class _LabelledTrial(NamedTuple):
+    record: TrialRecord
+    # This is "best" for the winning trial, and the status for any other.
+    label: str
+
+
+_MAX_LEADERBOARD_ROWS = 20
+_MAX_PLOTTED_KEYS = 8
+_MAX_COLUMNS = 3
+_MAX_TICK_LABEL_LENGTH = 20
+_PANEL_WIDTH_INCHES = 4.2
+_PANEL_HEIGHT_INCHES = 3.4
+# The metric gets a log scale if its largest value is more than this many times its smallest.
+_LOG_SCALE_RATIO = 30
+# The axis of a log-uniform key extends by this factor beyond each end of the range.
+_LOG_AXIS_MARGIN = 1.2
+_STYLE_BY_LABEL = {
+    "finished": _Style(colour="#2563a8", marker="o", marker_size=6),
+    "stopped": _Style(colour="#9ca3af", marker="o", marker_size=6),
+    "best": _Style(colour="#d9730d", marker="*", marker_size=12),
+}
+_FAILURE_COLOUR = "#c0392b"
 
 
 def format_value(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
+    """Returns a metric or a swept value as short text."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, str):
+        return value
+    return json.dumps(value)
 
 
 def leaderboard(sweep: Sweep, trial_log: TrialLog) -> list[list[str]]:
+    """Returns a table of the best trials. Its first row holds the headings."""
     rows = [["trial", sweep.metric, "steps", "status", *sweep.space]]
-    for entry in trial_log.ranked(sweep.mode)[:_MOST_ROWS]:
-        metric = "-" if entry.metric is None else format_value(float(entry.metric))
-        rows.append([entry.trial, metric, f"{entry.steps:,}", entry.status, *map(format_value, entry.params.values())])
+    for record in trial_log.ranked(sweep.mode)[:_MAX_LEADERBOARD_ROWS]:
+        metric = "-" if record.metric is None else format_value(float(record.metric))
+        params = [format_value(value) for value in record.params.values()]
+        rows.append([record.trial, metric, f"{record.steps:,}", record.status, *params])
     return rows
 
 
-def best_job(job: Mapping[str, Any], entry: TrialRecord) -> str:
-    values = JobResolver(read_job(job, entry.params)).job.model_dump(mode="json")
+def best_job(job: Mapping[str, Any], record: TrialRecord) -> str:
+    """Returns the trial's job as YAML. It has no `run.name`, so training it starts a new run."""
+    trial_job = read_job(job, record.params)
+    values = JobResolver(trial_job).job.model_dump(mode="json")
     del values["run"]["name"]
     return yamltext.dump(values)
 
 
 def plot(sweep: Sweep, trial_log: TrialLog) -> bytes:
-    """The metric by step, and then by each key. A trial without a value is a cross on the top edge."""
+    """Returns a PNG. Its first panel shows the metric by step, and each other panel shows it by one swept key."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, NullFormatter
 
-    ranked, keys = trial_log.ranked(sweep.mode), list(sweep.space)[:_MOST_PANELS]
-    kinds = ["best" if not place and each.status == "finished" else each.status for place, each in enumerate(ranked)]
-    plain = FuncFormatter(lambda value, _: f"{value:g}")
+    # The best trial is drawn last, so that it lies on top of the others.
+    trials = _label_trials(trial_log.ranked(sweep.mode))[::-1]
+    keys = list(sweep.space)[:_MAX_PLOTTED_KEYS]
+    num_panels = 1 + len(keys)
+    num_columns = min(_MAX_COLUMNS, num_panels)
+    num_rows = math.ceil(num_panels / _MAX_COLUMNS)
+
+    # Math text is off, because matplotlib would read a swept value that holds dollar signs as a formula.
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
-        columns, rows = min(3, len(keys) + 1), len(keys) // 3 + 1
-        figure = Figure(figsize=(4.2 * columns, 3.4 * rows), layout="constrained")
-        curves, *panels = figure.subplots(rows, columns, sharey=True, squeeze=False).flat
-        values = []
-        for entry, kind in reversed(list(zip(ranked, kinds, strict=True))):
-            if points := trial_log.curve(entry, sweep.metric):
-                values += [value for _, value in points]
-                colour = _STYLES.get(kind, ("#c0392b",))[0]
-                curves.plot(*zip(*points, strict=True), ".-", color=colour, lw=1.2, ms=4, label=kind)
-            for key, axes in zip(keys, panels, strict=False):
-                dimension, value = sweep.space[key], entry.params[key]
-                x = dimension.values.index(value) if dimension.listed else value
-                if kind in _STYLES and entry.metric is not None:
-                    axes.plot(x, entry.metric, _STYLES[kind][1], color=_STYLES[kind][0], ms=12 if kind == "best" else 6)
-                else:
-                    axes.plot(x, 1, "x", color="#c0392b", transform=axes.get_xaxis_transform(), clip_on=False)
-        for key, axes in zip(keys, panels, strict=False):
-            dimension = sweep.space[key]
-            axes.set_xlabel(key)
-            if dimension.listed:
-                axes.set_xticks(range(len(dimension.values)), [format_value(value)[:20] for value in dimension.values])
-                axes.set_xlim(-0.5, len(dimension.values) - 0.5)
-            elif dimension.loguniform:
-                axes.set_xscale("log")
-                axes.set_xlim(dimension.values[0] / 1.2, dimension.values[1] * 1.2)
-                axes.xaxis.set(major_formatter=plain, minor_formatter=NullFormatter())
-        for axes in panels[len(keys) :]:
-            axes.set_visible(False)
-        if values and 0 < 30 * min(values) < max(values):
-            curves.set_yscale("log")
-            curves.yaxis.set(major_formatter=plain, minor_formatter=NullFormatter())
-        curves.set(xlabel="step", ylabel=sweep.metric)
-        if legend := dict(zip(*curves.get_legend_handles_labels()[::-1], strict=True)):
-            curves.legend(legend.values(), legend.keys(), frameon=False)
+        size = (_PANEL_WIDTH_INCHES * num_columns, _PANEL_HEIGHT_INCHES * num_rows)
+        figure = Figure(figsize=size, layout="constrained")
+        curve_axes, *key_axes = figure.subplots(num_rows, num_columns, sharey=True, squeeze=False).flat
+        for key, axes in zip(keys, key_axes, strict=False):
+            _plot_metric_by_key(axes, trials, key=key, dimension=sweep.space[key])
+        for unused_axes in key_axes[len(keys) :]:
+            unused_axes.set_visible(False)
+        _plot_metric_by_step(curve_axes, trials, trial_log=trial_log, metric=sweep.metric)
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=110)
     return png.getvalue()
+
+
+def _label_trials(ranked: Sequence[TrialRecord]) -> list[_LabelledTrial]:
+    trials = []
+    for position, record in enumerate(ranked):
+        is_best = position == 0 and record.status == "finished"
+        trials.append(_LabelledTrial(record, label="best" if is_best else record.status))
+    return trials
+
+
+def _plot_metric_by_step(axes: "Axes", trials: Sequence[_LabelledTrial], trial_log: TrialLog, metric: str) -> None:
+    all_values = []
+    # The legend has one line for each label, however many trials have that label.
+    line_by_label = {}
+    for record, label in trials:
+        curve = trial_log.curve(record, metric)
+        if not curve:
+            continue
+        steps = [point.step for point in curve]
+        values = [point.value for point in curve]
+        colour = _STYLE_BY_LABEL[label].colour if label in _STYLE_BY_LABEL else _FAILURE_COLOUR
+        (line,) = axes.plot(steps, values, ".-", color=colour, linewidth=1.2, markersize=4)
+        line_by_label[label] = line
+        all_values.extend(values)
+
+    if all_values and 0 < _LOG_SCALE_RATIO * min(all_values) < max(all_values):
+        axes.set_yscale("log")
+        _use_plain_tick_labels(axes.yaxis)
+    axes.set(xlabel="step", ylabel=metric)
+    if line_by_label:
+        axes.legend(line_by_label.values(), line_by_label.keys(), frameon=False)
+
+
+def _plot_metric_by_key(axes: "Axes", trials: Sequence[_LabelledTrial], key: str, dimension: Dimension) -> None:
+    for record, label in trials:
+        value = record.params[key]
+        x = dimension.values.index(value) if dimension.is_listed else value
+        style = _STYLE_BY_LABEL.get(label)
+        if style is not None and record.metric is not None:
+            axes.plot(x, record.metric, style.marker, color=style.colour, markersize=style.marker_size)
+        else:
+            # A trial without a result is a cross on the top edge, which is at y = 1 under this transform.
+            axes.plot(x, 1, "x", color=_FAILURE_COLOUR, transform=axes.get_xaxis_transform(), clip_on=False)
+
+    axes.set_xlabel(key)
+    if dimension.is_listed:
+        tick_labels = [format_value(value)[:_MAX_TICK_LABEL_LENGTH] for value in dimension.values]
+        axes.set_xticks(range(len(tick_labels)), tick_labels)
+        axes.set_xlim(-0.5, len(tick_labels) - 0.5)
+    elif dimension.loguniform:
+        low, high = dimension.values
+        axes.set_xscale("log")
+        axes.set_xlim(low / _LOG_AXIS_MARGIN, high * _LOG_AXIS_MARGIN)
+        _use_plain_tick_labels(axes.xaxis)
+
+
+def _use_plain_tick_labels(axis: "Axis") -> None:
+    """The default labels of a log axis are math text, which this plot has turned off."""
+    from matplotlib.ticker import FuncFormatter, NullFormatter
+
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())

@@ -1,89 +1,134 @@
-"""A sweep's folder: `sweep.json` says which sweep it holds, and `trials.jsonl` what became of each trial.
+"""Reads and writes `sweep.json`, which says which sweep a folder holds, and `trials.jsonl`, which lists its trials.
 
-Resuming needs nothing else. Ray Tune's own snapshots are pickles, and lag behind its trials.
+A sweep resumes from these two files alone. Ray Tune's own snapshots are not used, because they are pickles and they
+lag behind the trials.
 """
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.errors import JobError
+from raytrain_app.runfolder.record import holds_other_files
 from raytrain_app.telemetry.publisher import read_metrics
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
-_STANDING = {"finished": 0, "stopped": 1}
+
+_SWEEP_FILE = "sweep.json"
+_TRIALS_FILE = "trials.jsonl"
+# Trials rank by these groups first. A metric from part of a run cannot be compared with one from a whole run.
+_GROUP_BY_STATUS = {"finished": 0, "stopped": 1}
+_LAST_GROUP = 2
 
 
 @dataclass
 class TrialRecord:
+    """One line of `trials.jsonl`. The names of the fields are the stored format."""
+
+    # This is the name of the trial, and of its run's folder.
     trial: str
     params: dict[str, Any]
+    # This is the last value of the sweep's metric.
     metric: float | None = None
     steps: int = 0
-    status: str = "running"  # then finished, stopped or diverged; or failed or interrupted, which a resume runs again
+    # A running trial becomes finished, stopped, diverged, failed or interrupted.
+    status: str = "running"
     planned_steps: int = 0
     error: str | None = None
 
     @property
     def settled(self) -> bool:
+        """Whether a resumed sweep keeps this result. It runs every other trial again."""
         return self.status in ("finished", "stopped", "diverged")
 
 
+class CurvePoint(NamedTuple):
+    step: int
+    value: float
+
+
 class TrialLog:
+    """The trials in a sweep's folder. Creating one raises JobError if the folder holds anything but a sweep."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.entries: list[TrialRecord] = []
-        self._identity: dict[str, Any] | None = None
-        if not (folder / "sweep.json").is_file():
-            if any(each.name[0] != "." and each.name != "log.txt" for each in folder.children()):
-                raise JobError(f"{folder} holds files that are not a sweep's. Use another name or run.storage.")
-            return
+        self._stored_identity: dict[str, Any] | None = None
+        if (folder / _SWEEP_FILE).is_file():
+            self._load()
+        elif holds_other_files(folder):
+            raise JobError(f"{folder} holds files that are not a sweep's. Use another name or run.storage.")
+
+    def _load(self) -> None:
         try:
-            record = json.loads((folder / "sweep.json").read_bytes())
-            if record["format_version"] <= FORMAT_VERSION:
-                trials, self._identity = folder / "trials.jsonl", dict(record["identity"])
-                lines = trials.read_bytes().splitlines() if trials.is_file() else []
-                self.entries = [TrialRecord(**json.loads(line)) for line in lines]
+            stored = json.loads((self.folder / _SWEEP_FILE).read_bytes())
+            is_supported = stored["format_version"] <= FORMAT_VERSION
+            if is_supported:
+                self._stored_identity = dict(stored["identity"])
+                self.entries = self._read_trials()
         except (ValueError, KeyError, TypeError):
-            raise JobError(
-                f"sweep.json or trials.jsonl in {folder} is damaged. Restore it, or use a new name."
-            ) from None
-        if self._identity is None:
-            raise JobError(f"{folder} was written by a newer release. Upgrade raytrain.")
+            message = f"sweep.json or trials.jsonl in {self.folder} is damaged. Restore it, or use a new name."
+            raise JobError(message) from None
+        if not is_supported:
+            raise JobError(f"{self.folder} was written by a newer release. Upgrade raytrain.")
+
+    def _read_trials(self) -> list[TrialRecord]:
+        file = self.folder / _TRIALS_FILE
+        if not file.is_file():
+            return []
+        return [TrialRecord(**json.loads(line)) for line in file.read_bytes().splitlines()]
 
     def begin(self, identity: Fingerprint) -> None:
-        """Refuses a sweep that is not the folder's. One with no result yet gives way."""
-        if self._identity is not None and (changes := identity.changes_since(self._identity)):
-            if any(entry.steps or entry.status != "failed" for entry in self.entries):
+        """Writes `sweep.json`. Raises JobError if the folder holds the results of a different sweep."""
+        changes = "" if self._stored_identity is None else identity.changes_since(self._stored_identity)
+        if changes:
+            # If every trial failed before its first step, nothing is lost by letting the corrected sweep replace them.
+            has_results = any(record.steps or record.status != "failed" for record in self.entries)
+            if has_results:
                 raise JobError(f"{self.folder} holds a different sweep:\n{changes}\nUse a new name.")
-            while self.entries:
-                (self.folder / f"trial-{len(self.entries):03d}").delete()
-                self.entries.pop()
-            self.save()
-        record = {"format_version": FORMAT_VERSION, "identity": identity.values}
-        (self.folder / "sweep.json").write_bytes(json.dumps(record, indent=1).encode() + b"\n")
+            self._delete_trials()
+        values = {"format_version": FORMAT_VERSION, "identity": identity.values}
+        text = json.dumps(values, indent=1) + "\n"
+        (self.folder / _SWEEP_FILE).write_bytes(text.encode())
+
+    def _delete_trials(self) -> None:
+        while self.entries:
+            last_index = len(self.entries) - 1
+            (self.folder / _trial_name(last_index)).delete()
+            self.entries.pop()
+        self.save()
 
     def add(self, params: dict[str, Any]) -> TrialRecord:
-        self.entries.append(TrialRecord(f"trial-{len(self.entries) + 1:03d}", params))
+        """Stores and returns the record of a new, running trial."""
+        record = TrialRecord(trial=_trial_name(len(self.entries)), params=params)
+        self.entries.append(record)
         self.save()
-        return self.entries[-1]
+        return record
 
     def save(self) -> None:
-        lines = (json.dumps(asdict(entry), allow_nan=False) + "\n" for entry in self.entries)
-        (self.folder / "trials.jsonl").write_bytes("".join(lines).encode())
+        """Rewrites `trials.jsonl`. Call it after changing a record."""
+        lines = [json.dumps(asdict(record), allow_nan=False) + "\n" for record in self.entries]
+        (self.folder / _TRIALS_FILE).write_bytes("".join(lines).encode())
 
     def ranked(self, mode: str) -> list[TrialRecord]:
-        """Whole runs come first, since a value from part of the way does not compare with theirs."""
+        """Returns the trials with the best first. `mode` is "min" or "max"."""
         sign = 1 if mode == "min" else -1
 
-        def place(entry: TrialRecord) -> tuple[int, bool, float]:
-            return _STANDING.get(entry.status, 2), entry.metric is None, sign * (entry.metric or 0)
+        def sort_key(record: TrialRecord) -> tuple[int, bool, float]:
+            group = _GROUP_BY_STATUS.get(record.status, _LAST_GROUP)
+            lacks_metric = record.metric is None
+            signed_metric = 0 if record.metric is None else sign * record.metric
+            return group, lacks_metric, signed_metric
 
-        return sorted(self.entries, key=place)
+        return sorted(self.entries, key=sort_key)
 
-    def curve(self, entry: TrialRecord, metric: str) -> list[tuple[int, float]]:
-        return [
-            (int(row["global_step"]), row[metric]) for row in read_metrics(self.folder / entry.trial) if metric in row
-        ]
+    def curve(self, record: TrialRecord, metric: str) -> list[CurvePoint]:
+        """Returns each value of the metric that the trial's run has logged, with its step."""
+        rows = read_metrics(self.folder / record.trial)
+        return [CurvePoint(step=int(row["global_step"]), value=row[metric]) for row in rows if metric in row]
+
+
+def _trial_name(trial_index: int) -> str:
+    return f"trial-{trial_index + 1:03d}"

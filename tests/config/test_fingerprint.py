@@ -18,7 +18,7 @@ from raytrain_app.utils.storage import Location
 from tests.support import datasets
 from tests.support.jobs import table_job
 
-# A key from each section that is stored, with a value other than its default.
+# This has a key from each section that is stored, with a value other than its default.
 JOB_KEYS = {
     "run.seed": 1,
     "task.loss": "huber",
@@ -48,10 +48,11 @@ def open_run(job, folder):
     return False
 
 
-def forget(file, key):
+def remove_stored_key(file, key):
     """Makes the file look as if a release without this key had written it."""
     stored = json.loads(file.read_text())
-    (section,) = (stored[name] for name in ("identity", "settings") if key in stored.get(name, {}))
+    sections = [stored["identity"], stored.get("settings", {})]
+    (section,) = [section for section in sections if key in section]
     del section[key]
     file.write_text(json.dumps(stored))
 
@@ -59,7 +60,7 @@ def forget(file, key):
 @pytest.mark.parametrize(("key", "other_value"), JOB_KEYS.items())
 def test_a_key_that_a_stored_run_lacks_means_its_default(table, tmp_path, key, other_value):
     open_run(table_job(table), tmp_path / "run")
-    forget(tmp_path / "run/run.json", key)
+    remove_stored_key(tmp_path / "run/run.json", key)
     assert open_run(table_job(table), tmp_path / "run")
     with pytest.raises(JobError, match=rf"{key}: was (?!absent)\S+, now {other_value}"):
         open_run(table_job(table, {key: other_value}), tmp_path / "run")
@@ -74,7 +75,8 @@ def test_a_release_with_new_optim_keys_finds_a_run_still_finished(table, tmp_pat
         return replace_keys(table_job(table), {"optim": LaterOptim(**keys)})
 
     def is_finished(job):
-        return RunRecord(Location.of(tmp_path / "run")).is_finished(JobResolver(job).job, steps=20)
+        record = RunRecord(Location.of(tmp_path / "run"))
+        return record.is_finished(JobResolver(job).job, steps=20)
 
     open_run(table_job(table), tmp_path / "run")
     assert is_finished(later_job())
@@ -93,32 +95,36 @@ def test_a_new_source_or_model_argument_is_a_change_and_not_a_new_key(table, tmp
 @pytest.mark.parametrize(("key", "other_value"), [*JOB_KEYS.items(), ("grace", 0.5)])
 def test_a_key_that_a_stored_sweep_lacks_means_its_default(table, tmp_path, key, other_value):
     def open_sweep(changes):
-        sweep_keys, job_keys = ({}, changes) if "." in key else (changes, {})
+        is_job_key = "." in key
+        job_keys = changes if is_job_key else {}
+        sweep_keys = {} if is_job_key else changes
         sweep = Sweep(job="job.yaml", space={"optim.lr": {"grid": [0.1, 0.2]}}, **sweep_keys)
         trial_log = TrialLog(Location.of(tmp_path / "sweep"))
-        trial_log.begin(Preflight(sweep, table_job(table, job_keys).model_dump()).prepare(run_in_process))
+        preflight = Preflight(sweep, table_job(table, job_keys).model_dump())
+        trial_log.begin(preflight.prepare(run_in_process))
         return trial_log
 
     open_sweep({}).add({"optim.lr": 0.1})
-    forget(tmp_path / "sweep/sweep.json", key)
+    remove_stored_key(tmp_path / "sweep/sweep.json", key)
     with pytest.raises(JobError, match=rf"{key}: was (?!absent)\S+, now {other_value}"):
         open_sweep({key: other_value})
-    assert [trial.params for trial in open_sweep({}).entries] == [{"optim.lr": 0.1}]
+    trial_log = open_sweep({})
+    assert [record.params for record in trial_log.entries] == [{"optim.lr": 0.1}]
 
 
-class Group(Section):
+class ParameterGroup(Section):
     match: str
     lr: float | None = None
 
 
 class Settings(Section):
-    groups: list[Group]
+    groups: list[ParameterGroup]
 
 
 def test_a_section_inside_a_list_can_grow_too():
     def changes(**group):
-        settings = Settings(groups=[Group(**group)])
-        fingerprint = Fingerprint({"task.groups": settings.model_dump()["groups"]}, [("task.", settings)])
+        settings = Settings(groups=[ParameterGroup(**group)])
+        fingerprint = Fingerprint({"task.groups": settings.model_dump()["groups"]}, models=[("task.", settings)])
         return fingerprint.changes_since({"task.groups": [{"match": "head"}]})
 
     assert not changes(match="head")
@@ -126,5 +132,5 @@ def test_a_section_inside_a_list_can_grow_too():
 
 
 def test_a_users_task_may_drop_a_setting_or_gain_a_required_one():
-    fingerprint = Fingerprint({"task.match": "head"}, [("task.", Group(match="head"))])
+    fingerprint = Fingerprint({"task.match": "head"}, models=[("task.", ParameterGroup(match="head"))])
     assert not fingerprint.changes_since({"task.dropped": 3})

@@ -20,12 +20,17 @@ def test_every_default_is_filled_in_and_the_job_is_left_as_it_was(job, tmp_path)
     written = job.model_dump()
     config = resolve(job).config
     assert job.model_dump() == written
-    assert (config.train.steps, config.train.epochs, config.train.validate_every) == (180, None, 10)
-    assert (config.optim.lr, config.optim.warmup_steps) == (1e-3, 9)
+    assert config.train.steps == 180
+    assert config.train.epochs is None
+    assert config.train.validate_every == 10
+    assert config.optim.lr == 1e-3
+    assert config.optim.warmup_steps == 9
     assert config.run.name.startswith("supervised-")
     assert config.data.cache == str(tmp_path / "runs/.cache")
     (source,) = config.data.sources
-    assert (source.name, source.embodiment, source.weight) == ("t.parquet", "t.parquet", 72)
+    assert source.name == "t.parquet"
+    assert source.embodiment == "t.parquet"
+    assert source.weight == 72
 
 
 def test_no_section_can_be_assigned_to(job):
@@ -46,5 +51,7 @@ def test_a_users_task_can_still_assign_to_its_own_settings():
 
 def test_the_stored_job_follows_a_new_length_and_a_new_storage(job, tmp_path):
     stored = resolve(job).stored_config.model_dump()
-    config = resolve(read_job(stored, {"train.steps": 400, "run.storage": str(tmp_path / "other")})).config
-    assert (config.optim.warmup_steps, config.data.cache) == (20, str(tmp_path / "other/.cache"))
+    changed_job = read_job(stored, {"train.steps": 400, "run.storage": str(tmp_path / "other")})
+    config = resolve(changed_job).config
+    assert config.optim.warmup_steps == 20
+    assert config.data.cache == str(tmp_path / "other/.cache")
