@@ -1,4 +1,28 @@
-"""A fault-tolerant trainer on Ray. Names load on first use, so that importing the package costs nothing."""
+"""A fault-tolerant trainer on Ray.
+
+To follow a run, start at `runtime.driver.launch`. It reads the job with `config`, resolves it with `job`, and starts
+Ray workers. Each worker runs `engine.loop`, which trains a model on batches from `data` with a loss from `tasks`.
+
+The packages form the layers below. Each imports only from the layers beneath its own, and never from a package in the
+same layer. The import-linter contracts in pyproject.toml enforce this.
+
+1.  `cli` is the `raytrain` command.
+2.  `runtime` runs jobs and sweeps on Ray. It is the only package that imports Ray.
+3.  `commands`, `inspection` and `sweeps` hold the parts of the commands that need no cluster.
+4.  `job` joins a job to its task and its data, and fills in its defaults. `inference` loads a trained model.
+5.  `engine` is the training loop, with its guard and checkpoints. `tasks` holds the built-in losses. `data` prepares
+    datasets and loads batches. `telemetry` turns the workers' metrics into files, console lines and the report.
+    `runfolder` locks a run's folder and records which run it holds. `demo` simulates the demo's robot arms.
+6.  `models` holds the built-in networks.
+7.  `core` holds the types that the layers above pass to each other, such as `Task` and `Batch`. `export` is the format
+    of a trained model's folder.
+8.  `config` is the job schema and its parser.
+9.  `utils` holds storage, hashing and other small tools.
+10. `integrations` wraps optional libraries.
+11. `errors` holds the exceptions that end a command.
+
+The public names below are imported on first use, so that importing this package loads neither torch nor Ray.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -31,7 +55,7 @@ __all__ = [
     "trainable",
 ]
 
-_DEFINED_IN = {
+_MODULE_BY_NAME = {
     "Chunks": "core.spec",
     "JobError": "errors",
     "RunFailed": "errors",
@@ -50,7 +74,8 @@ _DEFINED_IN = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _DEFINED_IN:
+    """Imports a public name from the module that defines it."""
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = import_module(f"{__name__}.{_DEFINED_IN[name]}")
+    module = import_module(f"{__name__}.{_MODULE_BY_NAME[name]}")
     return getattr(module, name)

@@ -1,4 +1,4 @@
-"""The ways a command ends badly, each with its exit status."""
+"""The exceptions that end a command, and helpers for their messages. `status` is the command's exit status."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ class RunFailed(RuntimeError):
 
 
 class Diverged(RunFailed):
-    """The numbers went bad, as they would again."""
+    """Training became numerically unstable. A restart would not help, because it would repeat the same steps."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -27,21 +27,32 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest_nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or lists them if none is near."""
+    """Returns a sentence that offers the choice nearest to `word`, or lists all the choices if none is near."""
     choices = list(choices)
-    if near := difflib.get_close_matches(word, choices, n=1):
-        return f"Did you mean {near[0]}?"
+    matches = difflib.get_close_matches(word, choices, n=1)
+    if matches:
+        return f"Did you mean {matches[0]}?"
     return f"Choose from: {format_list(choices)}."
 
 
-def format_differences(was: Mapping[str, object], now: Mapping[str, object], most: int = 8) -> str:
-    """An indented line for each key whose value differs. It is empty if none does."""
-    keys = [key for key in {**was, **now} if was.get(key) != now.get(key)]
-    lines = [f"  {key}: was {was.get(key, 'absent')}, now {now.get(key, 'absent')}" for key in keys[:most]]
-    return "\n".join(lines + ([f"  ... and {len(keys) - most} more"] if keys[most:] else []))
+def format_differences(before: Mapping[str, object], after: Mapping[str, object], max_items: int = 8) -> str:
+    """Returns an indented line for each key whose value differs, or an empty string if none does."""
+    all_keys = {**before, **after}
+    changed_keys = [key for key in all_keys if before.get(key) != after.get(key)]
+    lines = []
+    for key in changed_keys[:max_items]:
+        lines.append(f"  {key}: was {before.get(key, 'absent')}, now {after.get(key, 'absent')}")
+    if len(changed_keys) > max_items:
+        lines.append(f"  ... and {len(changed_keys) - max_items} more")
+    return "\n".join(lines)
 
 
-def format_list(items: Iterable[object], most: int = 20) -> str:
+def format_list(items: Iterable[object], max_items: int = 20) -> str:
+    """Returns text such as "a, b and 3 more", or "none" if there are no items."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest if texts else "none"
+    if not texts:
+        return "none"
+    joined = ", ".join(texts[:max_items])
+    if len(texts) > max_items:
+        return f"{joined} and {len(texts) - max_items} more"
+    return joined

@@ -1,0 +1,8 @@
+"""Small tools that know nothing about jobs or training. Each module can be read by itself.
+
+- `storage` has `Location`, which is a path on a local disk or in object storage. Most packages use it.
+- `hashing` derives random numbers and shuffles from the seed, without a generator's state.
+- `image_ops` and `tokenizer` convert camera frames and text in the same way for training and for inference.
+- `submission` handles the paths that behave differently under `ray job submit`.
+- `imports` makes the import of torch and Ray faster.
+"""

@@ -1,4 +1,4 @@
-"""Files and folders, on a local disk or in object storage."""
+"""Reads and writes files in the same way on a local disk and in object storage."""
 
 import os
 import posixpath
@@ -16,31 +16,37 @@ from pyarrow import fs
 
 from raytrain_app.errors import JobError
 
+_COPY_BUFFER_BYTES = 8 << 20
+
 
 @dataclass(frozen=True)
 class Location:
-    """A path on a file system. Below the root the path is literal text, never URI syntax."""
+    """A file or a folder. Its path is literal text, so characters such as `%` and `#` have no special meaning."""
 
-    root: str  # "" for the local disk, else the scheme, bucket and options of a URI
+    # This is the scheme, bucket and options of a URI, such as `s3://bucket?region=x`. It is empty for the local disk.
+    root: str
+    # This is an absolute path on the local disk. In object storage it starts with the bucket.
     path: str
 
     @classmethod
     def of(cls, text: str | os.PathLike[str]) -> "Location":
+        """Parses a local path or a URI. A relative path is taken from the current folder."""
         text = os.fspath(text).removeprefix("file://")
         if "://" not in text:
-            return cls("", os.path.abspath(os.path.expanduser(text)))
-        address, mark, options = text.partition("?")
+            return cls(root="", path=os.path.abspath(os.path.expanduser(text)))
+        address, question_mark, options = text.partition("?")
         scheme, _, path = address.partition("://")
-        bucket = path.partition("/")[0]
+        bucket, _, _ = path.partition("/")
         if "@" in bucket:
             raise JobError(f"A {scheme}:// address holds credentials. Put them in the environment instead.")
-        return cls(f"{scheme}://{bucket}{mark}{options}", path.rstrip("/"))
+        return cls(root=f"{scheme}://{bucket}{question_mark}{options}", path=path.rstrip("/"))
 
     def __str__(self) -> str:
         if self.is_local:
             return self.path
-        _, mark, options = self.root.partition("?")
-        return f"{self.root.partition('://')[0]}://{self.path}{mark}{options}"
+        scheme, _, _ = self.root.partition("://")
+        _, question_mark, options = self.root.partition("?")
+        return f"{scheme}://{self.path}{question_mark}{options}"
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.root, posixpath.join(self.path, name))
@@ -71,16 +77,22 @@ class Location:
         return self.info().type == fs.FileType.File
 
     def children(self) -> list["Location"]:
-        return sorted((Location(self.root, each.path) for each in self._listing(False)), key=str)
+        """Returns the files and folders directly inside this folder, in order of path."""
+        children = [Location(self.root, info.path) for info in self._list(recursive=False)]
+        return sorted(children, key=str)
 
     def files(self) -> list["Location"]:
-        """Every file below this folder, in order of path."""
-        return sorted((Location(self.root, each.path) for each in self._listing(True) if each.is_file), key=str)
+        """Returns every file at any depth below this folder, in order of path."""
+        files = [Location(self.root, info.path) for info in self._list(recursive=True) if info.is_file]
+        return sorted(files, key=str)
 
-    def _listing(self, recursive: bool) -> list[fs.FileInfo]:
-        return self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=recursive))
+    def _list(self, recursive: bool) -> list[fs.FileInfo]:
+        """A folder that does not exist counts as empty."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        return self.filesystem.get_file_info(selector)
 
     def open(self) -> pa.NativeFile:
+        """Opens this file for reading."""
         return self.filesystem.open_input_file(self.path)
 
     def read_bytes(self) -> bytes:
@@ -88,26 +100,28 @@ class Location:
             return file.read()
 
     def write_bytes(self, data: bytes) -> None:
-        """Readers see the old file or the new one, never a part."""
+        """Writes this file atomically. A reader sees the old file or the new one, and never a part of either."""
         if self.is_local:
-            with self._replacing() as file:
+            with self._open_atomically() as file:
                 file.write(data)
         else:
+            # An object appears only when its upload is complete. By default, pyarrow would compress a `.gz` file.
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
                 stream.write(data)
 
     def copy_to(self, target: "Location") -> None:
         """Copies this file, as atomically as `write_bytes`."""
         if target.is_local:
-            with self.open() as source, target._replacing() as file:
-                shutil.copyfileobj(source, file, 1 << 23)
+            with self.open() as source, target._open_atomically() as file:
+                shutil.copyfileobj(source, file, _COPY_BUFFER_BYTES)
         else:
             fs.copy_files(
                 self.path, target.path, source_filesystem=self.filesystem, destination_filesystem=target.filesystem
             )
 
     @contextmanager
-    def _replacing(self) -> Iterator[BinaryIO]:
+    def _open_atomically(self) -> Iterator[BinaryIO]:
+        """Opens a hidden local file, which replaces this one if the block ends without an error."""
         partial = Path(self.parent.path, f".{uuid.uuid4().hex}.partial")
         partial.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -120,6 +134,7 @@ class Location:
             partial.unlink(missing_ok=True)
 
     def delete(self) -> None:
+        """Deletes this file, or this folder with all that it holds. It is not an error if there is neither."""
         with suppress(FileNotFoundError):
             if self.is_file():
                 self.filesystem.delete_file(self.path)
@@ -129,9 +144,11 @@ class Location:
 
 @lru_cache
 def _filesystem(root: str) -> fs.FileSystem:
+    """The result is cached, so that all the locations in a bucket use one client."""
     if not root:
         return fs.LocalFileSystem()
     try:
-        return fs.FileSystem.from_uri(root)[0]
+        filesystem, _ = fs.FileSystem.from_uri(root)
     except (OSError, pa.ArrowException) as error:
         raise JobError(f"Cannot open {root}: {error}. Check the address and the credentials.") from error
+    return filesystem

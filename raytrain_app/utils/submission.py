@@ -1,4 +1,4 @@
-"""What differs under `ray job submit`, which runs a job in a copy of its folder and deletes that afterwards."""
+"""Handles paths under `ray job submit`, which runs a job in a copy of its folder and deletes that copy afterwards."""
 
 import os
 from contextlib import suppress
@@ -7,15 +7,23 @@ from pathlib import Path
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
+# Ray sets this environment variable in the driver of a submitted job.
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+# Ray unpacks each submitted folder below a folder of this name.
+_WORKING_FOLDERS = "working_dir_files"
 
 
 def is_submitted() -> bool:
+    """Returns whether `ray job submit` started this process."""
     return JOB_CONFIG in os.environ
 
 
 def reenter_folder() -> None:
-    """Nodes on one machine unpack the working folder over each other's, which leaves the driver in a deleted one."""
+    """Enters the working folder again if it has been deleted and replaced.
+
+    When several nodes run on one machine, each unpacks the working folder over the previous copy. That leaves the
+    driver in a folder that no longer exists.
+    """
     try:
         os.getcwd()
     except FileNotFoundError:
@@ -24,11 +32,12 @@ def reenter_folder() -> None:
 
 
 def is_in_job_folder(location: Location) -> bool:
-    return location.is_local and "/working_dir_files/" in location.path + "/"
+    """Returns whether the location is inside Ray's temporary copy of a submitted folder."""
+    return location.is_local and f"/{_WORKING_FOLDERS}/" in f"{location.path}/"
 
 
 def durable_path(path: str, key: str) -> str:
-    """The full address of a place to write to."""
+    """Returns the full path or URI of an output folder. Raises JobError if Ray would delete that folder."""
     location = Location.of(path)
     if is_in_job_folder(location):
         raise JobError(
@@ -39,13 +48,17 @@ def durable_path(path: str, key: str) -> str:
 
 
 def portable_path(location: Location) -> str:
-    """The address by which a later run finds the same input. Each submission has a working folder of its own."""
+    """Returns the path or URI by which a later run finds the same input.
+
+    An input inside the submitted folder keeps a relative path, because each submission gets a new copy of that folder.
+    """
     if is_in_job_folder(location) and Path(location.path).is_relative_to(Path.cwd()):
         return os.path.relpath(location.path)
     return str(location)
 
 
 def hint_for_missing(location: Location) -> str:
+    """Returns text to append to an error, which says why a submitted job may not find a local path. It may be empty."""
     if not is_submitted() or not location.is_local:
         return ""
     if is_in_job_folder(location):

@@ -1,22 +1,38 @@
-"""Text as token ids: UTF-8 bytes, which need no download, or a Hugging Face tokenizer."""
+"""Converts between text and token ids, for both preparation and inference."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from raytrain_app.integrations.huggingface import from_pretrained
 
+# This is the name of the built-in tokenizer, which needs no download. Its tokens are the bytes of the text in UTF-8.
 BYTES = "bytes"
+_NUM_BYTE_VALUES = 256
 
 
 class Tokenizer:
+    """The built-in byte tokenizer, or the Hugging Face tokenizer of the given name."""
+
     def __init__(self, name: str) -> None:
-        self._inner = None if name == BYTES else from_pretrained("AutoTokenizer", name, "task.tokenizer")
-        self.end: int | None = 256 if self._inner is None else self._inner.eos_token_id
+        self._pretrained: Any = None
+        # The byte tokenizer ends a sequence with the first id that is not a byte. A pretrained one may have no such id.
+        self.end: int | None = _NUM_BYTE_VALUES
+        if name != BYTES:
+            self._pretrained = from_pretrained("AutoTokenizer", name, "task.tokenizer")
+            self.end = self._pretrained.eos_token_id
 
     def encode(self, text: str, end: bool = False) -> list[int]:
-        ids = list(text.encode()) if self._inner is None else self._inner.encode(text, verbose=False)
-        return [*ids, self.end] if end and self.end is not None and ids[-1:] != [self.end] else ids
+        """Returns the ids of the text. With `end`, the last of them is the end-of-sequence token, if there is one."""
+        ids = list(text.encode()) if self._pretrained is None else self._pretrained.encode(text, verbose=False)
+        if not end or self.end is None:
+            return ids
+        if ids and ids[-1] == self.end:
+            return ids
+        return [*ids, self.end]
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self._inner is None:
-            return bytes(each for each in ids if each < 256).decode(errors="replace")
-        return self._inner.decode(ids, skip_special_tokens=True)
+        """Returns the text of the ids, without any special tokens."""
+        if self._pretrained is not None:
+            return self._pretrained.decode(ids, skip_special_tokens=True)
+        data = bytes(token_id for token_id in ids if token_id < _NUM_BYTE_VALUES)
+        return data.decode(errors="replace")
