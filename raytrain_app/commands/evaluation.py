@@ -1,24 +1,21 @@
-"""Scoring an exported model: `raytrain eval`, and the end of a policy's run. Both write `eval.json`."""
+"""Scores an exported model and writes `eval.json`, both for `raytrain eval` and at the end of a policy's run."""
 
 import json
-import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
-from raytrain_app import demo
+from raytrain_app.commands.device import local_device
+from raytrain_app.commands.eval_results import build_results
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.config.schema import replace_keys
+from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.core.spec import DataSpec
-from raytrain_app.data.plan import DataShard, SampleIndices
+from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.data.robot.statistics import mismatches
-from raytrain_app.demo.closed_loop import run_closed_loop
-from raytrain_app.demo.dataset import CAMERA_SUFFIX, demo_arm
+from raytrain_app.data.stream import BatchStream
 from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.objective import TaskRunner
@@ -35,57 +32,41 @@ from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.publisher import read_metrics
 from raytrain_app.telemetry.stats import Row, reduce_metrics
-from raytrain_app.utils.hashing import keyed_hash
 from raytrain_app.utils.storage import Location
 
-_PLOTTED_ROBOTS, _PLOTTED_CHUNKS, _PLOTTED_DIMENSIONS = 12, 8, 3
-_SAMPLING = ("task.sampling_steps", "task.temperature")
+# These task keys change how a model is sampled, and not the model itself.
+_SAMPLING_KEYS = ("task.sampling_steps", "task.temperature")
+_OVERRIDABLE_PREFIXES = ("data.", "train.", "scaling.gpu", *_SAMPLING_KEYS)
 
 
 def evaluate(
     path: str, overrides: Mapping[str, Any], weights: Literal["ema", "model"] | None, console: Console
 ) -> Location | None:
-    """Scores every held-out row. Without overrides the scores are stored, and the run's folder is returned."""
+    """Scores every held-out row, and shows the scores. Returns the run's folder if they were also stored there."""
     export = find_export(Location.of(path))
-    folder = export.parent
-    if wrong := [key for key in overrides if not key.startswith(("data.", "train.", "scaling.gpu", *_SAMPLING))]:
-        raise JobError(
-            f"{wrong[0]} cannot change a trained model. Override only data, train or {format_list(_SAMPLING)} keys."
-        )
-    if not (folder / "config.yaml").is_file():
-        raise JobError(f"{export} has no config.yaml beside it to say which data to score. Give the run's folder.")
-    job = read_job(str(folder / "config.yaml"), {"run.storage": str(folder.parent), "run.init_from": None, **overrides})
-    device = torch.device("cuda:0" if job.scaling.gpu is not False and torch.cuda.is_available() else "cpu")
-    trained = load(str(export), weights=weights, device=str(device))
-    if job.task["use"] == "policy":
-        job = replace_keys(job, {"task": job.task | {"scored_rows": None}})
-    resolver, known = JobResolver(job, for_training=False), DataSpec.model_validate(trained.meta["data"])
-    resolver.prepare(run_in_process, console.info_throttled)
-    for source in resolver.job.data.sources if known.robots else ():
-        if source.embodiment not in known.robots:
-            raise JobError(
-                f"The model does not know {source.embodiment}. Set `embodiment` to: {format_list(known.robots)}."
-            )
-    resolved = resolver.resolve(known)
-    for member in resolved.mixture.sources if known.robots else ():
-        for warning in mismatches(member, known.robots[member.embodiment]):
-            console.warn(warning)
-    if not (batches := resolved.validation_batches(DataShard())):
+    job = _read_stored_job(export, overrides)
+    device = local_device(job.scaling)
+    exported = load(str(export), weights=weights, device=str(device))
+    resolved = _resolve_for_model(job, DataSpec.model_validate(exported.meta["data"]), console)
+    batches = resolved.validation_batches(DataShard())
+    if batches is None:
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")
-    task, group = resolved.build_task(), Group()
-    objective = TaskRunner(task, trained.model, device, Precision(job.train, device), FaultInjector([], group, None))
-    meter = Meter(task.data, objective.terms, group, 0)
-    sums = validate(objective, batches, 0, job.train.micro_batch_size, meter)
-    trained.model.eval()
-    row = reduce_metrics([RankMetrics(trained.meta["step"], 0, 1, validation=sums)], resolved.metric_schema())
-    if dropped := row["val/samples_dropped"]:
-        console.warn(f"{dropped:,} held-out rows have no finite loss, and are left out.")
-    results = _results(resolved, TrainedModel(task, trained.model, trained.meta), export, row, device)
+
+    # The task is built again, because the overrides may have changed its data or its sampling.
+    trained = TrainedModel(resolved.build_task(), exported.model, exported.meta)
+    row = _run_validation(resolved, trained, batches=batches, device=device)
+    num_dropped = row["val/samples_dropped"]
+    if num_dropped:
+        console.warn(f"{num_dropped:,} held-out rows have no finite loss, and are left out.")
+    results = build_results(resolved, trained, export_name=export.name, row=row, device=device)
     scores.show(results, console)
+
     if overrides or weights:
+        # The stored scores must describe the run's own data and default weights.
         return None
+    folder = export.parent
     try:
-        _store(results, folder)
+        _write_results(results, folder)
     except OSError as error:
         console.warn(f"Cannot store the scores in {folder}: {error}.")
         return None
@@ -93,81 +74,86 @@ def evaluate(
 
 
 def conclude(resolved: ResolvedJob, folder: Location) -> dict[str, Any] | None:
-    """For a policy that has just been trained. Its scores are those of the validation that chose it."""
+    """Stores and returns the results of a policy that has just been trained. Returns None for any other task.
+
+    It does not validate again. The scores are those that the run logged at the step of the exported model.
+    """
     task = resolved.build_task()
     if not isinstance(task, PolicyTask) or not task.acts:
         return None
     export = find_export(folder)
-    trained = load(str(export))
-    row = next((row for row in read_metrics(folder) if row["global_step"] == trained.meta["step"]), {})
-    results = _results(resolved, TrainedModel(task, trained.model, trained.meta), export, row, torch.device("cpu"))
-    _store(results, folder)
+    exported = load(str(export))
+    trained = TrainedModel(task, exported.model, exported.meta)
+    row = _logged_row(folder, step=trained.meta["step"])
+    results = build_results(resolved, trained, export_name=export.name, row=row, device=torch.device("cpu"))
+    _write_results(results, folder)
     return results
 
 
-def _store(results: Mapping[str, Any], folder: Location) -> None:
-    (folder / scores.FILE).write_bytes(json.dumps(results, allow_nan=False).encode() + b"\n")
-
-
-@torch.no_grad()
-def _results(
-    resolved: ResolvedJob, trained: TrainedModel, export: Location, row: Row, device: torch.device
-) -> dict[str, Any]:
-    task = trained.task
-    results = {"format_version": scores.FORMAT_VERSION, "export": export.name, "step": trained.meta["step"]}
-    results |= {"metrics": {key: value for key, value in row.items() if key.startswith("val")}}
-    results |= {"embodiments": task.data.embodiments, "chunks": {}, "closed_loop": {}}
-    if not isinstance(task, PolicyTask) or not task.acts:
-        return results
-    for position, (source, member) in enumerate(
-        zip(resolved.config.data.sources, resolved.mixture.sources, strict=True)
-    ):
-        name, robot = member.embodiment, task.data.robots[member.embodiment]
-        if (
-            task.metrics
-            and len(member.validation)
-            and name not in results["chunks"]
-            and len(results["chunks"]) < _PLOTTED_ROBOTS
-        ):
-            results["chunks"][name] = _chunks(resolved, position, task, trained, device)
-        if source.path.startswith(demo.PREFIX) and (source.state, source.action) == (["observation.state"], ["action"]):
-            views = (not source.path.endswith(CAMERA_SUFFIX), bool(robot.cameras), task.settings.history, source.stride)
-            results["closed_loop"][name] = run_closed_loop(
-                partial(trained.predict, embodiment=name), demo_arm(source.path), *views
+def _read_stored_job(export: Location, overrides: Mapping[str, Any]) -> Job:
+    """Returns the job of the run that the export belongs to, with the overrides, changed to score all its rows."""
+    for key in overrides:
+        if not key.startswith(_OVERRIDABLE_PREFIXES):
+            raise JobError(
+                f"{key} cannot change a trained model. Override only data, train or {format_list(_SAMPLING_KEYS)} keys."
             )
-    return results
+    folder = export.parent
+    config_file = folder / "config.yaml"
+    if not config_file.is_file():
+        raise JobError(f"{export} has no config.yaml beside it to say which data to score. Give the run's folder.")
+
+    # The run may have moved since it was trained, and the run that it started from may no longer exist.
+    current_paths = {"run.storage": str(folder.parent), "run.init_from": None}
+    job = read_job(str(config_file), {**current_paths, **overrides})
+    if job.task["use"] == "policy":
+        # To save time during training, a policy samples actions for only some of the held-out rows.
+        job = replace_keys(job, {"task": job.task | {"scored_rows": None}})
+    return job
 
 
-def _chunks(
-    resolved: ResolvedJob, source: int, task: PolicyTask, trained: TrainedModel, device: torch.device
-) -> dict[str, Any]:
-    """Chunks spread over the first held-out episode, in the dimensions that move most."""
-    member, horizon = resolved.mixture.sources[source], task.settings.horizon
-    starts, first = member.store.episode_starts, int(member.validation.rows(np.zeros(1, int))[0])
-    length, span = int(starts[np.searchsorted(starts, first, side="right")] - first), horizon * member.stride
-    places = np.arange(0, length, max(span // 2 + 1, math.ceil(length / _PLOTTED_CHUNKS)))
-    batch = resolved.mixture.load(
-        SampleIndices(np.full(len(places), source), places, keyed_hash(places)), held_out=True
-    )
-    true, sampled = member.store.arrays["action"][first : first + length], task.act(trained.model, batch, device)
-    dimensions = np.sort(
-        np.argsort(-np.nan_to_num(true).astype(np.float64).std(0), kind="stable")[:_PLOTTED_DIMENSIONS]
-    )
-    frames = np.arange(0, length, math.ceil(length / 1000))
-    return {
-        "episode": int(batch.tags["episode"][0]),
-        "dimensions": dimensions.tolist(),
-        "frames": frames.tolist(),
-        "true": _numbers(true[frames][:, dimensions]),
-        "predicted": [
-            {
-                "frames": (steps := np.arange(place, min(place + span, length), member.stride)).tolist(),
-                "actions": _numbers(chunk[: len(steps), dimensions]),
-            }
-            for place, chunk in zip(places, sampled, strict=True)
-        ],
-    }
+def _resolve_for_model(job: Job, trained_spec: DataSpec, console: Console) -> ResolvedJob:
+    """Resolves the job with the normalisation that the model was trained with, and checks that its robots match."""
+    resolver = JobResolver(job, for_training=False)
+    resolver.prepare(run_in_process, console.info_throttled)
+    robots = trained_spec.robots
+    if not robots:
+        return resolver.resolve(trained_spec)
+
+    for source in resolver.job.data.sources:
+        if source.embodiment not in robots:
+            raise JobError(f"The model does not know {source.embodiment}. Set `embodiment` to: {format_list(robots)}.")
+    resolved = resolver.resolve(trained_spec)
+    for prepared in resolved.mixture.sources:
+        for warning in mismatches(prepared, robots[prepared.embodiment]):
+            console.warn(warning)
+    return resolved
 
 
-def _numbers(values: np.ndarray) -> list[list[float | None]]:
-    return [[float(f"{value:.5g}") if math.isfinite(value) else None for value in row] for row in values.tolist()]
+def _run_validation(resolved: ResolvedJob, trained: TrainedModel, batches: BatchStream, device: torch.device) -> Row:
+    """Runs the training loop's validation as a single rank, and returns its row of metrics."""
+    train_config = resolved.config.train
+    group = Group()
+    precision = Precision(train_config, device)
+    fault_injector = FaultInjector(faults=[], group=group, folder=None)
+    runner = TaskRunner(trained.task, trained.model, device=device, precision=precision, fault_injector=fault_injector)
+    meter = Meter(trained.task.data, runner.terms, group=group, warmup_steps=0)
+    # The step matters only for fault injection and for the incident log, and neither is used here.
+    step = 0
+    sums = validate(runner, batches, step, train_config.micro_batch_size, meter=meter)
+    # Validation ends by calling `train()` and restoring the flags, but in some layers that call has other effects.
+    trained.model.eval()
+    metrics = RankMetrics(step=trained.meta["step"], rank=0, world_size=1, validation=sums)
+    return reduce_metrics([metrics], resolved.metric_schema())
+
+
+def _logged_row(folder: Location, step: int) -> Row:
+    """Returns the run's row of metrics for the step, or an empty row if it has none."""
+    for row in read_metrics(folder):
+        if row["global_step"] == step:
+            return row
+    return {}
+
+
+def _write_results(results: Mapping[str, Any], folder: Location) -> None:
+    text = json.dumps(results, allow_nan=False) + "\n"
+    (folder / scores.FILE).write_bytes(text.encode())

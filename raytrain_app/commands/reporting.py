@@ -1,4 +1,4 @@
-"""Writing a run's `report.html`, wherever its folder is."""
+"""Writes a run's `report.html`, both for `raytrain report` and at the end of a run."""
 
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.mirror import LocalMirror, open_mirror
@@ -8,15 +8,19 @@ from raytrain_app.utils.storage import Location
 
 
 def write_report(mirror: LocalMirror) -> Location:
-    """The mirror must already have the files that grow."""
+    """Writes the report and returns its location. The mirror must already hold the metrics, incidents and progress."""
+    # Rendering needs jinja2 and matplotlib, which the driver should not have to import before it starts a run.
     from raytrain_app.telemetry.report.page import REPORT, render
 
     mirror.download(["config.yaml", "summary.json", scores.FILE])
-    (mirror.folder / REPORT).write_bytes(render(mirror.local, mirror.folder.name).encode(errors="replace"))
-    return mirror.folder / REPORT
+    html = render(mirror.local, mirror.folder.name)
+    file = mirror.folder / REPORT
+    file.write_bytes(html.encode(errors="replace"))
+    return file
 
 
 def report(path: str) -> Location:
+    """Writes the report of the run at a path or a URI, and returns its location. The run may still be going."""
     folder = Location.of(path)
     try:
         if not (folder / "run.json").is_file():

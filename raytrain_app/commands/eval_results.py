@@ -1,0 +1,143 @@
+"""Builds the content of `eval.json`.
+
+Every task has its validation metrics there. A policy also has some predicted action chunks for the report to plot,
+and a closed-loop success rate for each of the demo's simulated arms.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain_app import demo
+from raytrain_app.config.schema import Source
+from raytrain_app.data.plan import SampleIndices
+from raytrain_app.data.source import PreparedSource
+from raytrain_app.demo.closed_loop import run_closed_loop
+from raytrain_app.demo.dataset import CAMERA_SUFFIX, demo_arm
+from raytrain_app.inference import TrainedModel
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.tasks.policy.task import PolicyTask
+from raytrain_app.telemetry import scores
+from raytrain_app.telemetry.stats import Row
+from raytrain_app.utils.hashing import keyed_hash
+
+_MAX_PLOTTED_ROBOTS = 12
+_MAX_PLOTTED_CHUNKS = 8
+_MAX_PLOTTED_DIMENSIONS = 3
+_MAX_PLOTTED_FRAMES = 1000
+
+
+@torch.no_grad()
+def build_results(
+    resolved: ResolvedJob, trained: TrainedModel, *, export_name: str, row: Row, device: torch.device
+) -> dict[str, Any]:
+    """Returns the content of `eval.json`. `row` is a row of metrics that holds the model's validation scores."""
+    task = trained.task
+    chunks: dict[str, Any] = {}
+    closed_loop: dict[str, Any] = {}
+    if isinstance(task, PolicyTask) and task.acts:
+        for source_index, source in enumerate(resolved.config.data.sources):
+            prepared = resolved.mixture.sources[source_index]
+            embodiment = prepared.embodiment
+            needs_plot = embodiment not in chunks and len(chunks) < _MAX_PLOTTED_ROBOTS
+            if needs_plot and task.metrics and len(prepared.validation):
+                chunks[embodiment] = _predict_chunks(
+                    resolved, source_index, task=task, model=trained.model, device=device
+                )
+            if _can_simulate(source):
+                closed_loop[embodiment] = _simulate(trained, task, source=source, embodiment=embodiment)
+    return {
+        "format_version": scores.FORMAT_VERSION,
+        "export": export_name,
+        "step": trained.meta["step"],
+        "metrics": {key: value for key, value in row.items() if key.startswith("val")},
+        "embodiments": task.data.embodiments,
+        "chunks": chunks,
+        "closed_loop": closed_loop,
+    }
+
+
+def _can_simulate(source: Source) -> bool:
+    """The demo's simulator supplies only the default state column, and accepts only the default action column."""
+    has_default_columns = source.state == ["observation.state"] and source.action == ["action"]
+    return source.path.startswith(demo.PREFIX) and has_default_columns
+
+
+def _simulate(trained: TrainedModel, task: PolicyTask, source: Source, embodiment: str) -> dict[str, Any]:
+    """Lets the policy drive the simulated arm that the source was recorded from."""
+    return run_closed_loop(
+        partial(trained.predict, embodiment=embodiment),
+        demo_arm(source.path),
+        # In a camera dataset the goal shows only in the image, and is not part of the state.
+        sees_goal=not source.path.endswith(CAMERA_SUFFIX),
+        has_camera=bool(task.data.robots[embodiment].cameras),
+        history=task.settings.history,
+        stride=source.stride,
+    )
+
+
+def _predict_chunks(
+    resolved: ResolvedJob, source_index: int, *, task: PolicyTask, model: torch.nn.Module, device: torch.device
+) -> dict[str, Any]:
+    """Returns the true actions of a source's first held-out episode, and chunks predicted at points spread over it."""
+    source = resolved.mixture.sources[source_index]
+    episode_rows = _first_validation_episode(source)
+    num_frames = episode_rows.stop - episode_rows.start
+    frames_per_chunk = task.settings.horizon * source.stride
+    # Neighbouring chunks overlap by less than half, so that the plot stays readable.
+    chunk_spacing = max(frames_per_chunk // 2 + 1, math.ceil(num_frames / _MAX_PLOTTED_CHUNKS))
+    chunk_starts = np.arange(0, num_frames, chunk_spacing)
+
+    # The validation set starts with this episode, so a frame's number is also its position in that set.
+    source_indices = np.full(len(chunk_starts), source_index)
+    indices = SampleIndices(source=source_indices, position=chunk_starts, key=keyed_hash(chunk_starts))
+    batch = resolved.mixture.load(indices, held_out=True)
+    true_actions = source.store.arrays["action"][episode_rows]
+    predicted_chunks = task.act(model, batch, device)
+
+    dimensions = _most_varied_dimensions(true_actions)
+    predictions = []
+    for start, chunk in zip(chunk_starts, predicted_chunks, strict=True):
+        # A chunk is cut off where the episode ends.
+        chunk_frames = np.arange(start, min(start + frames_per_chunk, num_frames), source.stride)
+        actions = chunk[: len(chunk_frames), dimensions]
+        predictions.append({"frames": chunk_frames.tolist(), "actions": _to_json_rows(actions)})
+    plotted_frames = np.arange(0, num_frames, math.ceil(num_frames / _MAX_PLOTTED_FRAMES))
+    return {
+        "episode": int(batch.tags["episode"][0]),
+        "dimensions": dimensions.tolist(),
+        "frames": plotted_frames.tolist(),
+        "true": _to_json_rows(true_actions[plotted_frames][:, dimensions]),
+        "predicted": predictions,
+    }
+
+
+def _first_validation_episode(source: PreparedSource) -> slice:
+    """Returns the store's rows from the first held-out row to the end of its episode."""
+    first_position = np.zeros(1, int)
+    (first_row,) = source.validation.rows(first_position)
+    episode_starts = source.store.episode_starts
+    next_episode = np.searchsorted(episode_starts, first_row, side="right")
+    return slice(int(first_row), int(episode_starts[next_episode]))
+
+
+def _most_varied_dimensions(actions: np.ndarray) -> np.ndarray:
+    """Returns, in ascending order, the few dimensions with the largest standard deviation."""
+    deviations = np.nan_to_num(actions).astype(np.float64).std(axis=0)
+    largest_first = np.argsort(-deviations, kind="stable")
+    return np.sort(largest_first[:_MAX_PLOTTED_DIMENSIONS])
+
+
+def _to_json_rows(values: np.ndarray) -> list[list[float | None]]:
+    rows = []
+    for row in values.tolist():
+        rows.append([_to_json_number(value) for value in row])
+    return rows
+
+
+def _to_json_number(value: float) -> float | None:
+    """Rounds to five significant digits, to keep the file small. JSON has no NaN or infinity, so those become null."""
+    return float(f"{value:.5g}") if math.isfinite(value) else None
