@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -11,65 +12,74 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.workloads import WORLD, Loss, Workload
+from benchmarks.workloads import WORLD_SIZE, ModelWithLoss, Workload
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.plan import DataShard
 
-LR, DECAY = 1e-4, 0.999
+LR = 1e-4
+EMA_DECAY = 0.999
+MAX_GRAD_NORM = 1.0
 
 
 class Ema:
-    def __init__(self, model: nn.Module, sync_errors: bool = False) -> None:
-        self._live = [each.detach() for each in model.parameters()]
-        self._averages, self._together = copy.deepcopy(self._live), sync_errors
+    """An exponential moving average of the parameters. With `foreach`, one call updates all of them."""
+
+    def __init__(self, model: nn.Module, foreach: bool = False) -> None:
+        self._parameters = [parameter.detach() for parameter in model.parameters()]
+        self._averages = copy.deepcopy(self._parameters)
+        self._foreach = foreach
 
     def update(self) -> None:
-        if self._together:
-            torch._foreach_lerp_(self._averages, self._live, 1 - DECAY)
+        if self._foreach:
+            torch._foreach_lerp_(self._averages, self._parameters, 1 - EMA_DECAY)
         else:
-            for average, live in zip(self._averages, self._live, strict=True):
-                average.lerp_(live, 1 - DECAY)
+            for average, parameter in zip(self._averages, self._parameters, strict=True):
+                average.lerp_(parameter, 1 - EMA_DECAY)
 
 
-def _finite(model: nn.Module) -> bool:
-    return all(each.isfinite().all() for each in model.parameters())
+def _has_finite_weights(model: nn.Module) -> bool:
+    return all(parameter.isfinite().all() for parameter in model.parameters())
 
 
 def _loop(model: nn.Module, batches: Iterable[Arrays], tuned: bool = False) -> bool:
-    optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=tuned or None)
-    ema = Ema(model, tuned)
+    # None leaves the choice of kernels to torch, as a plain loop would.
+    fast_kernels = True if tuned else None
+    optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=fast_kernels)
+    ema = Ema(model, foreach=tuned)
     for batch in batches:
         optimizer.zero_grad()
         model(batch).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=tuned or None)
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM, foreach=fast_kernels)
         optimizer.step()
         ema.update()
-    return _finite(model)
+    return _has_finite_weights(model)
 
 
 def plain(workload: Workload) -> bool:
-    return _loop(DistributedDataParallel(Loss(workload)), workload.batches())
+    return _loop(DistributedDataParallel(ModelWithLoss(workload)), workload.batches())
 
 
 def tuned(workload: Workload) -> bool:
-    model = DistributedDataParallel(Loss(workload), gradient_as_bucket_view=True, bucket_cap_mb=25)
+    model = DistributedDataParallel(ModelWithLoss(workload), gradient_as_bucket_view=True, bucket_cap_mb=25)
     return _loop(model, workload.batches(), tuned=True)
 
 
 def accelerate(workload: Workload) -> bool:
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True), Loss(workload)
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), LR, weight_decay=0))
+    accelerator = Accelerator(cpu=True)
+    model = ModelWithLoss(workload)
+    optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0)
+    model, optimizer = accelerator.prepare(model, optimizer)
     assert isinstance(model, DistributedDataParallel)
     ema = Ema(model)
     for batch in workload.batches():
         optimizer.zero_grad()
         accelerator.backward(model(batch))
-        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        accelerator.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
         ema.update()
-    return _finite(model)
+    return _has_finite_weights(model)
 
 
 def lightning(workload: Workload) -> bool:
@@ -78,11 +88,11 @@ def lightning(workload: Workload) -> bool:
     class Module(framework.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.loss = Loss(workload)
-            self.ema = Ema(self.loss)
+            self.model = ModelWithLoss(workload)
+            self.ema = Ema(self.model)
 
         def training_step(self, batch: Arrays) -> torch.Tensor:
-            return self.loss(batch)
+            return self.model(batch)
 
         def on_train_batch_end(self, *_: Any) -> None:
             self.ema.update()
@@ -92,38 +102,57 @@ def lightning(workload: Workload) -> bool:
 
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    module, options = Module(), {"max_steps": workload.steps, "max_epochs": 1, "gradient_clip_val": 1.0}
-    framework.Trainer(accelerator="cpu", devices=WORLD, strategy="ddp", **options, **quiet).fit(
-        module, workload.batches()
+    module = Module()
+    trainer = framework.Trainer(
+        accelerator="cpu",
+        devices=WORLD_SIZE,
+        strategy="ddp",
+        max_steps=workload.steps,
+        max_epochs=1,
+        gradient_clip_val=MAX_GRAD_NORM,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
     )
-    return _finite(module)
+    trainer.fit(module, workload.batches())
+    return _has_finite_weights(module)
 
 
 def ray_train(workload: Workload) -> bool:
-    """As its documentation has it: a dataset given to the trainer, which splits it with `streaming_split`."""
+    """Follows Ray Train's documentation: the trainer is given a dataset, and splits it with `streaming_split`."""
     import ray.data
     import ray.train.torch
     from ray.train import RunConfig, ScalingConfig
 
     from raytrain_app.runtime.cluster.connection import connected
 
-    # A rank's batch has every robot, which plain DDP needs.
-    kept = [batch for rank in range(WORLD) for batch in workload.kept(DataShard(rank, WORLD))]
-    rows = {name: np.concatenate([batch[name] for batch in kept]) for name in kept[0]}
-    passes = -(-WORLD * workload.steps // len(kept))
+    # The rows are laid out shard by shard, so that every batch has every robot. Plain DDP fails on an unused parameter.
+    shards = []
+    for rank in range(WORLD_SIZE):
+        shards += workload.first_batches(DataShard(rank, WORLD_SIZE))
+    columns = {}
+    for name in shards[0]:
+        columns[name] = np.concatenate([shard[name] for shard in shards])
+    num_passes = math.ceil(WORLD_SIZE * workload.steps / len(shards))
 
-    def work() -> bool:
+    def train_fn() -> bool:
         torch.set_num_threads(1)
         warnings.simplefilter("ignore")
-        batches = ray.train.get_dataset_shard("train").iter_batches(batch_size=workload.rows)
-        return _loop(ray.train.torch.prepare_model(Loss(workload)), batches)
+        batches = ray.train.get_dataset_shard("train").iter_batches(batch_size=workload.rows_per_rank)
+        return _loop(ray.train.torch.prepare_model(ModelWithLoss(workload)), batches)
 
-    with connected(None, WORLD + 1):  # a CPU more than the workers hold, or its data would never load
+    # The cluster needs one CPU more than the workers hold, or the data would never load.
+    with connected(None, WORLD_SIZE + 1):
         ray.data.DataContext.get_current().enable_progress_bars = False
-        # Its best case. While rows are still to be made, the splitter's loop takes most of a core.
-        blocks = ray.data.range(1).map_batches(lambda _: rows).to_arrow_refs()
-        data = {"train": ray.data.from_arrow_refs(blocks * passes)}
-        own, scaling = RunConfig(workload.id, str(workload.folder)), ScalingConfig(num_workers=WORLD)
-        trainer = ray.train.torch.TorchTrainer(work, scaling_config=scaling, run_config=own, datasets=data)
+        # The blocks are made in advance, which is Ray Train's best case. While rows are still to be made, the
+        # splitter's loop takes most of a core.
+        blocks = ray.data.range(1).map_batches(lambda _: columns).to_arrow_refs()
+        dataset = ray.data.from_arrow_refs(blocks * num_passes)
+        trainer = ray.train.torch.TorchTrainer(
+            train_fn,
+            scaling_config=ScalingConfig(num_workers=WORLD_SIZE),
+            run_config=RunConfig(name=workload.id, storage_path=str(workload.folder)),
+            datasets={"train": dataset},
+        )
         return trainer.fit().return_value

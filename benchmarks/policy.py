@@ -15,10 +15,9 @@ import raytrain_app
 from raytrain_app.config.jobfile import parse_overrides, read_job
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.data.plan import DataShard
-from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
-from raytrain_app.job.resolver import JobResolver
+from raytrain_app.job.resolver import resolve
 from raytrain_app.telemetry.stats import reduce_metrics
 from raytrain_app.utils.storage import Location
 
@@ -27,28 +26,34 @@ EPISODES = {"all": None, "first20": list(range(20)), "spread20": list(range(4, 1
 
 
 def train(robots: Path, episodes: list[int] | None, overrides: dict[str, Any], folder: str) -> None:
+    """Trains one policy on all the robots, and prints its errors. `episodes` limits the first robot's data."""
     sources: list[dict[str, Any]] = [{"path": robots / name, "embodiment": name} for name in ROBOTS]
     sources[0]["episodes"] = episodes
     job = {"run": {"storage": folder}, "task": {"use": "policy"}, "data": {"sources": sources}}
-    resolver = JobResolver(read_job(job, {"train.steps": 4000, "train.validate_every": 4000} | overrides))
-    resolver.prepare(run_in_process)
-    resolved, reports = resolver.resolve(), list[RankMetrics]()
-    held_out = list(resolved.validation_batches(DataShard()) or ())
-    host = TrainerIO(partial(resolved.training, DataShard()), lambda: held_out, reports.append, Location.of(folder))
-    Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), host).run()
-    row = reduce_metrics(reports[-1:], resolved.metric_schema())
+    resolved = resolve(read_job(job, {"train.steps": 4000, "train.validate_every": 4000} | overrides))
+    validation_batches = list(resolved.validation_batches(DataShard()) or ())
+    sent_metrics: list[RankMetrics] = []
+    io = TrainerIO(
+        partial(resolved.training_batches, DataShard()),
+        lambda: validation_batches,
+        send_metrics=sent_metrics.append,
+        folder=Location.of(folder),
+    )
+    Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io).run()
+    row = reduce_metrics(sent_metrics[-1:], resolved.metric_schema())
     for name in ROBOTS:
         errors = {kind: row.get(f"val_stats_metric/{name}_{kind}_error") for kind in ("action", "hold", "mean_action")}
         print(f"{name:17}", *(f"{kind} {error:.4g}" for kind, error in errors.items() if error is not None))
 
 
 def time_predict(folder: str) -> None:
-    policy, times = raytrain_app.load(folder), []
+    policy = raytrain_app.load(folder)
+    times_ms = []
     for state in np.random.default_rng(0).normal(size=(500, 26)):
         start = time.perf_counter()
         policy.predict(embodiment=ROBOTS[0], state=state)
-        times.append(1000 * (time.perf_counter() - start))
-    print(f"predict on one core: median {statistics.median(times):.1f} ms, 99% {np.quantile(times, 0.99):.1f} ms")
+        times_ms.append(1000 * (time.perf_counter() - start))
+    print(f"predict on one core: median {statistics.median(times_ms):.1f} ms, 99% {np.quantile(times_ms, 0.99):.1f} ms")
 
 
 def main() -> None:
@@ -57,9 +62,10 @@ def main() -> None:
     parser.add_argument("episodes", choices=EPISODES, help="of g1_inspire")
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
+    overrides = parse_overrides(arguments.overrides)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        train(arguments.robots, EPISODES[arguments.episodes], parse_overrides(arguments.overrides), folder)
+        train(arguments.robots, EPISODES[arguments.episodes], overrides=overrides, folder=folder)
         time_predict(folder)
 
 

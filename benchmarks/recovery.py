@@ -1,6 +1,7 @@
 """What a lost worker or node costs, on the demo's job."""
 
 import argparse
+import itertools
 import json
 import os
 import secrets
@@ -21,20 +22,21 @@ import torch
 from raytrain_app import demo
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import DataShard
-from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
-from raytrain_app.job.resolver import JobResolver
+from raytrain_app.job.resolver import resolve
 from raytrain_app.models.policy import Inputs, PolicyNetwork
 from raytrain_app.utils.storage import Location
 
 
 def stamped(embodiments: dict[str, tuple[int, int]], horizon: int, inputs: Inputs, stamps: str) -> PolicyNetwork:
-    """The default policy. After its first step it leaves a file named for its process."""
-    model, calls = PolicyNetwork(embodiments, horizon, inputs), iter(range(2))
+    """Returns the default policy. After its first step, it creates a file in `stamps` that is named after its pid."""
+    model = PolicyNetwork(embodiments, horizon, inputs)
+    forward_passes = itertools.count(1)
 
     def stamp(*_: Any) -> None:
-        if next(calls, None) == 1:
+        # The second forward pass shows that the first step is complete.
+        if next(forward_passes) == 2:
             Path(stamps, str(os.getpid())).touch()
 
     model.register_forward_pre_hook(stamp)
@@ -42,33 +44,40 @@ def stamped(embodiments: dict[str, tuple[int, int]], horizon: int, inputs: Input
 
 
 class Run:
+    """A running demo, which is watched through the stamp files that its workers create."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def workers(self) -> set[Path]:
+    def stamps(self) -> set[Path]:
         return set((self.folder / "stamps").iterdir())
 
-    def next_step(self, known: set[Path]) -> float:
-        """When a worker that is not `known` has taken a step."""
+    def wait_for_new_worker(self, old_stamps: set[Path]) -> float:
+        """Waits until a new worker has taken its first step, and returns the time at which it did."""
         deadline = time.time() + 180
-        while not (new := self.workers() - known):
+        while True:
+            new_stamps = self.stamps() - old_stamps
+            if new_stamps:
+                return min(stamp.stat().st_mtime for stamp in new_stamps)
             if time.time() > deadline:
                 raise TimeoutError((self.folder / "output").read_text())
             time.sleep(0.1)
-        return min(path.stat().st_mtime for path in new)
 
     def kill_worker(self) -> None:
-        os.kill(int(max(self.workers(), key=lambda path: path.stat().st_mtime).name), signal.SIGKILL)
+        newest_stamp = max(self.stamps(), key=lambda stamp: stamp.stat().st_mtime)
+        os.kill(int(newest_stamp.name), signal.SIGKILL)
 
-    def recovery(self, fault: Callable[[], None]) -> float:
-        known, start = self.workers(), time.time()
-        fault()
-        return self.next_step(known) - start
+    def time_recovery(self, cause_failure: Callable[[], None]) -> float:
+        """Returns the seconds from a failure to the first step of a new worker."""
+        old_stamps = self.stamps()
+        start = time.time()
+        cause_failure()
+        return self.wait_for_new_worker(old_stamps) - start
 
 
 @contextmanager
 def running(*overrides: str, **environment: str) -> Iterator[Run]:
-    """An endless demo, from its first step. Leaving stops it, and prints its goodput."""
+    """Starts an endless demo and waits for its first step. When the block ends, stops it and prints its goodput."""
     with tempfile.TemporaryDirectory() as name, Path(name, "output").open("w") as output:
         run = Run(Path(name))
         (run.folder / "stamps").mkdir()
@@ -77,28 +86,33 @@ def running(*overrides: str, **environment: str) -> Iterator[Run]:
         command = [sys.executable, "-m", "raytrain_app", "demo", *job]
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
         try:
-            run.next_step(set())
+            run.wait_for_new_worker(old_stamps=set())
             yield run
         finally:
             process.terminate()
             process.wait(120)
         summary = json.loads((run.folder / "run/summary.json").read_text())
-        rest = ", ".join(f"{cause} {share:.1%}" for cause, share in summary["badput"].items())
-        print(f"  {summary['steps']} steps, {summary['restarts']} restarts, goodput {summary['goodput']:.1%} ({rest})")
+        badput = ", ".join(f"{cause} {fraction:.1%}" for cause, fraction in summary["badput"].items())
+        counts = f"{summary['steps']} steps, {summary['restarts']} restarts"
+        print(f"  {counts}, goodput {summary['goodput']:.1%} ({badput})")
 
 
-def show(what: str, seconds: list[float]) -> None:
-    print(f"{what} to the next step: median {statistics.median(seconds):.1f} s of {[round(s, 1) for s in seconds]}")
+def print_recovery_times(failure: str, seconds: list[float]) -> None:
+    rounded = [round(value, 1) for value in seconds]
+    print(f"{failure} to the next step: median {statistics.median(seconds):.1f} s of {rounded}")
 
 
-def goodput(minutes: float, every: float) -> None:
+def goodput(minutes: float, minutes_between_kills: float) -> None:
+    # The small amount that is subtracted leaves out a kill at the very end of the run.
+    num_kills = int(minutes / minutes_between_kills - 1e-9)
     with running("scaling.max_failures=null") as run:
-        start, seconds = time.time(), []
-        for kill in range(1, int(minutes / every - 1e-9) + 1):
-            time.sleep(max(0, start + 60 * every * kill - time.time()))
-            seconds.append(run.recovery(run.kill_worker))
+        start = time.time()
+        seconds = []
+        for kill in range(1, num_kills + 1):
+            time.sleep(max(0, start + 60 * minutes_between_kills * kill - time.time()))
+            seconds.append(run.time_recovery(run.kill_worker))
         time.sleep(max(0, start + 60 * minutes - time.time()))
-        show("A killed worker", seconds)
+        print_recovery_times("A killed worker", seconds)
 
 
 def lost_node() -> None:
@@ -107,32 +121,31 @@ def lost_node() -> None:
 
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     try:
-        nodes, seconds = [cluster.add_node(num_cpus=1) for _ in range(2)], []
+        nodes = [cluster.add_node(num_cpus=1) for _ in range(2)]
+        seconds = []
         with running("scaling.workers=[1,2]", RAY_ADDRESS=cluster.address) as run:
             for _ in range(3):
                 time.sleep(12)
-                seconds.append(run.recovery(lambda: cluster.remove_node(nodes.pop(0), allow_graceful=False)))
-                run.recovery(lambda: nodes.append(cluster.add_node(num_cpus=1)))
-            show("A lost node", seconds)
+                seconds.append(run.time_recovery(lambda: cluster.remove_node(nodes.pop(0), allow_graceful=False)))
+                # The run restarts to use the new node, and the next round must wait for that.
+                run.time_recovery(lambda: nodes.append(cluster.add_node(num_cpus=1)))
+            print_recovery_times("A lost node", seconds)
     finally:
         cluster.shutdown()
 
 
 def pause() -> None:
-    """The time that the loop spends on a checkpoint when the one before has been written."""
+    """Prints how long the loop pauses for a checkpoint, when it does not have to wait for the previous one."""
     torch.set_num_threads(1)
-    for model in ({}, {"width": 2048, "depth": 12}):
+    for model_args in ({}, {"width": 2048, "depth": 12}):
         with tempfile.TemporaryDirectory() as folder:
-            overrides = {"run.storage": folder, "task.model_args": model, "train.batch_size": 8}
+            overrides = {"run.storage": folder, "task.model_args": model_args, "train.batch_size": 8}
             pauses = []
             for steps in range(1, 4):
-                resolver = JobResolver(
-                    read_job(demo.JOB_FILE, overrides | {"train.steps": steps, "data.validation": 0})
-                )
-                resolver.prepare(run_in_process)
-                resolved = resolver.resolve()
-                host = TrainerIO(partial(resolved.training, DataShard()), folder=Location.of(folder) / str(steps))
-                trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), host)
+                resolved = resolve(read_job(demo.JOB_FILE, overrides | {"train.steps": steps, "data.validation": 0}))
+                run_folder = Location.of(folder) / str(steps)
+                io = TrainerIO(partial(resolved.training_batches, DataShard()), folder=run_folder)
+                trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io)
                 trainer.run()
                 pauses.append(trainer.meter.counts["seconds/checkpoint"])
         parameters = sum(parameter.numel() for parameter in trainer.state.parameters)

@@ -7,11 +7,13 @@ import socket
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,108 +21,158 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from benchmarks import contenders
-from benchmarks.turns import Program, pair
-from benchmarks.workloads import FAULTS, WORLD, Workload
+from benchmarks.turns import Program, time_pair
+from benchmarks.workloads import FAULTS, WORLD_SIZE, Workload
 from raytrain_app.config.jobfile import dump_job
 
 NAMES = ("plain", "raytrain", "tuned", "accelerate", "lightning", "ray_train")
-SIZES = {"256": (256, 64), "768": (768, 128), "policy": (None, 64)}  # width, and rows a rank
+SIZES = {
+    "256": {"width": 256, "rows_per_rank": 64},
+    "768": {"width": 768, "rows_per_rank": 128},
+    "policy": {"width": None, "rows_per_rank": 64},
+}
 _FORK = multiprocessing.get_context("forkserver")
 _FORK.set_forkserver_preload(["torch._dynamo", "benchmarks.contenders", "accelerate", "lightning"])
-_WARM_STEPS = 10
-_WARM_S = {"raytrain": 12, "ray_train": 5}  # Ray Data's processes start beside the first steps
-_TURNS = 2  # of each, in a pair
-_HUNG_S = {"raytrain": 180, "ray_train": 90}
+_WARMUP_STEPS = 10
+# The contenders that use Ray warm up for longer, because Ray Data's processes start during their first steps.
+_WARMUP_S = {"raytrain": 12, "ray_train": 5}
+_DEFAULT_WARMUP_S = 1
+# Each of the two programs takes this many turns in one pair of timings.
+_TURNS_PER_PAIR = 2
+# A contender that has not ended this long after it started is taken to have hung on a fault.
+_HANG_TIMEOUT_S = {"raytrain": 180, "ray_train": 90}
+_DEFAULT_HANG_TIMEOUT_S = 15
 
 
-def _rank(name: str, workload: Workload, rank: int, port: int) -> bool:
-    sizes = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(WORLD))
-    os.environ.update(sizes, RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    os.environ["OMP_NUM_THREADS"] = "1"
+class Started(NamedTuple):
+    program: Program
+    processes: list[BaseProcess]
+
+
+def _run_rank(name: str, workload: Workload, rank: int, port: int) -> bool:
+    """Runs one rank of a contender that does not use Ray, in the environment that torchrun would give it."""
+    os.environ.update(
+        WORLD_SIZE=str(WORLD_SIZE),
+        LOCAL_WORLD_SIZE=str(WORLD_SIZE),
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        OMP_NUM_THREADS="1",
+    )
     torch.set_num_threads(1)
-    store = dist.FileStore(str(workload.folder / f"{workload.id}.store"), WORLD)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
-    finite = getattr(contenders, name)(workload)
+    store = dist.FileStore(str(workload.folder / f"{workload.id}.store"), WORLD_SIZE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD_SIZE)
+    is_finite = getattr(contenders, name)(workload)
     dist.barrier()
-    return finite
+    return is_finite
 
 
-def _process(name: str, workload: Workload, rank: int, port: int) -> None:
-    """Exits with 0 if the weights ended finite, as far as it knows."""
+def _process_main(name: str, workload: Workload, rank: int, port: int) -> None:
+    """Exits with 0 if the weights ended finite. For raytrain, 0 says only that the run finished."""
     for descriptor in (1, 2):
         os.dup2(os.open(workload.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     if name == "raytrain":
-        (file := workload.folder / f"{workload.id}.yaml").write_text(dump_job(workload.job()))
+        file = workload.folder / f"{workload.id}.yaml"
+        file.write_text(dump_job(workload.job()))
         os.execv(sys.executable, [sys.executable, "-m", "raytrain_app", "train", file, f"run.name=run-{workload.id}"])
-    finite = contenders.ray_train(workload) if name == "ray_train" else _rank(name, workload, rank, port)
-    os._exit(0 if finite else 1)
+    if name == "ray_train":
+        is_finite = contenders.ray_train(workload)
+    else:
+        is_finite = _run_rank(name, workload, rank=rank, port=port)
+    os._exit(0 if is_finite else 1)
 
 
-def start(name: str, workload: Workload, stack: ExitStack) -> tuple[Program, list[BaseProcess]]:
+def start(name: str, workload: Workload, stack: ExitStack) -> Started:
+    """Starts a contender, which is killed when `stack` closes."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    ranks = range(1 if name in ("raytrain", "ray_train") else WORLD)
-    processes = [_FORK.Process(target=_process, args=(name, workload, rank, port)) for rank in ranks]
+        _, port = probe.getsockname()
+    starts_its_workers = name in ("raytrain", "ray_train")
+    ranks = range(1 if starts_its_workers else WORLD_SIZE)
+    processes = [_FORK.Process(target=_process_main, args=(name, workload, rank, port)) for rank in ranks]
     for process in processes:
         process.start()
-    return stack.enter_context(closing(Program([each.pid for each in processes], workload.counter))), processes
+    program = Program([process.pid for process in processes], workload.counter)
+    stack.enter_context(closing(program))
+    return Started(program, processes)
 
 
-def duel(name: str, yardstick: str, workload: Workload, pairs: int) -> np.ndarray:
-    """`[pairs, 2]`: the seconds a step of the contender, and of the yardstick."""
-    own = workload.anew()
+def time_against_baseline(name: str, baseline_name: str, workload: Workload, pairs: int) -> np.ndarray:
+    """Returns the seconds per step, with a row for each pair. The contender's column is before the baseline's."""
+    contender_workload = workload.for_new_run()
     with ExitStack() as stack:
-        contender, _ = start(name, own, stack)
+        contender = start(name, contender_workload, stack).program
         try:
-            contender.warm(_WARM_STEPS, _WARM_S.get(name, 1))
+            contender.warm_up(_WARMUP_STEPS, _WARMUP_S.get(name, _DEFAULT_WARMUP_S))
         except RuntimeError as error:
-            sys.exit(f"{name} failed on {workload.name}. {error}\n{own.log.read_text()}")
-        warm = contender.steps
-        other, _ = start(yardstick, workload.anew(), stack)
-        other.warm(warm)  # older optimiser states have more denormal numbers, which are slow
-        seconds = np.array([pair(contender, other, _TURNS) for _ in range(pairs)])
-    print(f"  {name}, {workload.name}, ms:", *(f"{a:.1f}/{b:.1f}" for a, b in 1000 * seconds), file=sys.stderr)
+            sys.exit(f"{name} failed on {workload.name}. {error}\n{contender_workload.log.read_text()}")
+        warmup_steps = contender.steps
+        baseline = start(baseline_name, workload.for_new_run(), stack).program
+        # Both start from the same step, because an older optimiser state has more denormal numbers, which are slow.
+        baseline.warm_up(warmup_steps)
+        seconds = np.array([time_pair(contender, baseline, _TURNS_PER_PAIR) for _ in range(pairs)])
+    cells = [f"{contender_ms:.1f}/{baseline_ms:.1f}" for contender_ms, baseline_ms in 1000 * seconds]
+    print(f"  {name}, {workload.name}, ms:", *cells, file=sys.stderr)
     return seconds
 
 
-def timings(names: Sequence[str], workloads: Sequence[Workload], pairs: int) -> None:
-    yardstick, *others = names
-    results = {name: [duel(name, yardstick, each, pairs) for each in workloads] for name in others}
-    table = {"": [each.name for each in workloads]}
-    table[yardstick] = [
-        f"{1000 * np.median(np.array(size)[..., 1]):.1f} ms" for size in zip(*results.values(), strict=True)
-    ]
-    for name, sizes in results.items():
-        ratios = [seconds[:, 0] / seconds[:, 1] for seconds in sizes]
-        table[name] = [f"{np.median(r):.2f} ({min(r):.2f}-{max(r):.2f}), {r.mean():.2f}" for r in ratios]
-    print(f"Step time over {yardstick}'s: the median of {pairs} pairs, their range, and their mean")
+def print_timings(names: Sequence[str], workloads: Sequence[Workload], pairs: int) -> None:
+    """Prints each contender's step time as a multiple of the first one's, with a column for each workload."""
+    baseline_name, *other_names = names
+    baseline_seconds: dict[int, list[float]] = defaultdict(list)
+    ratio_cells: dict[str, list[str]] = {}
+    for name in other_names:
+        ratio_cells[name] = []
+        for column, workload in enumerate(workloads):
+            contender, baseline = time_against_baseline(name, baseline_name, workload=workload, pairs=pairs).T
+            baseline_seconds[column].extend(baseline)
+            ratios = contender / baseline
+            cell = f"{np.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}), {ratios.mean():.2f}"
+            ratio_cells[name].append(cell)
+
+    table = {
+        "": [workload.name for workload in workloads],
+        baseline_name: [f"{1000 * np.median(seconds):.1f} ms" for seconds in baseline_seconds.values()],
+        **ratio_cells,
+    }
+    print(f"Step time over {baseline_name}'s: the median of {pairs} pairs, their range, and their mean")
     for name, cells in table.items():
         print(f"{name:11}", *(f"{cell:24}" for cell in cells), flush=True)
 
 
 def survives(name: str, workload: Workload) -> bool:
-    """Whether it ends, with finite weights."""
-    workload = workload.anew()
-    workload.resolved()  # here, or the ranks would race to write it
+    """Returns whether the contender finishes the workload with finite weights."""
+    workload = workload.for_new_run()
+    # The data is prepared here, or the ranks would race to write it.
+    workload.resolved()
     with ExitStack() as stack:
-        _, processes = start(name, workload, stack)
-        end = time.monotonic() + _HUNG_S.get(name, 15)
+        processes = start(name, workload, stack).processes
+        deadline = time.monotonic() + _HANG_TIMEOUT_S.get(name, _DEFAULT_HANG_TIMEOUT_S)
         for process in processes:
-            process.join(max(0, end - time.monotonic()))
+            process.join(max(0, deadline - time.monotonic()))
         if any(process.exitcode != 0 for process in processes):
             return False
+    if name != "raytrain":
+        return True
     exported = workload.folder / f"run-{workload.id}/final/model.safetensors"
-    return name != "raytrain" or all(each.isfinite().all() for each in load_file(exported).values())
+    return all(tensor.isfinite().all() for tensor in load_file(exported).values())
 
 
-def faults(names: Sequence[str], folder: Path) -> None:
-    """One that survives all five at once is not tried on each."""
-    every = Workload("faults", 32, 8, folder, steps=10, faults=tuple(range(len(FAULTS))))
+def print_survived_faults(names: Sequence[str], folder: Path) -> None:
+    """Prints the faults that each contender survives. If raytrain survives all at once, it is not tried on each."""
+    all_faults = Workload(
+        "faults", width=32, rows_per_rank=8, folder=folder, steps=10, faults=tuple(range(len(FAULTS)))
+    )
+    # This marks a sample with a number that is no fault, so a contender that fails on it is broken for another reason.
+    harmless = replace(all_faults, faults=(len(FAULTS),))
     for name in names:
-        if name == "raytrain" and survives(name, every):
+        if name == "raytrain" and survives(name, all_faults):
             survived = list(FAULTS)
-        elif survives(name, replace(every, faults=(len(FAULTS),))):  # a mark that does no harm
-            survived = [FAULTS[each] for each in every.faults if survives(name, replace(every, faults=(each,)))]
+        elif survives(name, harmless):
+            survived = []
+            for fault, fault_name in enumerate(FAULTS):
+                if survives(name, replace(all_faults, faults=(fault,))):
+                    survived.append(fault_name)
         else:
             sys.exit(f"{name} fails without any fault.")
         print(f"{name:11} survives {len(survived)} of {len(FAULTS)}. {', '.join(survived)}", flush=True)
@@ -134,14 +186,14 @@ def main() -> None:
     parser.add_argument("--no-faults", action="store_true")
     arguments = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as name:
-        workloads = [Workload(size, *SIZES[size], Path(name)) for size in arguments.sizes]
+    with tempfile.TemporaryDirectory() as folder:
+        workloads = [Workload(size, **SIZES[size], folder=Path(folder)) for size in arguments.sizes]
         for workload in workloads:
             workload.resolved()
         if workloads:
-            timings(arguments.contenders, workloads, arguments.rounds)
+            print_timings(arguments.contenders, workloads, arguments.rounds)
         if not arguments.no_faults:
-            faults(arguments.contenders, Path(name))
+            print_survived_faults(arguments.contenders, Path(folder))
 
 
 if __name__ == "__main__":

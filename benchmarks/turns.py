@@ -1,73 +1,84 @@
-"""Timing two programs in turns of two seconds, each stopped while the other runs.
+"""Times two programs in alternating turns of two seconds. Each is suspended while the other runs.
 
 A shared machine's speed drifts by tens of percent within a minute, which swamps runs timed one after the other.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 TURN_S = 2.0
-_PATIENCE_S = 300
+_WARMUP_TIMEOUT_S = 300
 
 
 def step_counter(file: Path | str) -> np.memmap:
-    return np.memmap(file, np.int64, "r+", shape=(1,))
+    """Returns a single integer that every process can read and write through the file."""
+    return np.memmap(file, dtype=np.int64, mode="r+", shape=(1,))
+
+
+class Turn(NamedTuple):
+    seconds: float
+    steps: int
 
 
 class Program:
     """Processes that were started here, with their descendants. One of them counts its steps in `counter`."""
 
     def __init__(self, pids: Iterable[int], counter: Path) -> None:
-        self._roots, self._counter = [psutil.Process(pid) for pid in pids], step_counter(counter)
+        self._roots = [psutil.Process(pid) for pid in pids]
+        self._counter = step_counter(counter)
 
     @property
     def steps(self) -> int:
         return int(self._counter[0])
 
-    def warm(self, steps: int, seconds: float = 0.0) -> None:
-        """Lets it take that many steps and run that much longer, and stops it."""
-        deadline = time.monotonic() + _PATIENCE_S
+    def warm_up(self, steps: int, seconds: float = 0.0) -> None:
+        """Waits until the program has taken `steps` steps, lets it run `seconds` longer, and suspends it."""
+        deadline = time.monotonic() + _WARMUP_TIMEOUT_S
         while self.steps < steps:
-            if time.monotonic() > deadline or not all(each.is_running() for each in self._roots):
+            if time.monotonic() > deadline or not all(root.is_running() for root in self._roots):
                 raise RuntimeError(f"It got no further than step {self.steps}.")
             time.sleep(0.1)
         time.sleep(seconds)
-        _tell("suspend", self._family())
+        _signal_all(psutil.Process.suspend, self._processes())
 
-    def turn(self) -> tuple[float, int]:
-        """The seconds that it ran for, and the steps that it took."""
-        family, before = self._family(), self.steps
+    def take_turn(self) -> Turn:
+        """Resumes the program for one turn, and suspends it again."""
+        processes = self._processes()
+        steps_before = self.steps
         start = time.perf_counter()
-        _tell("resume", family)
+        _signal_all(psutil.Process.resume, processes)
         time.sleep(TURN_S)
-        _tell("suspend", family)
+        _signal_all(psutil.Process.suspend, processes)
         seconds = time.perf_counter() - start
-        _tell("suspend", self._family())  # any that it has just started
-        return seconds, self.steps - before
+        # The program may have started more processes during this turn.
+        _signal_all(psutil.Process.suspend, self._processes())
+        return Turn(seconds, steps=self.steps - steps_before)
 
     def close(self) -> None:
-        _tell("kill", self._family())
+        _signal_all(psutil.Process.kill, self._processes())
 
-    def _family(self) -> list[psutil.Process]:
-        family = []
+    def _processes(self) -> list[psutil.Process]:
+        processes = []
         for root in self._roots:
             with suppress(psutil.NoSuchProcess):
-                family += [root, *root.children(recursive=True)]
-        return family
+                processes += [root, *root.children(recursive=True)]
+        return processes
 
 
-def _tell(what: str, processes: Iterable[psutil.Process]) -> None:
+def _signal_all(send_signal: Callable[[psutil.Process], None], processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            getattr(process, what)()
+            send_signal(process)
 
 
-def pair(one: Program, other: Program, turns: int) -> np.ndarray:
-    """The seconds that a step takes in each."""
-    seconds, steps = np.sum([(one.turn(), other.turn()) for _ in range(turns)], axis=0).T
-    return seconds / steps
+def time_pair(first: Program, second: Program, num_turns: int) -> np.ndarray:
+    """Returns the seconds per step of the first program and of the second."""
+    turns = [(first.take_turn(), second.take_turn()) for _ in range(num_turns)]
+    total_seconds, total_steps = np.sum(turns, axis=0).T
+    return total_seconds / total_steps

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,65 +21,80 @@ from raytrain_app.config.schema import Job
 from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.contract import Samples
 from raytrain_app.data.plan import DataShard
-from raytrain_app.data.prepare import run_in_process
 from raytrain_app.job.resolved import ResolvedJob
-from raytrain_app.job.resolver import JobResolver
+from raytrain_app.job.resolver import resolve
 from raytrain_app.models.policy import Inputs, PolicyNetwork
 
-WORLD = 2
+WORLD_SIZE = 2
 FAULTS = ("NaN input", "NaN loss", "NaN gradient", "OOM in forward", "OOM in backward")
-_MARK = 1000  # a sample whose first value is this, plus a fault's position, carries that fault
-_KEPT_BATCHES = 64
+_NAN_INPUT, _NAN_LOSS, _NAN_GRADIENT, _OOM_IN_FORWARD, _OOM_IN_BACKWARD = range(len(FAULTS))
+# A sample carries a fault if its first value is this number plus the fault's position in FAULTS.
+_FAULT_MARK = 1000
+_NUM_LAYERS = 8
+_NUM_CACHED_BATCHES = 64
 
 
-def counted(model: nn.Module, counter: str) -> nn.Module:
-    """Rank 0 counts its forward passes."""
+def with_step_counter(model: nn.Module, counter: str) -> nn.Module:
+    """Makes rank 0 count the model's forward passes in the file `counter`."""
     steps = step_counter(counter) if dist.get_rank() == 0 else np.zeros(1)
 
-    def tick(*_: Any) -> None:
+    def count_step(*_: Any) -> None:
         steps[0] += 1
 
-    model.register_forward_pre_hook(tick)
+    model.register_forward_pre_hook(count_step)
     return model
 
 
 class Layers(nn.Module):
+    """An MLP. If it is `faulty`, it produces the fault that a marked sample carries."""
+
     def __init__(self, width: int, faulty: bool) -> None:
         super().__init__()
-        self.layers = nn.Sequential(*[each for _ in range(8) for each in (nn.Linear(width, width), nn.ReLU())][:-1])
-        self._faulty, self._struck = faulty, set[int]()
+        self.layers = nn.Sequential(nn.Linear(width, width))
+        for _ in range(_NUM_LAYERS - 1):
+            self.layers.extend([nn.ReLU(), nn.Linear(width, width)])
+        self._is_faulty = faulty
+        self._raised_faults: set[int] = set()
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.layers(x)
-        if not self._faulty:
+        if not self._is_faulty:
             return output
-        fault = x[:, :1] - _MARK
-        self._run_out(3, fault)
+        sample_faults = x[:, :1] - _FAULT_MARK
+        self._raise_oom_once(_OOM_IN_FORWARD, sample_faults)
         if output.requires_grad:
-            output.register_hook(lambda _: self._run_out(4, fault))
-        return output * torch.where(fault == 1, torch.nan, 1) + torch.sqrt(0 * output + (fault != 2))
+            output.register_hook(lambda _: self._raise_oom_once(_OOM_IN_BACKWARD, sample_faults))
+        factor = torch.where(sample_faults == _NAN_LOSS, torch.nan, 1)
+        # The square root of zero is finite and its derivative is not, so only the gradient becomes NaN.
+        radicand = 0 * output + torch.where(sample_faults == _NAN_GRADIENT, 0.0, 1.0)
+        return output * factor + torch.sqrt(radicand)
 
-    def _run_out(self, number: int, fault: Tensor) -> None:
-        if number not in self._struck and (fault == number).any():
-            self._struck.add(number)
+    def _raise_oom_once(self, fault: int, sample_faults: Tensor) -> None:
+        if fault not in self._raised_faults and (sample_faults == fault).any():
+            self._raised_faults.add(fault)
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
 def layers(width: int, faulty: bool, counter: str) -> nn.Module:
-    return counted(Layers(width, faulty), counter)
+    return with_step_counter(Layers(width, faulty), counter)
 
 
 def policy(embodiments: dict[str, tuple[int, int]], horizon: int, inputs: Inputs, counter: str) -> nn.Module:
-    return counted(PolicyNetwork(embodiments, horizon, inputs), counter)
+    return with_step_counter(PolicyNetwork(embodiments, horizon, inputs), counter)
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A model and its data, with the files of one run of them."""
+
     name: str
-    width: int | None  # None for the demo's policy
-    rows: int  # a rank
+    # This is the width of the MLP, or None for the demo's policy.
+    width: int | None
+    rows_per_rank: int
     folder: Path
-    steps: int = 20_000  # more than a timed run gets to
+    # The default is more steps than a timed run ever reaches.
+    steps: int = 20_000
+    # These are positions in FAULTS.
     faults: tuple[int, ...] = ()
     id: str = ""
 
@@ -90,61 +106,73 @@ class Workload:
     def log(self) -> Path:
         return self.folder / f"{self.id}.log"
 
-    def anew(self) -> "Workload":
-        """For one run, with a counter of its own."""
-        fresh = replace(self, id=secrets.token_hex(4))
-        fresh.counter.write_bytes(bytes(8))
-        return fresh
+    def for_new_run(self) -> "Workload":
+        """Returns a copy with a new id, and with a step counter that is at zero."""
+        workload = replace(self, id=secrets.token_hex(4))
+        workload.counter.write_bytes(bytes(8))
+        return workload
 
     def job(self) -> Job:
         counter = {"counter": str(self.counter)}
-        settings = {"run.storage": self.folder, "data.validation": 0, "optim.lr": 1e-4, "scaling.workers": WORLD}
-        settings |= {"train.steps": self.steps, "train.batch_size": WORLD * self.rows, "scaling.gpu": False}
-        settings |= {"optim.schedule": "constant", "optim.warmup_steps": 0, "wandb.mode": "offline"}
-        settings["checkpoint.every_minutes"] = (
-            2 * 10 / 60
-        )  # the default's 10 s, for a run that is stopped half the time
+        overrides = {
+            "run.storage": self.folder,
+            "data.validation": 0,
+            "train.steps": self.steps,
+            "train.batch_size": WORLD_SIZE * self.rows_per_rank,
+            "optim.lr": 1e-4,
+            "optim.schedule": "constant",
+            "optim.warmup_steps": 0,
+            "scaling.workers": WORLD_SIZE,
+            "scaling.gpu": False,
+            "wandb.mode": "offline",
+            # The default would save every 10 s. This is twice that, because the run is suspended half the time.
+            "checkpoint.every_minutes": 2 * 10 / 60,
+        }
         if self.width is None:
-            return read_job(demo.JOB_FILE, settings | {"task.model": f"{__name__}:policy", "task.model_args": counter})
-        arguments = counter | {"width": self.width, "faulty": bool(self.faults)}
-        task = {"use": "supervised", "model": f"{__name__}:layers", "model_args": arguments}
-        return read_job({"task": task, "data": {"sources": [{"path": self._table(self.width)}]}}, settings)
+            return read_job(demo.JOB_FILE, overrides | {"task.model": f"{__name__}:policy", "task.model_args": counter})
+        model_args = counter | {"width": self.width, "faulty": bool(self.faults)}
+        task = {"use": "supervised", "model": f"{__name__}:layers", "model_args": model_args}
+        return read_job({"task": task, "data": {"sources": [{"path": self._table(self.width)}]}}, overrides)
 
     def _table(self, width: int) -> Path:
+        """Returns a Parquet file of random rows, with one marked row for each fault. It is written only once."""
         path = self.folder / f"{self.name}-{'-'.join(map(str, self.faults))}.parquet"
         if not path.exists():
-            rows = WORLD * self.rows * min(_KEPT_BATCHES, self.steps)
+            rows = WORLD_SIZE * self.rows_per_rank * min(_NUM_CACHED_BATCHES, self.steps)
             x, target = np.random.default_rng(0).standard_normal((2, rows, width), np.float32)
             for fault in self.faults:
-                x[fault, 0] = _MARK + fault if fault else np.nan
-            columns = {"x": x, "target": target}
-            pq.write_table(
-                pa.table({k: pa.FixedSizeListArray.from_arrays(v.ravel(), width) for k, v in columns.items()}), path
-            )
+                x[fault, 0] = np.nan if fault == _NAN_INPUT else _FAULT_MARK + fault
+            columns = {
+                "x": pa.FixedSizeListArray.from_arrays(x.ravel(), width),
+                "target": pa.FixedSizeListArray.from_arrays(target.ravel(), width),
+            }
+            pq.write_table(pa.table(columns), path)
         return path
 
     def resolved(self) -> ResolvedJob:
-        resolver = JobResolver(self.job())
-        resolver.prepare(run_in_process)
-        return resolver.resolve()
+        return resolve(self.job())
 
-    def kept(self, share: DataShard) -> list[Arrays]:
-        """The product's own first batches. The others keep them in memory, and so pay nothing for data."""
-        batches = zip(range(_KEPT_BATCHES), self.resolved().training_batches(share, 0), strict=False)
-        return [batch.to_columns() if self.width is None else dict(batch.inputs) for _, batch in batches]
+    def first_batches(self, shard: DataShard) -> list[Arrays]:
+        """Returns raytrain's first batches. The other contenders keep them in memory, and so pay nothing for data."""
+        batches = islice(self.resolved().training_batches(shard, steps_taken=0), _NUM_CACHED_BATCHES)
+        if self.width is None:
+            return [batch.to_columns() for batch in batches]
+        return [dict(batch.inputs) for batch in batches]
 
     def batches(self) -> Iterator[Arrays]:
-        kept = self.kept(DataShard(dist.get_rank(), WORLD))
-        return (kept[step % len(kept)] for step in range(self.steps))
+        """Cycles through this rank's first batches for the whole run."""
+        cached = self.first_batches(DataShard(dist.get_rank(), WORLD_SIZE))
+        return (cached[step % len(cached)] for step in range(self.steps))
 
 
-class Loss(nn.Module):
-    """The model and its loss, for the other contenders."""
+class ModelWithLoss(nn.Module):
+    """The workload's model for the other contenders. Its forward pass returns the loss of a batch."""
 
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self._task, self._is_policy = workload.resolved().build_task(), workload.width is None
+        self._task = workload.resolved().build_task()
+        self._is_policy = workload.width is None
         self.model = self._task.build_model()
 
     def forward(self, batch: Arrays) -> Tensor:
@@ -152,4 +180,5 @@ class Loss(nn.Module):
             return nn.functional.mse_loss(self.model(torch.as_tensor(batch["x"])), torch.as_tensor(batch["target"]))
         samples = Samples(Batch.from_columns(batch), torch.device("cpu"))
         mask = samples.masks["action"]
-        return (self._task.losses(self.model, samples)["action"] * mask).sum() / mask.sum()
+        losses = self._task.losses(self.model, samples)["action"]
+        return (losses * mask).sum() / mask.sum()
