@@ -75,8 +75,8 @@ class BackgroundUpload:
     def start(self, position: Any) -> None:
         """Starts an upload, unless one is still running.
 
-        `position` is any value that says how far the files have been written, such as a step. It becomes `sent`
-        when the upload ends.
+        `position` is any value that says how far the files have been written, such as a step. When the upload
+        ends, it is stored in `sent`.
         """
         if self._thread is not None and self._thread.is_alive():
             return

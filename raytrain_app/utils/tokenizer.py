@@ -22,7 +22,7 @@ class Tokenizer:
             self.end = self._pretrained.eos_token_id
 
     def encode(self, text: str, end: bool = False) -> list[int]:
-        """Returns the ids of the text. With `end`, the last of them is the end-of-sequence token, if there is one."""
+        """Returns the ids of the text. With `end`, they end in the end-of-sequence token, if there is one."""
         ids = list(text.encode()) if self._pretrained is None else self._pretrained.encode(text, verbose=False)
         if not end or self.end is None:
             return ids
