@@ -6,13 +6,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+# A folder holds this many episodes before v3.0, and a file holds this many in v3.0.
+_EPISODES_PER_GROUP = 2
+_V2_DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+_V3_DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+_NAN_INPUT_CODE = 1
+
 
 def frames(episode, length, state=3, action=2):
-    """Every value says where it came from: 100 x episode + frame, and a tenth for each dimension."""
-    base = 100.0 * episode + np.arange(length)[:, None]
+    """Returns one episode's columns. `state` and `action` are the widths of those vectors.
+
+    Every value says where it came from. A state is 100 x episode + frame, plus a tenth for each dimension, and an
+    action is the negative of that.
+    """
+    frame_numbers = 100.0 * episode + np.arange(length)[:, None]
     return {
-        "observation.state": (base + np.arange(state) / 10).tolist(),
-        "action": (-base - np.arange(action) / 10).tolist(),
+        "observation.state": (frame_numbers + np.arange(state) / 10).tolist(),
+        "action": (-frame_numbers - np.arange(action) / 10).tolist(),
         "episode_index": [episode] * length,
         "frame_index": list(range(length)),
     }
@@ -25,38 +35,61 @@ def write_parquet(path, columns, **options):
 
 
 def episode_file(root, number):
-    return root / f"data/chunk-{number // 2:03d}/episode_{number:06d}.parquet"
+    """Returns the path of an episode's file in a v2.0 or v2.1 dataset."""
+    return root / _V2_DATA_PATH.format(episode_chunk=number // _EPISODES_PER_GROUP, episode_index=number)
 
 
 def lerobot(root, lengths=(5, 7, 4), version="v2.1", robot="bot", change=lambda columns: columns, **widths):
-    """Two episodes to a chunk, or in v3.0 to a file. The totals in info.json are wrong, as they often are."""
+    """Writes a LeRobot folder with episodes of these lengths. `change` may edit each episode's columns first."""
     episodes = [change(frames(number, length, **widths)) for number, length in enumerate(lengths)]
     records = [{"episode_index": number, "length": length} for number, length in enumerate(lengths)]
     (root / "meta").mkdir(parents=True)
     if version == "v3.0":
-        template = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-        for first in range(0, len(lengths), 2):
-            joined = pa.concat_tables(map(pa.table, episodes[first : first + 2]))
-            write_parquet(root / template.format(chunk_index=0, file_index=first // 2), joined)
-        rows = [each | {"data/chunk_index": 0, "data/file_index": each["episode_index"] // 2} for each in records]
-        write_parquet(root / "meta/episodes/chunk-000/file-000.parquet", pa.Table.from_pylist(rows))
+        _write_v3_episodes(root, episodes, records)
     else:
-        template = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
-        for number, columns in enumerate(episodes):
-            write_parquet(episode_file(root, number), columns)
-        (root / "meta/episodes.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
-    info = {"codebase_version": version, "robot_type": robot, "chunks_size": 2, "data_path": template}
-    (root / "meta/info.json").write_text(json.dumps(info | {"total_episodes": 99, "total_frames": 1, "fps": 10}))
+        _write_v2_episodes(root, episodes, records)
+    info = {
+        "codebase_version": version,
+        "robot_type": robot,
+        "chunks_size": _EPISODES_PER_GROUP,
+        "data_path": _V3_DATA_PATH if version == "v3.0" else _V2_DATA_PATH,
+        # These totals are wrong on purpose, as they often are in real datasets.
+        "total_episodes": 99,
+        "total_frames": 1,
+        "fps": 10,
+    }
+    (root / "meta/info.json").write_text(json.dumps(info))
     return root
 
 
+def _write_v2_episodes(root, episodes, records):
+    for number, columns in enumerate(episodes):
+        write_parquet(episode_file(root, number), columns)
+    (root / "meta/episodes.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def _write_v3_episodes(root, episodes, records):
+    for file_index, start in enumerate(range(0, len(episodes), _EPISODES_PER_GROUP)):
+        tables = [pa.table(columns) for columns in episodes[start : start + _EPISODES_PER_GROUP]]
+        write_parquet(root / _V3_DATA_PATH.format(chunk_index=0, file_index=file_index), pa.concat_tables(tables))
+    rows = []
+    for record in records:
+        file_index = record["episode_index"] // _EPISODES_PER_GROUP
+        rows.append(record | {"data/chunk_index": 0, "data/file_index": file_index})
+    write_parquet(root / "meta/episodes/chunk-000/file-000.parquet", pa.Table.from_pylist(rows))
+
+
 def table(path, rows=96, codes=None, **extra):
-    """For `toys.TableNet`: the first feature is a fault code, set by `codes` from row numbers."""
-    random = np.random.default_rng(0)
-    x = random.normal(size=(rows, 5))
+    """Writes a table for `toys.TableNet`, with any `extra` columns.
+
+    The first feature is a fault code. `codes` gives it by row number, and it is 0 in every other row.
+    """
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, 5))
     target = np.tanh(x[:, 1:3]) + 0.5 * x[:, 3:]
     x[:, 0] = 0
     for row, code in (codes or {}).items():
         x[row, 0] = code
-        x[row, 2] = np.nan if code == 1 else x[row, 2]
+        if code == _NAN_INPUT_CODE:
+            x[row, 2] = np.nan
     return write_parquet(path, {"x": x.tolist(), "target": target.tolist(), **extra})
