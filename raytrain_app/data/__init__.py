@@ -1,1 +1,16 @@
-"""From sources to batches, on numpy and pyarrow alone: sources -> store -> plan(seed, step) -> batch."""
+"""Turns a job's sources into batches, with NumPy and PyArrow and without torch.
+
+Preparation happens once, before training. Start reading at `prepare`.
+
+1. A reader in `formats` divides a source into read tasks, each of which returns a block of rows.
+2. `store_writer` writes the blocks to a `store`, which is a folder of memory-mapped columns. `cache` remembers which
+   store came from which files, so that they are not read again.
+3. `split` divides the rows between training and validation. A store with its split is a `source.PreparedSource`.
+
+Loading happens at every step. Start reading at `stream`.
+
+1. `plan` says which samples make up a batch. That depends only on the seed, the sources and the batch's number.
+2. `mixture` holds all the sources and loads those samples, with `collate` for tables and token sequences and with
+   `robot` for a robot's episodes.
+3. `stream` loads one rank's shards of many batches at a time, and cuts them into batches again.
+"""

@@ -1,128 +1,140 @@
-"""All of a job's sources, ready to be sampled."""
+"""All of a job's sources, described by one `DataSpec` and loaded as one dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.spec import Chunks, Column, DataSpec, Layout, Robot, Sequences, Table
-from raytrain_app.data import collate
+from raytrain_app.core.spec import Chunks, DataSpec, Layout, Robot, Sequences
+from raytrain_app.data.collate import collate_sequences, collate_table
+from raytrain_app.data.columns import chunk_columns, sequence_columns, table_columns
 from raytrain_app.data.plan import SampleIndices
-from raytrain_app.data.robot import cameras
-from raytrain_app.data.robot.chunks import chunks
-from raytrain_app.data.robot.statistics import check_widths, describe_robot, lookalikes
+from raytrain_app.data.robot.cameras import describe_bad_frames
+from raytrain_app.data.robot.chunks import collate_chunks
+from raytrain_app.data.robot.statistics import check_widths, describe_robot, similar_name_warnings
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import RAGGED
-from raytrain_app.errors import JobError, format_list
 
 
 class Mixture:
-    def __init__(
-        self, members: Sequence[PreparedSource], layout: Layout, earlier: DataSpec | None = None, adapt: bool = False
-    ) -> None:
-        """Weights trained with the `earlier` description stay valid: its order and normalisation are kept.
+    """The prepared sources of a job. `spec` describes them to the task, and `load` builds batches from them."""
 
-        Its robots stay exactly as they were, unless they are to `adapt` to new data.
+    def __init__(
+        self,
+        sources: Sequence[PreparedSource],
+        layout: Layout,
+        earlier_spec: DataSpec | None = None,
+        adapt: bool = False,
+    ) -> None:
+        """Weights trained with `earlier_spec` stay valid, because its embodiments keep their order and normalisation.
+
+        Its robots stay exactly as they were, unless `adapt` lets them take on the new data's cameras and rate.
         """
-        self.sources, self.layout = list(members), layout
+        self.sources = list(sources)
+        self.layout = layout
         self.warnings: list[str] = []
-        embodiments = list(dict.fromkeys(label for member in members for label in member.labels("embodiment")))
-        present, embodiments = (
-            embodiments,
-            list(dict.fromkeys([*(earlier.embodiments if earlier else ()), *embodiments])),
-        )
-        modes = list(dict.fromkeys(label for member in members for label in member.labels("mode") if label))
-        robots, vocabulary = dict(earlier.robots) if earlier else {}, 0
-        texts = {text: None for member in members for text in member.texts}
-        places = {text: place for place, text in enumerate(texts)}
-        self._text_places = [np.array([places[text] for text in member.texts], int) for member in members]
-        if isinstance(layout, Chunks):
-            for name in present:
-                own = [member for member in members if member.embodiment == name]
-                if name in robots and not adapt:
-                    check_widths(name, own, robots[name])
-                else:
-                    robots[name] = describe_robot(name, own, layout, robots.get(name), self.warnings.append)
-            for member in members:
-                for camera, store in member.cameras.items():
-                    self.warnings += [f"{member.name}, {camera}: {fault}." for fault in cameras.faults(store)]
-            self.warnings += lookalikes(present)
-            modes, columns = list(layout.modes), _chunk_columns(layout, list(robots.values()))
-        elif isinstance(layout, Sequences):
-            columns = self._sequence_columns()
-            highest = (
-                member.store.highest(name + RAGGED) for member in members for name in ("input_ids", "shift_labels")
+        self.spec = self._build_spec(earlier_spec, adapt)
+
+        # Each store numbers its own instructions. These arrays map those codes to positions in `spec.texts`.
+        id_by_text = {text: text_id for text_id, text in enumerate(self.spec.texts)}
+        self._text_ids = [np.array([id_by_text[text] for text in source.texts], int) for source in sources]
+
+    def load(self, indices: SampleIndices, held_out: bool) -> Batch:
+        """Returns the samples in the order of `indices`, from the validation rows or else from the training rows."""
+        # With no samples, the first source still gives an empty batch that has every column.
+        source_ids = np.unique(indices.source).tolist() or [0]
+        batches = []
+        batch_positions = []
+        for source_id in source_ids:
+            selected = np.flatnonzero(indices.source == source_id)
+            batches.append(self._load_from_source(source_id, indices.take(selected), held_out))
+            batch_positions.append(selected)
+        if len(batches) == 1:
+            return batches[0]
+        original_order = np.argsort(np.concatenate(batch_positions))
+        return Batch.join(batches).take(original_order)
+
+    def _load_from_source(self, source_id: int, indices: SampleIndices, held_out: bool) -> Batch:
+        source = self.sources[source_id]
+        subset = source.validation if held_out else source.training
+        rows = subset.rows(indices.position)
+        if isinstance(self.layout, Chunks):
+            batch = collate_chunks(
+                source, rows, keys=indices.key, layout=self.layout, spec=self.spec, held_out=held_out
             )
-            vocabulary = max(1 + max(highest), earlier.vocabulary if earlier else 0)
+            batch.tags["text"] = self._text_ids[source_id][batch.tags["text"]]
+        elif isinstance(self.layout, Sequences):
+            batch = collate_sequences(source.store, rows, self.spec)
         else:
-            columns = self._common_columns(layout)
-        names = [member.name for member in members]
-        self.spec = DataSpec(
-            sources=names,
-            embodiments=embodiments,
+            batch = collate_table(source.store, rows, self.layout, self.spec)
+        batch.tags["source"] = indices.source
+        batch.tags["key"] = indices.key
+        batch.tags["embodiment"] = _label_ids(source, rows, "embodiment", names=self.spec.embodiments)
+        # A policy's samples already have a mode, which was drawn at random.
+        if "mode" not in batch.tags:
+            batch.tags["mode"] = _label_ids(source, rows, "mode", names=self.spec.modes)
+        return batch
+
+    def _build_spec(self, earlier_spec: DataSpec | None, adapt: bool) -> DataSpec:
+        earlier_spec = earlier_spec or DataSpec(sources=[], embodiments=[])
+        embodiments = self._labels("embodiment")
+        modes = [mode for mode in self._labels("mode") if mode]
+        robots = dict(earlier_spec.robots)
+        vocabulary = 0
+        if isinstance(self.layout, Chunks):
+            for name in embodiments:
+                robots[name] = self._describe_robot(name, self.layout, earlier_robot=robots.get(name), adapt=adapt)
+            self._warn_of_bad_frames()
+            self.warnings += similar_name_warnings(embodiments)
+            modes = list(self.layout.modes)
+            columns = chunk_columns(self.layout, list(robots.values()))
+        elif isinstance(self.layout, Sequences):
+            columns = sequence_columns(self.sources)
+            vocabulary = max(1 + self._max_token_id(), earlier_spec.vocabulary)
+        else:
+            columns = table_columns(self.sources, self.layout)
+        return DataSpec(
+            sources=[source.name for source in self.sources],
+            embodiments=_unique([*earlier_spec.embodiments, *embodiments]),
             modes=modes,
-            texts=list(texts),
+            texts=_unique(text for source in self.sources for text in source.texts),
             columns=columns,
             robots=robots,
             vocabulary=vocabulary,
         )
 
-    def load(self, indices: SampleIndices, held_out: bool) -> Batch:
-        parts, order = [], []
-        for position in np.unique(indices.source).tolist() or [0]:
-            member, own = self.sources[position], np.flatnonzero(indices.source == position)
-            rows = (member.validation if held_out else member.training).rows(indices.position[own])
-            if isinstance(self.layout, Chunks):
-                part = chunks(member, rows, indices.key[own], self.layout, self.spec, held_out)
-                part.tags["text"] = self._text_places[position][part.tags["text"]]
-            elif isinstance(self.layout, Sequences):
-                part = collate.sequences(member.store, rows, self.spec)
-            else:
-                part = collate.table(member.store, rows, self.layout, self.spec)
-            part.tags.update(source=indices.source[own], key=indices.key[own])
-            for tag, names in (("embodiment", self.spec.embodiments), ("mode", self.spec.modes)):
-                ids = np.array([names.index(label) if label else -1 for label in member.labels(tag)])
-                codes = member.store.arrays.get(f"#{tag}")
-                part.tags.setdefault(tag, np.full(len(rows), ids[0]) if codes is None else ids[codes[rows]])
-            parts.append(part)
-            order.append(own)
-        return parts[0] if len(parts) == 1 else Batch.join(parts).take(np.argsort(np.concatenate(order)))
+    def _labels(self, tag: str) -> list[str]:
+        """Returns every `embodiment` or every `mode` that the sources name."""
+        return _unique(label for source in self.sources for label in source.labels(tag))
 
-    def _sequence_columns(self) -> dict[str, Column]:
-        longest: dict[str, int] = {}
-        for store in (member.store for member in self.sources):
-            for name in (name for name in store.columns if name.endswith(RAGGED) and name[0] != "#"):
-                longest[name] = max(longest.get(name, 1), store.highest(f"#length {name}"))
-        return {name.removesuffix(RAGGED): Column(shape=(length,), dtype="int64") for name, length in longest.items()}
+    def _describe_robot(self, name: str, layout: Chunks, earlier_robot: Robot | None, adapt: bool) -> Robot:
+        sources = [source for source in self.sources if source.embodiment == name]
+        if earlier_robot is not None and not adapt:
+            check_widths(name, sources, earlier_robot)
+            return earlier_robot
+        return describe_robot(name, sources, layout, earlier_robot=earlier_robot, warn=self.warnings.append)
 
-    def _common_columns(self, layout: Table) -> dict[str, Column]:
-        first = self.sources[0]
-        names = sorted({name for member in self.sources for name in member.store.columns if name[0] != "#"})
-        columns = {}
-        for name in names:
-            own = {member.name: member.store.columns.get(name) for member in self.sources}
-            shapes = {source: f"shape {list(column.shape)}" if column else "absent" for source, column in own.items()}
-            if len(set(shapes.values())) > 1:
-                found = format_list(f"{shape} in {source}" for source, shape in shapes.items())
-                raise JobError(f"The column {name} differs between sources: {found}. Make them agree.")
-            dtypes = {column.dtype for column in own.values() if column}
-            dtype = dtypes.pop() if len(dtypes) == 1 else "float32" if "float32" in dtypes else "int64"
-            columns[name] = Column(shape=first.store.columns[name].shape, dtype=dtype)
-        for tokens in layout.tokens.values():
-            if tokens.mask in columns:
-                mask, masked = columns[tokens.mask].shape, columns[tokens.column].shape
-                if mask != masked[: len(mask)]:
-                    raise JobError(
-                        f"{tokens.mask} has shape {list(mask)} and {tokens.column} has shape {list(masked)}. "
-                        "Give the mask that shape, or its leading dimensions."
-                    )
-        return columns
+    def _warn_of_bad_frames(self) -> None:
+        for source in self.sources:
+            for camera, store in source.cameras.items():
+                for problem in describe_bad_frames(store):
+                    self.warnings.append(f"{source.name}, {camera}: {problem}.")
+
+    def _max_token_id(self) -> int:
+        names = ("input_ids" + RAGGED, "shift_labels" + RAGGED)
+        return max(source.store.max_value(name) for source in self.sources for name in names)
 
 
-def _chunk_columns(layout: Chunks, robots: Sequence[Robot]) -> dict[str, Column]:
-    state, action = (max(getattr(robot, vector).width for robot in robots) for vector in ("state", "action"))
-    shapes = {"state": (state,), "action": (layout.horizon, action), "history": (layout.history, state)}
-    shapes["next_states"] = (layout.horizon * layout.has_states, state)
-    shapes["images"] = (max(len(robot.cameras) for robot in robots), 3, layout.image_size, layout.image_size)
-    kinds = {name: "uint8" if name == "images" else "float32" for name in shapes}
-    return {name: Column(shape=shape, dtype=kinds[name]) for name, shape in shapes.items() if shape[0]}
+def _label_ids(source: PreparedSource, rows: np.ndarray, tag: str, names: list[str]) -> np.ndarray:
+    """Returns each row's `embodiment` or `mode` as a position in `names`, or -1 if the row has none."""
+    id_by_code = np.array([names.index(label) if label else -1 for label in source.labels(tag)])
+    codes = source.store.arrays.get(f"#{tag}")
+    if codes is None:
+        # A store without this column has a single label for all its rows.
+        return np.full(len(rows), id_by_code[0])
+    return id_by_code[codes[rows]]
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    """Returns the distinct names, in the order of their first appearance."""
+    return list(dict.fromkeys(names))

@@ -1,8 +1,9 @@
-"""Which samples make up each batch: a pure function of the seed, the sources and the batch's number.
+"""Says which samples make up each batch, as a pure function of the seed, the sources and the batch's number.
 
-So the only data state of a run is its step, and the worker count decides only who computes which sample.
+The only data state of a run is therefore its step, and the world size decides only which rank computes which sample.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -11,90 +12,147 @@ import numpy as np
 
 from raytrain_app.utils.hashing import keyed_hash, permute
 
-_SHUFFLE, _TRAINING_NOISE, _VALIDATION_NOISE = range(3)
+# Each use of `keyed_hash` mixes in its own number, so that the three are independent.
+_SHUFFLE = 0
+_TRAINING_NOISE = 1
+_VALIDATION_NOISE = 2
 
 
 @dataclass(frozen=True)
 class SampleIndices:
-    """Samples as `position`s in their `source`'s training or validation part, with the `key` to their noise."""
+    """Identifies some samples. Each array has one element for each sample."""
 
+    # The source's position in the mixture.
     source: np.ndarray
+    # The sample's position in that source's training or validation subset.
     position: np.ndarray
+    # The key from which the sample's noise is drawn.
     key: np.ndarray
+
+    def take(self, selected: np.ndarray) -> "SampleIndices":
+        return SampleIndices(source=self.source[selected], position=self.position[selected], key=self.key[selected])
 
 
 @dataclass(frozen=True)
 class DataShard:
-    """Rank r of w takes places r, r + w, ... of a global batch, so every rank sees the whole mix."""
+    """One rank's samples of a global batch.
+
+    Rank r of w takes the samples at offsets r, r + w, r + 2w and so on. A global batch is ordered by source, so this
+    gives every rank samples from the whole mixture.
+    """
 
     rank: int = 0
     world_size: int = 1
 
-    def count(self, batch_size: int) -> int:
+    def size(self, batch_size: int) -> int:
+        """Returns how many samples the rank takes from a global batch of `batch_size`."""
         return len(range(self.rank, batch_size, self.world_size))
+
+    def offsets(self, batch_size: int) -> np.ndarray:
+        """Returns where the rank's samples are in a global batch of `batch_size`."""
+        return np.arange(self.rank, batch_size, self.world_size)
 
 
 class TrainingPlan:
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
-        self._sizes, self._batch_size, self._seed = list(sizes), batch_size, seed
-        exact = [Fraction(str(weight)) for weight in weights]
-        scale = np.lcm.reduce(np.array([each.denominator for each in exact], object))
-        self._weights = [int(each * scale) for each in exact]
+    """An endless stream of samples, cut into batches. Each source is shuffled anew for each of its own epochs."""
 
-    def size(self, batch: int) -> int:
+    def __init__(self, sizes: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
+        self._sizes = list(sizes)
+        self._weights = _integer_weights(weights)
+        self._batch_size = batch_size
+        self._seed = seed
+
+    def global_batch_size(self, batch_number: int) -> int:
         return self._batch_size
 
-    def indices(self, first: int, last: int, share: DataShard) -> SampleIndices:
-        """A rank's samples of batches `first` up to `last`, counted from 0."""
-        batches = np.arange(first, last)
-        bounds = np.array([batch * self._batch_size for batch in range(first, last + 1)], object)
-        taken = np.stack(_quotas(bounds, self._weights), axis=1).astype(np.int64)  # [batches + 1, sources]
-        counts = np.diff(taken, axis=0).ravel()
-        source = np.repeat(np.tile(np.arange(len(self._sizes)), len(batches)), counts)
-        ordinal = np.repeat(taken[:-1].ravel() - (np.cumsum(counts) - counts), counts) + np.arange(len(source))
-        places = np.arange(share.rank, self._batch_size, share.world_size)
-        own = (np.arange(len(batches))[:, None] * self._batch_size + places).ravel()
-        source, ordinal = source[own], ordinal[own]
-        position = np.empty_like(ordinal)
-        for each in np.unique(source):
-            epoch, within = np.divmod(ordinal[source == each], self._sizes[each])
-            position[source == each] = permute(within, self._sizes[each], keyed_hash(self._seed, _SHUFFLE, each, epoch))
-        return SampleIndices(
-            source, position, keyed_hash(self._seed, _TRAINING_NOISE, batches[:, None], places).ravel()
-        )
+    def indices(self, start: int, stop: int, shard: DataShard) -> SampleIndices:
+        """Returns a rank's samples of the batches in `range(start, stop)`. The first batch of a run is number 0."""
+        batch_numbers = np.arange(start, stop)
+        offsets = shard.offsets(self._batch_size)
+        in_shard = (np.arange(len(batch_numbers))[:, None] * self._batch_size + offsets).ravel()
+        all_source_ids, all_ordinals = self._global_samples(start, stop)
+        source_ids = all_source_ids[in_shard]
+        positions = self._shuffled_positions(source_ids, all_ordinals[in_shard])
+        keys = keyed_hash(self._seed, _TRAINING_NOISE, batch_numbers[:, None], offsets).ravel()
+        return SampleIndices(source=source_ids, position=positions, key=keys)
+
+    def _global_samples(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the source and the ordinal of every sample of these global batches.
+
+        A sample's ordinal is the number of samples that its source has supplied before it, since the run began.
+        """
+        # These are Python integers, because their products with the weights can overflow int64.
+        batch_bounds = np.array([number * self._batch_size for number in range(start, stop + 1)], object)
+        # The shape is [batches + 1, sources]: how many samples each source has supplied when each batch begins.
+        supplied = np.stack(_quotas(batch_bounds, self._weights), axis=1).astype(np.int64)
+
+        # A group is the samples of one source in one batch. They are adjacent, and their ordinals are consecutive.
+        group_sizes = np.diff(supplied, axis=0).ravel()
+        group_starts = np.cumsum(group_sizes) - group_sizes
+        group_source_ids = np.tile(np.arange(len(self._sizes)), stop - start)
+        group_first_ordinals = supplied[:-1].ravel()
+        source_ids = np.repeat(group_source_ids, group_sizes)
+        ordinals = np.repeat(group_first_ordinals - group_starts, group_sizes) + np.arange(len(source_ids))
+        return source_ids, ordinals
+
+    def _shuffled_positions(self, source_ids: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
+        """Returns each sample's position in its source, under the shuffle of that source and epoch."""
+        positions = np.empty_like(ordinals)
+        for source_id in np.unique(source_ids):
+            is_from_source = source_ids == source_id
+            size = self._sizes[source_id]
+            epochs, positions_in_epoch = np.divmod(ordinals[is_from_source], size)
+            shuffle_keys = keyed_hash(self._seed, _SHUFFLE, source_id, epochs)
+            positions[is_from_source] = permute(positions_in_epoch, size, shuffle_keys)
+        return positions
+
+
+def _integer_weights(weights: Sequence[float]) -> list[int]:
+    """Returns integers in exactly the ratios of the weights as they are written in decimal."""
+    fractions = [Fraction(str(weight)) for weight in weights]
+    common_denominator = math.lcm(*(fraction.denominator for fraction in fractions))
+    return [int(fraction * common_denominator) for fraction in fractions]
 
 
 def _quotas(totals: np.ndarray, weights: list[int]) -> list[np.ndarray]:
-    """How many of the stream's first `totals` samples come from each source.
+    """Returns, for each source, how many of the stream's first `totals` samples come from it.
 
-    Halving the sources and rounding at each level keeps every count rising and within a few samples of its share.
+    The sources are halved again and again, with one rounding at each level. That way no source's count ever falls as
+    the total rises, and each stays within a few samples of what its weight asks for.
     """
     if len(weights) == 1:
         return [totals]
-    half, whole = len(weights) // 2, max(1, sum(weights))
-    left = (2 * totals * sum(weights[:half]) + whole) // (2 * whole)
-    return _quotas(left, weights[:half]) + _quotas(totals - left, weights[half:])
+    middle = len(weights) // 2
+    left_weight = sum(weights[:middle])
+    total_weight = max(1, sum(weights))
+    # This rounds `totals * left_weight / total_weight` to the nearest integer, without floating point.
+    left_totals = (2 * totals * left_weight + total_weight) // (2 * total_weight)
+    return _quotas(left_totals, weights[:middle]) + _quotas(totals - left_totals, weights[middle:])
 
 
 class ValidationPlan:
-    """Every held-out row once, in order, with noise that belongs to the row."""
+    """Every validation row once, in order. A row's noise depends only on the row, and not on the seed or the batch."""
 
     def __init__(self, sizes: Sequence[int], batch_size: int) -> None:
-        self._ends, self._batch_size = np.cumsum(sizes), batch_size
-        self._starts = self._ends - sizes
-        self.rows = int(self._ends[-1])
-        self.batches = -(-self.rows // batch_size)
+        self._batch_size = batch_size
+        self._source_ends = np.cumsum(sizes)
+        self._source_starts = self._source_ends - sizes
+        self.rows = int(self._source_ends[-1])
+        self.batches = math.ceil(self.rows / batch_size)
 
-    def size(self, batch: int) -> int:
-        return min(self._batch_size, self.rows - batch * self._batch_size)
+    def global_batch_size(self, batch_number: int) -> int:
+        """Returns the size of that batch. The last one may be short."""
+        return min(self._batch_size, self.rows - batch_number * self._batch_size)
 
-    def indices(self, first: int, last: int, share: DataShard) -> SampleIndices:
-        places = np.arange(share.rank, self._batch_size, share.world_size)
-        own = (np.arange(first, last)[:, None] * self._batch_size + places).ravel()
-        own = own[own < self.rows]
-        source = np.searchsorted(self._ends, own, side="right")
-        position = own - self._starts[source]
-        return SampleIndices(source, position, keyed_hash(_VALIDATION_NOISE, source, position))
+    def indices(self, start: int, stop: int, shard: DataShard) -> SampleIndices:
+        """Returns a rank's samples of the batches in `range(start, stop)`."""
+        batch_starts = np.arange(start, stop) * self._batch_size
+        rows = (batch_starts[:, None] + shard.offsets(self._batch_size)).ravel()
+        rows = rows[rows < self.rows]
+        source_ids = np.searchsorted(self._source_ends, rows, side="right")
+        positions = rows - self._source_starts[source_ids]
+        keys = keyed_hash(_VALIDATION_NOISE, source_ids, positions)
+        return SampleIndices(source=source_ids, position=positions, key=keys)
 
 
 Plan = TrainingPlan | ValidationPlan

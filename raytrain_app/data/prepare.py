@@ -1,11 +1,14 @@
-"""Turning a source into a store, once."""
+"""Turns one of a job's sources into a `PreparedSource`, and reads its rows only if the cache lacks them.
+
+`FilePreparer` does this for files and `DatasetPreparer` for a Python object. Both have the same three members:
+`source` is the source with its defaults filled in, `bytes_to_read` tells the caller whether Ray Data is worth
+starting, and `prepare` does the work.
+"""
 
 import glob
-import hashlib
-import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,76 +17,111 @@ from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import Source, replace_keys
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Chunks, Layout
+from raytrain_app.data.cache import CacheEntry, write_unindexed
 from raytrain_app.data.formats.files import is_pattern
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.objects import is_dataset
 from raytrain_app.data.formats.reader import Executor, Reader, ReadTask
-from raytrain_app.data.formats.tables import TableReader, dataset_pieces
-from raytrain_app.data.robot.cameras import Camera
+from raytrain_app.data.formats.tables import TableReader, dataset_read_tasks
+from raytrain_app.data.robot.cameras import CameraDecoder
 from raytrain_app.data.source import PreparedSource
-from raytrain_app.data.store import FORMAT_VERSION, Store, write_store
-from raytrain_app.errors import JobError, RunFailed, suggest_nearest
+from raytrain_app.data.store import Store
+from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.submission import hint_for_missing
 
+# Takes a line about the progress of preparation, for the console.
 ProgressFn = Callable[[str], None]
-_DECODING_COST = 10  # a byte of video takes as long as this many of a table
+
+# One byte of video takes as long to prepare as this many bytes of a table.
+_VIDEO_COST_FACTOR = 10
 
 
-def run_in_process(pieces: Iterable[ReadTask], local: bool = True) -> Iterable[Arrays]:
-    return (piece() for piece in pieces)
+def run_in_process(tasks: Iterable[ReadTask], local: bool = True) -> Iterable[Arrays]:
+    """The `Executor` that runs the tasks one by one in this process, where `local` makes no difference."""
+    return (task() for task in tasks)
 
 
 class FilePreparer:
-    """Building one finds every fault that shows without reading the rows."""
+    """Prepares a source that consists of files. The constructor finds every fault that shows without the rows."""
 
     def __init__(self, source: Source, location: Location, layout: Layout, cache: Location) -> None:
-        if not location.exists() and not is_pattern(location):
-            siblings = [each.name for each in location.parent.children()] if not location.parent.is_file() else []
-            hint = suggest_nearest(location.name, siblings)
-            hint = hint if hint.startswith("Did") else "Relative paths start from the current folder."
-            raise JobError(
-                f"{location} does not exist. Correct this source's `path`. {hint}{hint_for_missing(location)}"
-            )
-        reader: Reader = (
-            LeRobotReader(location, source) if isinstance(layout, Chunks) else TableReader(location, layout)
-        )
-        self._reader = reader
-        self._location, self._cache = location, cache
-        self._rows = _Known(cache, reader.files, reader.settings)
-        self._pieces = [] if self._rows.store else reader.pieces()
-        self._cameras: dict[Camera, _Known] = {}
-        if isinstance(reader, LeRobotReader) and isinstance(layout, Chunks):
-            source = replace_keys(source, {"cameras": list(dict.fromkeys(map(reader.metadata.camera, source.cameras)))})
+        _check_exists(location)
+        self._location = location
+        self._cache = cache
+        self._reader = _open_reader(source, location, layout)
+        self._rows_entry = CacheEntry(cache, self._reader.files, self._reader.settings)
+        self._read_tasks = [] if self._rows_entry.store else self._reader.read_tasks()
+
+        self._camera_entries: dict[CameraDecoder, CacheEntry] = {}
+        if isinstance(self._reader, LeRobotReader) and isinstance(layout, Chunks):
+            full_keys = [self._reader.metadata.camera_key(name) for name in source.cameras]
+            source = replace_keys(source, {"cameras": list(dict.fromkeys(full_keys))})
             for key in source.cameras:
-                camera = Camera(reader, key, layout.image_size)
-                known = self._cameras[camera] = _Known(cache, camera.files, [self._rows.key, key, layout.image_size])
-                if not known.store:
-                    camera.check()
+                self._add_camera(self._reader, key, layout.image_size)
         elif source.cameras or source.stride != 1 or source.relative != "auto":
             raise JobError("`cameras`, `stride` and `relative` are for robots' data. Remove them from this source.")
-        folder_name = _default_name(location)
-        embodiment = source.embodiment or reader.embodiment or folder_name
-        self.source = replace_keys(source, {"name": source.name or folder_name, "embodiment": embodiment})
-        decoding = sum(known.bytes_to_read for known in self._cameras.values())
-        self.bytes_to_read: float = self._rows.bytes_to_read + _DECODING_COST * decoding
 
-    def prepare(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
-        source, reader = self.source, self._reader
-        store = self._rows.made(lambda: run(self._pieces, self._location.is_local), self._location)
-        member = PreparedSource.of(source.name or "", source.embodiment or "", store, held_out)
-        if not isinstance(reader, LeRobotReader):
-            return member
-        cameras = {}
-        for camera, known in self._cameras.items():
-            parts = self._cache / ".parts" / known.key
-            decode = partial(camera.decode, store, parts, run, partial(_progress, tell, f"{source.name}, {camera.key}"))
-            cameras[camera.key] = known.made(decode, self._location)
+        default_name = _default_name(location)
+        self._name = source.name or default_name
+        self._embodiment = source.embodiment or self._reader.embodiment or default_name
+        self.source = replace_keys(source, {"name": self._name, "embodiment": self._embodiment})
+        video_bytes = sum(entry.bytes_to_read for entry in self._camera_entries.values())
+        self.bytes_to_read: float = self._rows_entry.bytes_to_read + _VIDEO_COST_FACTOR * video_bytes
+
+    def prepare(self, executor: Executor, validation_fraction: float, on_progress: ProgressFn) -> PreparedSource:
+        read_blocks = partial(executor, self._read_tasks, self._location.is_local)
+        store = self._rows_entry.get_or_write(read_blocks, self._location)
+        prepared = PreparedSource.from_store(
+            store, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
+        )
+        if not isinstance(self._reader, LeRobotReader):
+            return prepared
+        fps = self._reader.metadata.fps
+        return replace(
+            prepared,
+            cameras=self._prepare_cameras(store, executor, on_progress),
+            texts=self._reader.texts,
+            stride=self.source.stride,
+            hz=None if fps is None else fps / self.source.stride,
+            relative=None if self.source.relative == "auto" else self.source.relative,
+        )
+
+    def _add_camera(self, reader: LeRobotReader, key: str, image_size: int) -> None:
+        decoder = CameraDecoder(reader, key, image_size)
+        # A camera's store has one frame for each row, so its key includes the key of the rows.
+        entry = CacheEntry(self._cache, decoder.files, settings=[self._rows_entry.key, key, image_size])
+        if not entry.store:
+            decoder.check()
+        self._camera_entries[decoder] = entry
+
+    def _prepare_cameras(self, row_store: Store, executor: Executor, on_progress: ProgressFn) -> dict[str, Store]:
+        """Returns a store of frames for each camera."""
+        stores = {}
+        for decoder, entry in self._camera_entries.items():
+            on_fraction = partial(_show_decoding_progress, on_progress, f"{self._name}, {decoder.key}")
+            decode = partial(decoder.decode, row_store, entry.scratch_folder, executor, on_fraction=on_fraction)
+            stores[decoder.key] = entry.get_or_write(decode, self._location)
             with suppress(OSError):
-                parts.delete()
-        rate = reader.metadata.fps and reader.metadata.fps / source.stride
-        relative = None if source.relative == "auto" else source.relative
-        return replace(member, cameras=cameras, texts=reader.texts, stride=source.stride, rate=rate, relative=relative)
+                entry.scratch_folder.delete()
+        return stores
+
+
+def _check_exists(location: Location) -> None:
+    if location.exists() or is_pattern(location):
+        return
+    siblings = [] if location.parent.is_file() else location.parent.children()
+    hint = suggest_nearest(location.name, [sibling.name for sibling in siblings])
+    if not hint.startswith("Did"):
+        # No name is near, and a list of the whole folder would not help.
+        hint = "Relative paths start from the current folder."
+    raise JobError(f"{location} does not exist. Correct this source's `path`. {hint}{hint_for_missing(location)}")
+
+
+def _open_reader(source: Source, location: Location, layout: Layout) -> Reader:
+    if isinstance(layout, Chunks):
+        return LeRobotReader(location, source)
+    return TableReader(location, layout)
 
 
 def _default_name(location: Location) -> str:
@@ -94,84 +132,42 @@ def _default_name(location: Location) -> str:
     return location.name
 
 
-class _Known:
-    """Files are recognised by size and time, so a cached source is not read.
-
-    The store itself is named by content, so a copied or touched dataset is read once more and known to be the same.
-    """
-
-    def __init__(self, cache: Location, files: Sequence[Location], settings: object) -> None:
-        infos = files[0].filesystem.get_file_info([file.path for file in files])
-        stamps = [(info.path, info.size, info.mtime_ns) for info in infos]
-        self.key = hashlib.sha256(json.dumps([FORMAT_VERSION, files[0].root, settings, stamps]).encode()).hexdigest()[
-            :32
-        ]
-        self._cache, self._pointer = cache, cache / "index" / self.key
-        self.store = self._published()
-        self.bytes_to_read = 0 if self.store else sum(info.size or 0 for info in infos)
-
-    def _published(self) -> Store | None:
-        name = self._pointer.read_bytes().decode(errors="replace") if self._pointer.is_file() else ""
-        store = Store(self._cache / name)
-        return store if name.isalnum() and store.is_whole() else None
-
-    def made(self, rows: Callable[[], Iterable[Arrays]], where: Location) -> Store:
-        if self.store is None:
-            with _writing_to(self._cache):
-                try:
-                    self.store = write_store(self._cache, _reading(rows, where))
-                except JobError:  # another run may have finished first, and cleared the parts away
-                    if not (published := self._published()):
-                        raise
-                    self.store = published
-                self._pointer.write_bytes(self.store.location.name.encode())
-        return self.store
-
-
-def _progress(tell: ProgressFn, what: str, share: float) -> None:
-    tell(f"Decoding {what}: {share:.0%}")
+def _show_decoding_progress(on_progress: ProgressFn, camera_name: str, fraction: float) -> None:
+    on_progress(f"Decoding {camera_name}: {fraction:.0%}")
 
 
 class DatasetPreparer:
-    """A Python dataset has no files to recognise it by, so it is read at every start, once, in this process."""
+    """Prepares a Python dataset. It has no files to be recognised by, so this process reads it once at every start."""
 
     def __init__(self, source: Source, layout: Layout, cache: Location) -> None:
         if isinstance(layout, Chunks):
             raise JobError(f"{source.path} names a Python object, and this task reads LeRobot folders. Give a folder.")
-        name = source.name or source.path.partition(":")[2]
-        self.source = replace_keys(source, {"name": name, "embodiment": source.embodiment or name})
-        self._layout, self._cache = layout, cache
-        # The user's code may make a Ray dataset, which would start a cluster of its own if ours were not up yet.
-        self.bytes_to_read = 0 if is_live(source.path) and is_dataset(import_object(source.path, "path")) else math.inf
+        self._layout = layout
+        self._cache = cache
+        _, _, object_name = source.path.partition(":")
+        self._name = source.name or object_name
+        self._embodiment = source.embodiment or self._name
+        self.source = replace_keys(source, {"name": self._name, "embodiment": self._embodiment})
 
-    def prepare(self, run: Executor, held_out: float, tell: ProgressFn) -> PreparedSource:
-        path, name = self.source.path, self.source.name or ""
-        dataset = import_object(path, "data.sources")
-        if callable(dataset) and not is_dataset(dataset):
-            try:
-                dataset = dataset(**restore_objects(self.source.args, "args"))
-            except Exception as error:
-                raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error
-        with _writing_to(self._cache):
-            store = write_store(
-                self._cache, _reading(lambda: run_in_process(dataset_pieces(dataset, name, self._layout)), name)
-            )
-        return PreparedSource.of(name, self.source.embodiment or "", store, held_out)
+        # The user's code may create a Ray dataset, which would start a cluster of its own if the job's were not up yet.
+        # An infinite size makes the caller start Ray first. Only a dataset that already exists is safe without that.
+        is_already_built = is_live(source.path) and is_dataset(import_object(source.path, "path"))
+        self.bytes_to_read = 0 if is_already_built else math.inf
 
+    def prepare(self, executor: Executor, validation_fraction: float, on_progress: ProgressFn) -> PreparedSource:
+        tasks = dataset_read_tasks(self._build_dataset(), self._name, self._layout)
+        store = write_unindexed(self._cache, partial(run_in_process, tasks), origin=self._name)
+        return PreparedSource.from_store(
+            store, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
+        )
 
-def _reading(rows: Callable[[], Iterable[Arrays]], where: object) -> Iterator[Arrays]:
-    """Rows are read while the store is written, and must not take the blame for each other's errors."""
-    try:
-        yield from rows()
-    except ConnectionError as error:
-        raise RunFailed(f"Reading {where} failed: {error}\nRun the job again.") from error
-    except OSError as error:
-        raise JobError(f"Cannot read {where}: {error}. Check the file and your access to it.") from None
-
-
-@contextmanager
-def _writing_to(cache: Location) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise JobError(f"Cannot write prepared data to {cache}: {error}. Set data.cache elsewhere.") from None
+    def _build_dataset(self) -> object:
+        """Returns the object that the path names or, if that is a function, what it returns for the source's `args`."""
+        path = self.source.path
+        target = import_object(path, "data.sources")
+        if is_dataset(target) or not callable(target):
+            return target
+        try:
+            return target(**restore_objects(self.source.args, "args"))
+        except Exception as error:
+            raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error

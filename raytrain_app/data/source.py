@@ -1,4 +1,4 @@
-"""One source of a job, prepared and split."""
+"""One source of a job, after its rows have been stored and split."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,49 +6,65 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from raytrain_app.data.split import Part, Scattered, split_episodes, split_rows
+from raytrain_app.data.split import Subset, hold_out_all, split_episodes, split_rows
 from raytrain_app.data.store import Store
 
-_SCAN_ROWS = 1 << 20
+# Labels are counted this many rows at a time, so that memory stays bounded.
+_ROWS_PER_SCAN = 1 << 20
 
 
 @dataclass(frozen=True)
 class PreparedSource:
+    """A source's store and its split. The fields from `cameras` on apply only to a robot's data."""
+
     name: str
-    embodiment: str  # of the rows that name none themselves
+    # The embodiment of the rows that do not name one themselves.
+    embodiment: str
     store: Store
-    training: Part
-    validation: Part
-    # Of a robot's:
+    training: Subset
+    validation: Subset
+    # Each camera has a store of its own, with one frame for each row of `store`.
     cameras: Mapping[str, Store] = field(default_factory=dict)
-    texts: Sequence[str] = ()  # behind the store's codes
+    # The instructions. The store's `#text` column holds positions in this list.
+    texts: Sequence[str] = ()
+    # The number of frames from one step of a chunk to the next.
     stride: int = 1
-    rate: float | None = None  # strides in a second
-    relative: Sequence[int] | None = None  # None to choose
+    # The number of steps in a second, if the dataset declares its frame rate.
+    hz: float | None = None
+    # The action dimensions to learn as differences from the state. None means that they are chosen from the data.
+    relative: Sequence[int] | None = None
 
     @classmethod
-    def of(cls, name: str, embodiment: str, store: Store, held_out: float) -> "PreparedSource":
-        if held_out == 1:
-            return cls(name, embodiment, store, Scattered(store.rows, 0, 0), Scattered(store.rows, 0, store.rows))
-        if "#episode" in store.columns:
-            return cls(name, embodiment, store, *split_episodes(store.episode_starts, held_out))
-        return cls(name, embodiment, store, *split_rows(store.rows, held_out))
+    def from_store(cls, store: Store, name: str, embodiment: str, validation_fraction: float) -> "PreparedSource":
+        """Splits the store's rows. If they belong to episodes, each episode stays together."""
+        if validation_fraction == 1:
+            split = hold_out_all(store.rows)
+        elif "#episode" in store.columns:
+            split = split_episodes(store.episode_starts, validation_fraction)
+        else:
+            split = split_rows(store.rows, validation_fraction)
+        return cls(name=name, embodiment=embodiment, store=store, training=split.training, validation=split.validation)
 
     def labels(self, tag: str) -> list[str]:
-        """The names behind this store's codes for `embodiment` or `mode`."""
+        """Returns the `embodiment` or `mode` for which each of the store's codes stands. No mode is an empty string."""
         default = self.embodiment if tag == "embodiment" else ""
-        return [label or default for label in self.store.labels.get(f"#{tag}", [""])]
+        stored_labels = self.store.labels.get(f"#{tag}", [""])
+        return [label or default for label in stored_labels]
 
     def mix(self, tag: str) -> Counter[str]:
-        """How many training rows have each `embodiment` or `mode`."""
+        """Returns how many training rows have each `embodiment` or `mode`."""
         labels = self.labels(tag)
-        counts = np.array([len(self.training)])
-        if len(labels) > 1:
-            counts = np.zeros(len(labels), np.int64)
-            for first in range(0, len(self.training), _SCAN_ROWS):
-                rows = self.training.rows(np.arange(first, min(first + _SCAN_ROWS, len(self.training))))
-                counts += np.bincount(self.store.arrays[f"#{tag}"][rows], minlength=len(labels))
-        mix: Counter[str] = Counter()
-        for label, count in zip(labels, counts.tolist(), strict=True):
-            mix[label] += count
-        return mix
+        total_rows = len(self.training)
+        if len(labels) == 1:
+            return Counter({labels[0]: total_rows})
+
+        rows_by_code = np.zeros(len(labels), np.int64)
+        for start in range(0, total_rows, _ROWS_PER_SCAN):
+            stop = min(start + _ROWS_PER_SCAN, total_rows)
+            rows = self.training.rows(np.arange(start, stop))
+            rows_by_code += np.bincount(self.store.arrays[f"#{tag}"][rows], minlength=len(labels))
+        # Two codes have the same label if some rows name the embodiment that the others get by default.
+        rows_by_label: Counter[str] = Counter()
+        for label, count in zip(labels, rows_by_code.tolist(), strict=True):
+            rows_by_label[label] += count
+        return rows_by_label

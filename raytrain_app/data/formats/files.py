@@ -1,176 +1,149 @@
-"""Tables in files: Parquet, JSON Lines and `.npz`. Each file is divided into slabs that can be read apart."""
+"""Finds a source's table files, and divides each into `RowReader`s that can run independently.
+
+Parquet and `.npz` files are read here, and JSON in `json_lines`.
+"""
 
 import glob
-import gzip
-import io
-import json
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raytrain_app.data.formats.parquet import open_parquet, refuse_lfs_pointer
-from raytrain_app.data.formats.reader import MAX_ROW_BYTES, PIECE_BYTES
-from raytrain_app.data.formats.records import RowReader, Rows, Wanted, from_array, from_records
+from raytrain_app.data.formats.json_lines import json_row_readers
+from raytrain_app.data.formats.parquet import LFS_HEADER_BYTES, open_parquet, refuse_lfs_pointer
+from raytrain_app.data.formats.reader import PIECE_BYTES
+from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, numpy_to_arrow
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
-_JSON = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
-_FORMATS = ((".parquet", ".pq"), _JSON, (".npz",), (".json", ".json.gz"))
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
+_NPZ_SUFFIXES = (".npz",)
+_JSON_SUFFIXES = (".json", ".json.gz")
+_UNSUPPORTED_SUFFIXES = (".csv", ".tsv", ".txt", ".pt", ".pkl", ".npy")
+# This matches hidden files and folders, and the folders such as _temporary where Spark and Delta keep their own files.
+_HIDDEN_PATH = re.compile(r"/\.|/_[^/]*/")
 
 
 def is_pattern(location: Location) -> bool:
+    """Returns whether the path is a glob. A real file whose name has a wildcard character in it is not."""
     return glob.has_magic(location.path) and not location.exists()
 
 
 def files_at(location: Location) -> list[Location]:
-    """A file, or the files below a folder or matching a glob, without hidden ones."""
+    """Returns the file itself, or else the files below a folder or matching a glob, without the hidden ones."""
     if location.is_file():
         return [location]
-    base = location
-    while is_pattern(base):
-        base = base.parent
-    if base == location:
-        files = location.files()
-    elif location.is_local:
-        files = [file for file in map(Location.of, sorted(glob.glob(location.path, recursive=True))) if file.is_file()]
-    else:
-        patterns = {"/" + location.path, "/" + location.path.replace("**/", "")}
-        files = [file for file in base.files() if any(map(PurePosixPath("/", file.path).match, patterns))]
-    # Spark and Delta keep their own files in folders such as _temporary.
-    return [file for file in files if not re.search(r"/\.|/_[^/]*/", file.path[len(base.path) :])]
+    folder = location
+    while is_pattern(folder):
+        folder = folder.parent
+    files = folder.files() if folder == location else _expand_glob(location, folder)
+    # Only the path below the folder is tested, because the user may well name a folder that is itself hidden.
+    return [file for file in files if not _HIDDEN_PATH.search(file.path[len(folder.path) :])]
+
+
+def _expand_glob(pattern: Location, folder: Location) -> list[Location]:
+    """Returns the files that match `pattern`. `folder` is the start of it, up to the first wildcard."""
+    if pattern.is_local:
+        matches = [Location.of(path) for path in sorted(glob.glob(pattern.path, recursive=True))]
+        return [match for match in matches if match.is_file()]
+    # `PurePosixPath.match` takes `**` for exactly one folder, so a second pattern lets it stand for none.
+    patterns = {"/" + pattern.path, "/" + pattern.path.replace("**/", "")}
+    files = []
+    for file in folder.files():
+        path = PurePosixPath("/", file.path)
+        if any(path.match(candidate) for candidate in patterns):
+            files.append(file)
+    return files
 
 
 def tables_among(files: list[Location], location: Location) -> list[Location]:
-    """A `.json` beside other tables is taken for their description."""
-    kinds = [found for ends in _FORMATS if (found := [file for file in files if file.name.lower().endswith(ends)])]
-    if len(kinds) > 1 and kinds[-1][0].name.lower().endswith(_FORMATS[-1]):
-        kinds.pop()
-    if len(kinds) > 1 and not is_pattern(location):
-        names = " and ".join(kind[0].name for kind in kinds)
+    """Returns the files that are tables, sorted by path. Only a glob may choose tables of several formats."""
+    groups = []
+    for suffixes in (_PARQUET_SUFFIXES, _JSON_LINES_SUFFIXES, _NPZ_SUFFIXES):
+        if group := with_suffix(files, suffixes):
+            groups.append(group)
+    if not groups:
+        # A `.json` file counts only on its own. Beside other tables, it is taken to be their description.
+        groups.append(with_suffix(files, _JSON_SUFFIXES))
+    if len(groups) > 1 and not is_pattern(location):
+        examples = " and ".join(group[0].name for group in groups)
         raise JobError(
-            f"{location} has tables in several formats, such as {names}. Choose with a glob, as in /*.parquet."
+            f"{location} has tables in several formats, such as {examples}. Choose with a glob, as in /*.parquet."
         )
-    return sorted((file for kind in kinds for file in kind), key=str)
+    return sorted((file for group in groups for file in group), key=str)
+
+
+def with_suffix(files: list[Location], suffixes: tuple[str, ...]) -> list[Location]:
+    """Returns the files whose names end in one of the suffixes, in upper or lower case."""
+    return [file for file in files if file.name.lower().endswith(suffixes)]
 
 
 def slabs_of(file: Location) -> Iterator[RowReader]:
+    """Divides a table file into readers of consecutive rows. A file with an unknown suffix is tried as Parquet."""
     name = file.name.lower()
-    if name.endswith(".npz"):
-        yield partial(_npz, file)
-    elif name.endswith((*_JSON, *_FORMATS[-1])):
-        yield from _json_slabs(file)
-    elif name.endswith((".csv", ".tsv", ".txt", ".pt", ".pkl", ".npy")):
+    if name.endswith(_NPZ_SUFFIXES):
+        yield partial(_read_npz, file)
+    elif name.endswith(_JSON_LINES_SUFFIXES + _JSON_SUFFIXES):
+        yield from json_row_readers(file, bytes_per_reader=PIECE_BYTES)
+    elif name.endswith(_UNSUPPORTED_SUFFIXES):
         raise JobError(f"{file} is not a format that is read. Save it as Parquet, JSON Lines or .npz.")
     else:
-        yield from _parquet_slabs(file)
+        yield from _parquet_row_readers(file)
 
 
-def _parquet_slabs(file: Location) -> Iterator[RowReader]:
+def _parquet_row_readers(file: Location) -> Iterator[RowReader]:
+    """Gives each reader whole row groups, until they add up to `PIECE_BYTES`."""
     with open_parquet(file) as parquet:
-        groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
-    chosen, first_row, rows, size = [], 0, 0, 0
-    for number, group in enumerate(groups):
-        chosen.append(number)
-        rows, size = rows + group.num_rows, size + group.total_byte_size
-        if rows and (size >= PIECE_BYTES or number == len(groups) - 1):
-            yield partial(_parquet, file, chosen, first_row)
-            chosen, first_row, rows, size = [], first_row + rows, 0, 0
+        row_groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
+    first_row = 0
+    pending_groups = []
+    pending_rows = 0
+    pending_bytes = 0
+    for number, row_group in enumerate(row_groups):
+        pending_groups.append(number)
+        pending_rows += row_group.num_rows
+        pending_bytes += row_group.total_byte_size
+        is_last = number == len(row_groups) - 1
+        if pending_rows and (pending_bytes >= PIECE_BYTES or is_last):
+            yield partial(_read_row_groups, file, pending_groups, first_row)
+            first_row += pending_rows
+            pending_groups = []
+            pending_rows = 0
+            pending_bytes = 0
 
 
-def _parquet(file: Location, groups: list[int], first_row: int, wanted: Wanted, most: int | None) -> Rows:
+def _read_row_groups(
+    file: Location, row_groups: list[int], first_row: int, column_filter: ColumnFilter, max_rows: int | None
+) -> Rows:
     with open_parquet(file) as parquet:
-        available = parquet.schema_arrow.names
-        names = list(filter(wanted, available))
-        if most:
-            table = pa.Table.from_batches([next(parquet.iter_batches(most, groups, names))])
+        all_column_names = parquet.schema_arrow.names
+        columns = [name for name in all_column_names if column_filter(name)]
+        if max_rows:
+            batches = parquet.iter_batches(batch_size=max_rows, row_groups=row_groups, columns=columns)
+            table = pa.Table.from_batches([next(batches)])
         else:
-            table = parquet.read_row_groups(groups, names)
-    return Rows(table, file, range(first_row, first_row + len(table)), available)
+            table = parquet.read_row_groups(row_groups, columns)
+    row_numbers = range(first_row, first_row + len(table))
+    return Rows(table=table, where=file, numbers=row_numbers, all_column_names=all_column_names)
 
 
-def _npz(file: Location, wanted: Wanted, most: int | None) -> Rows:
+def _read_npz(file: Location, column_filter: ColumnFilter, max_rows: int | None) -> Rows:
     with file.open() as stream:
-        refuse_lfs_pointer(file, stream.read(64))
+        refuse_lfs_pointer(file, stream.read(LFS_HEADER_BYTES))
         stream.seek(0)
         try:
             archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
-            arrays = {name: np.atleast_1d(archive[name]) for name in archive.files if wanted(name)}
+            arrays = {name: np.atleast_1d(archive[name]) for name in archive.files if column_filter(name)}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise JobError(f"{file} cannot be read ({error}). Write it with numpy.savez, from plain arrays.") from None
     if len({len(values) for values in arrays.values()}) > 1:
         lengths = ", ".join(f"{len(values)} in {name}" for name, values in arrays.items())
         raise JobError(f"{file} has arrays of different lengths: {lengths}. Give each a row per sample.")
-    table = pa.table({name: from_array(values[:most]) for name, values in arrays.items()})
-    return Rows(table, file, range(len(table)), archive.files)
-
-
-def _json_slabs(file: Location) -> Iterator[RowReader]:
-    """Plain UTF-8 with an object to a line is cut at line ends. Any other file is one slab."""
-    with file.open() as stream:
-        start = stream.read(4096)
-        refuse_lfs_pointer(file, start)
-        if not start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b'{"') or stream.size() <= PIECE_BYTES:
-            yield partial(_json, file, None, 0, 1)
-            return
-        stream.seek(0)
-        lines, offset, row, line = io.BufferedReader(stream), 0, 0, 1
-        while chunk := lines.read(PIECE_BYTES):
-            chunk += b"" if chunk.endswith(b"\n") else lines.readline(MAX_ROW_BYTES)
-            if len(chunk) == PIECE_BYTES + MAX_ROW_BYTES:
-                at = line + chunk.count(b"\n", 0, PIECE_BYTES)
-                raise JobError(f"{file}, line {at}, is over {MAX_ROW_BYTES >> 20:,} MiB. Put one row on each line.")
-            size, rows = len(chunk), sum(bool(each.strip()) for each in chunk.split(b"\n"))
-            if rows:
-                yield partial(_json, file, (size, offset), row, line)
-            offset, row, line = offset + size, row + rows, line + chunk.count(b"\n")
-
-
-def _json(file: Location, span: tuple[int, int] | None, row: int, line: int, wanted: Wanted, most: int | None) -> Rows:
-    with file.open() as stream:
-        data = stream.read_at(*span) if span else stream.read()
-    try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, EOFError, zlib.error) as error:
-        raise JobError(f"{file} is a damaged gzip file ({error}). Download or write it again.") from None
-    except UnicodeError as error:
-        line += data[: getattr(error, "start", 0)].count(b"\n")
-        raise JobError(f"{file}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
-    records: list[dict[str, Any]] = []
-    numbers = []
-    for record, at in _objects(text.replace("\r\n", "\n").replace("\r", "\n"), file, row, line):
-        numbers.append(f"{row + len(records)} (line {at})")
-        records.append(record)
-        if len(records) == most:
-            break
-    return from_records(records, wanted, file, numbers)
-
-
-def _objects(text: str, file: Location, row: int, line: int) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each object and its line. They may span lines, be parted by commas, or stand in one array."""
-    decoder, position = json.JSONDecoder(), 0
-    if (bare := text.strip()).startswith("[") and bare[1:].lstrip().startswith("{") and bare.endswith("]"):
-        text = text.replace("[", " ", 1)[: text.rindex("]")]
-    while True:
-        start = position
-        while start < len(text) and text[start] in " \t\n,\ufeff\x1a\x1e":
-            start += 1
-        if start == len(text):
-            return
-        line += text.count("\n", position, start)
-        try:
-            record, position = decoder.raw_decode(text, start)
-            problem = None if isinstance(record, dict) else "it is not a JSON object"
-        except (ValueError, RecursionError) as error:
-            problem = f"it is not valid JSON ({getattr(error, 'msg', error)})"
-        if problem:
-            raise JobError(f"{file}, row {row} (line {line}): {problem}. Repair or remove that row.")
-        yield record, line
-        row, line = row + 1, line + text.count("\n", start, position)
+    table = pa.table({name: numpy_to_arrow(values[:max_rows]) for name, values in arrays.items()})
+    return Rows(table=table, where=file, numbers=range(len(table)), all_column_names=archive.files)

@@ -1,4 +1,4 @@
-"""Folders of images: a subfolder for each column, with the same file names in each."""
+"""Reads folders of images. Each column has a subfolder, and the files of one row have the same name in each."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -7,64 +7,102 @@ from functools import partial
 import numpy as np
 from PIL import Image, ImageOps
 
+from raytrain_app.data.formats.files import with_suffix
 from raytrain_app.data.formats.parquet import refuse_lfs_pointer
 from raytrain_app.data.formats.reader import PIECE_BYTES
-from raytrain_app.data.formats.records import RowReader, Rows, Wanted, from_records
+from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, rows_from_records
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
 
-_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
-Pair = dict[str, Location]
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
+_GREY_MODES = ("1", "L", "LA")
+_HALF_RANGE_8_BIT = 127.5
+_HALF_RANGE_16_BIT = 32767.5
+
+# The image files of one row, by column.
+_RowFiles = dict[str, Location]
 
 
 def images_among(files: list[Location]) -> list[Location]:
-    return [file for file in files if file.name.lower().endswith(_ENDINGS)]
+    return with_suffix(files, _IMAGE_SUFFIXES)
 
 
-def image_slabs(root: Location, files: list[Location], required: Sequence[str], wanted: Wanted) -> Iterator[RowReader]:
-    pairs = _pairs(root, files, required, wanted)
-    count = max(1, PIECE_BYTES // sum(_decode(file).nbytes for file in pairs[0].values()))
-    for first in range(0, len(pairs), count):
-        yield partial(_read, root, pairs[first : first + count], first)
+def image_row_readers(
+    root: Location, files: list[Location], required_columns: Sequence[str], column_filter: ColumnFilter
+) -> Iterator[RowReader]:
+    """Groups the images into rows, and divides the rows into readers by the decoded size of the first."""
+    rows = _group_into_rows(root, files, required_columns, column_filter)
+    row_bytes = sum(_decode_image(file).nbytes for file in rows[0].values())
+    rows_per_reader = max(1, PIECE_BYTES // row_bytes)
+    for first_row in range(0, len(rows), rows_per_reader):
+        yield partial(_read_images, root, rows[first_row : first_row + rows_per_reader], first_row)
 
 
-def _pairs(root: Location, files: list[Location], required: Sequence[str], wanted: Wanted) -> list[Pair]:
-    by_name: dict[str, Pair] = {}
-    folders = set()
+def _group_into_rows(
+    root: Location, files: list[Location], required_columns: Sequence[str], column_filter: ColumnFilter
+) -> list[_RowFiles]:
+    """Returns the rows in order of name. Files are matched by their path within the subfolder, less the suffix."""
+    row_by_stem: dict[str, _RowFiles] = {}
+    subfolders = set()
     for file in files:
-        folder, _, rest = file.path.removeprefix(root.path + "/").partition("/")
-        folders.add(folder if rest else "")
-        if rest and wanted(folder):
-            if other := by_name.setdefault(rest.rpartition(".")[0], {}).get(folder):
-                raise JobError(f"{file} and {other.name} have the same name. Rename or remove one.")
-            by_name[rest.rpartition(".")[0]][folder] = file
-    if not by_name and len(required) == 1 and len(folders) == 1:
-        return [{required[0]: file} for file in files]
-    columns = {*required, *(column for pair in by_name.values() for column in pair)}
-    if not by_name:
-        found = format_list(sorted(filter(None, folders)))
-        raise JobError(f"{root} needs its images in subfolders named {format_list(required)}. It has: {found}.")
-    for pair in by_name.values():
-        if missing := columns - pair.keys():
-            raise JobError(f"{next(iter(pair.values()))} has no partner in {root / min(missing)}. Add or remove it.")
-    return [pair for _, pair in sorted(by_name.items())]
+        subfolder, _, inner_path = file.path.removeprefix(root.path + "/").partition("/")
+        if not inner_path:
+            # The file lies directly in the root, for which the empty name stands.
+            subfolders.add("")
+            continue
+        subfolders.add(subfolder)
+        if column_filter(subfolder):
+            stem, _, _ = inner_path.rpartition(".")
+            row = row_by_stem.setdefault(stem, {})
+            if subfolder in row:
+                raise JobError(f"{file} and {row[subfolder].name} have the same name. Rename or remove one.")
+            row[subfolder] = file
+
+    if row_by_stem:
+        _check_complete(root, list(row_by_stem.values()), required_columns)
+        return [row_by_stem[stem] for stem in sorted(row_by_stem)]
+    if len(required_columns) == 1 and len(subfolders) == 1:
+        # A task with one column, such as unconditional diffusion, takes a single folder of any name.
+        return [{required_columns[0]: file} for file in files]
+    present = format_list(sorted(subfolders - {""}))
+    raise JobError(f"{root} needs its images in subfolders named {format_list(required_columns)}. It has: {present}.")
 
 
-def _read(root: Location, pairs: list[Pair], first: int, wanted: Wanted, most: int | None) -> Rows:
-    records = [{column: _decode(file) for column, file in pair.items()} for pair in pairs[:most]]
-    names = [f"{row} ({next(iter(pair.values())).name})" for row, pair in enumerate(pairs, first)]
-    return from_records(records, wanted, root, names)
+def _check_complete(root: Location, rows: list[_RowFiles], required_columns: Sequence[str]) -> None:
+    """Raises if a row lacks a required column, or a column that another row has."""
+    columns = set(required_columns).union(*rows)
+    for row in rows:
+        if missing := columns - row.keys():
+            raise JobError(f"{_first_file(row)} has no partner in {root / min(missing)}. Add or remove it.")
 
 
-def _decode(file: Location) -> np.ndarray:
-    """`[channels, height, width]`, from -1 to 1. Floating-point images keep their values."""
+def _first_file(row: _RowFiles) -> Location:
+    return next(iter(row.values()))
+
+
+def _read_images(
+    root: Location, rows: list[_RowFiles], first_row: int, column_filter: ColumnFilter, max_rows: int | None
+) -> Rows:
+    records = []
+    for row in rows[:max_rows]:
+        records.append({column: _decode_image(file) for column, file in row.items()})
+    row_names = [f"{number} ({_first_file(row).name})" for number, row in enumerate(rows, start=first_row)]
+    return rows_from_records(records, column_filter, origin=root, row_names=row_names)
+
+
+def _decode_image(file: Location) -> np.ndarray:
+    """Returns `[channels, height, width]`, with values from -1 to 1. A floating-point image keeps its own values."""
     data = file.read_bytes()
     refuse_lfs_pointer(file, data)
     try:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        if image.mode[0] not in "IF":
-            image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+        # Pillow's modes I and F hold wide integers and floats, which a conversion would cut to 8 bits.
+        if not image.mode.startswith(("I", "F")):
+            image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
         values = np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise JobError(f"{file} is not a readable image ({type(error).__name__}). Replace or remove it.") from None
-    return values if image.mode == "F" else values / (32767.5 if image.mode[0] == "I" else 127.5) - 1
+    if image.mode == "F":
+        return values
+    half_range = _HALF_RANGE_16_BIT if image.mode.startswith("I") else _HALF_RANGE_8_BIT
+    return values / half_range - 1

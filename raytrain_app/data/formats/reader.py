@@ -1,4 +1,4 @@
-"""What every source format offers to preparation."""
+"""What every format offers to preparation: a list of tasks, each of which reads one block of rows."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -6,25 +6,33 @@ from typing import Any, Protocol
 from raytrain_app.core.batch import Arrays
 from raytrain_app.utils.storage import Location
 
-# Reads some consecutive rows, in any process. Names that start with # are tags, not inputs: `#embodiment` and
-# `#mode` hold text, and robot data has `#episode`, `#frame`, `#index` and `#text`, each episode together and in order.
-# A name that ends in `store.RAGGED` has an array of any length for each row.
+# Reads a block of consecutive rows, and can run in any process. A block without rows is an empty dict.
+#
+# A name that starts with `#` is a tag and not an input. `#embodiment` and `#mode` hold text. A robot's data has
+# `#episode`, `#frame`, `#index` and `#text`, and the rows of each episode are adjacent and in order. A name that ends
+# in `store.RAGGED` has an array of any length for each row.
 ReadTask = Callable[[], Arrays]
-# Runs the pieces and yields their rows in order. It is told whether they use this machine's own disk.
+
+# Runs the tasks and yields their blocks in order. The second argument says whether they use this machine's own disk.
 Executor = Callable[[Sequence[ReadTask], bool], Iterable[Arrays]]
+
+# A reader gives each task about this much to read.
 PIECE_BYTES = 32 << 20
 MAX_ROW_BYTES = 1 << 30
-MAX_WIDTH = 1 << 16  # of a robot's state or action
+# A robot's state or action column may have at most this many values.
+MAX_WIDTH = 1 << 16
 
 
 class Reader(Protocol):
-    """Building one reads metadata only, and is all that a cached source costs."""
+    """Reads one source. The constructor reads only metadata, and is all that a cached source costs."""
 
-    files: list[Location]  # with `settings`, all that the prepared rows depend on
+    # The prepared rows depend on these files and these settings alone, so the cache key is made from them.
+    files: list[Location]
     settings: Any
 
     @property
-    def embodiment(self) -> str | None: ...
+    def embodiment(self) -> str | None:
+        """The embodiment that the dataset itself declares, if any."""
 
-    def pieces(self) -> list[ReadTask]:
-        """Checks every file's schema, and divides the work."""
+    def read_tasks(self) -> list[ReadTask]:
+        """Checks every file's schema, and divides the reading into tasks."""

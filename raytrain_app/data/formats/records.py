@@ -1,4 +1,4 @@
-"""Rows on their way in, as Arrow tables that know where each row came from."""
+"""Rows that have been read but not yet converted, as an Arrow table that knows where each row came from."""
 
 import unicodedata
 from collections import Counter
@@ -9,93 +9,169 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raytrain_app.data.formats.parquet import RowNames, as_float32, row_error
 from raytrain_app.errors import JobError
 
-LABELS = ("embodiment", "domain_id", "mode")
+# These optional columns label a row for the statistics, and are not inputs of the task.
+LABEL_COLUMNS = ("embodiment", "domain_id", "mode")
 
-# The ids of NVIDIA Cosmos's embodiments, so that its `domain_id` columns give the same metric keys.
-DOMAINS = {
-    0: "no_action", 1: "av", 2: "camera_pose", 3: "hand_pose", 4: "pusht", 5: "libero", 6: "umi",
-    7: "bridge_orig_lerobot", 8: "droid_lerobot", 9: "embodiment_b", 12: "robomind-franka-dual", 13: "robomind-ur",
-    15: "agibotworld", 16: "xdof_yam", 17: "robotwin", 20: "fractal", 21: "drawanything", 22: "behavior1k_lerobot",
+# These are the ids of NVIDIA Cosmos's embodiments, so that its `domain_id` columns give the same metric keys here.
+_COSMOS_DOMAINS = {
+    0: "no_action",
+    1: "av",
+    2: "camera_pose",
+    3: "hand_pose",
+    4: "pusht",
+    5: "libero",
+    6: "umi",
+    7: "bridge_orig_lerobot",
+    8: "droid_lerobot",
+    9: "embodiment_b",
+    12: "robomind-franka-dual",
+    13: "robomind-ur",
+    15: "agibotworld",
+    16: "xdof_yam",
+    17: "robotwin",
+    20: "fractal",
+    21: "drawanything",
+    22: "behavior1k_lerobot",
     23: "maniparena",
-}  # fmt: skip
+}
 
-Wanted = Callable[[str], bool]
+# When a column's values are of mixed types, this many of the first decide which type is the right one.
+_VALUES_TO_GUESS_TYPE = 16
+_MAX_REPR_LENGTH = 60
+
+# Takes a column's name, and returns whether to read that column.
+ColumnFilter = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
 class Rows:
-    table: pa.Table  # only the wanted columns
+    """Some consecutive rows of a source."""
+
+    # The table has only the columns that passed the filter.
+    table: pa.Table
+    # What errors call the file or the dataset, and each of these rows in it.
     where: object
-    numbers: Any  # a sequence of what to call each row
-    available: Sequence[str]
+    numbers: RowNames
+    # The columns before filtering, so that an error can offer them.
+    all_column_names: Sequence[str]
 
     def error(self, position: int, problem: str) -> JobError:
-        return JobError(f"{self.where}, row {self.numbers[position]}: {problem}. Repair or remove that row.")
+        """Returns an error that names the row at this position of `table`."""
+        return row_error(self.where, self.numbers[position], problem)
 
     def labels(self, tag: str) -> np.ndarray:
-        """Each row's `embodiment` or `mode` as text, which is empty where it has none."""
-        texts = np.full(len(self.table), "")
-        for name in ("domain_id", "embodiment") if tag == "embodiment" else (tag,):
+        """Returns each row's `embodiment` or `mode` as text, which is empty for a row that has none."""
+        # Where a row has both, the later column wins.
+        column_names = ("domain_id", "embodiment") if tag == "embodiment" else (tag,)
+        labels = np.full(len(self.table), "")
+        for name in column_names:
             if name in self.table.column_names:
-                own = np.array([label_text(name, value) for value in self.table[name].to_pylist()], str)
-                texts = np.where(own == "", texts, own)
-        return texts
+                column_labels = np.array([_label_text(name, value) for value in self.table[name].to_pylist()], str)
+                labels = np.where(column_labels == "", labels, column_labels)
+        return labels
 
 
-# Reads the wanted columns of some consecutive rows, or of at most so many of them, in any process.
-RowReader = Callable[[Wanted, int | None], Rows]
+# Reads some consecutive rows, and can run in any process. It takes a filter for the columns, and the most rows to
+# return, which is None for all of them.
+RowReader = Callable[[ColumnFilter, int | None], Rows]
 
 
-def label_text(name: str, value: Any) -> str:
+def _label_text(column_name: str, value: Any) -> str:
+    """Returns one value of a label column as text. A null or a NaN gives an empty string."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     while isinstance(value, list | tuple) and len(value) == 1:
         value = value[0]
-    if value is None or value != value:
+    is_nan = value != value
+    if value is None or is_nan:
         return ""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if name == "domain_id" and (isinstance(value, int) or str(value).isdecimal()):
-        return DOMAINS.get(int(value), f"unknown_{int(value)}")
-    return " ".join(unicodedata.normalize("NFC", str(value)).split())  # names that look the same are the same
+    if column_name == "domain_id" and (isinstance(value, int) or str(value).isdecimal()):
+        domain_id = int(value)
+        return _COSMOS_DOMAINS.get(domain_id, f"unknown_{domain_id}")
+    # Names that look the same must be the same, however their accents and spaces are encoded.
+    words = unicodedata.normalize("NFC", str(value)).split()
+    return " ".join(words)
 
 
-def from_array(values: np.ndarray) -> pa.Array:
+def numpy_to_arrow(values: np.ndarray) -> pa.Array:
+    """Returns an array of `[rows, ...]` as an Arrow column of nested fixed-size lists."""
     if values.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            values = values.astype(np.float32, copy=False)
-    array = pa.array(values.astype(values.dtype.newbyteorder("=")).reshape(-1))
+        values = as_float32(values)
+    # Arrow accepts only this machine's byte order.
+    native_values = values.astype(values.dtype.newbyteorder("="))
+    array = pa.array(native_values.reshape(-1))
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
 
 
-def from_records(records: Sequence[Mapping[str, Any]], wanted: Wanted, where: object, numbers: Any) -> Rows:
-    names = list(dict.fromkeys(name for record in records for name in record))
-    empty = Rows(pa.table({}), where, numbers, names)
-    columns = {name: _column(name, [record.get(name) for record in records], empty) for name in names if wanted(name)}
-    return Rows(pa.table(columns), where, numbers, names)
+def rows_from_records(
+    records: Sequence[Mapping[str, Any]], column_filter: ColumnFilter, origin: object, row_names: RowNames
+) -> Rows:
+    """Builds a table from one dict for each row. A key that a row lacks becomes a null."""
+    all_column_names = list(dict.fromkeys(name for record in records for name in record))
+    columns = {}
+    for name in all_column_names:
+        if not column_filter(name):
+            continue
+        values = [record.get(name) for record in records]
+        columns[name] = _build_column(name, values, origin=origin, row_names=row_names)
+    return Rows(table=pa.table(columns), where=origin, numbers=row_names, all_column_names=all_column_names)
 
 
-def _column(name: str, values: list[Any], rows: Rows) -> pa.Array:
-    if name in LABELS:
-        return pa.array([label_text(name, value) for value in values], pa.string())
-    arrays = all(isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size for value in values)
-    if arrays and len({value.shape for value in values}) == 1:
-        return from_array(np.stack(values))
+def _build_column(name: str, values: list[Any], origin: object, row_names: RowNames) -> pa.Array:
+    if name in LABEL_COLUMNS:
+        return pa.array([_label_text(name, value) for value in values], pa.string())
+    if _can_be_stacked(values):
+        return numpy_to_arrow(np.stack(values))
     values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
-    if (array := _convert(values)) is not None:
-        return array
-    examples = {str(each.type): value for value in values[:16] if (each := _convert([value])) is not None}
-    kinds = Counter(str(each.type) for value in values[:16] if (each := _convert([value])) is not None)
-    usual = next((examples[kind] for kind, _ in kinds.most_common() if kind != "null"), None)
-    odd = next((position for position, value in enumerate(values) if _convert([usual, value]) is None), 0)
-    raise rows.error(odd, f"{name} is {repr(values[odd])[:60]}, which is not of the same type and shape throughout")
+    column = _try_arrow_array(values)
+    if column is None:
+        position = _find_mismatched_value(values)
+        shown_value = repr(values[position])[:_MAX_REPR_LENGTH]
+        problem = f"{name} is {shown_value}, which is not of the same type and shape throughout"
+        raise row_error(origin, row_names[position], problem)
+    return column
 
 
-def _convert(values: list[Any]) -> pa.Array | None:
+def _can_be_stacked(values: list[Any]) -> bool:
+    """Returns whether the values are all numeric arrays of one shape, and none is empty."""
+    for value in values:
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf" or value.size == 0:
+            return False
+    return len({value.shape for value in values}) == 1
+
+
+def _find_mismatched_value(values: list[Any]) -> int:
+    """Returns the position of the first value that cannot be in one column with the usual ones, or else 0."""
+    usual_value = _value_of_usual_type(values[:_VALUES_TO_GUESS_TYPE])
+    for position, value in enumerate(values):
+        if _try_arrow_array([usual_value, value]) is None:
+            return position
+    return 0
+
+
+def _value_of_usual_type(values: list[Any]) -> Any:
+    """Returns a value of the Arrow type that is most common among these, nulls aside. It is None if there is none."""
+    type_counts: Counter[str] = Counter()
+    example_by_type = {}
+    for value in values:
+        array = _try_arrow_array([value])
+        if array is not None and not pa.types.is_null(array.type):
+            type_counts[str(array.type)] += 1
+            example_by_type[str(array.type)] = value
+    if not type_counts:
+        return None
+    usual_type = max(type_counts, key=lambda type_name: type_counts[type_name])
+    return example_by_type[usual_type]
+
+
+def _try_arrow_array(values: list[Any]) -> pa.Array | None:
     try:
         return pa.array(values)
     except (pa.ArrowException, OverflowError, TypeError, UnicodeError):

@@ -1,9 +1,10 @@
-"""Decoding one camera of one source into a store of small JPEGs, with a row for each of the source's."""
+"""Decodes one camera of a source into a store of small JPEGs, with one row for each row of the source."""
 
 import io
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,118 +14,195 @@ from raytrain_app.data.formats import video
 from raytrain_app.data.formats.lerobot import LeRobotReader, SourceFile
 from raytrain_app.data.formats.lerobot_meta import Clip
 from raytrain_app.data.formats.reader import Executor
-from raytrain_app.data.store import RAGGED, Store
+from raytrain_app.data.store import RAGGED, Store, end_column, length_column
 from raytrain_app.errors import JobError
 from raytrain_app.utils import image_ops
 from raytrain_app.utils.storage import Location
 
-JPEG = "jpeg" + RAGGED
+_JPEG_COLUMN = "jpeg" + RAGGED
+# One task decodes whole episodes, with about this many frames in all.
 _PART_FRAMES = 600
-Shot = tuple[bytes, bool]  # a JPEG, or nothing where the frame is missing, and whether it is black
-_NO_SHOT = (b"", False)
 
 
-class Camera:
-    def __init__(self, reader: LeRobotReader, key: str, size: int) -> None:
-        self.key, self._reader, self._size = key, reader, size
-        metadata = reader.metadata
-        episodes = [episode for file in reader.parts for episode in file.episodes]
-        is_video = metadata.cameras[key]["dtype"] == "video"
-        self._clips = {episode.number: metadata.clip(episode, key) for episode in episodes} if is_video else {}
-        self.files = list(dict.fromkeys(clip.file for clip in self._clips.values())) or reader.files
+class _EncodedFrame(NamedTuple):
+    """A frame as it is stored. `jpeg` is empty if the frame is missing."""
+
+    jpeg: bytes
+    is_black: bool
+
+
+class _EpisodeClip(NamedTuple):
+    """An episode's clip, and the range of rows that the episode has in the source's store."""
+
+    clip: Clip
+    start_row: int
+    stop_row: int
+
+
+_MISSING_FRAME = _EncodedFrame(jpeg=b"", is_black=False)
+
+# Returns the frames of some consecutive rows. It can run in any process.
+_DecodeFn = Callable[[], list[_EncodedFrame]]
+
+
+class CameraDecoder:
+    """Decodes one camera, whose frames are either in videos or embedded in the Parquet files."""
+
+    def __init__(self, reader: LeRobotReader, key: str, image_size: int) -> None:
+        self.key = key
+        self._reader = reader
+        self._image_size = image_size
+        self._is_video = reader.metadata.cameras[key]["dtype"] == "video"
+        self._clip_by_episode: dict[int, Clip] = {}
+        # The frames come from these files, so the cache key is made from them.
+        self.files = reader.files
+        if self._is_video:
+            for file in reader.parts:
+                for episode in file.episodes:
+                    self._clip_by_episode[episode.number] = reader.metadata.clip(episode, key)
+            self.files = list(dict.fromkeys(clip.file for clip in self._clip_by_episode.values()))
 
     def check(self) -> None:
-        if self._clips:
-            video.require_av()
-            if not any(file.is_file() for file in self.files):
-                raise JobError(
-                    f"The camera {self.key} is declared, but has no files such as {self.files[0]}. "
-                    "Download them, or take it out of `cameras`."
-                )
+        """Raises if the camera is in videos, and either PyAV or every one of the videos is missing."""
+        if not self._is_video:
+            return
+        video.require_av()
+        if not any(file.is_file() for file in self.files):
+            raise JobError(
+                f"The camera {self.key} is declared, but has no files such as {self.files[0]}. "
+                "Download them, or take it out of `cameras`."
+            )
 
-    def decode(self, rows: Store, folder: Location, run: Executor, tell: Callable[[float], None]) -> Iterator[Arrays]:
-        """Each task leaves its part in `folder`, so work that was done before an interruption is not done again."""
-        work = list(self._work(rows))
-        parts = [folder / f"{number}.npz" for number in range(len(work))]
-        done = {file.name for file in folder.children()}
-        left = [partial(_keep, shots, part) for shots, part in zip(work, parts, strict=True) if part.name not in done]
-        count = len(parts) - len(left)
-        tell(count / len(parts))
-        for finished in run(left, folder.is_local or self.files[0].is_local) if left else ():
-            count += len(finished["parts"])
-            tell(count / len(parts))
-        present = False
-        for piece in map(_read_part, parts):
-            present = present or bool(piece and piece["present"].any())
-            yield piece
-        if not present:
-            folder.delete()
+    def decode(
+        self, row_store: Store, scratch_folder: Location, executor: Executor, on_fraction: Callable[[float], None]
+    ) -> Iterator[Arrays]:
+        """Yields the blocks of the camera's store, and calls `on_fraction` with the fraction that has been decoded."""
+        block_files = self._decode_to_files(row_store, scratch_folder, executor, on_fraction=on_fraction)
+        has_any_frame = False
+        for block_file in block_files:
+            block = _read_block(block_file)
+            if block and block["present"].any():
+                has_any_frame = True
+            yield block
+        if not has_any_frame:
+            scratch_folder.delete()
             raise JobError(f"The camera {self.key} has no frame at all. Download them, or take it out of `cameras`.")
 
-    def _work(self, rows: Store) -> Iterator[Callable[[], list[Shot]]]:
-        if not self._clips:
+    def _decode_to_files(
+        self, row_store: Store, scratch_folder: Location, executor: Executor, on_fraction: Callable[[float], None]
+    ) -> list[Location]:
+        """Each task leaves its block in a file, so that work done before an interruption is not done again."""
+        existing_names = {file.name for file in scratch_folder.children()}
+        block_files = []
+        tasks = []
+        for number, decode_fn in enumerate(self._decode_fns(row_store)):
+            block_file = scratch_folder / f"{number}.npz"
+            block_files.append(block_file)
+            if block_file.name not in existing_names:
+                tasks.append(partial(_write_block, decode_fn, block_file))
+
+        finished_count = len(block_files) - len(tasks)
+        on_fraction(finished_count / len(block_files))
+        if tasks:
+            uses_local_disk = scratch_folder.is_local or self.files[0].is_local
+            for result in executor(tasks, uses_local_disk):
+                finished_count += len(result["finished"])
+                on_fraction(finished_count / len(block_files))
+        return block_files
+
+    def _decode_fns(self, row_store: Store) -> Iterator[_DecodeFn]:
+        """Divides the work, in the order of the rows."""
+        if not self._is_video:
             root = self._reader.metadata.root
-            yield from (partial(_from_table, root, file, self.key, self._size) for file in self._reader.parts)
+            for file in self._reader.parts:
+                yield partial(_decode_embedded, root, file, camera=self.key, image_size=self._image_size)
             return
-        starts = rows.episode_starts
-        numbers = rows.arrays["#episode"][starts[:-1]]
-        spans = [(self._clips[n], first, last) for n, first, last in zip(numbers, starts, starts[1:], strict=False)]
-        for _, group in itertools.groupby(spans, lambda span: span[1] // _PART_FRAMES):
-            yield partial(_from_videos, list(group), rows, self._size)
+        episodes = []
+        for start_row, stop_row in itertools.pairwise(row_store.episode_starts):
+            episode_number = row_store.arrays["#episode"][start_row]
+            episodes.append(_EpisodeClip(self._clip_by_episode[episode_number], start_row, stop_row))
+        for _, group in itertools.groupby(episodes, key=lambda episode: episode.start_row // _PART_FRAMES):
+            yield partial(_decode_videos, list(group), row_store, image_size=self._image_size)
 
 
-def _shot(image: Image.Image | None, size: int) -> Shot:
+def _encode_frame(image: Image.Image | None, image_size: int) -> _EncodedFrame:
     if image is None:
-        return _NO_SHOT
-    small = image_ops.shrink(image, size)
-    return image_ops.pack(small), image_ops.is_black(small)
+        return _MISSING_FRAME
+    small_image = image_ops.shrink(image, image_size)
+    return _EncodedFrame(jpeg=image_ops.pack(small_image), is_black=image_ops.is_black(small_image))
 
 
-def _from_videos(spans: list[tuple[Clip, int, int]], rows: Store, size: int) -> list[Shot]:
-    shots = []
-    for clip, first, last in spans:
-        numbers = rows.arrays["#frame"][first:last]
-        frames = (
-            itertools.islice(video.frames(clip), max(numbers.max() + 1, len(numbers))) if clip.file.is_file() else ()
-        )
-        found = [_shot(frame, size) for frame in frames]
-        # Rows may have been cut and the video left whole, or both cut and the rows not numbered afresh.
-        places = range(len(numbers)) if len(found) == len(numbers) else numbers
-        shots += [found[place] if place < len(found) else _NO_SHOT for place in places]
-    return shots
+def _decode_videos(episodes: list[_EpisodeClip], row_store: Store, image_size: int) -> list[_EncodedFrame]:
+    frames = []
+    for episode in episodes:
+        frame_numbers = row_store.arrays["#frame"][episode.start_row : episode.stop_row]
+        frames += _decode_episode(episode.clip, frame_numbers, image_size)
+    return frames
 
 
-def _from_table(root: Location, file: SourceFile, camera: str, size: int) -> list[Shot]:
-    shots = [_shot(image, size) for image in video.embedded(root, file.location, camera)]
-    return [shots[row] for row in file.rows()]
+def _decode_episode(clip: Clip, frame_numbers: np.ndarray, image_size: int) -> list[_EncodedFrame]:
+    """Returns one frame for each of an episode's rows, which have these frame numbers."""
+    frames = []
+    if clip.file.is_file():
+        max_frames = max(frame_numbers.max() + 1, len(frame_numbers))
+        images = itertools.islice(video.frames(clip), max_frames)
+        frames = [_encode_frame(image, image_size) for image in images]
+    # Equal counts match one to one, even if the rows and the video were both cut and the rows kept their old numbers.
+    if len(frames) == len(frame_numbers):
+        return frames
+    # Otherwise rows were cut from a video that was left whole, or the video is too short.
+    return [frames[number] if number < len(frames) else _MISSING_FRAME for number in frame_numbers]
 
 
-def _keep(shots: Callable[[], list[Shot]], part: Location) -> Arrays:
-    made, data = shots(), io.BytesIO()
-    flat = np.frombuffer(b"".join(jpeg for jpeg, _ in made), np.uint8)
-    np.savez(data, flat=flat, lengths=[len(jpeg) for jpeg, _ in made], black=[black for _, black in made])
-    part.write_bytes(data.getvalue())
-    return {"parts": np.ones(1)}
+def _decode_embedded(root: Location, file: SourceFile, camera: str, image_size: int) -> list[_EncodedFrame]:
+    frames = [_encode_frame(image, image_size) for image in video.embedded(root, file.location, camera)]
+    return [frames[row] for row in file.used_rows()]
 
 
-def _read_part(part: Location) -> Arrays:
-    with np.load(io.BytesIO(part.read_bytes()), allow_pickle=False) as saved:
-        flat, lengths, black = saved["flat"], saved["lengths"], saved["black"]
+def _write_block(decode_fn: _DecodeFn, block_file: Location) -> Arrays:
+    """Decodes frames into a file. Returns a single row, because the caller counts rows to count finished tasks."""
+    frames = decode_fn()
+    buffer = io.BytesIO()
+    np.savez(
+        buffer,
+        flat=np.frombuffer(b"".join(frame.jpeg for frame in frames), np.uint8),
+        lengths=[len(frame.jpeg) for frame in frames],
+        black=[frame.is_black for frame in frames],
+    )
+    block_file.write_bytes(buffer.getvalue())
+    return {"finished": np.ones(1)}
+
+
+def _read_block(block_file: Location) -> Arrays:
+    with np.load(io.BytesIO(block_file.read_bytes()), allow_pickle=False) as archive:
+        flat = archive["flat"]
+        lengths = archive["lengths"]
+        is_black = archive["black"]
     if not len(lengths):
         return {}
-    jpegs = np.array([each.tobytes() for each in np.split(flat, np.cumsum(lengths)[:-1])], object)
-    return {JPEG: jpegs, "present": lengths > 0, "black": black}
+    ends = np.cumsum(lengths)
+    jpegs = np.array([jpeg.tobytes() for jpeg in np.split(flat, ends[:-1])], object)
+    return {_JPEG_COLUMN: jpegs, "present": lengths > 0, "black": is_black}
 
 
-def load_frames(store: Store, rows: np.ndarray, into: np.ndarray) -> np.ndarray:
-    """Fills `into` `[rows, 3, size, size]`, and says which rows have a frame."""
-    lengths, ends = (store.arrays[f"#{name} {JPEG}"][rows] for name in ("length", "end"))
-    for place in np.flatnonzero(lengths):
-        data = store.arrays[JPEG][ends[place] - lengths[place] : ends[place]]
-        into[place] = image_ops.unpack(data.tobytes()).transpose(2, 0, 1)
+def load_frames(store: Store, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Decodes the rows' frames into `out`, of shape `[rows, 3, size, size]`, and returns which rows have a frame."""
+    lengths = store.arrays[length_column(_JPEG_COLUMN)][rows]
+    ends = store.arrays[end_column(_JPEG_COLUMN)][rows]
+    for position in np.flatnonzero(lengths):
+        end = ends[position]
+        jpeg = store.arrays[_JPEG_COLUMN][end - lengths[position] : end]
+        out[position] = image_ops.unpack(jpeg.tobytes()).transpose(2, 0, 1)
     return lengths > 0
 
 
-def faults(store: Store) -> list[str]:
-    counts = {"are missing, and are masked": store.rows - store.total("present"), "are black": store.total("black")}
-    return [f"{count:,} of {store.rows:,} frames {text}" for text, count in counts.items() if count]
+def describe_bad_frames(store: Store) -> list[str]:
+    """Returns a phrase about a camera's missing frames and one about its black frames, if it has any."""
+    missing_count = store.rows - store.total("present")
+    black_count = store.total("black")
+    problems = []
+    if missing_count:
+        problems.append(f"{missing_count:,} of {store.rows:,} frames are missing, and are masked")
+    if black_count:
+        problems.append(f"{black_count:,} of {store.rows:,} frames are black")
+    return problems

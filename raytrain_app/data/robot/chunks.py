@@ -1,4 +1,4 @@
-"""From a robot's frames to what a policy is shown and asked for."""
+"""Builds a policy's batch from a robot's frames: what the policy is shown, and what it must predict."""
 
 import numpy as np
 
@@ -8,58 +8,109 @@ from raytrain_app.data.robot.cameras import load_frames
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.utils.hashing import uniform
 
-_MODE, _SCORED = 1 << 40, 1 << 41  # keys of draws, far from those that a task counts up from 1
+# These number two random draws from each sample's key. They are far above a task's own draws, which count up from 1.
+_MODE_DRAW = 1 << 40
+_SCORING_DRAW = 1 << 41
 
 
-def chunks(
-    member: PreparedSource, rows: np.ndarray, keys: np.ndarray, layout: Chunks, spec: DataSpec, held_out: bool
+def collate_chunks(
+    source: PreparedSource, rows: np.ndarray, keys: np.ndarray, layout: Chunks, spec: DataSpec, held_out: bool
 ) -> Batch:
-    """A chunk stops at its episode's end, where the last frame repeats under the mask."""
-    robot, arrays, starts = spec.robots[member.embodiment], member.store.arrays, member.store.episode_starts
-    episode = np.searchsorted(starts, rows, side="right") - 1
-    first, last = starts[episode][:, None], starts[episode + 1][:, None] - 1
-    steps = rows[:, None] + np.arange(layout.horizon) * member.stride
-    state, action = arrays["state"][rows], arrays["action"][np.minimum(steps, last)]
-    weights = np.cumsum(list(layout.modes.values()))
-    mode = np.searchsorted(weights / weights[-1], uniform(keys, _MODE), side="right")
-    shows_states, asks_actions, asks_states = np.array([MODES[name] for name in layout.modes])[mode].T
+    """Returns one sample for each row: its state, and the chunk of steps that starts there.
 
-    batch = Batch({}, {}, {}, {"index": arrays["#index"][rows], "episode": arrays["#episode"][rows]})
-    batch.tags.update(frame=arrays["#frame"][rows], mode=mode, text=arrays["#text"][rows])
-    inputs = {"state": robot.state.normalise(state), "action": robot.normalise_actions(action, state)}
-    _count(batch, "action", (steps <= last) & asks_actions[:, None], robot.action.width, layout, spec)
+    A chunk never leaves its episode. Past the episode's end the last frame repeats, and is masked.
+    """
+    robot = spec.robots[source.embodiment]
+    arrays = source.store.arrays
+    first_rows, last_rows = _episode_bounds(source, rows)
+    chunk_rows = rows[:, None] + np.arange(layout.horizon) * source.stride
+    in_episode = chunk_rows <= last_rows
+    state = arrays["state"][rows]
+    actions = arrays["action"][np.minimum(chunk_rows, last_rows)]
+    mode_ids = _draw_modes(keys, layout)
+    mode_flags = np.array([MODES[name] for name in layout.modes])
+    shows_states, predicts_actions, predicts_states = mode_flags[mode_ids].T
+
+    batch = Batch(inputs={}, masks={}, tokens={}, tags=_frame_tags(arrays, rows, mode_ids))
+    inputs = {"state": robot.state.normalise(state), "action": robot.normalise_actions(actions, state)}
+    action_mask = in_episode & predicts_actions[:, None]
+    _add_token_kind(batch, "action", action_mask, width=robot.action.width, layout=layout, spec=spec)
     if layout.history:
-        earlier = np.maximum(rows[:, None] + np.arange(-layout.history, 0) * member.stride, first)
-        inputs["history"] = robot.normalise_history(arrays["state"][earlier], state)
+        history_rows = rows[:, None] + np.arange(-layout.history, 0) * source.stride
+        history = arrays["state"][np.maximum(history_rows, first_rows)]
+        inputs["history"] = robot.normalise_history(history, state)
     if layout.has_states:
-        later = robot.normalise_states(arrays["state"][np.minimum(steps + member.stride, last)], state)
-        inputs["next_states"] = np.where((shows_states | asks_states)[:, None, None], later, 0)
-        _count(batch, "state", (steps + member.stride <= last) & asks_states[:, None], robot.state.width, layout, spec)
+        next_rows = chunk_rows + source.stride
+        next_states = robot.normalise_states(arrays["state"][np.minimum(next_rows, last_rows)], state)
+        uses_states = shows_states | predicts_states
+        inputs["next_states"] = np.where(uses_states[:, None, None], next_states, 0)
+        state_mask = (next_rows <= last_rows) & predicts_states[:, None]
+        _add_token_kind(batch, "state", state_mask, width=robot.state.width, layout=layout, spec=spec)
     for name, values in inputs.items():
         batch.inputs[name] = pad_last_axis(values, spec.columns[name].shape[-1])
     if "images" in spec.columns:
-        batch.inputs.update(_images(member, rows, robot.cameras, spec))
+        batch.inputs.update(_load_images(source, rows, spec))
+
     if held_out and layout.scored_rows != 0:
-        chosen = uniform(keys, _SCORED) * len(member.validation) < (layout.scored_rows or np.inf)
-        for name, values in (("state", state), ("action", action)):
-            batch.inputs[f"raw_{name}"] = pad_last_axis(values, spec.columns[name].shape[-1])
-        real = (steps <= last) & chosen[:, None]
-        batch.masks["scored"], batch.tokens["scored"] = real, real.sum(1)
+        # Validation samples actions for some rows, and scores them against the true ones in the robot's own units.
+        batch.inputs["raw_state"] = pad_last_axis(state, spec.columns["state"].shape[-1])
+        batch.inputs["raw_action"] = pad_last_axis(actions, spec.columns["action"].shape[-1])
+        scored_mask = in_episode & _draw_scored_rows(source, keys, layout)[:, None]
+        batch.masks["scored"] = scored_mask
+        batch.tokens["scored"] = scored_mask.sum(axis=1)
     return batch
 
 
-def _count(batch: Batch, kind: str, real: np.ndarray, width: int, layout: Chunks, spec: DataSpec) -> None:
+def _episode_bounds(source: PreparedSource, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the first and the last row of each row's episode, both with the shape `[rows, 1]`."""
+    episode_starts = source.store.episode_starts
+    episodes = np.searchsorted(episode_starts, rows, side="right") - 1
+    first_rows = episode_starts[episodes]
+    last_rows = episode_starts[episodes + 1] - 1
+    return first_rows[:, None], last_rows[:, None]
+
+
+def _draw_modes(keys: np.ndarray, layout: Chunks) -> np.ndarray:
+    """Draws each sample's mode by the modes' weights, and returns it as a position in `layout.modes`."""
+    cumulative_weights = np.cumsum(list(layout.modes.values()))
+    return np.searchsorted(cumulative_weights / cumulative_weights[-1], uniform(keys, _MODE_DRAW), side="right")
+
+
+def _draw_scored_rows(source: PreparedSource, keys: np.ndarray, layout: Chunks) -> np.ndarray:
+    """Returns which samples to score: about `scored_rows` of the source's validation rows, or all if that is None."""
+    expected_count = np.inf if layout.scored_rows is None else layout.scored_rows
+    return uniform(keys, _SCORING_DRAW) * len(source.validation) < expected_count
+
+
+def _frame_tags(arrays: Arrays, rows: np.ndarray, mode_ids: np.ndarray) -> Arrays:
+    return {
+        "index": arrays["#index"][rows],
+        "episode": arrays["#episode"][rows],
+        "frame": arrays["#frame"][rows],
+        "mode": mode_ids,
+        "text": arrays["#text"][rows],
+    }
+
+
+def _add_token_kind(batch: Batch, kind: str, step_mask: np.ndarray, width: int, layout: Chunks, spec: DataSpec) -> None:
+    """Adds the mask and the token counts of `action` or `state`.
+
+    A token is either a whole step or one value of a step. Values beyond the robot's own `width` are padding.
+    """
     if layout.token == "step":
-        batch.masks[kind], batch.tokens[kind] = real, real.sum(1)
+        batch.masks[kind] = step_mask
+        batch.tokens[kind] = step_mask.sum(axis=1)
     else:
-        batch.masks[kind] = real[..., None] & (np.arange(spec.columns[kind].shape[-1]) < width)
-        batch.tokens[kind] = real.sum(1) * width
+        dimension_mask = np.arange(spec.columns[kind].shape[-1]) < width
+        batch.masks[kind] = step_mask[..., None] & dimension_mask
+        batch.tokens[kind] = step_mask.sum(axis=1) * width
 
 
-def _images(member: PreparedSource, rows: np.ndarray, cameras: list[str], spec: DataSpec) -> Arrays:
+def _load_images(source: PreparedSource, rows: np.ndarray, spec: DataSpec) -> Arrays:
+    """Returns one image for each of the robot's cameras. A missing camera or frame gives zeros, and is masked."""
     images = np.zeros((len(rows), *spec.columns["images"].shape), np.uint8)
-    present = np.zeros(images.shape[:2], bool)
-    for slot, camera in enumerate(cameras):
-        if camera in member.cameras:
-            present[:, slot] = load_frames(member.cameras[camera], rows, images[:, slot])
-    return {"images": images, "image_mask": present}
+    image_mask = np.zeros(images.shape[:2], bool)
+    for slot, camera in enumerate(spec.robots[source.embodiment].cameras):
+        if camera in source.cameras:
+            image_mask[:, slot] = load_frames(source.cameras[camera], rows, out=images[:, slot])
+    return {"images": images, "image_mask": image_mask}

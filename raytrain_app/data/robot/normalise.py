@@ -1,4 +1,7 @@
-"""Statistics that constant dimensions, glitches and NaNs cannot spoil."""
+"""Fits a normaliser that constant dimensions, glitches and NaNs cannot spoil.
+
+A glitch is a value far beyond all the others of its dimension, such as a sensor's error code.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,59 +10,124 @@ import numpy as np
 
 from raytrain_app.core.spec import Normaliser
 
-LIMIT = 10.0  # no normalised value is larger
-MAX_ROWS = 200_000  # statistics come from an even sample of at most this many
+# Normalised values are clipped to plus or minus this.
+LIMIT = 10.0
+# Statistics come from an evenly spaced sample of at most this many rows.
+MAX_ROWS = 200_000
+
+# The `quantile` normalisation maps these quantiles to -1 and 1, as `min_max` does the minimum and the maximum.
+_QUANTILES = (0.01, 0.99)
+_RELATIVE_RESOLUTION = 1e-6
+_MIN_VALUES_TO_FIND_GLITCHES = 20
+# Each pair is a fraction of the values to set aside at both ends, and how many times the span of the rest a glitch lies
+# beyond them. The first pair finds rare glitches. The second finds a sentinel value, which recurs but is far larger.
+_GLITCH_RULES = ((0.001, 10), (0.02, 1000))
+# In a dimension at rest, a glitch differs from the resting value by this many times that value's size.
+_RESTING_GLITCH_FACTOR = 1000
 
 
 @dataclass(frozen=True)
-class Fit:
+class FitResult:
+    """A normaliser, and what else was learnt of each dimension while fitting it."""
+
     normaliser: Normaliser
+    # The dimensions that have glitches.
     glitched: list[int]
-    mean: list[float]
-    span: list[float]
+    # Each dimension's mean, and its maximum less its minimum. Both leave the glitches out.
+    means: list[float]
+    spans: list[float]
 
 
-def fit(values: np.ndarray, kind: str = "mean_std", plausible: Sequence[float] | None = None) -> Fit:
-    """A centre and a scale for each column of `[rows, width]`.
+@dataclass(frozen=True)
+class _DimensionFit:
+    centre: float
+    scale: float
+    mean: float
+    span: float
+    is_constant: bool
+    has_glitches: bool
 
-    Glitches, far beyond all the other values, are left out and will be clipped. A dimension that is mostly idle
-    gets a scale wide enough to keep its rare, real values within the limit. A constant one gets scale 1.
-    No value within ±`plausible` is a glitch.
+
+def fit(values: np.ndarray, kind: str = "mean_std", plausible_bounds: Sequence[float] | None = None) -> FitResult:
+    """Finds a centre and a scale for each dimension of `values`, which has the shape `[rows, width]`.
+
+    Glitches are left out, and will be clipped. A value is never a glitch if its magnitude is within its dimension's
+    element of `plausible_bounds`.
     """
-    means, spans, centres, scales, constant, glitched = [], [], [], [], [], []
+    fits = []
     for dimension, column in enumerate(values.T):
-        finite = np.sort(column[np.isfinite(column)]).astype(np.float64)
-        kept = _without_glitches(finite) if len(finite) else np.zeros(1)
-        if plausible and len(finite):
-            kept = finite[((finite >= kept[0]) & (finite <= kept[-1])) | (np.abs(finite) <= plausible[dimension])]
-        centre, spread = kept.mean(), kept.std()
-        spans.append(float(kept[-1] - kept[0]))
-        means.append(float(centre))
-        if kind != "mean_std":
-            low, high = np.quantile(kept, (0.01, 0.99) if kind == "quantile" else (0, 1))
-            centre, spread = (low + high) / 2, (high - low) / 2
-        reach = max(centre - kept[0], kept[-1] - centre)
-        if len(kept) < len(finite):
-            glitched.append(dimension)
-        if is_constant := reach <= _resolution(centre):
-            constant.append(dimension)
-        centres.append(float(centre))
-        scales.append(1.0 if is_constant else float(max(spread, reach / LIMIT)))
-    return Fit(Normaliser(mean=centres, scale=scales, limit=LIMIT, constant=constant), glitched, means, spans)
+        plausible_bound = plausible_bounds[dimension] if plausible_bounds else None
+        fits.append(_fit_dimension(column, kind, plausible_bound))
+    normaliser = Normaliser(
+        mean=[result.centre for result in fits],
+        scale=[result.scale for result in fits],
+        limit=LIMIT,
+        constant=[dimension for dimension, result in enumerate(fits) if result.is_constant],
+    )
+    return FitResult(
+        normaliser=normaliser,
+        glitched=[dimension for dimension, result in enumerate(fits) if result.has_glitches],
+        means=[result.mean for result in fits],
+        spans=[result.span for result in fits],
+    )
+
+
+def _fit_dimension(column: np.ndarray, kind: str, plausible_bound: float | None) -> _DimensionFit:
+    finite = np.sort(column[np.isfinite(column)]).astype(np.float64)
+    inliers = _select_inliers(finite, plausible_bound)
+    minimum = inliers[0]
+    maximum = inliers[-1]
+    mean = inliers.mean()
+    if kind == "mean_std":
+        centre = mean
+        spread = inliers.std()
+    else:
+        low, high = np.quantile(inliers, _QUANTILES if kind == "quantile" else (0, 1))
+        centre = (low + high) / 2
+        spread = (high - low) / 2
+
+    max_deviation = max(centre - minimum, maximum - centre)
+    is_constant = bool(max_deviation <= _resolution(centre))
+    # A dimension that is mostly idle has a tiny spread. Its scale is widened so that its rare values are not clipped.
+    scale = 1.0 if is_constant else max(spread, max_deviation / LIMIT)
+    return _DimensionFit(
+        centre=float(centre),
+        scale=float(scale),
+        mean=float(mean),
+        span=float(maximum - minimum),
+        is_constant=is_constant,
+        has_glitches=len(inliers) < len(finite),
+    )
+
+
+def _select_inliers(sorted_values: np.ndarray, plausible_bound: float | None) -> np.ndarray:
+    """Returns the values from which the statistics come. A dimension without any values is treated as a constant 0."""
+    if not len(sorted_values):
+        return np.zeros(1)
+    inliers = _remove_glitches(sorted_values)
+    if plausible_bound is None:
+        return inliers
+    is_inlier = (sorted_values >= inliers[0]) & (sorted_values <= inliers[-1])
+    is_plausible = np.abs(sorted_values) <= plausible_bound
+    return sorted_values[is_inlier | is_plausible]
+
+
+def _remove_glitches(sorted_values: np.ndarray) -> np.ndarray:
+    if len(sorted_values) < _MIN_VALUES_TO_FIND_GLITCHES:
+        return sorted_values
+    for tail_fraction, span_factor in _GLITCH_RULES:
+        tail_count = max(1, int(len(sorted_values) * tail_fraction))
+        low = sorted_values[tail_count]
+        high = sorted_values[-1 - tail_count]
+        if high - low > _resolution(low):
+            margin = span_factor * (high - low)
+        else:
+            # There is no spread to judge by. A gripper may close only rarely, so a rare value need not be a glitch.
+            margin = _RESTING_GLITCH_FACTOR * max(1.0, abs(low))
+        sorted_values = sorted_values[(sorted_values >= low - margin) & (sorted_values <= high + margin)]
+    return sorted_values
 
 
 def _resolution(value: float) -> float:
-    return 1e-6 * max(1.0, abs(value))
-
-
-def _without_glitches(ordered: np.ndarray) -> np.ndarray:
-    if len(ordered) < 20:
-        return ordered
-    # Ten spans beyond all but the rarest values, or, for a sentinel that recurs, a thousand beyond the bulk.
-    for tail, spans in ((0.001, 10), (0.02, 1000)):
-        cut = max(1, int(len(ordered) * tail))
-        low, high = ordered[cut], ordered[-1 - cut]
-        # With no spread to judge by, only what dwarfs the resting value is a glitch: a gripper may close rarely.
-        margin = spans * (high - low) if high - low > _resolution(low) else 1000 * max(1.0, abs(low))
-        ordered = ordered[(ordered >= low - margin) & (ordered <= high + margin)]
-    return ordered
+    """Returns the largest difference from `value` that is taken for rounding error."""
+    return _RELATIVE_RESOLUTION * max(1.0, abs(value))

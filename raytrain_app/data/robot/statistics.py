@@ -1,166 +1,285 @@
-"""What is learnt of one embodiment from its training frames, before any model sees them."""
+"""Describes an embodiment as a `Robot`, from its training frames, before any model sees them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from raytrain_app.core.spec import Chunks, Normaliser, Robot
 from raytrain_app.data.robot import normalise
+from raytrain_app.data.robot.normalise import FitResult
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.errors import JobError, format_list
 
-# An action dimension is taken to be a target for the state's if it stays this much closer to it than to its own mean.
-_TRACKING = 0.5
-_OFTEN = 0.02
+WarnFn = Callable[[str], None]
+
+# An action dimension is taken to be a target for the same dimension of the state if its distance from that state is
+# less than this fraction of its distance from its own mean.
+_MAX_TRACKING_RATIO = 0.5
+_DISTANCE_CAP_QUANTILE = 0.99
+# Fine-tuning warns of a dimension if the earlier run's normalisation clips more than this fraction of its values.
+_MAX_CLIPPED_FRACTION = 0.02
+# A difference between two values is never a glitch if it is within this many times the span of the values.
+_PLAUSIBLE_SPANS = 1.5
+# Rates are compared and stored with this many decimals.
+_HZ_DECIMALS = 2
+
+
+@dataclass(frozen=True)
+class _FrameSample:
+    """Evenly spaced training frames. Each also has an action from some way into its chunk, and the state after it."""
+
+    state: np.ndarray
+    action: np.ndarray
+    later_action: np.ndarray
+    later_state: np.ndarray
+    # The distinct instructions of the frames.
+    texts: set[str]
 
 
 def describe_robot(
-    name: str, members: Sequence[PreparedSource], layout: Chunks, known: Robot | None, warn: Callable[[str], None]
+    name: str, sources: Sequence[PreparedSource], layout: Chunks, earlier_robot: Robot | None, warn: WarnFn
 ) -> Robot:
-    """A `known` robot keeps its normalisation, so that weights trained with it stay valid."""
-    check_widths(name, members, known)
-    cameras = list(dict.fromkeys([*(known.cameras if known else ()), *(k for each in members for k in each.cameras)]))
-    trained = [member for member in members if len(member.training)]
-    if not trained:
-        if not known:
+    """Describes the embodiment `name`. An `earlier_robot` keeps its normalisation, so that its weights stay valid."""
+    check_widths(name, sources, earlier_robot)
+    cameras = _camera_keys(sources, earlier_robot)
+    training_sources = [source for source in sources if len(source.training)]
+    if not training_sources:
+        if earlier_robot is None:
             raise JobError(f"{name} has only validation sources. Add one to train on, or correct their `embodiment`.")
-        return known.model_copy(update={"cameras": cameras})
-    state, action, later_state, later_action, texts = _sample(trained, layout.horizon)
-    fits = {
-        vector: normalise.fit(values, layout.normalisation) for vector, values in (("state", state), ("action", action))
-    }
-    for vector, fit in fits.items():
-        faults = ((fit.normaliser.constant, "are constant"), (fit.glitched, "have outliers, which are clipped"))
-        for dimensions, what in faults:
-            if dimensions:
-                warn(f"{name}: {vector} dimensions {format_ranges(dimensions)} {what}.")
-    if len(rates := {round(member.rate, 2) for member in members if member.rate}) > 1:
-        warn(f"{name}'s sources step at {format_list(sorted(rates))} Hz. Set `stride` on the faster ones to match.")
-    tracked = tracked_dimensions(state, action, fits["action"])
-    relative = _relative(name, members, tracked, min(state.shape[1], action.shape[1]), known)
-    targets = action.copy()
+        return earlier_robot.model_copy(update={"cameras": cameras})
+
+    sample = _sample_frames(training_sources, layout.horizon)
+    state_fit = normalise.fit(sample.state, layout.normalisation)
+    action_fit = normalise.fit(sample.action, layout.normalisation)
+    _warn_of_odd_dimensions(f"{name}: state", state_fit, warn)
+    _warn_of_odd_dimensions(f"{name}: action", action_fit, warn)
+    hz = _common_hz(name, sources, warn)
+    tracked = tracked_dimensions(sample.state, sample.action, action_fit)
+    relative = _relative_dimensions(name, sources, earlier_robot, default=tracked)
+
+    targets = sample.action.copy()
     with np.errstate(invalid="ignore", over="ignore"):
-        targets[:, relative], change = later_action[:, relative] - state[:, relative], later_state - state
-    # Among differences, a gripper's one stroke would look like a glitch.
-    normalisers = {
-        "state": fits["state"].normaliser,
-        "action": normalise.fit(targets, layout.normalisation, [1.5 * span for span in fits["action"].span]).normaliser,
-        "change": normalise.fit(change, layout.normalisation, [1.5 * span for span in fits["state"].span]).normaliser,
-    }
-    text = texts.pop() if len(texts) == 1 else None
-    if known:
-        text = text if text == known.text else None
-        normalisers = {vector: _carried_over(getattr(known, vector), now) for vector, now in normalisers.items()}
-        for vector, values in (("state", state), ("action", targets)):
-            clipped = (np.abs(normalisers[vector].normalise(values)) == normalise.LIMIT).mean(0) > _OFTEN
-            if clipped.any():
-                warn(
-                    f"{name}: {vector} dimensions {format_ranges(np.flatnonzero(clipped).tolist())} often lie "
-                    "beyond the earlier run's range, and are clipped. Give its sources a new `embodiment`."
-                )
-    held = list(range(action.shape[1])) if state.shape == action.shape else tracked
-    facts = {"relative": relative, "held": held, "mean_action": fits["action"].mean, "cameras": cameras, "text": text}
-    return Robot.model_validate(normalisers | facts | {"hz": rates.pop() if len(rates) == 1 else None})
+        targets[:, relative] = sample.later_action[:, relative] - sample.state[:, relative]
+        state_changes = sample.later_state - sample.state
+    state_width = sample.state.shape[1]
+    action_width = sample.action.shape[1]
+    robot = Robot(
+        state=state_fit.normaliser,
+        action=_fit_differences(targets, action_fit, layout.normalisation),
+        change=_fit_differences(state_changes, state_fit, layout.normalisation),
+        relative=relative,
+        # A state and an action of the same width are taken to be the same joints, whether or not they track.
+        held=list(range(action_width)) if state_width == action_width else tracked,
+        mean_action=action_fit.means,
+        cameras=cameras,
+        text=next(iter(sample.texts)) if len(sample.texts) == 1 else None,
+        hz=hz,
+    )
+    if earlier_robot is not None:
+        robot = _with_earlier_normalisation(robot, earlier_robot)
+        _warn_of_clipping(f"{name}: state", robot.state, sample.state, warn=warn)
+        _warn_of_clipping(f"{name}: action", robot.action, targets, warn=warn)
+    return robot
 
 
-def mismatches(member: PreparedSource, robot: Robot) -> list[str]:
-    """How a source differs from what a model was trained on."""
-    lines = [
-        f"{member.name} lacks the camera {key}, so it is masked." for key in robot.cameras if key not in member.cameras
-    ]
-    if member.rate and robot.hz and round(member.rate, 2) != robot.hz:
-        lines.append(f"{member.name} steps at {member.rate:.4g} Hz, and the model at {robot.hz:.4g}. Set its `stride`.")
-    return lines
+def check_widths(name: str, sources: Sequence[PreparedSource], earlier_robot: Robot | None) -> None:
+    """Raises unless an embodiment's sources, and the earlier run's robot, agree on the widths of state and action."""
+    for vector in ("state", "action"):
+        width_by_source = {source.name: _width(source, vector) for source in sources}
+        if len(set(width_by_source.values())) > 1:
+            widths = format_list(f"{width} in {source_name}" for source_name, width in width_by_source.items())
+            raise JobError(
+                f"The sources of the embodiment {name} differ in the width of their {vector}: {widths}. "
+                "Give each its own `embodiment`."
+            )
+        if earlier_robot is None:
+            continue
+        width = _width(sources[0], vector)
+        earlier_width = getattr(earlier_robot, vector).width
+        if width != earlier_width:
+            raise JobError(
+                f"{name}'s {vector} has {width} values, and had {earlier_width} in the run that "
+                "the weights come from. Give this source a new `embodiment`."
+            )
 
 
-def tracked_dimensions(state: np.ndarray, action: np.ndarray, fit: normalise.Fit) -> list[int]:
+def mismatches(source: PreparedSource, robot: Robot) -> list[str]:
+    """Returns a warning for each way in which a source differs from the robot that a model was trained on."""
+    warnings = []
+    for key in robot.cameras:
+        if key not in source.cameras:
+            warnings.append(f"{source.name} lacks the camera {key}, so it is masked.")
+    if source.hz and robot.hz and round(source.hz, _HZ_DECIMALS) != robot.hz:
+        warnings.append(
+            f"{source.name} steps at {source.hz:.4g} Hz, and the model at {robot.hz:.4g}. Set its `stride`."
+        )
+    return warnings
+
+
+def tracked_dimensions(state: np.ndarray, action: np.ndarray, action_fit: FitResult) -> list[int]:
+    """Returns the action dimensions that stay close to the same dimension of the state, as a joint's target does."""
     tracked = []
-    for dimension, (now, wanted) in enumerate(zip(state.T, action.T, strict=False)):
-        finite = np.isfinite(now) & np.isfinite(wanted)
-        if dimension not in fit.normaliser.constant and finite.any():
-            now, wanted = now[finite].astype(np.float64), wanted[finite].astype(np.float64)
-            # Glitches would swamp a mean, and a median misses a joint that is mostly at rest.
-            gaps = (np.abs(wanted - now), np.abs(wanted - fit.mean[dimension]))
-            near, far = (np.minimum(gap, np.quantile(gap, 0.99)).mean() for gap in gaps)
-            tracked += [dimension] * bool(near < _TRACKING * far)
+    for dimension, (positions, commands) in enumerate(zip(state.T, action.T, strict=False)):
+        is_finite = np.isfinite(positions) & np.isfinite(commands)
+        if dimension in action_fit.normaliser.constant or not is_finite.any():
+            continue
+        positions = positions[is_finite].astype(np.float64)
+        commands = commands[is_finite].astype(np.float64)
+        distance_from_state = _robust_distance(commands, positions)
+        distance_from_mean = _robust_distance(commands, action_fit.means[dimension])
+        if distance_from_state < _MAX_TRACKING_RATIO * distance_from_mean:
+            tracked.append(dimension)
     return tracked
 
 
-def lookalikes(names: Sequence[str]) -> list[str]:
-    """Warnings for embodiments that are probably one robot, spelt in several ways."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(re.sub(r"[\W_]|follower", "", name.casefold()), []).append(name)
+def _robust_distance(values: np.ndarray, reference: np.ndarray | float) -> float:
+    """Returns the mean absolute difference, with the largest differences capped.
+
+    Glitches would swamp a plain mean, and a median would miss a joint that is mostly at rest.
+    """
+    distances = np.abs(values - reference)
+    return np.minimum(distances, np.quantile(distances, _DISTANCE_CAP_QUANTILE)).mean()
+
+
+def similar_name_warnings(embodiments: Sequence[str]) -> list[str]:
+    """Returns a warning for each group of embodiments that are probably one robot, spelt in several ways."""
+    spellings_by_stem = defaultdict(list)
+    for name in embodiments:
+        # LeRobot calls the same arm both `so100` and `so100_follower`.
+        stem = re.sub(r"[\W_]|follower", "", name.casefold())
+        spellings_by_stem[stem].append(name)
     return [
-        f"{format_list(group)} may be one robot. To share its layers, give their sources one `embodiment`."
-        for group in groups.values()
-        if group[1:]
+        f"{format_list(spellings)} may be one robot. To share its layers, give their sources one `embodiment`."
+        for spellings in spellings_by_stem.values()
+        if len(spellings) > 1
     ]
 
 
 def format_ranges(numbers: Sequence[int]) -> str:
-    runs = np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return format_list(f"{run[0]}-{run[-1]}" if len(run) > 1 else run[0] for run in runs)
+    """Formats ascending numbers with the consecutive ones as ranges, as in "0-2, 5"."""
+    group_starts = np.flatnonzero(np.diff(numbers) > 1) + 1
+    groups = np.split(np.array(numbers), group_starts)
+    return format_list(f"{group[0]}-{group[-1]}" if len(group) > 1 else group[0] for group in groups)
 
 
-def _sample(
-    members: Sequence[PreparedSource], horizon: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, set[str]]:
-    """Evenly spaced frames, each with a state and an action from some way into its chunk."""
-    spacing = max(1.0, sum(len(member.training) for member in members) / normalise.MAX_ROWS)
-    parts, texts = [], set()
-    for member in members:
-        rows = member.training.rows(np.arange(0, len(member.training) - 0.5, spacing).astype(int))
-        arrays, starts = member.store.arrays, member.store.episode_starts
-        last = starts[np.searchsorted(starts, rows, side="right")] - 1
-        later = rows + np.arange(len(rows)) % horizon * member.stride
-        state, action = arrays["state"], arrays["action"]
-        parts.append(
-            [state[rows], action[rows], state[np.minimum(later + member.stride, last)], action[np.minimum(later, last)]]
-        )
-        texts |= {member.texts[code] for code in np.unique(arrays["#text"][rows])}
-    state, action, later_state, later_action = map(np.concatenate, zip(*parts, strict=True))
-    return state, action, later_state, later_action, texts
+def _width(source: PreparedSource, vector: str) -> int:
+    return source.store.columns[vector].shape[0]
 
 
-def _relative(
-    name: str, members: Sequence[PreparedSource], tracked: list[int], width: int, known: Robot | None
-) -> list[int]:
-    asked = {tuple(sorted({*member.relative})) for member in members if member.relative is not None}
-    if asked and known:
-        asked.add(tuple(known.relative))
-    if len(asked) > 1:
-        raise JobError(
-            f"{name} has `relative` set to {format_list(map(list, asked))}, here or in run.init_from. Choose one."
-        )
-    chosen = list(asked.pop()) if asked else known.relative if known else tracked
-    if chosen and chosen[-1] >= width:
-        raise JobError(f"{name}: `relative` has dimension {chosen[-1]}. Its state and action share 0 to {width - 1}.")
-    return chosen
+def _camera_keys(sources: Sequence[PreparedSource], earlier_robot: Robot | None) -> list[str]:
+    """Returns all the robot's cameras. The earlier ones come first, so that each keeps its slot in the images."""
+    keys = list(earlier_robot.cameras) if earlier_robot else []
+    for source in sources:
+        keys.extend(source.cameras)
+    return list(dict.fromkeys(keys))
 
 
-def _carried_over(known: Normaliser, now: Normaliser) -> Normaliser:
-    """What was constant has no scale worth keeping, and may move in the new data."""
-    mean, scale = list(known.mean), list(known.scale)
-    for each in known.constant:
-        mean[each], scale[each] = now.mean[each], now.scale[each]
-    return Normaliser(
-        mean=mean, scale=scale, limit=known.limit, constant=[n for n in known.constant if n in now.constant]
+def _sample_frames(sources: Sequence[PreparedSource], horizon: int) -> _FrameSample:
+    total_rows = sum(len(source.training) for source in sources)
+    spacing = max(1.0, total_rows / normalise.MAX_ROWS)
+    samples = [_sample_source(source, spacing, horizon) for source in sources]
+    return _FrameSample(
+        state=np.concatenate([sample.state for sample in samples]),
+        action=np.concatenate([sample.action for sample in samples]),
+        later_action=np.concatenate([sample.later_action for sample in samples]),
+        later_state=np.concatenate([sample.later_state for sample in samples]),
+        texts={text for sample in samples for text in sample.texts},
     )
 
 
-def check_widths(name: str, members: Sequence[PreparedSource], known: Robot | None) -> None:
-    for vector in ("state", "action"):
-        widths = {member.name: member.store.columns[vector].shape[0] for member in members}
-        if len(set(widths.values())) > 1:
-            raise JobError(
-                f"The sources of the embodiment {name} differ in the width of their {vector}: "
-                f"{format_list(f'{width} in {source}' for source, width in widths.items())}. "
-                "Give each its own `embodiment`."
-            )
-        if known and (was := getattr(known, vector).width) != widths[members[0].name]:
-            raise JobError(
-                f"{name}'s {vector} has {widths[members[0].name]} values, and had {was} in the run that "
-                "the weights come from. Give this source a new `embodiment`."
-            )
+def _sample_source(source: PreparedSource, spacing: float, horizon: int) -> _FrameSample:
+    # Stopping half a row early keeps rounding error from giving a position past the end.
+    positions = np.arange(0, len(source.training) - 0.5, spacing).astype(int)
+    rows = source.training.rows(positions)
+    arrays = source.store.arrays
+    episode_starts = source.store.episode_starts
+    last_rows = episode_starts[np.searchsorted(episode_starts, rows, side="right")] - 1
+    # The frames cycle through the steps of a chunk, so that the sample covers every step equally.
+    steps_ahead = np.arange(len(rows)) % horizon
+    later_rows = rows + steps_ahead * source.stride
+    return _FrameSample(
+        state=arrays["state"][rows],
+        action=arrays["action"][rows],
+        later_action=arrays["action"][np.minimum(later_rows, last_rows)],
+        later_state=arrays["state"][np.minimum(later_rows + source.stride, last_rows)],
+        texts={source.texts[code] for code in np.unique(arrays["#text"][rows])},
+    )
+
+
+def _warn_of_odd_dimensions(subject: str, result: FitResult, warn: WarnFn) -> None:
+    if result.normaliser.constant:
+        warn(f"{subject} dimensions {format_ranges(result.normaliser.constant)} are constant.")
+    if result.glitched:
+        warn(f"{subject} dimensions {format_ranges(result.glitched)} have outliers, which are clipped.")
+
+
+def _common_hz(name: str, sources: Sequence[PreparedSource], warn: WarnFn) -> float | None:
+    """Returns the rate at which the sources step, or None if they declare none or disagree."""
+    rates = {round(source.hz, _HZ_DECIMALS) for source in sources if source.hz}
+    if len(rates) > 1:
+        warn(f"{name}'s sources step at {format_list(sorted(rates))} Hz. Set `stride` on the faster ones to match.")
+    return rates.pop() if len(rates) == 1 else None
+
+
+def _relative_dimensions(
+    name: str, sources: Sequence[PreparedSource], earlier_robot: Robot | None, default: list[int]
+) -> list[int]:
+    """Returns the action dimensions to learn relative to the state. The job and the earlier run must agree on them."""
+    choices = {tuple(sorted(set(source.relative))) for source in sources if source.relative is not None}
+    if earlier_robot is not None:
+        choices.add(tuple(earlier_robot.relative))
+    if len(choices) > 1:
+        raise JobError(
+            f"{name} has `relative` set to {format_list(map(list, choices))}, here or in run.init_from. Choose one."
+        )
+    relative = list(choices.pop()) if choices else default
+    common_width = min(_width(sources[0], "state"), _width(sources[0], "action"))
+    if relative and relative[-1] >= common_width:
+        raise JobError(
+            f"{name}: `relative` has dimension {relative[-1]}. Its state and action share 0 to {common_width - 1}."
+        )
+    return relative
+
+
+def _fit_differences(differences: np.ndarray, absolute_fit: FitResult, kind: str) -> Normaliser:
+    """Fits a normaliser to differences between values, given the fit of the values themselves.
+
+    Among differences, a gripper's one stroke would look like a glitch. The span of the values shows that it is real.
+    """
+    plausible_bounds = [_PLAUSIBLE_SPANS * span for span in absolute_fit.spans]
+    return normalise.fit(differences, kind, plausible_bounds).normaliser
+
+
+def _with_earlier_normalisation(robot: Robot, earlier_robot: Robot) -> Robot:
+    """Returns the robot with the earlier run's normalisers. It keeps its instruction only if that run had the same."""
+    changes = {
+        "state": _merge_normalisers(earlier_robot.state, robot.state),
+        "action": _merge_normalisers(earlier_robot.action, robot.action),
+        "change": _merge_normalisers(earlier_robot.change, robot.change),
+        "text": robot.text if robot.text == earlier_robot.text else None,
+    }
+    return robot.model_copy(update=changes)
+
+
+def _merge_normalisers(earlier: Normaliser, current: Normaliser) -> Normaliser:
+    """Keeps `earlier`, except where it was constant. Such a dimension has no scale worth keeping, and may move now."""
+    mean = list(earlier.mean)
+    scale = list(earlier.scale)
+    for dimension in earlier.constant:
+        mean[dimension] = current.mean[dimension]
+        scale[dimension] = current.scale[dimension]
+    still_constant = [dimension for dimension in earlier.constant if dimension in current.constant]
+    return Normaliser(mean=mean, scale=scale, limit=earlier.limit, constant=still_constant)
+
+
+def _warn_of_clipping(subject: str, normaliser: Normaliser, values: np.ndarray, warn: WarnFn) -> None:
+    is_clipped = np.abs(normaliser.normalise(values)) == normalise.LIMIT
+    dimensions = np.flatnonzero(is_clipped.mean(axis=0) > _MAX_CLIPPED_FRACTION).tolist()
+    if dimensions:
+        warn(
+            f"{subject} dimensions {format_ranges(dimensions)} often lie "
+            "beyond the earlier run's range, and are clipped. Give its sources a new `embodiment`."
+        )

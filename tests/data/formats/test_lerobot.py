@@ -131,7 +131,7 @@ def test_the_cache_is_used_until_the_data_or_the_cache_changes(tmp_path):
     assert JobResolver(policy_job(root)).bytes_to_read == 0
     with open((first / "0.bin").path, "r+b") as file:
         file.truncate(3)
-    assert JobResolver(policy_job(root)).bytes_to_read > 0 and stored(root).is_whole()
+    assert JobResolver(policy_job(root)).bytes_to_read > 0 and stored(root).is_complete()
     datasets.write_parquet(datasets.episode_file(root, 0), datasets.frames(0, 6))
     assert stored(root).location != first and stored(root).rows == 17
 

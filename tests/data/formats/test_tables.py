@@ -89,7 +89,7 @@ def test_a_row_or_a_line_over_the_limit_is_refused_before_the_rest_is_read(tmp_p
     with pytest.raises(JobError, match="over the limit"):
         JobResolver(table_job(datasets.table(tmp_path / "t.parquet")))
     monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 10)
-    monkeypatch.setattr("raytrain_app.data.formats.files.MAX_ROW_BYTES", 50)
+    monkeypatch.setattr("raytrain_app.data.formats.json_lines.MAX_ROW_BYTES", 50)
     (tmp_path / "t.jsonl").write_text('{"x": [1], "target": [1]}\n{"x": [' + "1, " * 99 + '1], "target": [1]}\n')
     with pytest.raises(JobError, match="line 2, is over"):
         JobResolver(table_job(tmp_path / "t.jsonl"))

@@ -1,0 +1,77 @@
+"""Works out the shape and dtype of each input column of a mixture, for each layout. They go into the `DataSpec`."""
+
+from collections.abc import Sequence
+
+from raytrain_app.core.spec import Chunks, Column, Robot, Table
+from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.store import RAGGED, length_column
+from raytrain_app.errors import JobError, format_list
+
+
+def chunk_columns(layout: Chunks, robots: Sequence[Robot]) -> dict[str, Column]:
+    """Returns a policy's columns. Each is as wide as the widest robot needs."""
+    state_width = max(robot.state.width for robot in robots)
+    action_width = max(robot.action.width for robot in robots)
+    camera_count = max(len(robot.cameras) for robot in robots)
+    next_state_count = layout.horizon if layout.has_states else 0
+    columns = {
+        "state": Column(shape=(state_width,), dtype="float32"),
+        "action": Column(shape=(layout.horizon, action_width), dtype="float32"),
+        "history": Column(shape=(layout.history, state_width), dtype="float32"),
+        "next_states": Column(shape=(next_state_count, state_width), dtype="float32"),
+        "images": Column(shape=(camera_count, 3, layout.image_size, layout.image_size), dtype="uint8"),
+    }
+    return {name: column for name, column in columns.items() if column.shape[0] > 0}
+
+
+def sequence_columns(sources: Sequence[PreparedSource]) -> dict[str, Column]:
+    """Returns every token column that any source has, with the length of its longest row."""
+    max_lengths: dict[str, int] = {}
+    for source in sources:
+        for stored_name in source.store.input_names:
+            if stored_name.endswith(RAGGED):
+                name = stored_name.removesuffix(RAGGED)
+                max_length = source.store.max_value(length_column(stored_name))
+                max_lengths[name] = max(max_lengths.get(name, 1), max_length)
+    return {name: Column(shape=(length,), dtype="int64") for name, length in max_lengths.items()}
+
+
+def table_columns(sources: Sequence[PreparedSource], layout: Table) -> dict[str, Column]:
+    """Returns a table's columns, which all the sources must have in the same shapes."""
+    names = sorted({name for source in sources for name in source.store.input_names})
+    columns = {name: _common_column(name, sources) for name in names}
+    _check_mask_shapes(columns, layout)
+    return columns
+
+
+def _common_column(name: str, sources: Sequence[PreparedSource]) -> Column:
+    """Returns the column's one shape, with a dtype that can hold the values of every source."""
+    shape_by_source = {}
+    for source in sources:
+        column = source.store.columns.get(name)
+        shape_by_source[source.name] = f"shape {list(column.shape)}" if column else "absent"
+    if len(set(shape_by_source.values())) > 1:
+        shapes = format_list(f"{shape} in {source_name}" for source_name, shape in shape_by_source.items())
+        raise JobError(f"The column {name} differs between sources: {shapes}. Make them agree.")
+
+    dtypes = {source.store.columns[name].dtype for source in sources}
+    if len(dtypes) == 1:
+        dtype = dtypes.pop()
+    elif "float32" in dtypes:
+        dtype = "float32"
+    else:
+        dtype = "int64"
+    return Column(shape=sources[0].store.columns[name].shape, dtype=dtype)
+
+
+def _check_mask_shapes(columns: dict[str, Column], layout: Table) -> None:
+    for tokens in layout.tokens.values():
+        if tokens.mask not in columns:
+            continue
+        mask_shape = columns[tokens.mask].shape
+        values_shape = columns[tokens.column].shape
+        if mask_shape != values_shape[: len(mask_shape)]:
+            raise JobError(
+                f"{tokens.mask} has shape {list(mask_shape)} and {tokens.column} has shape {list(values_shape)}. "
+                "Give the mask that shape, or its leading dimensions."
+            )

@@ -1,0 +1,134 @@
+"""Reads JSON Lines, and the near misses that people save under that name.
+
+A file may be gzipped or in UTF-16, and may have a byte-order mark or blank lines. Its objects may span several lines,
+be separated by commas, or stand in one array.
+"""
+
+import codecs
+import gzip
+import io
+import itertools
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from raytrain_app.data.formats.parquet import refuse_lfs_pointer
+from raytrain_app.data.formats.reader import MAX_ROW_BYTES
+from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, rows_from_records
+from raytrain_app.errors import JobError
+from raytrain_app.utils.storage import Location
+
+_HEADER_BYTES = 4096
+_GZIP_MAGIC = b"\x1f\x8b"
+# These may stand between objects: white space, commas, a byte-order mark, DOS's end-of-file mark, and the record
+# separator of JSON text sequences.
+_SEPARATORS = " \t\n,\ufeff\x1a\x1e"
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """Some whole lines of a file. Rows are numbered from 0 and lines from 1. By default it is the whole file."""
+
+    file: Location
+    offset: int = 0
+    size: int | None = None
+    first_row: int = 0
+    first_line: int = 1
+
+
+def json_row_readers(file: Location, bytes_per_reader: int) -> Iterator[RowReader]:
+    """Divides a file into readers. Only plain UTF-8 with one object to a line can be cut, so any other gets one."""
+    with file.open() as stream:
+        header = stream.read(_HEADER_BYTES)
+        refuse_lfs_pointer(file, header)
+        can_be_cut = header.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b'{"')
+        if not can_be_cut or stream.size() <= bytes_per_reader:
+            yield partial(_read_segment, _Segment(file))
+            return
+        stream.seek(0)
+        for segment in _cut_at_line_ends(file, io.BufferedReader(stream), bytes_per_reader):
+            yield partial(_read_segment, segment)
+
+
+def _cut_at_line_ends(file: Location, stream: io.BufferedReader, segment_bytes: int) -> Iterator[_Segment]:
+    """Yields segments of about `segment_bytes`, and leaves out those that have only blank lines."""
+    offset = 0
+    row = 0
+    line = 1
+    while data := stream.read(segment_bytes):
+        if not data.endswith(b"\n"):
+            data += stream.readline(MAX_ROW_BYTES)
+        if len(data) == segment_bytes + MAX_ROW_BYTES:
+            long_line = line + data.count(b"\n", 0, segment_bytes)
+            raise JobError(f"{file}, line {long_line}, is over {MAX_ROW_BYTES >> 20:,} MiB. Put one row on each line.")
+        row_count = sum(1 for text in data.split(b"\n") if text.strip())
+        if row_count:
+            yield _Segment(file, offset=offset, size=len(data), first_row=row, first_line=line)
+        offset += len(data)
+        row += row_count
+        line += data.count(b"\n")
+
+
+def _read_segment(segment: _Segment, column_filter: ColumnFilter, max_rows: int | None) -> Rows:
+    records = []
+    row_names = []
+    parsed = itertools.islice(_parse_objects(_read_text(segment), segment), max_rows)
+    for row, (record, line) in enumerate(parsed, start=segment.first_row):
+        records.append(record)
+        row_names.append(f"{row} (line {line})")
+    return rows_from_records(records, column_filter, origin=segment.file, row_names=row_names)
+
+
+def _read_text(segment: _Segment) -> str:
+    """Returns a segment decompressed and decoded, with Unix line endings."""
+    file = segment.file
+    with file.open() as stream:
+        data = stream.read() if segment.size is None else stream.read_at(segment.size, segment.offset)
+    try:
+        if data.startswith(_GZIP_MAGIC):
+            data = gzip.decompress(data)
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, EOFError, zlib.error) as error:
+        raise JobError(f"{file} is a damaged gzip file ({error}). Download or write it again.") from None
+    except UnicodeError as error:
+        bad_offset = getattr(error, "start", 0)
+        line = segment.first_line + data[:bad_offset].count(b"\n")
+        raise JobError(f"{file}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse_objects(text: str, segment: _Segment) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yields each object in a segment's text, with the number of the line on which it starts."""
+    text = _without_enclosing_array(text)
+    decoder = json.JSONDecoder()
+    line = segment.first_line
+    end = 0
+    for row in itertools.count(segment.first_row):
+        start = end
+        while start < len(text) and text[start] in _SEPARATORS:
+            start += 1
+        if start == len(text):
+            return
+        line += text.count("\n", end, start)
+        try:
+            record, end = decoder.raw_decode(text, start)
+            problem = None if isinstance(record, dict) else "it is not a JSON object"
+        except (ValueError, RecursionError) as error:
+            problem = f"it is not valid JSON ({getattr(error, 'msg', error)})"
+        if problem:
+            raise JobError(f"{segment.file}, row {row} (line {line}): {problem}. Repair or remove that row.")
+        yield record, line
+        line += text.count("\n", start, end)
+
+
+def _without_enclosing_array(text: str) -> str:
+    """Removes the brackets if the text is one array of objects. Every object stays on the same line."""
+    stripped = text.strip()
+    is_array = stripped.startswith("[") and stripped.endswith("]")
+    if not is_array or not stripped[1:].lstrip().startswith("{"):
+        return text
+    closing_bracket = text.rindex("]")
+    return text[:closing_bracket].replace("[", " ", 1)
