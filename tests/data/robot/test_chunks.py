@@ -1,4 +1,4 @@
-"""Strides, histories, relative actions, modes and instructions, from files to batches."""
+"""A policy's samples, from files to batches: chunks, strides, histories, modes and instructions."""
 
 import json
 
@@ -7,142 +7,129 @@ import pytest
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
-from raytrain_app.data.robot import normalise
-from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import resolve
+from tests.data.support import training_samples, validation_samples
 from tests.support import datasets
-from tests.support.jobs import policy_job, run_engine
+from tests.support.jobs import policy_job
 
-MODES = {"policy": 4, "forward_dynamics": 3, "inverse_dynamics": 2, "wam": 1}
+# This is the horizon of `policy_job`.
+HORIZON = 4
 
 
-def rows(job):
-    resolved = resolve(job)
-    return resolved.mixture.spec, Batch.join(list(resolved.training_batches(DataShard(), 0)))
+def assert_sample_matches_its_episode(batch, row, spec, lengths):
+    robot = spec.robots[spec.embodiments[batch.tags["embodiment"][row]]]
+    episode = batch.tags["episode"][row]
+    frame = batch.tags["frame"][row]
+    width = robot.action.width
+    raw = datasets.frames(episode, lengths[episode], state=robot.state.width, action=width)
+    assert batch.tags["index"][row] == sum(lengths[:episode]) + frame
+
+    state = robot.state.restore(batch.inputs["state"][row, : robot.state.width])
+    np.testing.assert_allclose(state, raw["observation.state"][frame], atol=1e-4)
+
+    expected_chunk = np.array(raw["action"][frame : frame + HORIZON])
+    steps = len(expected_chunk)
+    chunk = batch.inputs["action"][row]
+    np.testing.assert_allclose(robot.action.restore(chunk[:steps, :width]), expected_chunk, atol=1e-4)
+    assert not chunk[:, width:].any()
+
+    expected_mask = np.zeros((HORIZON, 4), bool)
+    expected_mask[:steps, :width] = True
+    assert (batch.masks["action"][row] == expected_mask).all()
+    assert batch.tokens["action"][row] == expected_chunk.size
+
+
+@pytest.mark.parametrize("version", ["v2.0", "v2.1", "v3.0"])
+def test_chunks_stop_at_the_episodes_end_and_padding_is_masked(tmp_path, version):
+    lengths = (5, 2, 4)
+    narrow = datasets.lerobot(tmp_path / "narrow", lengths, version)
+    wide = datasets.lerobot(tmp_path / "wide", lengths, version, robot="wide", state=5, action=4)
+    resolved = resolve(policy_job(narrow, wide))
+    spec = resolved.mixture.spec
+    training = training_samples(resolved)
+    validation = validation_samples(resolved)
+    assert set(training.tags["episode"]) == {0, 1}
+    assert set(validation.tags["episode"]) == {2}
+    assert len(validation) == 8
+    for batch in (training, validation):
+        for row in range(len(batch)):
+            assert_sample_matches_its_episode(batch, row, spec, lengths)
+
+    training_actions = np.concatenate([datasets.frames(episode, lengths[episode])["action"] for episode in (0, 1)])
+    np.testing.assert_allclose(spec.robots["bot"].action.mean, training_actions.mean(axis=0), rtol=1e-6)
+    np.testing.assert_allclose(spec.robots["bot"].action.scale, training_actions.std(axis=0), rtol=1e-6)
 
 
 def test_a_stride_spaces_history_actions_and_later_states_within_the_episode(tmp_path):
-    root = datasets.lerobot(tmp_path / "bot", (11, 9, 3))
-    spec, batch = rows(
-        policy_job(
-            root, data__sources__0__stride=3, task__history=2, task__modes={"wam": 1}, data__sources__0__relative=[1]
-        )
+    lengths = (11, 9, 3)
+    root = datasets.lerobot(tmp_path / "bot", lengths)
+    job = policy_job(
+        root, data__sources__0__stride=3, task__history=2, task__modes={"wam": 1}, data__sources__0__relative=[1]
     )
-    robot, state = spec.robots["bot"], spec.robots["bot"].state.restore(batch.inputs["state"])
-    actions, later = (
-        robot.restore_actions(batch.inputs["action"], state),
-        robot.restore_states(batch.inputs["next_states"], state),
-    )
-    assert (robot.relative, robot.hz) == ([1], 3.33)
+    resolved = resolve(job)
+    robot = resolved.mixture.spec.robots["bot"]
+    assert robot.relative == [1]
+    assert robot.hz == 3.33
+
+    batch = training_samples(resolved)
+    state = robot.state.restore(batch.inputs["state"])
+    chunks = {
+        "action": robot.restore_actions(batch.inputs["action"], state),
+        "state": robot.restore_states(batch.inputs["next_states"], state),
+    }
     for row, (episode, frame) in enumerate(zip(batch.tags["episode"], batch.tags["frame"], strict=True)):
-        raw = datasets.frames(episode, (11, 9)[episode])
-        for kind, ours, true in (
-            ("action", actions, raw["action"][frame::3][:4]),
-            ("state", later, raw["observation.state"][frame + 3 :: 3][:4]),
-        ):
-            np.testing.assert_allclose(ours[row][batch.masks[kind][row]], np.ravel(true), atol=1e-3)
-            assert batch.tokens[kind][row] == np.size(true)
-        earlier = batch.inputs["history"][row, :, 0] * robot.change.scale[0]
-        np.testing.assert_allclose(earlier, [-min(frame, 6), -min(frame, 3)], atol=1e-4)
+        raw = datasets.frames(episode, lengths[episode])
+        expected_chunks = {
+            "action": raw["action"][frame::3][:HORIZON],
+            "state": raw["observation.state"][frame + 3 :: 3][:HORIZON],
+        }
+        for kind, expected in expected_chunks.items():
+            mask = batch.masks[kind][row]
+            np.testing.assert_allclose(chunks[kind][row][mask], np.ravel(expected), atol=1e-3)
+            assert batch.tokens[kind][row] == np.size(expected)
+        history = batch.inputs["history"][row, :, 0] * robot.change.scale[0]
+        np.testing.assert_allclose(history, [-min(frame, 6), -min(frame, 3)], atol=1e-4)
 
 
 def test_modes_are_mixed_by_weight_and_ask_for_their_own_tokens(tmp_path):
-    job = policy_job(
-        datasets.lerobot(tmp_path / "bot", (50, 50)), task__modes=MODES, train__steps=100, train__batch_size=200
-    )
-    spec, batch = rows(job)
+    root = datasets.lerobot(tmp_path / "bot", lengths=(50, 50))
+    weights = {"policy": 4, "forward_dynamics": 3, "inverse_dynamics": 2, "wam": 1}
+    resolved = resolve(policy_job(root, task__modes=weights, train__steps=100, train__batch_size=200))
+    batch = training_samples(resolved)
     assert np.bincount(batch.tags["mode"]) / len(batch) == pytest.approx([0.4, 0.3, 0.2, 0.1], abs=0.01)
+
+    # These samples are far from their episode's end, so their chunks are whole.
     early = batch.take(np.flatnonzero(batch.tags["frame"] < 40))
-    found = {
-        (spec.modes[mode], action, state, shown)
-        for mode, action, state, shown in zip(
-            early.tags["mode"],
-            early.tokens["action"],
-            early.tokens["state"],
-            early.inputs["next_states"].any((1, 2)),
-            strict=True,
-        )
-    }
-    assert found == {
+    modes = [resolved.mixture.spec.modes[position] for position in early.tags["mode"]]
+    has_next_states = early.inputs["next_states"].any(axis=(1, 2))
+    combinations = set(zip(modes, early.tokens["action"], early.tokens["state"], has_next_states, strict=True))
+    assert combinations == {
         ("policy", 8, 0, False),
         ("forward_dynamics", 0, 12, True),
         ("inverse_dynamics", 8, 0, True),
         ("wam", 8, 12, True),
     }
-    share = Batch.join(list(resolve(job).training_batches(DataShard(1, 4), 0)))
-    np.testing.assert_array_equal(share.tags["mode"], batch.tags["mode"][1::4])
 
-
-def test_only_dimensions_that_follow_the_state_become_relative(tmp_path):
-    random = np.random.default_rng(0)
-
-    def mixed(columns):
-        state = random.normal(size=(40, 3))
-        return columns | {
-            "observation.state": state.tolist(),
-            "action": (state * [1, 0, 1] + random.normal(size=(40, 3)) * [0.1, 1, 0.1] + [0, 0, 50]).tolist(),
-        }
-
-    root = datasets.lerobot(tmp_path / "bot", (40,) * 3, change=mixed)
-    assert [
-        rows(policy_job(root, data__sources__0__relative=asked))[0].robots["bot"].relative
-        for asked in ("auto", [], [2, 1])
-    ] == [[0], [], [1, 2]]
-    with pytest.raises(JobError, match="share 0 to 2"):
-        rows(policy_job(root, data__sources__0__relative=[3]))
-
-
-@pytest.mark.parametrize(("kind", "edges"), [("min_max", (0, 1)), ("quantile", (0.01, 0.99))])
-def test_ranges_map_to_plus_and_minus_one_and_rare_values_survive(kind, edges):
-    values = np.random.default_rng(0).gamma(2, size=(5000, 2)).astype(np.float32)
-    values[:, 1] *= np.where(np.arange(5000) < 20, 1, 1e-3)
-    normaliser = normalise.fit(values, kind).normaliser
-    assert np.quantile(normaliser.normalise(values)[:, 0], edges) == pytest.approx([-1, 1], abs=1e-4)
-    np.testing.assert_allclose(normaliser.restore(normaliser.normalise(values)), values, atol=1e-4)
+    one_rank = Batch.join(list(resolved.training_batches(DataShard(rank=1, world_size=4), steps_taken=0)))
+    np.testing.assert_array_equal(one_rank.tags["mode"], batch.tags["mode"][1::4])
 
 
 def test_instructions_come_from_each_frame_or_else_from_its_episode(tmp_path):
-    by_frame = datasets.lerobot(
-        tmp_path / "a", change=lambda c: c | {"task_index": [7 * (f > 1) for f in c["frame_index"]]}
-    )
-    (by_frame / "meta/tasks.jsonl").write_text(
-        '{"task_index": 7, "task": "lift"}\n{"task_index": 0, "task": "reach"}\n'
-    )
-    by_episode = datasets.lerobot(tmp_path / "b", (3, 3), robot="b")
-    (by_episode / "meta/episodes.jsonl").write_text(
-        "\n".join(json.dumps({"episode_index": n, "tasks": ["wave"]}) for n in (0, 1))
-    )
-    spec, batch = rows(policy_job(by_frame, by_episode))
-    expected = np.where(batch.tags["source"], "wave", np.where(batch.tags["frame"] > 1, "lift", "reach"))
-    assert [spec.texts[each] for each in batch.tags["text"]] == expected.tolist()
-    assert (spec.robots["bot"].text, spec.robots["b"].text) == (None, "wave")
+    def add_task_index(columns):
+        return columns | {"task_index": [7 if frame > 1 else 0 for frame in columns["frame_index"]]}
 
+    by_frame = datasets.lerobot(tmp_path / "a", change=add_task_index)
+    tasks = [{"task_index": 7, "task": "lift"}, {"task_index": 0, "task": "reach"}]
+    (by_frame / "meta/tasks.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
+    by_episode = datasets.lerobot(tmp_path / "b", lengths=(3, 3), robot="b")
+    episodes = [{"episode_index": number, "tasks": ["wave"]} for number in (0, 1)]
+    (by_episode / "meta/episodes.jsonl").write_text("\n".join(json.dumps(episode) for episode in episodes))
 
-def test_one_robot_under_two_spellings_or_at_two_rates_is_pointed_out(tmp_path):
-    roots = [
-        datasets.lerobot(tmp_path / str(n), robot=name) for n, name in enumerate(["so100", "SO-100_follower", "so100"])
-    ]
-    warnings = "\n".join(resolve(policy_job(*roots, data__sources__2__stride=2)).mixture.warnings)
-    assert "so100, SO-100_follower may be one robot" in warnings and "step at 5.0, 10.0 Hz" in warnings
-
-
-def test_a_grippers_one_stroke_is_no_glitch(tmp_path):
-    def grip(columns):
-        place = 90.0 * (np.arange(1000) > 500)[:, None] + np.random.default_rng(0).normal(0, 1e-4, (1000, 1))
-        return columns | {"observation.state": place.tolist(), "action": place.tolist()}
-
-    robot = rows(policy_job(datasets.lerobot(tmp_path / "bot", (1000,) * 3, change=grip)))[0].robots["bot"]
-    stroke, state = np.full((1, 1, 1), 90, np.float32), np.zeros((1, 1), np.float32)
-    assert robot.relative == [0]
-    assert robot.restore_actions(robot.normalise_actions(stroke, state), state) == pytest.approx(90, 1e-3)
-
-
-def test_fine_tuning_frees_a_constant_joint_and_takes_the_new_rate(tmp_path):
-    parked = datasets.lerobot(tmp_path / "old", change=lambda c: c | {"action": [[row[0], 5] for row in c["action"]]})
-    run_engine(policy_job(parked, train__steps=1), tmp_path / "run")
-    job = policy_job(
-        datasets.lerobot(tmp_path / "new"), run__init_from=str(tmp_path / "run"), data__sources__0__stride=2
-    )
-    old, new = (rows(each)[0].robots["bot"] for each in (policy_job(parked), job))
-    assert (old.action.constant, new.action.constant, old.hz, new.hz) == ([1], [], 10, 5)
-    assert new.action.scale == pytest.approx([old.action.scale[0]] * 2)
+    resolved = resolve(policy_job(by_frame, by_episode))
+    spec = resolved.mixture.spec
+    batch = training_samples(resolved)
+    text_by_frame = np.where(batch.tags["frame"] > 1, "lift", "reach")
+    expected_texts = np.where(batch.tags["source"] == 0, text_by_frame, "wave")
+    assert [spec.texts[position] for position in batch.tags["text"]] == expected_texts.tolist()
+    assert spec.robots["bot"].text is None
+    assert spec.robots["b"].text == "wave"
