@@ -15,10 +15,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-_FORK = multiprocessing.get_context("forkserver")  # imports once, so that a rank starts in milliseconds
-_FORK.set_forkserver_preload(
-    ["torch._dynamo", "raytrain_app.job.resolver", "raytrain_app.engine.loop", "tests.support.toys"]
-)
+_FORK = multiprocessing.get_context("forkserver")
+_FORK.set_forkserver_preload(["tests.support.preload"])
 
 
 class Killed:
@@ -29,11 +27,13 @@ class Raised:
     """The result of a rank whose function raised."""
 
     def __init__(self, error):
-        self.type, self.message, self.traceback = type(error), str(error), traceback.format_exc()
+        self.type = type(error)
+        self.message = str(error)
+        self.traceback = traceback.format_exc()
 
 
 def on_ranks(world_size, function, *, deadline=60, backend="gloo", may_fail=False):
-    """Each rank's `function(rank)`. A rank that raises or dies fails the test, unless `may_fail`."""
+    """Returns each rank's `function(rank)`. A rank that raises or dies fails the test, unless `may_fail`."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = (cloudpickle.dumps(function), world_size, backend, folder, dict(os.environ))
         processes = [_FORK.Process(target=_main, args=(rank, *arguments), daemon=True) for rank in range(world_size)]
@@ -68,6 +68,6 @@ def _main(rank, function, world_size, backend, folder, environment):
         dist.barrier()
     except Exception as error:
         result = Raised(error)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)  # a test may have lowered it
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)  # A test may have lowered it.
     Path(folder, str(rank)).write_bytes(pickle.dumps(result))
     os._exit(0)
