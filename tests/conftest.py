@@ -13,20 +13,20 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Keeps Ray, wandb and the S3 client on loopback, and out of the user's home folder and Ray cluster."""
-    home = Path(tempfile.mkdtemp(prefix="rt"))  # short, since Ray makes sockets below it
+    home = Path(tempfile.mkdtemp(prefix="rt"))  # The path is short, since Ray makes sockets below it.
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     # With this file, Ray does not ask the metadata addresses which cloud it is on.
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     for name in list(os.environ):
         if name.lower().endswith("_proxy") or name.startswith(("WANDB_", "AWS_", "RAY_ADDRESS", "RAY_AUTH", "XDG_")):
             del os.environ[name]
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Ray starts hundreds of processes that import this package
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Ray starts hundreds of processes that import this package.
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     os.environ.update(
         HOME=str(home),
         RAY_TMPDIR=str(home),
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="",  # else a head reports that they are off
+        RAY_USAGE_STATS_REPORT_URL="",  # Otherwise a head would report that usage statistics are off.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",
         WANDB_MODE="offline",
@@ -36,7 +36,7 @@ def pytest_configure(config):
         AWS_SECRET_ACCESS_KEY="test",
         HF_HUB_OFFLINE="1",
         OMP_NUM_THREADS="1",
-        PYTHONPATH=str(config.rootpath),  # so that jobs can name models in tests.support
+        PYTHONPATH=str(config.rootpath),  # Jobs can then name models in tests.support.
     )
 
 

@@ -9,7 +9,7 @@ from werkzeug.serving import make_server
 
 
 class Bucket:
-    """Calling it with a path gives that path's URI."""
+    """Calling it with a path returns that path's URI."""
 
     def __init__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -17,7 +17,8 @@ class Bucket:
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
-        self._endpoint, self._name = f"127.0.0.1:{self._server.port}", f"bucket{self._server.port}"
+        self._endpoint = f"127.0.0.1:{self._server.port}"
+        self._name = f"bucket{self._server.port}"
         self._client = boto3.client("s3", endpoint_url=f"http://{self._endpoint}", region_name="us-east-1")
         self._client.create_bucket(Bucket=self._name)
 
@@ -31,16 +32,23 @@ class Bucket:
         return f"s3://{self._name}/{path}?endpoint_override={self._endpoint}&scheme=http&region=us-east-1"
 
     def upload(self, folder, path):
-        for file in filter(lambda each: each.is_file(), folder.rglob("*")):
-            self._client.upload_file(str(file), self._name, f"{path}/{file.relative_to(folder)}")
+        for file in folder.rglob("*"):
+            if file.is_file():
+                self._client.upload_file(str(file), self._name, f"{path}/{file.relative_to(folder)}")
         return self(path)
 
+    def keys(self, path):
+        """Returns the keys of all files below `path`."""
+        listing = self._client.list_objects_v2(Bucket=self._name, Prefix=f"{path}/")
+        return [entry["Key"] for entry in listing.get("Contents", []) if not entry["Key"].endswith("/")]
+
     def download(self, path, folder):
-        for each in self._client.list_objects_v2(Bucket=self._name, Prefix=f"{path}/")["Contents"]:
-            if not each["Key"].endswith("/"):
-                target = folder / each["Key"].removeprefix(f"{path}/")
-                target.parent.mkdir(parents=True, exist_ok=True)
-                self._client.download_file(self._name, each["Key"], str(target))
+        keys = self.keys(path)
+        assert keys, f"the bucket has nothing below {path}"
+        for key in keys:
+            target = folder / key.removeprefix(f"{path}/")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._client.download_file(self._name, key, str(target))
         return folder
 
     def close(self):

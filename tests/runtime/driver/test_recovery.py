@@ -1,0 +1,171 @@
+"""One run on S3 meets every kind of failure in turn, and must end as if it had met none.
+
+Three drivers train it, each on a local Ray. The first is killed, and the second gets SIGTERM. Under the third, the
+monitor is killed, then a worker is killed, and then a worker hangs. Five rows of the data are faulty throughout.
+"""
+
+import json
+import signal
+from contextlib import closing
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import yaml
+
+import raytrain_app
+from raytrain_app.config.jobfile import read_job
+from tests.support import datasets, toys
+from tests.support.commands import Command, summary, wandb_files, wandb_rows
+from tests.support.jobs import exported, lines, run_engine, steady_metrics, table_job
+from tests.support.s3 import Bucket
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+STEPS = 250
+# None of these rows is held out for validation.
+FAULTY_ROWS = dict(zip([3, 20, 42, 77, 90], toys.KINDS, strict=True))
+TRAINING = {"train.steps": STEPS, "train.validate_every": 25, "checkpoint.every": 20, "task.model_args.dropout": 0.1}
+DISTURBANCES = {
+    "guard.faults": [{"kind": "kill", "step": 198, "rank": 0}, {"kind": "hang", "step": 221, "rank": 1}],
+    "scaling.hang_timeout_s": 10,
+    # Steps are slow until the file `hurry` exists, so the test has done its part long before the injected faults.
+    "task.model_args.pause": 0.05,
+}
+VALIDATION_LINE = ": val/loss"
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    with closing(Bucket()) as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The drivers' current folder. It holds the data and the module that defines the model."""
+    folder = tmp_path_factory.mktemp("recovery")
+    datasets.table(folder / "set/t.parquet", rows=960, codes=FAULTY_ROWS, embodiment=["a", "b", "b"] * 320)
+    (folder / "my_model.py").write_text("from tests.support.toys import TableNet as Net\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    """The folder of the same job, trained on gloo ranks with no failure."""
+    run_engine(table_job(folder / "set/t.parquet", TRAINING), folder / "reference", world_size=2)
+    return folder / "reference"
+
+
+@pytest.fixture(scope="module")
+def job(folder, bucket):
+    bucket.upload(folder / "set", "set")
+    settings = {
+        "run.name": "run",
+        "run.storage": bucket("runs"),
+        "task.model": "my_model:Net",
+        "scaling.workers": 2,
+        "scaling.gpu": False,
+    }
+    job = table_job(folder / "set/t.parquet", TRAINING | DISTURBANCES | settings)
+    return read_job(job.model_dump(), {"data.sources.0.path": bucket("set/t.parquet")})
+
+
+@pytest.fixture(scope="module")
+def killed(folder, bucket, job):
+    """The first driver, which is killed some steps after a checkpoint."""
+    with Command.train(folder, job, XDG_CACHE_HOME=str(folder / "first cache")) as command:
+        command.until(f"step 25{VALIDATION_LINE}")
+        command.until(lambda: any(key.endswith("/state.json") for key in bucket.keys("runs/run/checkpoints")))
+        command.process.kill()
+        # Ray's two agents take a minute more to give up on their cluster.
+        processes = [process for process in command.family() if "Agent" not in process.name()]
+        _, surviving_processes = psutil.wait_procs(processes, timeout=30)
+    return SimpleNamespace(output=command.output, surviving_processes=surviving_processes)
+
+
+@pytest.fixture(scope="module")
+def terminated(folder, bucket, job, killed):
+    """The second driver, which gets SIGTERM. It has a cache of its own, as it would on another machine."""
+    with Command.train(folder, job, XDG_CACHE_HOME=str(folder / "second cache")) as command:
+        command.until(VALIDATION_LINE)
+        command.process.send_signal(signal.SIGTERM)
+        output = command.ends_with(130)
+    return SimpleNamespace(output=output, run=bucket.download("runs/run", folder / "terminated"))
+
+
+@pytest.fixture(scope="module")
+def finished(folder, bucket, terminated):
+    """The third driver, which is given only the run's stored job, and finishes the run."""
+    with Command(folder, "train", bucket("runs/run/config.yaml")) as command:
+        command.until(VALIDATION_LINE)
+        command.child("ray::Monitor").kill()
+        (folder / "hurry").touch()
+        output = command.ends_with(0)
+    return SimpleNamespace(output=output, run=bucket.download("runs/run", folder / "finished"))
+
+
+def test_a_killed_driver_takes_its_local_ray_with_it(killed):
+    assert not killed.surviving_processes
+
+
+def test_the_next_driver_resumes_the_killed_ones_run(terminated):
+    assert "Resumed from the checkpoint" in terminated.output
+
+
+def test_sigterm_saves_the_last_step_and_says_how_to_continue(terminated, finished):
+    assert "To continue: raytrain train 's3://" in terminated.output
+    assert summary(terminated.run)["status"] == "interrupted"
+    assert f"Resumed from the checkpoint at step {summary(terminated.run)['steps']}." in finished.output
+
+
+def test_the_weights_and_metrics_are_those_of_an_undisturbed_run(finished, reference):
+    for name in ("final", "best"):
+        toys.assert_identical(exported(finished.run, name), exported(reference, name))
+    assert steady_metrics(finished.run) == [pytest.approx(row, 1e-12) for row in steady_metrics(reference)]
+
+
+def test_each_faulty_sample_is_dropped_named_and_counted_once(killed, terminated, finished, reference):
+    incidents = [incident for incident in lines(finished.run / "incidents.jsonl") if incident["kind"] != "worker_lost"]
+    assert incidents == lines(reference / "incidents.jsonl")
+    dropped_rows = []
+    for incident in incidents:
+        if incident["action"] == "dropped":
+            dropped_rows += [sample["index"] for sample in incident["samples"]]
+    assert set(dropped_rows) == set(FAULTY_ROWS)
+    assert summary(finished.run)["samples_dropped"] == len(dropped_rows)
+    assert "nonfinite_grad, dropped t.parquet row 42" in killed.output + terminated.output + finished.output
+
+
+def test_each_failure_is_an_incident_and_a_restart(finished):
+    failures = [incident for incident in lines(finished.run / "incidents.jsonl") if incident["kind"] == "worker_lost"]
+    ranks_and_actions = [(failure["rank"], failure["action"]) for failure in failures]
+    assert ranks_and_actions == [(None, "restarted"), (0, "restarted"), (1, "restarted")], finished.output
+    killed_driver, _, hung_worker = failures
+    assert killed_driver["detail"] == "the driver died"
+    assert "Lost rank 0" in finished.output
+    assert "no progress for 10 s" in hung_worker["detail"]
+    assert summary(finished.run)["restarts"] == 3
+
+
+def test_goodput_and_badput_account_for_all_the_time(finished):
+    result = summary(finished.run)
+    assert result["goodput"] + sum(result["badput"].values()) == pytest.approx(1)
+
+
+def test_wandb_keeps_one_run_and_takes_the_repeated_steps(finished):
+    run_id = json.loads((finished.run / "run.json").read_text())["id"]
+    files = wandb_files(finished.run)
+    assert len(files) > 1
+    assert {file.name for file in files} == {f"run-{run_id}.wandb"}
+    logged_steps = [row["global_step"] for row in wandb_rows(files[-1])]
+    assert logged_steps[-1] == STEPS
+    assert len(logged_steps) > len(set(logged_steps))
+
+
+def test_the_whole_run_is_on_s3_and_none_of_it_is_here(folder, bucket, finished, monkeypatch):
+    assert not (folder / "runs").exists()
+    assert yaml.safe_load((finished.run / "config.yaml").read_text())["run"]["name"] == "run"
+    assert f"Finished at step {STEPS}" in (finished.run / "log.txt").read_text()
+    assert f"The run finished {STEPS} steps" in (finished.run / "report.html").read_text()
+    monkeypatch.syspath_prepend(folder)
+    assert raytrain_app.load(bucket("runs/run")).predict(x=[0.0] * 5).shape == (2,)
