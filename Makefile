@@ -1,18 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A process that runs out of tests takes some from the other, so a few long tests do not leave it idle.
+PARALLEL := --numprocesses 2 --dist worksteal
 
 .PHONY: demo test quick lint install models
 
 demo: $(VENV)/.installed
 	$(BIN)/raytrain demo
 
+# The Ray tests run one at a time, because each starts dozens of processes and some of them watch the clock.
 test: install
-	$(BIN)/pytest -m "not ray" --numprocesses 2
+	$(BIN)/pytest -m "not ray" $(PARALLEL)
 	$(BIN)/pytest -m ray
 
 quick: install
-	$(BIN)/pytest -m "not ray and not slow" --numprocesses 2
+	$(BIN)/pytest -m "not ray and not slow" $(PARALLEL)
 
 lint: install
 	$(BIN)/ruff check .
@@ -20,7 +23,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# One test fine-tunes this model, and skips without it.
+# The tests of a pretrained model use this one, and skip without it.
 models: install
 	$(BIN)/hf download distilbert/distilgpt2 config.json model.safetensors tokenizer.json tokenizer_config.json >/dev/null
 
