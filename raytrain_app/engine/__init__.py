@@ -1,1 +1,15 @@
-"""The training loop, on torch alone: it takes batches and a reporting callable, and knows nothing of Ray."""
+"""The training loop. It needs only torch, and reaches the outside world through a `TrainerIO`, so it knows no Ray.
+
+Start at `loop.py`. Its `Trainer` builds all the other parts, and then does this for every batch:
+
+1. `guard/` takes one step and recovers from its faults. It runs the forward and backward passes through `parallel/`,
+   which hands each micro-batch to the `TaskRunner`. If the gradient is sound, `state.py` applies the update.
+2. `meter.py` adds the step to this rank's metrics, with an estimate of its FLOPs from `flops.py`.
+3. When they are due, `validation.py` scores the held-out rows and `checkpoint/` saves the run.
+
+The other modules support these. `model.py` builds the model, `schedules.py` gives the learning rate and the EMA's
+decay, `precision.py` has autocast and the fp16 loss scale, `memory.py` deals with running out of memory, and
+`prefetch.py` copies the next batch to the GPU early.
+
+A "shard" is one rank's part of a global batch, and "rows" are the positions of samples in a shard.
+"""

@@ -1,4 +1,4 @@
-"""The model's FLOPs, counted once, and the card's peak: the two sides of MFU."""
+"""The two sides of model FLOPs utilisation (MFU): the FLOPs that a step needs, and the GPU's peak rate."""
 
 import re
 from collections.abc import Callable
@@ -9,10 +9,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
+from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.parallel.replica import Replica
 
-# Dense bf16 and fp16 TFLOP/s, from NVIDIA's data sheets. TF32 has half. The first match counts.
-_PEAKS = {
+# These are the dense bf16 and fp16 TFLOP/s from NVIDIA's data sheets. The first name that matches a GPU counts.
+_PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
@@ -23,43 +24,73 @@ _PEAKS = {
     "GB200": 2500,
     "B200": 2250,
 }
-_COUNTED_ROWS = 4
+_TERA = 1e12
+_MAX_MEASURED_ROWS = 4
 
 
-def peak_flops(job: ResolvedConfig, device_name: str, precision: str) -> float | None:
-    if job.ofu.peak_tflops:
-        return 1e12 * job.ofu.peak_tflops
-    peak = next((peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", device_name)), None)
-    if peak is None or "MIG" in device_name or (precision == "fp32" and not job.train.tf32):
+def peak_flops(config: ResolvedConfig, device_name: str, precision: str) -> float | None:
+    """Returns the device's peak FLOP/s in this precision, or None if that is not known."""
+    if config.ofu.peak_tflops:
+        return _TERA * config.ofu.peak_tflops
+    tflops = _look_up_tflops(device_name)
+    # A MIG instance has only a part of its GPU.
+    if tflops is None or "MIG" in device_name:
         return None
-    return 1e12 * peak / (2 if precision == "fp32" else 1)
+    if precision != "fp32":
+        return _TERA * tflops
+    # TF32 runs at half the rate of bf16. Plain fp32 does not use the tensor cores, which the table is about.
+    return _TERA * tflops / 2 if config.train.tf32 else None
 
 
-class Flops:
-    """An extra forward and backward over a few real samples, which leaves no trace. Others are taken to cost the same.
+def _look_up_tflops(device_name: str) -> int | None:
+    for name, tflops in _PEAK_TFLOPS.items():
+        if re.search(rf"\b{name}\b", device_name):
+            return tflops
+    return None
 
-    Sequences are scaled by their lengths without padding, so the work that padding causes does not count as useful.
+
+class FlopsEstimator:
+    """Estimates each step's FLOPs from one extra pass over a few real samples, which has no effect on training.
+
+    All samples are taken to cost the same, except that a sequence costs in proportion to its length. That length
+    excludes padding, so the work that padding causes does not count as useful.
     """
 
-    def __init__(self, replica: Replica, job: ResolvedConfig, precision: str) -> None:
-        device = replica.objective.device
-        self.peak = peak_flops(job, torch.cuda.get_device_name(device) if device.type == "cuda" else "", precision)
+    def __init__(self, replica: Replica, config: ResolvedConfig, precision: str) -> None:
+        device = replica.task_runner.device
+        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        # While this is None, no FLOPs are counted and there is no MFU.
+        self.peak_flops = peak_flops(config, device_name, precision)
         self._replica = replica
-        self._per_unit: float | None = None
+        # A sample that is not a sequence counts as one position.
+        self._flops_per_position: float | None = None
 
-    def of(self, batch: Batch, rows: np.ndarray, size: int | None, warn: Callable[[str], None]) -> float:
-        if not self.peak or not len(rows):
+    def estimate(self, batch: Batch, result: StepResult, warn: Callable[[str], None]) -> float:
+        """Returns the FLOPs of the rows that this rank trained on in a step."""
+        if not self.peak_flops or not len(result.rows):
             return 0.0
         lengths = batch.lengths.get("inputs/input_ids", np.ones(len(batch)))
-        if self._per_unit is None:
-            counted, replica = rows[: min(_COUNTED_ROWS, size or _COUNTED_ROWS)], self._replica
-            replica.buffers.save()
-            weights = np.array([term.weight for term in replica.objective.terms])
-            with FlopCounterMode(display=False) as counter:
-                failed = replica.probe(batch, counted, weights, 1.0).mishaps
-            if failed:
-                self.peak = None  # without this rank's FLOPs, any figure would be too low
-                warn(f"MFU is not reported, because counting FLOPs failed ({failed[0].detail}).")
+        if self._flops_per_position is None:
+            # The extra pass is no larger than a micro-batch that is known to fit in memory.
+            row_count = min(_MAX_MEASURED_ROWS, result.micro_batch_size or _MAX_MEASURED_ROWS)
+            rows = result.rows[:row_count]
+            flops = self._measure(batch, rows, warn)
+            if flops is None:
+                # Without this rank's FLOPs, any figure for the run would be too low.
+                self.peak_flops = None
                 return 0.0
-            self._per_unit = counter.get_total_flops() / len(counted) / max(1, lengths[counted].max())
-        return float(self._per_unit * lengths[rows].sum())
+            padded_length = max(1, lengths[rows].max())
+            self._flops_per_position = flops / len(rows) / padded_length
+        return float(self._flops_per_position * lengths[result.rows].sum())
+
+    def _measure(self, batch: Batch, rows: np.ndarray, warn: Callable[[str], None]) -> int | None:
+        """Returns the FLOPs of a forward and backward pass over these rows, or warns and returns None."""
+        # The pass ends by restoring the saved buffers, which must be those from after the step's update.
+        self._replica.buffers.save()
+        term_weights = self._replica.task_runner.term_weights
+        with FlopCounterMode(display=False) as counter:
+            result = self._replica.local_forward_backward(batch, rows, token_weights=term_weights, loss_scale=1.0)
+        if result.errors:
+            warn(f"MFU is not reported, because counting FLOPs failed ({result.errors[0].detail}).")
+            return None
+        return counter.get_total_flops()

@@ -1,66 +1,114 @@
-"""Running out of memory: knowing it, recovering from it, and learning what fits."""
+"""Running out of memory: recognising it, recovering from it, and learning which micro-batch size fits."""
 
 import gc
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-# The CPU allocator, cuBLAS and cuDNN all raise a plain RuntimeError.
-_MESSAGES = re.compile(
+# The CPU allocator, cuBLAS and cuDNN all raise a plain RuntimeError, so only the message tells.
+_OOM_MESSAGE = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc"
     r"|_ALLOC_FAILED|could not create a primitive$",
     re.IGNORECASE,
 )
-_MEMORY_STEPS = 20  # two failures this close together are a pattern
-_FIRST_PATIENCE = 200
+# If a rank runs out of memory twice within this many steps, its micro-batch size is taken to be too large.
+_REPEATED_OOM_STEPS = 20
+_INITIAL_PATIENCE = 200
 
 
 def is_oom(error: BaseException) -> bool:
+    """Returns whether an exception means that the device or the host ran out of memory."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_MESSAGES.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(_OOM_MESSAGE.search(str(error)))
 
 
-def release(device: torch.device) -> None:
-    """Call outside the `except` block: until then the traceback holds the failed graph."""
+def free_unused_memory(device: torch.device) -> None:
+    """Frees what a failed pass left behind. Call it after the `except` block, whose traceback holds the graph."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
-def split(rows: np.ndarray, size: int | None) -> list[np.ndarray]:
-    """As few micro-batches as `size` allows, evenly, so that none is a tail of one."""
-    if size is None or len(rows) <= size:
-        return [rows] if len(rows) else []
-    return np.array_split(rows, -(-len(rows) // size))
+def copy_to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns contiguous copies on the CPU, which share no memory with the originals or with one another."""
+    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+
+def split_into_micro_batches(rows: np.ndarray, max_size: int | None) -> list[np.ndarray]:
+    """Splits rows into as few micro-batches as `max_size` allows, and evenly, so that no single sample is left over."""
+    if not len(rows):
+        return []
+    if max_size is None or len(rows) <= max_size:
+        return [rows]
+    return np.array_split(rows, math.ceil(len(rows) / max_size))
+
+
+def halve(micro_batch_size: int) -> int:
+    """Returns the size to try after this one has run out of memory."""
+    return math.ceil(micro_batch_size / 2)
 
 
 @dataclass
 class MicroBatch:
-    """A rank's micro-batch size. None is its whole share."""
+    """Chooses the micro-batch size with which one rank begins each step. A size of None means the whole shard.
 
+    It lowers the size when the rank keeps running out of memory. After a wait it probes twice the size, in case there
+    is more memory by then. The fields' names are stored in checkpoints.
+    """
+
+    # This is `train.micro_batch_size`.
     ceiling: int | None
+    # This is the lower size that is in use, if the ceiling has proved too large.
     learnt: int | None = None
+    # This is the last step that ran out of memory.
     last_failure: int | None = None
+    # This says whether the size has just been doubled, and no step has yet shown that it fits.
     probing: bool = False
-    patience: int = _FIRST_PATIENCE
+    # This is the number of steps to wait before a probe. It doubles whenever a probe fails.
+    patience: int = _INITIAL_PATIENCE
+    # This is the step after which the next probe begins.
     probe_at: int = 0
 
     def size(self) -> int | None:
         return self.learnt or self.ceiling
 
-    def failed(self, step: int, smaller: int) -> None:
-        """A step ran out of memory, and `smaller` is the size to try instead. A one-off is not remembered."""
-        if self.probing or (self.last_failure is not None and step - self.last_failure <= _MEMORY_STEPS):
-            self.patience *= 2 if self.probing else 1
-            self.learnt, self.probing, self.probe_at = smaller, False, step + self.patience
+    def record_oom(self, step: int, smaller_size: int) -> None:
+        """Records that a step ran out of memory and fell back to `smaller_size`. A one-off does not change the size."""
+        is_repeated = self.last_failure is not None and step - self.last_failure <= _REPEATED_OOM_STEPS
         self.last_failure = step
-
-    def fitted(self, step: int, share: int) -> None:
         if self.probing:
-            self.probing, self.probe_at = False, step + self.patience
+            self.patience *= 2
+        if self.probing or is_repeated:
+            self.learnt = smaller_size
+            self._wait_for_next_probe(step)
+
+    def record_success(self, step: int, shard_size: int) -> None:
+        """Records that a step fitted in memory, and begins a probe if one is due."""
+        if self.probing:
+            self._wait_for_next_probe(step)
         elif self.learnt and step >= self.probe_at:
-            self.learnt = 2 * self.learnt if 2 * self.learnt < min(self.ceiling or share, share) else None
+            full_size = min(self.ceiling or shard_size, shard_size)
+            doubled_size = 2 * self.learnt
+            self.learnt = doubled_size if doubled_size < full_size else None
             self.probing = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads what was learnt, unless the user has changed `train.micro_batch_size` since."""
+        if state_dict["ceiling"] != self.ceiling:
+            return
+        for field in fields(self):
+            setattr(self, field.name, state_dict[field.name])
+
+    def _wait_for_next_probe(self, step: int) -> None:
+        self.probing = False
+        self.probe_at = step + self.patience

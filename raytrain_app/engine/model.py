@@ -1,7 +1,9 @@
-"""Building the model, and refusing those that the guarded step cannot serve."""
+"""Building the model, refusing one that the guarded step cannot serve, and loading an earlier run's weights."""
+
+from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_app.core.contract import Task, seed_everything
@@ -9,51 +11,87 @@ from raytrain_app.errors import JobError, format_differences, format_list
 from raytrain_app.export import find_export, read_meta, read_weights
 from raytrain_app.utils.storage import Location
 
+# These classes are matched by name, so that their modules need not be imported.
+_SHARDED_CLASS_NAMES = {"FullyShardedDataParallel", "FSDPModule", "DTensor", "ShardedTensor"}
+_MAX_LISTED_LAYERS = 6
+
 
 def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
+    """Returns the task's model on the device, in fp32 and in training mode."""
     seed_everything(seed)
     torch.cuda.manual_seed_all(seed)
     model = task.build_model()
-    if not model.training:  # as pretrained models come. Parts that a factory froze on purpose are left so.
+    # Pretrained models come in eval mode. If only some submodules are in it, the factory meant that, and they stay so.
+    if not model.training:
         model.train()
     for name, module in model.named_modules():
-        if reason := _unsupported(module):
+        reason = _why_unsupported(module)
+        if reason:
             raise JobError(f"task.model: {name or 'the model'} {reason}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise JobError("task.model has no parameter to train. Unfreeze some, or register them on the module.")
-    return model.to(device).float()  # narrower master weights would lose small updates
+    # Master weights narrower than fp32 would round small updates away.
+    return model.to(device).float()
 
 
-def warm_start(model: nn.Module, folder: Location, embodiments: int) -> str:
-    """Takes an earlier run's weights by name, and says what it took. Layers that are new keep their fresh values."""
+def warm_start(model: nn.Module, folder: Location, embodiment_count: int) -> str:
+    """Loads an earlier run's weights by name, and returns sentences about it. New layers keep their initial values."""
     export = find_export(folder)
     meta = read_meta(export)
-    earlier, own = read_weights(export, meta), model.state_dict()
-    forward_backward = [name for name in own if name in earlier]
-    # A table with a row per embodiment grows. The earlier run's embodiments keep their positions.
-    rows = (len(meta["data"]["embodiments"]),), (embodiments,)
-    was = {name: list(earlier[name].shape) for name in forward_backward}
-    now = {name: list(own[name].shape) for name in forward_backward}
-    for name in forward_backward:
-        if (earlier[name].shape[:1], own[name].shape[:1]) == rows and was[name][1:] == now[name][1:]:
-            earlier[name] = torch.cat([earlier[name], own[name][len(earlier[name]) :]])
-            was[name] = now[name]
-    if not forward_backward or was != now:
+    old_weights = read_weights(export, meta)
+    new_weights = model.state_dict()
+    old_embodiment_count = len(meta["data"]["embodiments"])
+
+    common_names = [name for name in new_weights if name in old_weights]
+    for name in common_names:
+        old = old_weights[name]
+        new = new_weights[name]
+        if _has_row_count(old, old_embodiment_count) and _has_row_count(new, embodiment_count):
+            old_weights[name] = _extend_table(old, new)
+
+    old_shapes = {name: list(old_weights[name].shape) for name in common_names}
+    new_shapes = {name: list(new_weights[name].shape) for name in common_names}
+    if not common_names or old_shapes != new_shapes:
+        differences = format_differences(old_shapes, new_shapes) or "  No tensor has the same name in both."
         raise JobError(
             f"run.init_from: the weights in {export} do not fit this model. Use that run's task.model and "
-            f"task.model_args.\n{format_differences(was, now) or '  No tensor has the same name in both.'}"
+            f"task.model_args.\n{differences}"
         )
-    model.load_state_dict({name: earlier[name] for name in forward_backward}, strict=False)
-    fresh = dict.fromkeys(name.rpartition(".")[0] or name for name in own if name not in earlier)
-    unused = dict.fromkeys(name.rpartition(".")[0] or name for name in earlier if name not in own)
-    layers = f"New layers: {format_list(fresh, 6)}. Left out: {format_list(unused, 6)}."
-    return f"Started from the weights in {export}. {layers}"
+    model.load_state_dict({name: old_weights[name] for name in common_names}, strict=False)
+
+    new_layers = _format_layers(name for name in new_weights if name not in old_weights)
+    unused_layers = _format_layers(name for name in old_weights if name not in new_weights)
+    return f"Started from the weights in {export}. New layers: {new_layers}. Left out: {unused_layers}."
 
 
-def _unsupported(module: nn.Module) -> str | None:
+def _has_row_count(tensor: Tensor, row_count: int) -> bool:
+    return tensor.ndim > 0 and len(tensor) == row_count
+
+
+def _extend_table(old: Tensor, new: Tensor) -> Tensor:
+    """Adds the new embodiments' initial rows to an old table that has a row for each embodiment.
+
+    The earlier run's embodiments keep their positions. A table whose rows have changed shape is returned as it is.
+    """
+    if old.shape[1:] != new.shape[1:]:
+        return old
+    return torch.cat([old, new[len(old) :]])
+
+
+def _format_layers(tensor_names: Iterable[str]) -> str:
+    """Lists the modules that these tensors belong to. A tensor of the root module is listed by its own name."""
+    layers = []
+    for name in tensor_names:
+        module_name, _, _ = name.rpartition(".")
+        layers.append(module_name or name)
+    unique_layers = dict.fromkeys(layers)
+    return format_list(unique_layers, _MAX_LISTED_LAYERS)
+
+
+def _why_unsupported(module: nn.Module) -> str | None:
+    """Returns the rest of a sentence that begins with the module's name, or None if the module is supported."""
     parameters = list(module.parameters(recurse=False))
-    classes = {each.__name__ for value in (module, *parameters) for each in type(value).__mro__}
-    if classes & {"FullyShardedDataParallel", "FSDPModule", "DTensor", "ShardedTensor"}:
+    if any(_is_sharded(value) for value in (module, *parameters)):
         return "is sharded, and recovery needs a whole copy on each rank. Return the plain module"
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
         return "is already wrapped for parallel training. Return the plain module"
@@ -64,3 +102,7 @@ def _unsupported(module: nn.Module) -> str | None:
     if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
         return "is lazy, so its shape is not known yet. Give it its input size"
     return None
+
+
+def _is_sharded(module_or_parameter: object) -> bool:
+    return any(cls.__name__ in _SHARDED_CLASS_NAMES for cls in type(module_or_parameter).__mro__)

@@ -1,6 +1,7 @@
-"""One micro-batch through the task, down to a masked sum per sample and term."""
+"""Running one micro-batch through the task, and reducing its losses to a sum for each sample and term."""
 
 import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -19,93 +20,149 @@ from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.prefetch import DevicePrefetcher
 from raytrain_app.errors import JobError, format_list
 
+MAX_DETAIL_LENGTH = 200
+
 
 @dataclass(frozen=True)
 class MicroBatchError:
-    """A micro-batch raised: out of memory, or else with `failure`."""
+    """An exception that a micro-batch raised. It holds only text, so it keeps no tensor alive."""
 
     rows: np.ndarray
     phase: str
+    # This is the exception's type and the first line of its message.
     detail: str
+    # This is None if the micro-batch ran out of memory. For any other exception, it is what to raise.
     failure: RankError | None
 
 
 class TaskRunner:
+    """Runs the task's model and losses on one device, for both training and validation.
+
+    The training loss is a weighted sum of terms, and each term is a mean over its tokens in the global batch. The
+    runner returns sums and token counts, so that the mean does not depend on how the batch is divided.
+    """
+
     def __init__(
         self, task: Task, model: nn.Module, device: torch.device, precision: Precision, fault_injector: FaultInjector
     ) -> None:
-        self.task, self.model, self.device, self.fault_injector = task, model, device, fault_injector
+        self.task = task
+        self.model = model
+        self.device = device
+        self.fault_injector = fault_injector
+        self.prefetcher = DevicePrefetcher(device)
         self.terms = terms_and_metrics(task)
+        self.term_weights = np.array([term.weight for term in self.terms])
+        # This is how far the current micro-batch has come, so that an exception can be attributed to a phase.
         self.phase = "transfer"
-        self.staging = DevicePrefetcher(device)
-        self._precision, self._compiled = precision, False
+        self._is_trained_term = self.term_weights != 0
+        self._precision = precision
+        self._is_compiled = False
 
-    def tokens(self, batch: Batch, validating: bool = False) -> np.ndarray:
-        """`[B, terms]`."""
+    def count_tokens(self, batch: Batch, *, validating: bool = False) -> np.ndarray:
+        """Returns the token counts as `[rows, terms]`. A metric's kind of token may be missing during training."""
         for term in self.terms:
-            if term.kind not in batch.tokens and (validating or not term.is_metric):
+            is_needed = validating or not term.is_metric
+            if is_needed and term.kind not in batch.tokens:
                 raise JobError(
                     f"The term {term.name} counts {term.kind} tokens. The data has: {format_list(batch.tokens)}."
                 )
-        none = np.zeros(len(batch), np.int64)
-        return np.stack([batch.tokens.get(term.kind, none) for term in self.terms], axis=1)
+        no_tokens = np.zeros(len(batch), np.int64)
+        return np.stack([batch.tokens.get(term.kind, no_tokens) for term in self.terms], axis=1)
 
-    def losses(self, batch: Batch, active: np.ndarray | None = None) -> Tensor:
-        """`[B, terms]` in fp32. Terms that are not `active` stay out of the graph, and validation has none that are."""
+    def has_trained_tokens(self, global_tokens: np.ndarray) -> bool:
+        """Returns whether these counts, one for each term, include a token of a term whose weight is not zero."""
+        return bool(global_tokens[self._is_trained_term].any())
+
+    def token_weights(self, global_tokens: np.ndarray) -> np.ndarray:
+        """Returns the weight of one token's loss in each term. It is zero for a term that has no tokens."""
+        weights = np.zeros(len(global_tokens))
+        return np.divide(self.term_weights, global_tokens, out=weights, where=global_tokens > 0)
+
+    def compute_losses(self, batch: Batch, active_terms: np.ndarray | None = None) -> Tensor:
+        """Runs the forward pass, and returns each sample's summed losses as `[rows, terms]` in fp32.
+
+        For training, `active_terms` flags the terms that need a gradient, and the others are detached. Leaving it out
+        means that this is validation.
+        """
         self._seed(int(batch.tags["key"][0]))
         self.phase = "transfer"
         self.fault_injector.maybe_raise("transfer", batch)
-        samples = Samples(batch, self.device, active is None, self.staging.claim(batch))
+        validating = active_terms is None
+        samples = Samples(batch, self.device, validating, self.prefetcher.pop(batch))
+
         self.phase = "forward"
         with self._precision.autocast():
-            losses = self.task.losses(self.model, samples)
+            token_losses = self.task.losses(self.model, samples)
         self.fault_injector.maybe_raise("forward", batch)
-        sums = []
-        for position, term in enumerate(self.terms):
-            if term.name not in losses and (term.optional or (term.is_metric and not samples.validating)):
-                sums.append(torch.zeros(len(batch), device=self.device))
-                continue
-            if term.name not in losses:
-                raise JobError(f"The task declares the term {term.name}, but returned only: {format_list(losses)}.")
-            total = _masked_sum(term, losses[term.name], samples.masks.get(term.kind), batch)
-            sums.append(total if active is None or active[position] else total.detach())
-        return self.fault_injector.corrupt(batch, torch.stack(sums, dim=1))
+
+        term_sums = []
+        for index, term in enumerate(self.terms):
+            term_sum = self._sum_term(term, token_losses, samples)
+            if active_terms is not None and not active_terms[index]:
+                term_sum = term_sum.detach()
+            term_sums.append(term_sum)
+        return self.fault_injector.corrupt_losses(batch, torch.stack(term_sums, dim=1))
 
     def compile(self, backend: str) -> None:
         self.model.compile(backend=backend)
-        self._compiled = True
+        self._is_compiled = True
 
-    def uncompiled(self) -> AbstractContextManager[Any]:
-        return torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
+    def eager_mode(self) -> AbstractContextManager[Any]:
+        """Returns a context in which a compiled model runs without compilation."""
+        return torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext()
 
-    def mishap(self, error: Exception, rows: np.ndarray) -> MicroBatchError:
-        detail = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-        return MicroBatchError(rows, self.phase, detail, None if is_oom(error) else RankError.of(error))
+    def describe_error(self, error: Exception, rows: np.ndarray) -> MicroBatchError:
+        """Describes an exception that the current micro-batch, of these rows, has just raised."""
+        first_line, _, _ = f"{type(error).__name__}: {error}".partition("\n")
+        failure = None if is_oom(error) else RankError.of(error)
+        return MicroBatchError(rows=rows, phase=self.phase, detail=first_line[:MAX_DETAIL_LENGTH], failure=failure)
 
     def _seed(self, key: int) -> None:
-        """The model's own randomness, such as dropout, follows from the samples. There is none to save or restore."""
+        """Seeds the model's own randomness, such as dropout, from a sample's key.
+
+        A retry or a resumed run then draws the same numbers, and no generator state has to be saved.
+        """
         seed_everything(key)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index or 0].manual_seed(key)
 
+    def _sum_term(self, term: Term, token_losses: Mapping[str, Tensor], samples: Samples) -> Tensor:
+        """Returns each sample's sum of one term's losses. It is zero if the task has rightly left the term out."""
+        batch = samples.host
+        if term.name in token_losses:
+            return _masked_sum(term, token_losses[term.name], mask=samples.masks.get(term.kind), batch=batch)
+        if term.optional or (term.is_metric and not samples.validating):
+            return torch.zeros(len(batch), device=self.device)
+        raise JobError(f"The task declares the term {term.name}, but returned only: {format_list(token_losses)}.")
 
-def _masked_sum(term: Term, loss: Tensor, mask: Tensor | None, batch: Batch) -> Tensor:
+
+def _masked_sum(term: Term, losses: Tensor, *, mask: Tensor | None, batch: Batch) -> Tensor:
+    """Sums each sample's losses over the tokens that count. Without a mask they all count."""
     if mask is None:
-        count = int(batch.tokens[term.kind][0])
-        fits = loss.shape[:1] == (len(batch),) and math.prod(loss.shape[1:]) == count
-        wanted = f"{len(batch)} samples of {count} tokens"
+        token_count = int(batch.tokens[term.kind][0])
+        has_right_shape = losses.shape[:1] == (len(batch),) and math.prod(losses.shape[1:]) == token_count
+        expected = f"{len(batch)} samples of {token_count} tokens"
     else:
-        fits, wanted = loss.shape == mask.shape, f"a mask of shape {list(mask.shape)}"
-    if not fits:
-        raise JobError(f"The term {term.name} has shape {list(loss.shape)}, for {wanted}. Return one loss per token.")
-    loss = loss.float() if mask is None else torch.where(mask, loss.float(), 0.0)
-    return loss.reshape(len(batch), -1).sum(1)
+        has_right_shape = losses.shape == mask.shape
+        expected = f"a mask of shape {list(mask.shape)}"
+    if not has_right_shape:
+        raise JobError(
+            f"The term {term.name} has shape {list(losses.shape)}, for {expected}. Return one loss per token."
+        )
+    losses = losses.float()
+    if mask is not None:
+        # Multiplying by the mask would let a NaN in a masked position through.
+        losses = torch.where(mask, losses, 0.0)
+    return losses.reshape(len(batch), -1).sum(dim=1)
 
 
-def nonfinite_inputs(batch: Batch) -> np.ndarray:
-    """The rows that hold a NaN or an infinity. This reads host memory, so it costs no wait for the device."""
-    bad = np.zeros(len(batch), bool)
+def find_nonfinite_inputs(batch: Batch) -> np.ndarray:
+    """Returns the rows that hold a NaN or an infinity. It reads host memory, so it never waits for the device."""
+    is_bad_row = np.zeros(len(batch), bool)
     for values in batch.inputs.values():
-        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-            bad |= ~finite.reshape(len(batch), -1).all(1)
-    return np.flatnonzero(bad)
+        if values.dtype.kind != "f":
+            continue
+        is_finite = np.isfinite(values)
+        if not is_finite.all():
+            is_bad_row |= ~is_finite.reshape(len(batch), -1).all(axis=1)
+    return np.flatnonzero(is_bad_row)

@@ -1,171 +1,225 @@
-"""All that training changes, and the one way in which it changes: an applied update."""
+"""The state of training: the model, the optimiser, the EMA of the weights, and the counters that go with them."""
 
 import math
-import statistics
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.config.resolved import ResolvedConfig, ResolvedOptim
-from raytrain_app.config.schema import Guard
-from raytrain_app.engine.memory import MicroBatch
+from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.engine.guard.buffers import BufferSlot
+from raytrain_app.engine.guard.spikes import SpikeDetector
+from raytrain_app.engine.memory import MicroBatch, copy_to_host
 from raytrain_app.engine.precision import LossScale
-from raytrain_app.errors import JobError, format_differences
+from raytrain_app.engine.schedules import ema_decay, learning_rate
+from raytrain_app.errors import Diverged, JobError, format_differences
 
-_SPIKE_HISTORY = 10  # norms needed before a median means anything
-
-
-def learning_rate(settings: ResolvedOptim, update: int, steps: int) -> float:
-    """The rate of an update, counted from 0."""
-    warmup = settings.warmup_steps
-    if update < warmup:
-        return settings.lr * (update + 1) / warmup
-    if settings.schedule == "constant":
-        return settings.lr
-    return settings.lr * (1 + math.cos(math.pi * (update - warmup) / max(1, steps - warmup))) / 2
-
-
-def ema_decay(ceiling: float, update: int) -> float:
-    """The decay of an update, counted from 0. It starts low, so that the initial weights are soon forgotten."""
-    return min(ceiling, (1 + update) / (10 + update))
-
-
-class Spikes:
-    def __init__(self, settings: Guard) -> None:
-        self._factor = settings.spike_factor
-        self.norms: deque[float] = deque(maxlen=max(settings.window, _SPIKE_HISTORY))
-
-    def add(self, norm: float) -> None:
-        if self._factor:
-            self.norms.append(norm)
-
-    def limit(self) -> float:
-        if not self._factor or len(self.norms) < _SPIKE_HISTORY:
-            return math.inf
-        return self._factor * statistics.median(self.norms) or math.inf
+# `torch.nn.utils.clip_grad_norm_` adds the same amount to the norm.
+_CLIP_EPSILON = 1e-6
+# AdamW keeps these tensors for each parameter. SGD without momentum keeps none.
+_OPTIMIZER_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class TrainState:
-    def __init__(self, model: nn.Module, job: ResolvedConfig, fp16: bool) -> None:
+    """Holds what training changes. All of it but `micro_batch` is the same on every rank.
+
+    Only `apply_update` changes the weights, the optimiser, the EMA and the loss scale, so a skipped step leaves them
+    bit-identical.
+    """
+
+    def __init__(self, model: nn.Module, config: ResolvedConfig, *, is_fp16: bool) -> None:
+        self._config = config
         self.model = model
-        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        # These are the parameters that are trained. Gradients, flags and `ema` all follow their order.
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # `step` counts all steps, and `updates` only those that were applied. The schedules follow `updates`.
         self.step = 0
         self.updates = 0
+        # This is the learning rate of the last update.
         self.lr = 0.0
+        # This is the lowest validation loss so far.
         self.best: float | None = None
-        kind = torch.optim.AdamW if job.optim.name == "adamw" else torch.optim.SGD
-        self.optimizer = kind(self.parameters, weight_decay=job.optim.weight_decay, fused=True)
-        self.loss_scale = LossScale(job.train.loss_scale if fp16 else 1.0, dynamic=fp16)
-        self.micro_batch = MicroBatch(job.train.micro_batch_size)
-        self.spikes = Spikes(job.guard)
-        self._job = job
-        self.restart_ema()
+        optimizer_class = torch.optim.AdamW if config.optim.name == "adamw" else torch.optim.SGD
+        self.optimizer = optimizer_class(self.parameters, weight_decay=config.optim.weight_decay, fused=True)
+        self.loss_scale = LossScale(value=config.train.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
+        self.micro_batch = MicroBatch(ceiling=config.train.micro_batch_size)
+        self.spike_detector = SpikeDetector(config.guard)
+        self.ema: list[Tensor] | None = None
+        self.reset_ema()
 
-    def restart_ema(self) -> None:
-        self.ema = None if self._job.train.ema_decay is None else [p.detach().clone() for p in self.parameters]
+    def reset_ema(self) -> None:
+        """Starts the EMA, if the job has one, from the current weights."""
+        if self._config.train.ema_decay is not None:
+            self.ema = [parameter.detach().clone() for parameter in self.parameters]
 
     @torch.no_grad()
-    def apply(self, gradients: Sequence[Tensor], used: np.ndarray, norm: float, scale: float) -> None:
-        """Clips, steps and averages. `gradients` are the parameters' own, and are `scale` times too large."""
-        optim, train = self._job.optim, self._job.train
-        factor = min(1.0, (optim.clip_norm or math.inf) / (norm + 1e-6)) / scale
+    def apply_update(
+        self, gradients: Sequence[Tensor], *, used_parameters: np.ndarray, grad_norm: float, loss_scale: float
+    ) -> None:
+        """Unscales and clips the gradients, steps the optimiser, and updates the EMA.
+
+        `gradients` are the parameters' own `.grad` tensors. They include `loss_scale`, and `grad_norm` does not.
+        """
+        max_norm = self._config.optim.clip_norm or math.inf
+        clip_factor = min(1.0, max_norm / (grad_norm + _CLIP_EPSILON))
+        factor = clip_factor / loss_scale
         if factor != 1:
             torch._foreach_mul_(list(gradients), factor)
-        self.lr = self.optimizer.param_groups[0]["lr"] = learning_rate(optim, self.updates, train.steps)
-        # A parameter that no rank used has no gradient, not a zero one, so momentum and decay leave it alone.
-        idle = np.flatnonzero(~used).tolist()
-        for position in idle:
-            self.parameters[position].grad = None
-        self.optimizer.step()
-        for position in idle:
-            self.parameters[position].grad = gradients[position]
-        if self.ema is not None:
-            torch._foreach_lerp_(self.ema, list(self.parameters), 1 - ema_decay(train.ema_decay or 0, self.updates))
+        self._step_optimizer(gradients, used_parameters)
+        self._update_ema()
         self.updates += 1
-        self.loss_scale.applied(scale)
-        self.spikes.add(norm)
+        self.loss_scale.update(loss_scale)
+        self.spike_detector.record(grad_norm)
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """The model with its EMA weights swapped in, and its current buffers. No second model is kept."""
-        self._swap()
+    def use_ema_weights(self) -> Iterator[None]:
+        """Swaps the EMA's weights into the model for a while, so no second model is needed. The buffers stay."""
+        self._swap_ema_weights()
         try:
             yield
         finally:
-            self._swap()
+            self._swap_ema_weights()
 
-    def _swap(self) -> None:
-        for parameter, average in zip(self.parameters, self.ema or (), strict=False):
-            parameter.data, average.data = average.data, parameter.data
-
-    def weights(self) -> dict[str, dict[str, Tensor]]:
-        """Host copies of the model's `state_dict`, as `model` and as `ema`. Tied weights get a copy per name."""
-        weights = {"model": _host_copy(self.model.state_dict())}
+    def copy_weights(self) -> dict[str, dict[str, Tensor]]:
+        """Returns host copies of the model's state dict, as `model` and `ema`. Tied weights get a copy per name."""
+        weights = {"model": copy_to_host(self.model.state_dict())}
         if self.ema is not None:
-            with self.averaged():
-                weights["ema"] = _host_copy(self.model.state_dict())
+            with self.use_ema_weights():
+                weights["ema"] = copy_to_host(self.model.state_dict())
         return weights
 
-    def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Host copies of every tensor, and the rest as JSON. The schedule and the EMA's decay follow from `updates`."""
-        tensors = {f"model/{name}": tensor for name, tensor in self._model_tensors().items()}
-        for position, (name, parameter) in enumerate(self._trained().items()):
-            tensors |= {
-                f"optimizer/{key}/{name}": value for key, value in self.optimizer.state.get(parameter, {}).items()
-            }
+    def is_finite(self) -> bool:
+        """Returns whether the trained weights, their EMA and the optimiser's state are free of NaN and infinity."""
+        tensors: list[Tensor] = [*self.parameters, *(self.ema or ())]
+        for parameter_state in self.optimizer.state.values():
+            tensors.extend(parameter_state.values())
+        non_empty = [tensor.detach() for tensor in tensors if tensor.numel()]
+        maxima = torch.stack(torch._foreach_norm(non_empty, math.inf))
+        return bool(maxima.isfinite().all())
+
+    def check_finite(self) -> None:
+        """Raises Diverged if the state is not fit to be saved."""
+        if not self.is_finite():
+            raise Diverged(
+                "The model diverged: its weights or optimiser state are not finite, so they were not saved. "
+                "Run the job again with a lower optim.lr to continue from the last checkpoint."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns JSON values, and the live tensors under `model/NAME`, `optimizer/KEY/NAME` and `ema/NAME`.
+
+        `micro_batch` differs between the ranks, so it has a state dict of its own and is not included.
+        """
+        state_dict: dict[str, Any] = {
+            "step": self.step,
+            "updates": self.updates,
+            "lr": self.lr,
+            "best": self.best,
+            "loss_scale": self.loss_scale.state_dict(),
+            "spikes": self.spike_detector.state_dict(),
+        }
+        # Unlike the model's own state dict, this has tied weights only once and includes non-persistent buffers.
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            state_dict[f"model/{name}"] = tensor.detach()
+        for index, (name, parameter) in enumerate(self._named_trained_parameters()):
+            for key, tensor in self.optimizer.state.get(parameter, {}).items():
+                state_dict[f"optimizer/{key}/{name}"] = tensor
             if self.ema is not None:
-                tensors[f"ema/{name}"] = self.ema[position]
-        values = {name: getattr(self, name) for name in ("step", "updates", "lr", "best")}
-        return _host_copy(tensors), values | {"loss_scale": asdict(self.loss_scale), "spikes": list(self.spikes.norms)}
+                state_dict[f"ema/{name}"] = self.ema[index]
+        return state_dict
 
     @torch.no_grad()
-    def restore(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
-        saved = {name.removeprefix("model/"): tensor for name, tensor in tensors.items() if name.startswith("model/")}
-        parameters = dict(self.model.named_parameters())
-        was = {name: list(tensor.shape) for name, tensor in saved.items() if not self._buffer_slot(name)}
-        if changes := format_differences(was, {name: list(each.shape) for name, each in parameters.items()}):
-            raise JobError(f"The model has changed since this run's checkpoint. Use a new run.name.\n{changes}")
-        for name, tensor in saved.items():
-            if slot := self._buffer_slot(name):
-                slot[0]._buffers[slot[1]] = tensor.to(self.parameters[0].device, copy=True)  # its shape may differ
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Loads a stored state. Raises JobError if its parameters are not those of this model."""
+        self._load_model(state_dict)
+        self._load_optimizer(state_dict)
+        self._load_ema(state_dict)
+        self.step = state_dict["step"]
+        self.updates = state_dict["updates"]
+        self.lr = state_dict["lr"]
+        self.best = state_dict["best"]
+        self.loss_scale.load_state_dict(state_dict["loss_scale"])
+        self.spike_detector.load_state_dict(state_dict["spikes"])
+
+    def _step_optimizer(self, gradients: Sequence[Tensor], used_parameters: np.ndarray) -> None:
+        self.lr = learning_rate(self._config.optim, self.updates, total_steps=self._config.train.steps)
+        self.optimizer.param_groups[0]["lr"] = self.lr
+        # A parameter that no rank used gets None in place of its zeros, so momentum and weight decay leave it alone.
+        unused_indices = np.flatnonzero(~used_parameters).tolist()
+        for index in unused_indices:
+            self.parameters[index].grad = None
+        self.optimizer.step()
+        for index in unused_indices:
+            self.parameters[index].grad = gradients[index]
+
+    def _update_ema(self) -> None:
+        max_decay = self._config.train.ema_decay
+        if self.ema is not None and max_decay is not None:
+            torch._foreach_lerp_(self.ema, list(self.parameters), 1 - ema_decay(max_decay, self.updates))
+
+    def _swap_ema_weights(self) -> None:
+        if self.ema is None:
+            return
+        for parameter, average in zip(self.parameters, self.ema, strict=True):
+            parameter_data = parameter.data
+            parameter.data = average.data
+            average.data = parameter_data
+
+    def _load_model(self, state_dict: Mapping[str, Any]) -> None:
+        stored_parameters: dict[str, Tensor] = {}
+        stored_buffers: list[tuple[BufferSlot, Tensor]] = []
+        for key, tensor in state_dict.items():
+            if not key.startswith("model/"):
+                continue
+            name = key.removeprefix("model/")
+            slot = self._find_buffer(name)
+            if slot is None:
+                stored_parameters[name] = tensor
             else:
-                parameters[name].copy_(tensor)
-        for position, (name, parameter) in enumerate(self._trained().items()):
-            for key in ("step", "exp_avg", "exp_avg_sq"):
-                if (value := tensors.get(f"optimizer/{key}/{name}")) is not None:
-                    like = parameter if key != "step" else parameter.new_zeros(())
-                    self.optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
-            if self.ema is not None:
-                self.ema[position].copy_(tensors.get(f"ema/{name}", parameter))
-        self.step, self.updates, self.lr, self.best = (values[name] for name in ("step", "updates", "lr", "best"))
-        if self.loss_scale.dynamic and values["loss_scale"]["dynamic"]:
-            self.loss_scale = LossScale(**values["loss_scale"])
-        self.spikes.norms.extend(values["spikes"])
+                stored_buffers.append((slot, tensor))
 
-    def _model_tensors(self) -> dict[str, Tensor]:
-        return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        parameters = dict(self.model.named_parameters())
+        differences = format_differences(_shapes_of(stored_parameters), _shapes_of(parameters))
+        if differences:
+            raise JobError(f"The model has changed since this run's checkpoint. Use a new run.name.\n{differences}")
+        for name, tensor in stored_parameters.items():
+            parameters[name].copy_(tensor)
+        # A buffer may have changed its shape during training, so it is replaced and not copied into.
+        for slot, tensor in stored_buffers:
+            slot.set(tensor.to(self.parameters[0].device, copy=True))
 
-    def _trained(self) -> dict[str, nn.Parameter]:
-        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+    def _load_optimizer(self, state_dict: Mapping[str, Any]) -> None:
+        for name, parameter in self._named_trained_parameters():
+            for key in _OPTIMIZER_STATE_KEYS:
+                stored = state_dict.get(f"optimizer/{key}/{name}")
+                if stored is None:  # The parameter has had no update yet, or the optimiser keeps no state.
+                    continue
+                # The fused optimiser needs its state on the parameter's device, and its moments in the same layout.
+                tensor = parameter.new_zeros(()) if key == "step" else torch.empty_like(parameter)
+                self.optimizer.state[parameter][key] = tensor.copy_(stored)
 
-    def _buffer_slot(self, name: str) -> tuple[nn.Module, str] | None:
-        path, _, leaf = name.rpartition(".")
-        with suppress(AttributeError):
-            if leaf in (module := self.model.get_submodule(path))._buffers:
-                return module, leaf
-        return None
+    def _load_ema(self, state_dict: Mapping[str, Any]) -> None:
+        if self.ema is None:
+            return
+        for index, (name, parameter) in enumerate(self._named_trained_parameters()):
+            # If the stored run had no EMA, it starts from the weights that have just been loaded.
+            self.ema[index].copy_(state_dict.get(f"ema/{name}", parameter))
 
-    def finite(self) -> bool:
-        moments = (tensor for each in self.optimizer.state.values() for tensor in each.values())
-        tensors = [tensor.detach() for tensor in (*self.parameters, *(self.ema or ()), *moments) if tensor.numel()]
-        return bool(torch.stack(torch._foreach_norm(tensors, math.inf)).isfinite().all())
+    def _named_trained_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        return [(name, parameter) for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+
+    def _find_buffer(self, name: str) -> BufferSlot | None:
+        """Returns the slot of the buffer with this dotted name, even if it holds None, or None if there is no slot."""
+        module_name, _, buffer_name = name.rpartition(".")
+        try:
+            module = self.model.get_submodule(module_name)
+        except AttributeError:
+            return None
+        return BufferSlot(module, buffer_name) if buffer_name in module._buffers else None
 
 
-def _host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+def _shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}

@@ -1,28 +1,43 @@
-"""What the loop needs from whoever runs it."""
+"""The trainer's only link to the outside world."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.utils.storage import Location
 
 
-def _nothing(*_: object) -> None:
+class Signals(NamedTuple):
+    """Requests to save a checkpoint after a step, and to stop there. Stopping also saves a checkpoint."""
+
+    save: bool
+    stop: bool
+
+
+NO_SIGNALS = Signals(save=False, stop=False)
+
+
+def _do_nothing(*_: object) -> None:
     return None
 
 
 @dataclass
 class TrainerIO:
-    """Batches are this rank's share of each global batch. Without a `folder`, nothing is saved."""
+    """What the trainer needs from whoever runs it: batches, a folder, and callbacks."""
 
-    batches: Callable[[int], Iterable[Batch]]  # given the number of steps already taken
+    # This takes the number of steps already taken, and returns this rank's shard of each remaining global batch.
+    batches: Callable[[int], Iterable[Batch]]
+    # This returns this rank's shards of the validation set. It is None if nothing is held out.
     validation: Callable[[], Iterable[Batch]] | None = None
-    send_metrics: Callable[[RankMetrics], None] = _nothing
+    send_metrics: Callable[[RankMetrics], None] = _do_nothing
+    # Checkpoints and exports go to the run's folder. Without one, nothing is saved.
     folder: Location | None = None
     run_id: str = ""
-    # Asked before each step: whether to save a checkpoint after it, and whether to stop there. One rank's yes will do.
-    poll_signals: Callable[[], tuple[bool, bool]] = lambda: (False, False)
-    # These two are called on rank 0's writer thread: before a step's checkpoint is published, and after.
-    flush_metrics: Callable[[int], None] = _nothing
-    on_checkpoint: Callable[[Location], None] = _nothing
+    # The trainer calls this before each step. A signal on any one rank applies to all of them.
+    poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
+    # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.
+    flush_metrics: Callable[[int], None] = _do_nothing
+    # The same thread calls this with the checkpoint's folder, once the checkpoint is published.
+    on_checkpoint: Callable[[Location], None] = _do_nothing

@@ -1,96 +1,161 @@
-"""Validation of one rank's rows. It needs no collective, so a rank recovers from its faults alone."""
+"""Validation of one rank's rows. It runs no collective, so each rank recovers from its faults by itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import nn
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples
 from raytrain_app.core.metrics import LossSums
 from raytrain_app.engine.guard.recovery import Event
-from raytrain_app.engine.memory import release, split
+from raytrain_app.engine.memory import free_unused_memory, halve, split_into_micro_batches
 from raytrain_app.engine.meter import Meter
-from raytrain_app.engine.objective import MicroBatchError, TaskRunner, nonfinite_inputs
+from raytrain_app.engine.objective import MAX_DETAIL_LENGTH, MicroBatchError, TaskRunner, find_nonfinite_inputs
 
-_PICTURED = 4
+_MAX_IMAGE_SAMPLES = 4
 
 
 def validate(
-    objective: TaskRunner, batches: Iterable[Batch], step: int, size: int | None, meter: Meter, illustrate: bool = False
+    task_runner: TaskRunner,
+    batches: Iterable[Batch],
+    step: int,
+    micro_batch_size: int | None,
+    meter: Meter,
+    make_image: bool = False,
 ) -> LossSums:
-    """Sums over every row that gives a finite loss. The others are left out, counted and named."""
-    sums = meter.blank()
-    modes = [(module, module.training) for module in objective.model.modules()]
-    objective.model.eval()
-    try:
+    """Returns the sums over every row that gives a finite loss. The other rows go to the meter as incidents.
+
+    With `make_image`, the task also draws the first few samples, and the meter gets the image.
+    """
+    sums = meter.new_loss_sums()
+    needs_image = make_image
+    with _eval_mode(task_runner.model):
         for batch in batches:
-            batch = objective.fault_injector.begin_validation(step, batch)
-            events, size = _score(objective, batch, size, sums)
-            meter.add_events(step, batch, events)
-            if illustrate and len(batch):
-                illustrate, meter.picture = False, _picture(objective, batch, meter)
-    finally:
-        objective.model.train()  # some layers do more on this call than set a flag
-        for module, training in modes:
-            module.training = training
+            batch = task_runner.fault_injector.begin_validation(step, batch)
+            scorer = _BatchScorer(task_runner, batch, micro_batch_size=micro_batch_size, sums=sums)
+            scorer.run()
+            # If this batch had to lower the size, the next one starts from the lower size.
+            micro_batch_size = scorer.micro_batch_size
+            meter.record_events(step, batch, scorer.events)
+            if needs_image and len(batch):
+                meter.image = _make_image(task_runner, batch, meter)
+                needs_image = False
     return sums
 
 
-@torch.no_grad()
-def _picture(objective: TaskRunner, batch: Batch, meter: Meter) -> bytes | None:
-    try:
-        samples = Samples(batch.take(np.arange(min(_PICTURED, len(batch)))), objective.device, validating=True)
-        return objective.task.picture(objective.model, samples)
-    except Exception as error:  # it is only telemetry
-        meter.warnings.append(f"No sample picture could be made: {type(error).__name__}: {str(error)[:200]}")
-        return None
+class _BatchScorer:
+    """Adds one batch's losses to `sums`. It leaves out bad samples, and retries after running out of memory."""
 
+    def __init__(self, task_runner: TaskRunner, batch: Batch, *, micro_batch_size: int | None, sums: LossSums) -> None:
+        self.micro_batch_size = micro_batch_size
+        self.events: list[Event] = []
+        self._task_runner = task_runner
+        self._batch = batch
+        self._sums = sums
+        self._tokens = task_runner.count_tokens(batch, validating=True)
+        self._is_loss_term = [not term.is_metric for term in task_runner.terms]
+        self._initial_micro_batch_size = micro_batch_size
+        self._rows_that_failed_alone: set[int] = set()
+        # This is a stack of the micro-batches that have yet to be scored.
+        self._pending: list[np.ndarray] = []
 
-def _score(objective: TaskRunner, batch: Batch, size: int | None, sums: LossSums) -> tuple[list[Event], int | None]:
-    tokens, first_size = objective.tokens(batch, validating=True), size
-    bad = nonfinite_inputs(batch)
-    events = [Event("nonfinite_input", "dropped", "validation", bad)] if len(bad) else []
-    pending = split(np.setdiff1d(np.arange(len(batch)), bad), size)[::-1]
-    failed_alone: set[int] = set()
-    while pending:
-        rows = pending.pop()
-        if size and len(rows) > size:
-            pending += split(rows, size)[::-1]
-            continue
-        losses = _forward(objective, batch, rows)
-        if isinstance(losses, np.ndarray):
-            known = np.isfinite(losses)  # a sample whose metric is not finite is left out of that metric alone
-            finite = known[:, [not term.is_metric for term in objective.terms]].all(1)
-            if not finite.any() and len(rows) > 1:  # one sample may have spoilt the others
-                pending += np.array_split(rows, 2)[::-1]
+    def run(self) -> None:
+        bad_rows = find_nonfinite_inputs(self._batch)
+        if len(bad_rows):
+            self._record_event("nonfinite_input", "dropped", bad_rows)
+        good_rows = np.setdiff1d(np.arange(len(self._batch)), bad_rows)
+        self._push(split_into_micro_batches(good_rows, self.micro_batch_size))
+
+        while self._pending:
+            rows = self._pending.pop()
+            if self.micro_batch_size and len(rows) > self.micro_batch_size:
+                # The size has been lowered since these rows were pushed.
+                self._push(split_into_micro_batches(rows, self.micro_batch_size))
                 continue
-            sums.add(
-                batch.tags["embodiment"][rows[finite]],
-                np.where(known, losses, 0)[finite],
-                (known * tokens[rows])[finite],
-                batch.tags["mode"][rows[finite]],
-            )
-            if not finite.all():
-                events.append(Event("nonfinite_loss", "dropped", "validation", rows[~finite]))
-            continue
-        if losses.failure:
-            raise losses.failure.error()
-        release(objective.device)
-        if len(rows) == 1 and rows[0] in failed_alone:
-            events.append(Event("oom", "dropped", "validation", rows, f"does not fit alone: {losses.detail}"))
-            size = first_size
-        else:
-            failed_alone.update(rows if len(rows) == 1 else ())
-            events.append(Event("oom", "retried", "validation", rows, losses.detail))
-            size = (len(rows) + 1) // 2
-            pending.append(rows)
-    return events, size
+            losses_or_error = self._forward(rows)
+            if isinstance(losses_or_error, np.ndarray):
+                self._add_losses(rows, losses_or_error)
+            elif losses_or_error.failure is None:
+                self._handle_oom(losses_or_error)
+            else:
+                raise losses_or_error.failure.error()
+
+    @torch.no_grad()
+    def _forward(self, rows: np.ndarray) -> np.ndarray | MicroBatchError:
+        try:
+            return self._task_runner.compute_losses(self._batch.take(rows)).cpu().numpy()
+        except Exception as error:
+            return self._task_runner.describe_error(error, rows)
+
+    def _add_losses(self, rows: np.ndarray, losses: np.ndarray) -> None:
+        """Adds the rows whose losses are finite. A row with a metric that is not finite loses only that metric."""
+        is_finite = np.isfinite(losses)
+        is_good_row = is_finite[:, self._is_loss_term].all(axis=1)
+        if not is_good_row.any() and len(rows) > 1:
+            # One sample may have spoilt all the others, so the halves are scored apart.
+            self._push(np.array_split(rows, 2))
+            return
+
+        finite_losses = np.where(is_finite, losses, 0)
+        finite_tokens = np.where(is_finite, self._tokens[rows], 0)
+        good_rows = rows[is_good_row]
+        self._sums.add(
+            self._batch.tags["embodiment"][good_rows],
+            finite_losses[is_good_row],
+            finite_tokens[is_good_row],
+            mode=self._batch.tags["mode"][good_rows],
+        )
+        if not is_good_row.all():
+            self._record_event("nonfinite_loss", "dropped", rows[~is_good_row])
+
+    def _handle_oom(self, error: MicroBatchError) -> None:
+        """Retries at half the size, or drops a sample that has twice failed to fit alone, as training does."""
+        free_unused_memory(self._task_runner.device)
+        rows = error.rows
+        if len(rows) == 1:
+            row = int(rows[0])
+            if row in self._rows_that_failed_alone:
+                self._record_event("oom", "dropped", rows, detail=f"does not fit alone: {error.detail}")
+                # The sample was at fault and not the size.
+                self.micro_batch_size = self._initial_micro_batch_size
+                return
+            self._rows_that_failed_alone.add(row)
+        self._record_event("oom", "retried", rows, detail=error.detail)
+        self.micro_batch_size = halve(len(rows))
+        self._push([rows])
+
+    def _push(self, micro_batches: list[np.ndarray]) -> None:
+        """Makes these micro-batches the next to be scored, in this order."""
+        self._pending.extend(reversed(micro_batches))
+
+    def _record_event(self, kind: str, action: str, rows: np.ndarray, detail: str = "") -> None:
+        self.events.append(Event(kind=kind, action=action, phase="validation", rows=rows, detail=detail))
+
+
+@contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards gives each submodule the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        # Some layers do more in `train()` than set their flag, so restoring the flags is not enough.
+        model.train()
+        for module, was_training in modes:
+            module.training = was_training
 
 
 @torch.no_grad()
-def _forward(objective: TaskRunner, batch: Batch, rows: np.ndarray) -> np.ndarray | MicroBatchError:
+def _make_image(task_runner: TaskRunner, batch: Batch, meter: Meter) -> bytes | None:
+    """Returns the task's image of the first few samples. It is only telemetry, so a failure is only a warning."""
     try:
-        return objective.losses(batch.take(rows)).cpu().numpy()
+        rows = np.arange(min(_MAX_IMAGE_SAMPLES, len(batch)))
+        samples = Samples(batch.take(rows), task_runner.device, validating=True)
+        return task_runner.task.picture(task_runner.model, samples)
     except Exception as error:
-        return objective.mishap(error, rows)
+        meter.warn(f"No sample picture could be made: {type(error).__name__}: {str(error)[:MAX_DETAIL_LENGTH]}")
+        return None

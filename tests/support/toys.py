@@ -1,4 +1,4 @@
-"""A small model that fails from the inside, a task with two token kinds, and a plain loop to compare with."""
+"""Small models that fail from the inside, a task with two kinds of token, and a plain training loop to compare with."""
 
 import os
 import time
@@ -16,8 +16,9 @@ from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
 
-# A sample's first feature says what is wrong with it.
+# A sample's first feature is one of these fault codes, which tells the model how to fail on it.
 CLEAN, NAN_INPUT, NAN_LOSS, NAN_GRAD, HUGE_FORWARD, HUGE_BACKWARD = range(6)
+# This is the kind of incident that each fault code should cause.
 KINDS = {
     NAN_INPUT: "nonfinite_input",
     NAN_LOSS: "nonfinite_loss",
@@ -29,6 +30,8 @@ SPEC = DataSpec(sources=["toy"], embodiments=["a", "b", "c"])
 
 
 class FailInBackward(torch.autograd.Function):
+    """Passes a value through in the forward pass, and raises `error` in the backward pass."""
+
     @staticmethod
     def forward(ctx, value, error):
         ctx.error = error
@@ -36,7 +39,8 @@ class FailInBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        raise type(ctx.error)(*ctx.error.args)  # a copy, or the graph would hold its own traceback
+        # Raising the original would attach a traceback to it, and the graph would then keep itself alive.
+        raise type(ctx.error)(*ctx.error.args)
 
 
 def oom():
@@ -44,17 +48,19 @@ def oom():
 
 
 def spoil(hidden, code):
-    """Applies the faults that the samples carry."""
+    """Applies to each row of `hidden` the fault that its code asks for."""
     if (code == HUGE_FORWARD).any():
         raise oom()
     if (code == HUGE_BACKWARD).any():
         hidden = FailInBackward.apply(hidden, oom())
     hidden = hidden * torch.where(code == NAN_LOSS, torch.nan, 1.0)[:, None]
-    return hidden + torch.sqrt(hidden * 0 + (code != NAN_GRAD)[:, None])  # finite at 0, where its slope is not
+    # The square root of 0 is finite, but its slope is not.
+    radicand = hidden * 0 + torch.where(code == NAN_GRAD, 0, 1)[:, None]
+    return hidden + torch.sqrt(radicand)
 
 
 class Net(nn.Module):
-    """A trunk, and a head for each embodiment."""
+    """A trunk, and a head for each embodiment. A test may replace `interfere` to tamper with the hidden layer."""
 
     def __init__(self, batch_norm=False, dropout=0.0):
         super().__init__()
@@ -65,31 +71,40 @@ class Net(nn.Module):
         self.interfere = lambda hidden: hidden
 
     def forward(self, x, embodiment):
-        hidden = self.middle(self.interfere(spoil(self.first(x[:, 1:]), x[:, 0])))
+        hidden = spoil(self.first(x[:, 1:]), code=x[:, 0])
+        hidden = self.middle(self.interfere(hidden))
         hidden = self.second(hidden.tanh())
         output = torch.zeros(len(x), 5, device=x.device)
-        for each in embodiment.unique().tolist():
-            output[embodiment == each] = self.heads[each](hidden[embodiment == each]).float()
+        for head in embodiment.unique().tolist():
+            rows = embodiment == head
+            output[rows] = self.heads[head](hidden[rows]).float()
         return output
 
 
 class TableNet(nn.Module):
-    """The same faults, for the supervised task."""
+    """A model for the supervised task that obeys the same fault codes."""
 
     def __init__(self, width=8, dropout=0.0, raise_in_training=False, pause=0.0):
         super().__init__()
-        self.first, self.drop, self.second = nn.Linear(4, width), nn.Dropout(dropout), nn.Linear(width, 2)
-        self.raise_in_training, self.pause = raise_in_training, pause
+        self.first = nn.Linear(4, width)
+        self.drop = nn.Dropout(dropout)
+        self.second = nn.Linear(width, 2)
+        self.raise_in_training = raise_in_training
+        self.pause = pause
 
     def forward(self, x, timestep=None):
-        if self.pause and not os.path.exists("hurry"):  # a test makes this file once it has done its interfering
+        # The pause gives a test time to interfere with the run. The test creates this file once it has done so.
+        if self.pause and not os.path.exists("hurry"):
             time.sleep(self.pause)
         if self.raise_in_training:
             raise KeyError("a bug in the user's model")
-        return self.second(self.drop(spoil(self.first(x[:, 1:]), x[:, 0]).tanh()))
+        hidden = spoil(self.first(x[:, 1:]), code=x[:, 0])
+        return self.second(self.drop(hidden.tanh()))
 
 
 class ToyTask(Task):
+    """A squared error on three outputs and an absolute error on two, each with a mask of its own."""
+
     default_model = Net
     terms = (Term("near", "left"), Term("far", "right", 0.5))
 
@@ -103,55 +118,79 @@ class ToyTask(Task):
 
 
 def make_batch(step, size, codes=None, embodiments=3, density=0.6):
-    """A global batch. `codes` maps rows to faults, and a row's index is 1000 x step + row."""
+    """Returns a global batch in which a row's index is 1000 x step + row.
+
+    `codes` maps rows to fault codes, and `density` is the fraction of the "left" tokens that count.
+    """
     random = np.random.default_rng(step)
     x, y = random.normal(size=(2, size, 5)).astype(np.float32)
-    x[:, 0] = 0
+    x[:, 0] = CLEAN
     masks = {"left": random.random((size, 3)) < density, "right": random.random((size, 2)) < density / 2}
     for row, code in (codes or {}).items():
         x[row, 0] = code
-        x[row, 2] = np.nan if code == NAN_INPUT else x[row, 2]
+        if code == NAN_INPUT:
+            x[row, 2] = np.nan
+        # A fault shows in the loss only if its sample has a token.
         masks["left"][row, 0] = True
-    index, none = 1000 * step + np.arange(size), np.full(size, -1)
-    tags = {"source": none + 1, "embodiment": random.integers(embodiments, size=size), "mode": none, "index": index}
-    tags |= {"episode": none, "frame": none, "key": index.astype(np.uint64) << np.uint64(32)}
-    return Batch({"x": x, "y": y}, masks, {kind: mask.sum(1) for kind, mask in masks.items()}, tags)
+    index = 1000 * step + np.arange(size)
+    tags = {
+        "source": np.full(size, 0),
+        "embodiment": random.integers(embodiments, size=size),
+        "mode": np.full(size, -1),
+        "index": index,
+        "episode": np.full(size, -1),
+        "frame": np.full(size, -1),
+        "key": index.astype(np.uint64) << np.uint64(32),
+    }
+    tokens = {kind: mask.sum(1) for kind, mask in masks.items()}
+    return Batch(inputs={"x": x, "y": y}, masks=masks, tokens=tokens, tags=tags)
 
 
 def deal(batch, rank, world_size):
+    """Returns one rank's shard of a global batch."""
     return batch.take(np.arange(rank, len(batch), world_size))
 
 
 def make_job(**sections):
-    defaults = {
+    """Returns a resolved config for plain SGD. Each keyword gives keys to set in one section."""
+    config = {
         "run": {"name": "toy"},
         "train": {"steps": 1000, "validate_every": 1000},
         "optim": {"name": "sgd", "lr": 0.1, "schedule": "constant", "warmup_steps": 0, "clip_norm": None},
     }
-    merged = {name: defaults.get(name, {}) | sections.get(name, {}) for name in {*defaults, *sections}}
+    for name, keys in sections.items():
+        config[name] = config.get(name, {}) | keys
     source = {"path": "toy", "name": "toy", "embodiment": "toy", "weight": 1}
-    return ResolvedConfig(task={"use": "toy"}, data={"cache": "unused", "sources": [source]}, **merged)
+    return ResolvedConfig(task={"use": "toy"}, data={"cache": "unused", "sources": [source]}, **config)
 
 
-def make_trainer(host=None, model_args=None, device="cpu", **sections):
+def make_trainer(io=None, model_args=None, device="cpu", **sections):
+    """Returns a trainer of `Net`. Without `io` it has no batches, and a test calls its `step`."""
     task = ToyTask(TaskSettings(use="toy", model_args=model_args or {}), SPEC)
-    return Trainer(task, make_job(**sections), torch.device(device), host or TrainerIO(lambda step: []))
+    return Trainer(task, make_job(**sections), torch.device(device), io or TrainerIO(lambda step: []))
 
 
 def plain_loss(model, batch):
+    """Returns `ToyTask`'s loss as stock torch would compute it, or the number 0 if the batch has no tokens."""
     output = model(torch.tensor(batch.inputs["x"]), torch.tensor(batch.tags["embodiment"]))
     error = output - torch.tensor(batch.inputs["y"])
-    near, far = error[:, :3][torch.tensor(batch.masks["left"])], error[:, 3:][torch.tensor(batch.masks["right"])]
-    return (near.square().mean() if len(near) else 0) + (0.5 * far.abs().mean() if len(far) else 0)
+    near = error[:, :3][torch.tensor(batch.masks["left"])]
+    far = error[:, 3:][torch.tensor(batch.masks["right"])]
+    near_loss = near.square().mean() if len(near) else 0
+    far_loss = far.abs().mean() if len(far) else 0
+    return near_loss + 0.5 * far_loss
 
 
 def plain_loop(batches, lr=0.1):
-    """One process, whole batches, stock torch."""
+    """Returns the weights that stock torch reaches in one process, on whole batches."""
     torch.manual_seed(0)
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr)
     for batch in batches:
-        if len(batch) and torch.is_tensor(loss := plain_loss(model, batch)):
+        if not len(batch):
+            continue
+        loss = plain_loss(model, batch)
+        if torch.is_tensor(loss):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -159,11 +198,12 @@ def plain_loop(batches, lr=0.1):
 
 
 def clean(batch):
+    """Returns the batch without the samples that carry a fault."""
     return batch.take(np.flatnonzero(batch.inputs["x"][:, 0] == CLEAN))
 
 
 def weights_of(trainer):
-    return trainer.state.weights()["model"]
+    return trainer.state.copy_weights()["model"]
 
 
 def assert_close(actual, expected, tolerance=1e-5):
@@ -171,9 +211,9 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_identical(actual, expected):
-    assert_close(actual, expected, 0)
+    assert_close(actual, expected, tolerance=0)
 
 
-def events_of(batch, outcome):
-    """(kind, action, sample indices) for each event."""
-    return [(event.kind, event.action, batch.tags["index"][event.rows].tolist()) for event in outcome.events]
+def events_of(batch, result):
+    """Returns the kind, the action and the samples' indices of each event of a step."""
+    return [(event.kind, event.action, batch.tags["index"][event.rows].tolist()) for event in result.events]

@@ -1,0 +1,6 @@
+"""Saving and resuming a run.
+
+Start at `saver.py`, through which all ranks save, resume and export together. `stateful.py` says what a part of the
+trainer must offer in order to be saved, and lays the parts' state out in a snapshot. `checkpoints.py` writes
+snapshots to files and reads them back.
+"""

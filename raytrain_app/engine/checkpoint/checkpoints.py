@@ -1,4 +1,8 @@
-"""Checkpoint files: tensors in safetensors, the rest in JSON, both checksummed. Neither can execute anything."""
+"""Checkpoint files. The tensors are in safetensors and the rest is in JSON, so reading them can execute no code.
+
+A checkpoint is a folder with two files. The manifest holds the JSON values and the checksums of both files. It is
+written last and deleted first, so a folder counts as a checkpoint, or is "published", only while it has a manifest.
+"""
 
 import hashlib
 import json
@@ -9,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 from torch import Tensor
@@ -18,115 +22,162 @@ from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
-_TENSORS = "state.safetensors"
-_MANIFEST = "state.json"  # written last and deleted first: a folder without it is no checkpoint
+_TENSORS_FILE = "state.safetensors"
+_MANIFEST_FILE = "state.json"
+_FOLDER_NAME = re.compile(r"step-\d{12}-[0-9a-f]{8}")
 
 
 @dataclass
 class Snapshot:
+    """The contents of a checkpoint: tensors on the host, and JSON values."""
+
     tensors: dict[str, Tensor]
     values: dict[str, Any]
 
 
-class Damaged(Exception):
-    pass
+class StoredCheckpoint(NamedTuple):
+    """A checkpoint that has been read, and where it came from."""
+
+    folder: Location
+    snapshot: Snapshot
 
 
-def write(folder: Location, snapshot: Snapshot, before_publishing: Callable[[], None] = lambda: None) -> None:
-    data = safetensors.torch.save(snapshot.tensors)
-    (folder / _TENSORS).write_bytes(data)
-    body = {"tensors_sha256": hashlib.sha256(data).hexdigest(), "values": snapshot.values}
+class DamagedCheckpoint(Exception):
+    """A checkpoint's files are missing, cut short or altered."""
+
+
+def write_checkpoint(folder: Location, snapshot: Snapshot, before_publishing: Callable[[], None]) -> None:
+    """Writes the tensors, calls `before_publishing`, and then writes the manifest."""
+    tensor_bytes = safetensors.torch.save(snapshot.tensors)
+    (folder / _TENSORS_FILE).write_bytes(tensor_bytes)
+    body = {"tensors_sha256": _sha256(tensor_bytes), "values": snapshot.values}
     before_publishing()
-    manifest = {"format_version": FORMAT_VERSION, "sha256": _digest(body), "body": body}
-    (folder / _MANIFEST).write_bytes(json.dumps(manifest).encode())
+    manifest = {"format_version": FORMAT_VERSION, "sha256": _json_sha256(body), "body": body}
+    (folder / _MANIFEST_FILE).write_bytes(json.dumps(manifest).encode())
 
 
-def read(folder: Location) -> Snapshot:
-    """Storage that cannot be reached raises OSError, which is not the same as damage."""
+def read_checkpoint(folder: Location) -> Snapshot:
+    """Reads and verifies a checkpoint. Storage that cannot be reached raises OSError, and not DamagedCheckpoint."""
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads((folder / _MANIFEST_FILE).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise JobError(f"{folder} has checkpoint format {manifest['format_version']}. Upgrade raytrain to read it.")
-        body, data = manifest["body"], (folder / _TENSORS).read_bytes()
-        if manifest["sha256"] != _digest(body) or body["tensors_sha256"] != hashlib.sha256(data).hexdigest():
-            raise Damaged("a checksum does not match")
+        body = manifest["body"]
+        tensor_bytes = (folder / _TENSORS_FILE).read_bytes()
+        if manifest["sha256"] != _json_sha256(body) or body["tensors_sha256"] != _sha256(tensor_bytes):
+            raise DamagedCheckpoint("a checksum does not match")
     except JobError:
+        # A JobError is a ValueError, which the next clause would take for damage.
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"a file is missing or unreadable: {error}") from error
-    return Snapshot(safetensors.torch.load(data), body["values"])
-
-
-def _digest(body: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(body).encode()).hexdigest()
+        raise DamagedCheckpoint(f"a file is missing or unreadable: {error}") from error
+    return Snapshot(tensors=safetensors.torch.load(tensor_bytes), values=body["values"])
 
 
 class Checkpoints:
-    """A run's `checkpoints/` folder, as rank 0 keeps it."""
+    """Manages a run's `checkpoints/` folder on rank 0. It writes in the background and keeps the newest `keep`."""
 
     def __init__(self, folder: Location, keep: int) -> None:
-        self._folder, self._keep = folder, keep
-        self.write_s = 0.0  # how long the last one took
-        self._damaged: list[Location] = []
-        self._writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._folder = folder
+        self._keep = keep
+        self.last_write_s = 0.0
+        self._damaged_folders: list[Location] = []
+        self._executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
+        self._pending_write: Future[None] | None = None
 
-    def newest(self, warn: Callable[[str], None]) -> tuple[Location, Snapshot] | None:
-        for folder in filter(_published, reversed(self._all())):
+    def newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
+        """Reads the newest checkpoint that is not damaged, and warns about each newer one that is."""
+        for folder in reversed(self._list_folders()):
+            if not _is_published(folder):
+                continue
             try:
-                return folder, read(folder)
-            except Damaged as error:
-                self._damaged.append(folder)
+                return StoredCheckpoint(folder, read_checkpoint(folder))
+            except DamagedCheckpoint as error:
+                self._damaged_folders.append(folder)
                 warn(f"The checkpoint {folder} is damaged ({error}). Falling back to what came before it.")
         return None
 
-    def save(self, snapshot: Snapshot, before_publishing: Callable[[], None], then: Callable[[Location], None]) -> None:
-        """Writes in the background. Call `wait` before taking the snapshot, so that there is never more than one."""
-        # Unique per write, so that files left by a killed writer never mix with these.
-        folder = self._folder / f"step-{snapshot.values['state']['step']:012d}-{uuid.uuid4().hex[:8]}"
-        self._writing = self._writer.submit(self._save, folder, snapshot, before_publishing, then)
+    def save(
+        self, snapshot: Snapshot, before_publishing: Callable[[], None], after_publishing: Callable[[Location], None]
+    ) -> None:
+        """Starts to write a checkpoint in the background. Both callbacks run on the writer's thread.
+
+        Call `wait` before taking the snapshot, so that there are never two snapshots in memory.
+        """
+        step = snapshot.values["state"]["step"]
+        # The random suffix keeps these files apart from any that a killed writer left for the same step.
+        folder = self._folder / f"step-{step:012d}-{uuid.uuid4().hex[:8]}"
+        self._pending_write = self._executor.submit(
+            self._write,
+            folder,
+            snapshot,
+            before_publishing=before_publishing,
+            after_publishing=after_publishing,
+        )
 
     @property
-    def failed(self) -> bool:
-        return bool(self._writing and self._writing.done() and self._writing.exception())
+    def has_write_failed(self) -> bool:
+        """Whether the background write has ended with an error, which `wait` will raise."""
+        if self._pending_write is None or not self._pending_write.done():
+            return False
+        return self._pending_write.exception() is not None
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        """Waits for the background write, and raises its error if it failed. An error is raised only once."""
+        pending_write = self._pending_write
+        self._pending_write = None
+        if pending_write is not None:
+            pending_write.result()
 
-    def _save(
+    def _write(
         self,
         folder: Location,
         snapshot: Snapshot,
+        *,
         before_publishing: Callable[[], None],
-        then: Callable[[Location], None],
+        after_publishing: Callable[[Location], None],
     ) -> None:
         start = time.monotonic()
         try:
-            write(folder, snapshot, before_publishing)
-            self.write_s = time.monotonic() - start
+            write_checkpoint(folder, snapshot, before_publishing)
         except OSError as error:
             _delete(folder)
             raise RunFailed(
                 f"Cannot write the checkpoint {folder}: {error}. The earlier checkpoints are whole. "
                 "Free some space or restore access, then run the job again to continue."
             ) from None
-        with suppress(OSError):  # the next save tries again
-            good = [each for each in self._all() if each not in self._damaged and _published(each)]
-            for old in set(self._all()) - {folder, *good[-self._keep :]}:
-                _delete(old)
-        then(folder)
+        self.last_write_s = time.monotonic() - start
+        # If the old checkpoints cannot be deleted now, the next save tries again.
+        with suppress(OSError):
+            self._delete_old_folders(new_folder=folder)
+        after_publishing(folder)
 
-    def _all(self) -> list[Location]:
-        return [each for each in self._folder.children() if re.fullmatch(r"step-\d{12}-[0-9a-f]{8}", each.name)]
+    def _delete_old_folders(self, new_folder: Location) -> None:
+        """Deletes all but the new checkpoint and the newest `keep` good ones. Damaged and unfinished ones go too."""
+        undamaged = [folder for folder in self._list_folders() if folder not in self._damaged_folders]
+        published = [folder for folder in undamaged if _is_published(folder)]
+        folders_to_keep = {new_folder, *published[-self._keep :]}
+        for folder in set(self._list_folders()) - folders_to_keep:
+            _delete(folder)
+
+    def _list_folders(self) -> list[Location]:
+        """Returns the checkpoints' folders, published or not, from the lowest step to the highest."""
+        return [child for child in self._folder.children() if _FOLDER_NAME.fullmatch(child.name)]
 
 
-def _published(folder: Location) -> bool:
-    return (folder / _MANIFEST).is_file()
+def _is_published(folder: Location) -> bool:
+    return (folder / _MANIFEST_FILE).is_file()
 
 
 def _delete(folder: Location) -> None:
     with suppress(OSError):
-        (folder / _MANIFEST).delete()
+        (folder / _MANIFEST_FILE).delete()
         folder.delete()
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _json_sha256(body: dict[str, Any]) -> str:
+    return _sha256(json.dumps(body).encode())

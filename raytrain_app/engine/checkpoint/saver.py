@@ -1,153 +1,168 @@
-"""What goes into checkpoints and exports, and how the ranks save and resume together."""
+"""How the ranks save, resume and export together.
+
+All saving and resuming must be entered through this module. The watchdog gives a rank more time while a function of
+this module is on its stack.
+"""
 
 import math
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from raytrain_app.config.resolved import ResolvedConfig
-from raytrain_app.core.contract import Task
-from raytrain_app.engine.checkpoint import checkpoints
-from raytrain_app.engine.guard.faults import FaultInjector
-from raytrain_app.engine.guard.limits import Limits
-from raytrain_app.engine.memory import MicroBatch
-from raytrain_app.engine.meter import Meter
+from torch import Tensor
+
+from raytrain_app.config.schema import Checkpoint
+from raytrain_app.engine.checkpoint.checkpoints import Checkpoints, StoredCheckpoint, read_checkpoint
+from raytrain_app.engine.checkpoint.stateful import Stateful, load_snapshot, make_snapshot
 from raytrain_app.engine.parallel.group import Group
-from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.trainer_io import TrainerIO
-from raytrain_app.errors import Diverged, JobError, RunFailed
+from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.export import write_export
 
-_SHORTEST_S, _LONGEST_S = 10.0, 1800.0
+# With `checkpoint.every_minutes: auto`, the interval is at least these multiples of the last save's pause and of its
+# writing time. Training then pauses for at most 1% of the time, and the writer is busy for at most 10% of it.
+_INTERVAL_PER_PAUSE = 100
+_INTERVAL_PER_WRITE = 10
+_MIN_INTERVAL_S = 10.0
+_MAX_INTERVAL_S = 1800.0
+
+
+class Export(NamedTuple):
+    """The contents of `final/` or `best/`."""
+
+    weights: dict[str, dict[str, Tensor]]
+    meta: dict[str, Any]
 
 
 class Saver:
-    """Every rank calls each method, and rank 0 writes. Replicas are identical, so its tensors are the run's."""
+    """Saves and restores the named `parts` of the trainer, of which it knows only their two `Stateful` methods.
+
+    Every rank must call each method. Only rank 0 writes, which is enough because the replicas are identical. It calls
+    `check_before_saving` before each checkpoint and export, and an exception from that ends the run on all ranks.
+    """
 
     def __init__(
         self,
-        job: ResolvedConfig,
-        task: Task,
-        host: TrainerIO,
+        parts: Mapping[str, Stateful],
+        *,
+        settings: Checkpoint,
+        io: TrainerIO,
         group: Group,
-        state: TrainState,
-        meter: Meter,
-        limits: Limits,
-        fault_injector: FaultInjector,
+        check_before_saving: Callable[[], None],
     ) -> None:
-        self._job, self._task, self._host, self._group = job, task, host, group
-        self._state, self._meter, self._limits, self._script = state, meter, limits, fault_injector
-        self._folder = host.folder if group.rank == 0 else None
-        self._files = self._folder and checkpoints.Checkpoints(self._folder / "checkpoints", job.checkpoint.keep)
-        self._saved_at = time.monotonic()
-        self._pause_s = 0.0
+        self._parts = parts
+        self._settings = settings
+        self._io = io
+        self._group = group
+        self._check_before_saving = check_before_saving
+        # These two are None on a rank that does not write.
+        self._folder = io.folder if group.rank == 0 else None
+        self._checkpoints: Checkpoints | None = None
+        if self._folder is not None:
+            self._checkpoints = Checkpoints(self._folder / "checkpoints", settings.keep)
+        self._last_save_time = time.monotonic()
+        self._last_pause_s = 0.0
 
-    def wants_turn(self) -> bool:
-        """Whether the clock asks for a checkpoint, or the writer has a failure to share."""
-        if not self._files:
+    def is_checkpoint_due(self) -> bool:
+        """Returns whether the clock calls for a checkpoint. Only rank 0 knows, so it must signal the other ranks.
+
+        A failed background write makes a checkpoint due at once, because the next save raises its error on all ranks.
+        """
+        if self._checkpoints is None:
             return False
-        return self._files.failed or time.monotonic() - self._saved_at > self._interval_s(self._files.write_s)
+        if self._checkpoints.has_write_failed:
+            return True
+        return time.monotonic() - self._last_save_time > self._interval_s(self._checkpoints.last_write_s)
 
-    def _interval_s(self, write_s: float) -> float:
-        settings = self._job.checkpoint
-        if settings.every_minutes != "auto":
-            return 60 * (settings.every_minutes or math.inf)
-        # As often as pausing for 1% of the time and writing for 10% of it allow: a lost worker undoes half of this.
-        return math.inf if settings.every else min(max(_SHORTEST_S, 100 * self._pause_s, 10 * write_s), _LONGEST_S)
-
-    def checkpoint(self) -> None:
-        state, limits = self._state, self._limits
-        meter, sizes = self._meter.snapshot(), self._group.gather_object(asdict(state.micro_batch))
-        with self._group.sync_errors(f"while saving step {state.step}"):
-            if not self._files:
+    def save_checkpoint(self, step: int) -> None:
+        """Copies the parts' state to the host, and starts to write it in the background."""
+        # A part may run a collective here, which is not allowed inside `sync_errors`.
+        state_dicts = {name: part.state_dict() for name, part in self._parts.items()}
+        with self._group.sync_errors(f"while saving step {step}"):
+            if self._checkpoints is None:
                 return
-            self._files.wait()
+            self._checkpoints.wait()
             start = time.monotonic()
-            self._require_finite()
-            tensors, values = state.snapshot()
-            guard = {"streak": dict(limits.streak), "recent": list(limits.recent), "warn_at": limits.warn_at}
-            guard |= {"detail": limits.detail, "validated_at": self._script.validated_at}
-            rest = {"run_id": self._host.run_id, "state": values, "meter": meter, "guard": guard, "micro_batch": sizes}
-            secure = partial(self._host.flush_metrics, state.step)
-            self._files.save(checkpoints.Snapshot(tensors, rest), secure, self._host.on_checkpoint)
-            self._saved_at = time.monotonic()
-            self._pause_s = self._saved_at - start
+            self._check_before_saving()
+            self._checkpoints.save(
+                make_snapshot({"run_id": self._io.run_id, **state_dicts}),
+                before_publishing=partial(self._io.flush_metrics, step),
+                after_publishing=self._io.on_checkpoint,
+            )
+            self._last_save_time = time.monotonic()
+            self._last_pause_s = self._last_save_time - start
 
     def wait(self) -> None:
+        """Waits until the last checkpoint is written, and raises on all ranks if writing it failed."""
         with self._group.sync_errors("while saving a checkpoint"):
-            if self._files:
-                self._files.wait()
+            if self._checkpoints is not None:
+                self._checkpoints.wait()
 
-    def resume(self) -> bool:
-        """Restores the newest whole checkpoint, if there is one."""
-        found = None
-        with self._group.sync_errors("while looking for a checkpoint"), _storage_may_recover():
-            found = self._files.newest(self._meter.warnings.append) if self._files else None
-            if self._folder and not found and (self._folder / "final").exists():
-                raise JobError(
-                    f"{self._folder} has a finished model and no whole checkpoint to continue from. "
-                    "Use a new run.name, and set run.init_from to this folder."
-                )
-        folder = self._group.all_gather_object(found and found[0])[0]
+    def resume(self, warn: Callable[[str], None]) -> bool:
+        """Loads the newest undamaged checkpoint into the parts, and returns whether there was one."""
+        with self._group.sync_errors("while looking for a checkpoint"), _storage_errors_as_transient():
+            checkpoint = self._find_checkpoint(warn)
+        # Rank 0 chooses for all ranks, so that they cannot resume from different checkpoints.
+        folders = self._group.all_gather_object(None if checkpoint is None else checkpoint.folder)
+        folder = folders[0]
         if folder is None:
             return False
-        with self._group.sync_errors(f"while reading {folder}"), _storage_may_recover():
-            self._restore(found[1] if found else checkpoints.read(folder))
+
+        with self._group.sync_errors(f"while reading {folder}"), _storage_errors_as_transient():
+            # Rank 0 has already read the files, to check them.
+            snapshot = read_checkpoint(folder) if checkpoint is None else checkpoint.snapshot
+            if snapshot.values["run_id"] != self._io.run_id:
+                raise JobError(
+                    "The checkpoints in this folder belong to another run. Use a new run.name and run.init_from."
+                )
+            load_snapshot(snapshot, self._parts)
         return True
 
-    def _restore(self, snapshot: checkpoints.Snapshot) -> None:
-        state, limits, values = self._state, self._limits, snapshot.values
-        if values["run_id"] != self._host.run_id:
-            raise JobError(
-                "The checkpoints in this folder belong to another run. Use a new run.name and run.init_from."
-            )
-        state.restore(snapshot.tensors, values["state"])
-        if state.step > self._job.train.steps:
-            raise JobError(f"This run is already at step {state.step}. Raise train.steps, or use a new run.name.")
-        self._meter.restore(values["meter"])
-        guard = values["guard"]
-        limits.streak, limits.warn_at, limits.detail = Counter(guard["streak"]), guard["warn_at"], guard["detail"]
-        limits.recent.extend(guard["recent"])
-        self._script.validated_at = guard["validated_at"]
-        sizes = [MicroBatch(**each) for each in values["micro_batch"]]
-        if len(sizes) == self._group.size and sizes[0].ceiling == state.micro_batch.ceiling:
-            state.micro_batch = sizes[self._group.rank]
-
-    def export(self, name: str, scores: Mapping[str, Any]) -> None:
-        state = self._state
+    def export(self, name: str, make_export: Callable[[], Export]) -> None:
+        """Writes a model to the folder `name` in the run's folder. Only the rank that writes calls `make_export`."""
         with self._group.sync_errors(f"while writing {name}/"):
-            if not self._folder:
+            if self._folder is None:
                 return
-            self._require_finite()
-            meta = {"step": state.step, "updates": state.updates, **scores}
-            meta |= {
-                "seed": self._job.run.seed,
-                "task": self._job.task,
-                "model": self._task.describe_model(state.model),
-            }
-            meta |= {"data": self._task.data.model_dump(mode="json")}
+            self._check_before_saving()
+            export = make_export()
             try:
-                write_export(self._folder / name, state.weights(), meta)
+                write_export(self._folder / name, export.weights, export.meta)
             except OSError as error:
                 raise RunFailed(
                     f"Cannot write {self._folder / name}: {error}. "
                     "Free some space or restore access, then run the job again to continue."
                 ) from None
 
-    def _require_finite(self) -> None:
-        if not self._state.finite():
-            raise Diverged(
-                "The model diverged: its weights or optimiser state are not finite, so they were not saved. "
-                "Run the job again with a lower optim.lr to continue from the last checkpoint."
+    def _find_checkpoint(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
+        """Returns the newest undamaged checkpoint on the rank that writes, and None on any other."""
+        if self._folder is None or self._checkpoints is None:
+            return None
+        checkpoint = self._checkpoints.newest(warn)
+        # Starting afresh would overwrite the finished model.
+        if checkpoint is None and (self._folder / "final").exists():
+            raise JobError(
+                f"{self._folder} has a finished model and no whole checkpoint to continue from. "
+                "Use a new run.name, and set run.init_from to this folder."
             )
+        return checkpoint
+
+    def _interval_s(self, last_write_s: float) -> float:
+        """Returns the seconds between checkpoints by the clock, which are infinite if those are switched off."""
+        every_minutes = self._settings.every_minutes
+        if every_minutes != "auto":
+            return 60 * every_minutes if every_minutes else math.inf
+        if self._settings.every:
+            return math.inf
+        # A worker's failure undoes half an interval on average, so the interval is as short as its cost allows.
+        interval_s = max(_MIN_INTERVAL_S, _INTERVAL_PER_PAUSE * self._last_pause_s, _INTERVAL_PER_WRITE * last_write_s)
+        return min(interval_s, _MAX_INTERVAL_S)
 
 
 @contextmanager
-def _storage_may_recover() -> Iterator[None]:
+def _storage_errors_as_transient() -> Iterator[None]:
+    """Turns an OSError into a ConnectionError, which restarts the workers, because the storage may come back."""
     try:
         yield
     except OSError as error:

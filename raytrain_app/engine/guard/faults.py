@@ -1,11 +1,15 @@
-"""Faults scripted in `guard.faults`, for rehearsal. They strike where real ones do and get no special handling."""
+"""Fault injection, as `guard.faults` asks for it.
+
+An injected fault appears where a real one would. The guard is not told of it, so it has to find it in the usual way.
+"""
 
 import math
 import os
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,98 +20,151 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.utils.storage import Location
 
-_SPIKE = 1e6
+# An injected spike multiplies its samples' gradient by this.
+_SPIKE_FACTOR = 1e6
+# These kinds spoil one sample if the fault does not say how many.
+_SAMPLE_KINDS = ("nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike")
 
 
 @dataclass
-class _Live:
+class _ActiveFault:
+    """A fault that is due in the current batch."""
+
     fault: Fault
-    victims: np.ndarray  # keys of the samples that it sticks to, through retries and searches
-    spent: bool = False
+    # The fault follows its samples by their keys, so it stays with them through retries and searches.
+    sample_keys: np.ndarray
+    has_fired: bool = False
+
+    def affects(self, batch: Batch) -> np.ndarray:
+        """Returns a flag for each row of a micro-batch, which is true for this fault's samples."""
+        return np.isin(batch.tags["key"], self.sample_keys)
 
 
 class FaultInjector:
+    """Injects the faults that are addressed to this rank.
+
+    `begin_step` and `begin_validation` activate the faults that are due. The task runner then calls `maybe_raise` and
+    `corrupt_losses` for every micro-batch.
+    """
+
     def __init__(self, faults: Sequence[Fault], group: Group, folder: Location | None) -> None:
         self._folder = folder
         self._faults = [fault for fault in faults if fault.rank % group.size == group.rank]
-        self._live: list[_Live] = []
-        self.validated_at = 0
-
-    def begin_step(self, step: int, batch: Batch) -> Batch:
-        return self._begin(
-            [f for f in self._faults if f.phase != "validation" and _due(f, step - 1, step)], step, batch
-        )
+        self._active: list[_ActiveFault] = []
+        self._last_validation_step = 0
 
     def is_due(self, step: int) -> bool:
-        return any(_due(fault, step - 1, step) for fault in self._faults)
+        """Returns whether any fault is addressed to this step."""
+        return any(_is_due(fault, after=step - 1, until=step) for fault in self._faults)
+
+    def begin_step(self, step: int, batch: Batch) -> Batch:
+        """Activates this step's faults, and returns the batch with any NaN inputs that they ask for."""
+        faults = [fault for fault in self._faults if fault.phase != "validation"]
+        due = [fault for fault in faults if _is_due(fault, after=step - 1, until=step)]
+        return self._activate(due, step, batch)
 
     def begin_validation(self, step: int, batch: Batch) -> Batch:
-        """Call for each batch. A fault strikes the first batch of the first validation at or after its step."""
-        since, self.validated_at = self.validated_at, step
-        return self._begin([f for f in self._faults if f.phase == "validation" and _due(f, since, step)], step, batch)
+        """Does for each validation batch what `begin_step` does for a training batch.
 
-    def _begin(self, faults: list[Fault], step: int, batch: Batch) -> Batch:
-        self._live = []
-        taken = 0
-        for fault in faults:
-            if fault.kind in ("kill", "hang"):
-                self._once(fault, step)
-            count = fault.samples or (fault.kind.startswith("nonfinite") or fault.kind == "spike")
-            rows, taken = slice(taken, taken + count), taken + count
-            floats = [name for name, values in batch.inputs.items() if values.dtype.kind == "f"]
-            if fault.kind == "nonfinite_input" and floats:
-                poisoned = batch.inputs[floats[0]].copy()
-                poisoned[rows] = np.nan
-                batch = replace(batch, inputs=batch.inputs | {floats[0]: poisoned})
-            else:
-                self._live.append(_Live(fault, batch.tags["key"][rows]))
-        return batch
-
-    def _once(self, fault: Fault, step: int) -> None:
-        """The step will be taken again after the restart, so a file remembers that the fault has struck."""
-        marker = self._folder and self._folder / ".rehearsed" / f"{fault.kind}-{fault.phase}-{step}-{fault.rank}"
-        if marker and not marker.exists():
-            marker.write_bytes(b"")
-            if fault.kind == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            threading.Event().wait()
+        A fault appears in the first batch of the first validation at or after its step.
+        """
+        faults = [fault for fault in self._faults if fault.phase == "validation"]
+        due = [fault for fault in faults if _is_due(fault, after=self._last_validation_step, until=step)]
+        self._last_validation_step = step
+        return self._activate(due, step, batch)
 
     def maybe_raise(self, phase: str, batch: Batch) -> None:
-        """Raises what is due in this phase of this micro-batch."""
-        for live in self._live:
-            fault = live.fault
-            if phase != fault.phase.replace("validation", "forward"):
+        """Raises the exception, if any, that an active fault asks for in this phase of this micro-batch."""
+        for active in self._active:
+            fault = active.fault
+            # Validation has no backward pass, and its faults are raised in its forward pass.
+            fault_phase = "forward" if fault.phase == "validation" else fault.phase
+            if phase != fault_phase:
                 continue
             if fault.kind == "error":
                 raise RuntimeError(f"an error scripted for step {fault.step}")
-            if fault.kind != "oom":
-                continue
-            if fault.above:
-                hit = len(batch) > fault.above
-            elif fault.samples:
-                hit = bool(np.isin(batch.tags["key"], live.victims).any())
-            else:
-                hit, live.spent = not live.spent, True
-            if hit:
+            if fault.kind == "oom" and _runs_out_of_memory(active, batch):
+                active.has_fired = True
                 raise torch.OutOfMemoryError(f"out of memory, as scripted, in {fault.phase}")
 
-    def corrupt(self, batch: Batch, losses: Tensor) -> Tensor:
-        """Spoils the victims' rows of `losses` `[B, terms]`, or their gradients."""
-        for live in self._live:
-            kind = live.fault.kind
-            hit = torch.from_numpy(np.isin(batch.tags["key"], live.victims)).to(losses.device)[:, None]
-            if kind in ("nonfinite_input", "nonfinite_loss"):  # the first, where no input is a float
-                losses = losses * torch.where(hit, math.nan, 1.0)
+    def corrupt_losses(self, batch: Batch, losses: Tensor) -> Tensor:
+        """Returns `losses`, which is `[rows, terms]`, with the active faults in its values or in its backward pass."""
+        for active in self._active:
+            kind = active.fault.kind
+            is_affected = torch.from_numpy(active.affects(batch)).to(losses.device)[:, None]
+            # A `nonfinite_input` fault is active only if the batch has no float input that could hold a NaN.
+            if kind in ("nonfinite_input", "nonfinite_loss"):
+                losses = losses * torch.where(is_affected, math.nan, 1.0)
             elif kind in ("nonfinite_grad", "spike") and losses.requires_grad:
+                bad_factor = _SPIKE_FACTOR if kind == "spike" else math.nan
+                gradient_factors = torch.where(is_affected, bad_factor, 1.0)
                 losses = losses.clone()
-                losses.register_hook(torch.where(hit, _SPIKE if kind == "spike" else math.nan, 1.0).mul)
-            elif live.fault.phase == "backward" and losses.requires_grad:
+                losses.register_hook(gradient_factors.mul)
+            elif active.fault.phase == "backward" and losses.requires_grad:
                 losses.register_hook(lambda _: self.maybe_raise("backward", batch))
         return losses
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"validated_at": self._last_validation_step}
 
-def _due(fault: Fault, after: int, step: int) -> bool:
-    """Whether the fault has a step in (after, step]."""
-    if step < fault.step:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._last_validation_step = state_dict["validated_at"]
+
+    def _activate(self, faults: list[Fault], step: int, batch: Batch) -> Batch:
+        """Makes these the active faults. They take their samples from the start of the batch, one after another."""
+        self._active = []
+        first_row = 0
+        for fault in faults:
+            if fault.kind in ("kill", "hang"):
+                self._kill_or_hang_once(fault, step)
+            rows = slice(first_row, first_row + _sample_count(fault))
+            first_row = rows.stop
+            float_inputs = [name for name, values in batch.inputs.items() if values.dtype.kind == "f"]
+            if fault.kind == "nonfinite_input" and float_inputs:
+                batch = _with_nan_input(batch, float_inputs[0], rows)
+            else:
+                self._active.append(_ActiveFault(fault, sample_keys=batch.tags["key"][rows]))
+        return batch
+
+    def _kill_or_hang_once(self, fault: Fault, step: int) -> None:
+        """Kills or blocks this process. The step runs again after the restart, so a file marks the fault as done."""
+        if self._folder is None:
+            return
+        marker = self._folder / ".rehearsed" / f"{fault.kind}-{fault.phase}-{step}-{fault.rank}"
+        if marker.exists():
+            return
+        marker.write_bytes(b"")
+        if fault.kind == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        threading.Event().wait()
+
+
+def _is_due(fault: Fault, *, after: int, until: int) -> bool:
+    """Returns whether one of the fault's steps is greater than `after` and at most `until`."""
+    if until < fault.step:
         return False
-    return after < (step - (step - fault.step) % fault.every if fault.every else fault.step)
+    latest_step = fault.step
+    if fault.every:
+        latest_step = until - (until - fault.step) % fault.every
+    return latest_step > after
+
+
+def _sample_count(fault: Fault) -> int:
+    if fault.samples:
+        return fault.samples
+    return 1 if fault.kind in _SAMPLE_KINDS else 0
+
+
+def _runs_out_of_memory(active: _ActiveFault, batch: Batch) -> bool:
+    """Returns whether an `oom` fault applies to this micro-batch: by its size, by its samples, or else just once."""
+    if active.fault.above:
+        return len(batch) > active.fault.above
+    if active.fault.samples:
+        return bool(active.affects(batch).any())
+    return not active.has_fired
+
+
+def _with_nan_input(batch: Batch, name: str, rows: slice) -> Batch:
+    values = batch.inputs[name].copy()
+    values[rows] = np.nan
+    return replace(batch, inputs=batch.inputs | {name: values})

@@ -1,41 +1,68 @@
-"""The next step's token counts, which ride on this step's vote and so need no collective of their own."""
+"""Counting the next step's tokens during this step, so that the counts need no all-reduce of their own."""
 
 import numpy as np
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.engine.objective import TaskRunner, nonfinite_inputs
+from raytrain_app.engine.guard.status import GlobalCounts
+from raytrain_app.engine.objective import TaskRunner, find_nonfinite_inputs
+
+# The counts travel as one vector. It holds a flag that is 1 on a rank that has not counted its next batch, then the
+# number of samples, and then the number of tokens of each term.
+_UNCOUNTED = 0
+_SAMPLES = 1
+_TOKENS = slice(2, None)
 
 
 class Lookahead:
-    """It serves only a batch that is whole on every rank. For any other, the step counts for itself."""
+    """Checks, counts and prefetches the next batch while the device computes this one.
 
-    def __init__(self, objective: TaskRunner) -> None:
-        self._objective = objective
-        self._trained = np.array([term.weight != 0 for term in objective.terms])
-        self._objection = np.concatenate([[1, 0], np.zeros(len(self._trained))])
-        self._own = self._objection  # objections, samples, and tokens by term
-        self._agreed: tuple[int, np.ndarray] | None = None
+    During one step, the guard calls `prepare`, adds `pop_local_counts` to the status all-reduce, and hands the sum to
+    `set_global_counts`. The next step begins with `pop_global_counts`.
 
-    def look(self, batch: Batch | None, step: int, size: int | None) -> None:
-        objective = self._objective
-        if batch is None or objective.fault_injector.is_due(step) or len(nonfinite_inputs(batch)):
+    This works only if every rank expects to train on all of its next shard. Otherwise there are no global counts, and
+    the next step checks and counts its batch itself.
+    """
+
+    def __init__(self, task_runner: TaskRunner) -> None:
+        self._task_runner = task_runner
+        self._no_counts = np.zeros(_TOKENS.start + len(task_runner.terms))
+        self._no_counts[_UNCOUNTED] = 1
+        self._local_counts = self._no_counts
+        self._global_counts: GlobalCounts | None = None
+
+    def prepare(self, batch: Batch | None, step: int, micro_batch_size: int | None) -> None:
+        """Counts `batch`, which `step` will train on, and starts to copy it to the device."""
+        if batch is None or self._task_runner.fault_injector.is_due(step) or len(find_nonfinite_inputs(batch)):
             return
-        self._own = np.concatenate([[0, len(batch)], objective.tokens(batch).sum(0)])
-        if len(batch) <= (size or len(batch)):
-            objective.staging.start(batch)
+        counts = np.zeros(len(self._no_counts))
+        counts[_SAMPLES] = len(batch)
+        counts[_TOKENS] = self._task_runner.count_tokens(batch).sum(axis=0)
+        self._local_counts = counts
+        # A batch that is split into micro-batches is copied in pieces, so a copy of the whole would go unused.
+        if micro_batch_size is None or len(batch) <= micro_batch_size:
+            self._task_runner.prefetcher.start(batch)
 
-    def offer(self) -> np.ndarray:
-        own, self._own = self._own, self._objection
-        return own
+    def pop_local_counts(self) -> np.ndarray:
+        """Returns this rank's counts as a vector for the status all-reduce, and forgets them."""
+        counts = self._local_counts
+        self._local_counts = self._no_counts
+        return counts
 
-    def agree(self, sums: np.ndarray) -> None:
-        self._agreed = (int(sums[1]), sums[2:]) if not sums[0] and sums[2:][self._trained].any() else None
+    def set_global_counts(self, sums: np.ndarray) -> None:
+        """Keeps the sum of the ranks' vectors, if every rank counted and the batch has something to train on."""
+        if sums[_UNCOUNTED] or not self._task_runner.has_trained_tokens(sums[_TOKENS]):
+            self._global_counts = None
+            return
+        batch_size = int(sums[_SAMPLES])
+        self._global_counts = GlobalCounts(batch_size=batch_size, remaining_samples=batch_size, tokens=sums[_TOKENS])
 
-    def take(self) -> tuple[int, np.ndarray] | None:
-        """All ranks' samples and tokens in the step that now begins, if they were agreed."""
-        agreed, self._agreed = self._agreed, None
-        return agreed
+    def pop_global_counts(self) -> GlobalCounts | None:
+        """Returns the counts of the step that is beginning, if the previous step summed them, and forgets them."""
+        counts = self._global_counts
+        self._global_counts = None
+        return counts
 
-    def forget(self) -> None:
-        self._agreed = None
-        self._objective.staging.clear()
+    def discard(self) -> None:
+        """Forgets the next batch's counts, and frees its copy on the device."""
+        self._global_counts = None
+        self._task_runner.prefetcher.clear()

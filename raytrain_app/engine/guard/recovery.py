@@ -1,94 +1,173 @@
-"""What one rank has lost and learnt while the ranks retry one step."""
+"""One rank's state during one step: what the next try will use, and what has happened so far."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.engine.guard.search import Findings
-from raytrain_app.engine.objective import MicroBatchError, nonfinite_inputs
+from raytrain_app.engine.guard.search import SearchResult
+from raytrain_app.engine.memory import halve
+from raytrain_app.engine.objective import MicroBatchError, find_nonfinite_inputs
 
-NOBODY = np.zeros(0, np.int64)
+NO_ROWS = np.zeros(0, np.int64)
 
 
 @dataclass
 class Event:
-    """An incident before its samples have their names."""
+    """A drop, retry or skip. The meter turns it into an `Incident`, by giving its rows their samples' names."""
 
     kind: str
     action: str
     phase: str
     rows: np.ndarray
     detail: str = ""
-    local: bool = True  # False if no one rank is to blame
+    # This is false if the fault cannot be traced to the rank that records it.
+    is_local: bool = True
 
 
-_PHASES = {"nonfinite_input": "transfer", "nonfinite_loss": "forward"}
+class SkipCause(NamedTuple):
+    """Why a step was skipped."""
+
+    kind: str
+    detail: str
 
 
 class Recovery:
-    def __init__(self, batch: Batch, policy: str, size: int | None, scale: float, inputs_checked: bool) -> None:
-        self.rows = np.arange(len(batch))  # those still in the step
-        self.size = size
-        self.scale = scale
-        self.events: list[Event] = []
-        self.blamed = 0  # rows dropped for what the model made of them, not for their inputs
-        self.gave_up = False
-        self.retried = False  # the one retry that a fault without a culprit gets has been used
-        self.overflowing = False  # the fault is known to be an fp16 overflow
-        self.oom_size: int | None = None  # what running out of memory has cut the size to
-        self.spike: float | None = None  # the global norm, if that was a spike
-        self._policy = policy
-        self._first_size = size
-        self._share = len(batch)
-        self._failed_alone: set[int] = set()
-        if not inputs_checked and len(bad := nonfinite_inputs(batch)):
-            self.blame("nonfinite_input", bad)
+    """Holds the rows, micro-batch size and loss scale of the next try, and changes them as `guard.policy` says.
 
-    def blame(self, kind: str, rows: np.ndarray, detail: str = "") -> None:
-        """Applies the policy to rows found faulty."""
+    It runs no collective. The other ranks learn of its decisions from the counts that are summed before each try.
+    """
+
+    def __init__(
+        self, *, batch: Batch, tokens: np.ndarray, policy: str, micro_batch_size: int | None, loss_scale: float
+    ) -> None:
+        # These are this rank's whole shard, and its token counts as `[rows, terms]`.
+        self.batch = batch
+        self.tokens = tokens
+
+        # The next try uses these three.
+        self.rows = np.arange(len(batch))
+        self.micro_batch_size = micro_batch_size
+        self.loss_scale = loss_scale
+
+        self.events: list[Event] = []
+        # If any rank sets this, the step is skipped.
+        self.gave_up = False
+        # This counts the samples that the search has dropped. Bad inputs say nothing about the model and do not count.
+        self.bad_samples = 0
+        # A fault that no sample causes gets a single retry. This says whether the step has used it.
+        self.has_retried = False
+        # This says whether a fault in this step has proved to be an fp16 overflow.
+        self.has_overflowed = False
+        # If running out of memory has cut the micro-batch size, later steps may learn the new size from this.
+        self.size_after_oom: int | None = None
+        # This is the global gradient norm of the step's first spike.
+        self.spike_norm: float | None = None
+
+        self._policy = policy
+        self._initial_micro_batch_size = micro_batch_size
+        self._rows_that_failed_alone: set[int] = set()
+
+    def drop_nonfinite_inputs(self) -> None:
+        bad_rows = find_nonfinite_inputs(self.batch)
+        if len(bad_rows):
+            self._drop_bad_rows("nonfinite_input", bad_rows)
+
+    def apply_search(self, search: SearchResult, kind: str) -> None:
+        """Drops the samples that a search for a fault of this `kind` found, and gives up if the search failed."""
+        for bad_kind, bad_rows in search.bad_rows.items():
+            if len(self.rows):  # Under `drop_rank`, the first kind has already dropped every row.
+                self._drop_bad_rows(bad_kind, np.sort(bad_rows))
+        if self._policy == "drop_samples":
+            self.bad_samples += search.bad_samples
+        if search.model_error:
+            self.gave_up = True
+            detail = f"the model refused the search's small batch: {search.model_error}"
+            self.record_event(kind, action="skipped", detail=detail)
+
+    def handle_oom(self, error: MicroBatchError) -> None:
+        """Halves the micro-batch that ran out of memory, or drops a sample that has twice failed to fit alone."""
+        is_single_sample = len(error.rows) == 1
+        if not is_single_sample:
+            self.micro_batch_size = halve(len(error.rows))
+            self.size_after_oom = self.micro_batch_size
+
+        if self._policy == "skip_step":
+            self.gave_up = True
+            self.events.append(_oom_event(error, "skipped"))
+        elif is_single_sample and int(error.rows[0]) in self._rows_that_failed_alone:
+            event = _oom_event(error, "dropped")
+            event.detail = f"does not fit alone: {error.detail}"
+            self._drop(event)
+            # The sample was at fault and not the size, so the other samples go back to the size they began with.
+            self.micro_batch_size = self._initial_micro_batch_size
+            self.size_after_oom = None
+        else:
+            if is_single_sample:
+                # Another process may have held the memory for a moment, so the sample gets a second chance.
+                self._rows_that_failed_alone.add(int(error.rows[0]))
+            self.events.append(_oom_event(error, "retried"))
+
+    def may_have_caused(self, error: MicroBatchError) -> bool:
+        """Returns whether an exception came from a micro-batch that only this recovery made so small.
+
+        BatchNorm, for one, raises on a batch of one sample. That is no bug in the model, so it must not end the run.
+        """
+        if not self.events:
+            return False
+        if error.failure is not None and error.failure.is_transient:
+            return False
+        shard_size = len(self.batch)
+        planned_micro_batches = math.ceil(shard_size / (self._initial_micro_batch_size or shard_size))
+        smallest_planned_size = shard_size // planned_micro_batches
+        return len(error.rows) < smallest_planned_size
+
+    def give_up_on_small_batch(self, error: MicroBatchError) -> None:
+        """Gives up because the model refuses a small micro-batch. The fault that made it so small is the cause."""
+        self.gave_up = True
+        # Later steps must not learn a size that the model refuses.
+        self.size_after_oom = None
+        detail = f"the model refused a batch of {len(error.rows)}: {error.detail}"
+        self.record_event(self.events[-1].kind, action="skipped", detail=detail)
+
+    def record_event(self, kind: str, *, action: str, detail: str, is_local: bool = True) -> None:
+        """Records an event that names no samples."""
+        event = Event(kind, action, phase=_phase_of(kind), rows=NO_ROWS, detail=detail, is_local=is_local)
+        self.events.append(event)
+
+    def mark_skipped(self, default_detail: str) -> SkipCause | None:
+        """Relabels this rank's drops as skips, since no update followed them. Returns the last one, if there is any."""
+        cause = None
+        for event in self.events:
+            if event.action != "retried":
+                event.action = "skipped"
+                event.detail = event.detail or default_detail
+                cause = SkipCause(event.kind, event.detail)
+        return cause
+
+    def _drop_bad_rows(self, kind: str, rows: np.ndarray) -> None:
+        """Applies the policy to rows that are known to be bad."""
         if self._policy == "drop_rank":
             rows = self.rows
-        self.gave_up |= self._policy == "skip_step"
-        self._drop(Event(kind, "dropped", _PHASES.get(kind, "backward"), rows, detail))
-
-    def found(self, findings: Findings) -> None:
-        for kind, rows in findings.blamed.items():
-            if len(self.rows):
-                self.blame(kind, np.sort(rows))
-        self.blamed += findings.count * (self._policy == "drop_samples")
-
-    def note(self, kind: str, action: str, detail: str, local: bool = True) -> None:
-        self.events.append(Event(kind, action, _PHASES.get(kind, "backward"), NOBODY, detail, local))
-
-    def out_of_memory(self, mishaps: list[MicroBatchError]) -> None:
-        for mishap in mishaps:
-            rows = mishap.rows
-            if len(rows) > 1:
-                self.size = self.oom_size = (len(rows) + 1) // 2
-            if self._policy == "skip_step":
-                self.gave_up = True
-                self.events.append(Event("oom", "skipped", mishap.phase, rows, mishap.detail))
-            elif len(rows) > 1 or int(rows[0]) not in self._failed_alone:  # once may be another process's doing
-                self._failed_alone.update(rows.tolist() if len(rows) == 1 else ())
-                self.events.append(Event("oom", "retried", mishap.phase, rows, mishap.detail))
-            else:
-                self._drop(Event("oom", "dropped", mishap.phase, rows, f"does not fit alone: {mishap.detail}"))
-                self.size, self.oom_size = self._first_size, None  # the sample was at fault, not the size
-
-    def refused(self, mishap: MicroBatchError) -> bool:
-        """Whether an exception came from a micro-batch that only this recovery made so small, as BatchNorm's do."""
-        planned = self._share // -(-self._share // (self._first_size or self._share))
-        if (
-            len(mishap.rows) >= planned
-            or not self.events
-            or (mishap.failure and mishap.failure.kind is ConnectionError)
-        ):
-            return False
-        self.gave_up, self.oom_size = True, None
-        self.note(self.events[-1].kind, "skipped", f"the model refused a batch of {len(mishap.rows)}: {mishap.detail}")
-        return True
+        elif self._policy == "skip_step":
+            self.gave_up = True
+        self._drop(Event(kind, action="dropped", phase=_phase_of(kind), rows=rows))
 
     def _drop(self, event: Event) -> None:
         self.events.append(event)
         self.rows = np.setdiff1d(self.rows, event.rows)
+
+
+def _oom_event(error: MicroBatchError, action: str) -> Event:
+    return Event(kind="oom", action=action, phase=error.phase, rows=error.rows, detail=error.detail)
+
+
+def _phase_of(kind: str) -> str:
+    """Returns the phase of the step in which a fault of this kind shows."""
+    if kind == "nonfinite_input":
+        return "transfer"
+    if kind == "nonfinite_loss":
+        return "forward"
+    return "backward"

@@ -1,4 +1,4 @@
-"""Finding the samples behind a bad gradient, on one rank and without communication."""
+"""Finding the samples behind a bad loss or gradient, by bisection on one rank and without communication."""
 
 import math
 from collections.abc import Callable
@@ -10,43 +10,83 @@ from raytrain_app.engine.parallel.replica import BackwardResult
 
 
 @dataclass
-class Findings:
-    blamed: dict[str, list[int]] = field(default_factory=dict)  # rows, by kind of fault
-    refusal: str = ""  # what the model raised on a small batch
+class SearchResult:
+    """What one rank's search found."""
+
+    # This lists the bad rows under the kind of their fault.
+    bad_rows: dict[str, list[int]] = field(default_factory=dict)
+    # If the model raised an exception on one of the search's small batches, this describes it.
+    model_error: str = ""
+
+    def add(self, kind: str, rows: np.ndarray) -> None:
+        self.bad_rows.setdefault(kind, []).extend(rows.tolist())
 
     @property
-    def count(self) -> int:
-        return sum(map(len, self.blamed.values()))
+    def bad_samples(self) -> int:
+        return sum(len(rows) for rows in self.bad_rows.values())
+
+    @property
+    def found_cause(self) -> bool:
+        """Whether the search found a reason to drop samples or to skip the step."""
+        return self.bad_samples > 0 or bool(self.model_error)
 
 
-def search(
-    probe: Callable[[np.ndarray], BackwardResult], parts: list[np.ndarray], *, limit: float, enough: float, bisect: bool
-) -> Findings:
-    """Blames rows whose loss is not finite, or whose gradient is not finite or has a norm above `limit`.
+def classify_fault(*, has_nonfinite_loss: bool, grad_norm: float) -> str:
+    """Returns the kind of fault of a pass that is known to be bad, but raised no exception."""
+    if has_nonfinite_loss:
+        return "nonfinite_loss"
+    if math.isinf(grad_norm):
+        return "nonfinite_grad"
+    return "spike"
 
-    It stops once it has blamed more than `enough`, and so runs at most two probes a row. Without `bisect`, a
-    micro-batch whose fault is not plain from its losses is blamed whole.
+
+def find_bad_samples(
+    run_rows: Callable[[np.ndarray], BackwardResult],
+    micro_batches: list[np.ndarray],
+    *,
+    max_grad_norm: float,
+    max_bad_samples: float,
+    bisect: bool,
+) -> SearchResult:
+    """Finds the rows whose loss is not finite, or whose gradient is not finite or has a norm above `max_grad_norm`.
+
+    `run_rows` runs a forward and backward pass, and is called at most twice for each row. The search stops early once
+    it has found more than `max_bad_samples`. Without `bisect`, all rows of a bad micro-batch count as bad, unless its
+    losses single some out.
     """
-    findings = Findings()
-    pending = parts[::-1]
-    while pending and findings.count <= enough:
+    search = SearchResult()
+    # This is a stack, so rows are pushed in reverse to be searched in order.
+    pending = micro_batches[::-1]
+    while pending and search.bad_samples <= max_bad_samples:
         rows = pending.pop()
-        result = probe(rows)
-        bad = result.bad_losses
-        if result.mishaps:
-            if result.mishaps[0].failure:
-                findings.refusal = result.mishaps[0].detail
+        result = run_rows(rows)
+
+        if result.errors:
+            error = result.errors[0]
+            if error.failure is not None:
+                search.model_error = error.detail
                 break
+            # The pass ran out of memory. That says nothing about the samples, so they are run in smaller batches.
             if len(rows) > 1:
-                pending += np.array_split(rows, 2)[::-1]
-        elif bad.any() and not bad.all():  # the other rows' losses are finite, so the model keeps samples apart
-            findings.blamed.setdefault("nonfinite_loss", []).extend(rows[bad].tolist())
+                pending += _halves_in_reverse(rows)
+            continue
+
+        is_nonfinite = result.loss_is_nonfinite
+        if is_nonfinite.any() and not is_nonfinite.all():
+            # Some losses are finite, so the model keeps its samples apart, and the losses point to the bad ones.
+            search.add("nonfinite_loss", rows[is_nonfinite])
             if bisect:
-                pending.append(rows[~bad])
-        elif bad.any() or math.isinf(result.norm) or result.norm > limit:
+                # The other rows may still have a bad gradient.
+                pending.append(rows[~is_nonfinite])
+        elif is_nonfinite.any() or math.isinf(result.grad_norm) or result.grad_norm > max_grad_norm:
             if bisect and len(rows) > 1:
-                pending += np.array_split(rows, 2)[::-1]
+                pending += _halves_in_reverse(rows)
             else:
-                kind = "nonfinite_loss" if bad.any() else "nonfinite_grad" if math.isinf(result.norm) else "spike"
-                findings.blamed.setdefault(kind, []).extend(rows.tolist())
-    return findings
+                kind = classify_fault(has_nonfinite_loss=bool(is_nonfinite.any()), grad_norm=result.grad_norm)
+                search.add(kind, rows)
+    return search
+
+
+def _halves_in_reverse(rows: np.ndarray) -> list[np.ndarray]:
+    first_half, second_half = np.array_split(rows, 2)
+    return [second_half, first_half]

@@ -1,6 +1,17 @@
-"""The guarded step: optimistic when healthy, careful after a fault.
+"""The guarded step: one optimiser update that survives bad samples and running out of memory.
 
-Every branch here is taken on the result of a collective, so all ranks take it together.
+A step is a loop of tries, and a healthy step needs only the first. Each try goes like this:
+
+1. The ranks sum their token counts, because each loss term is a mean over the tokens of the global batch.
+2. Each rank runs the forward and backward passes, and the gradients are reduced. An exception is caught and kept.
+3. The status all-reduce tells every rank whether any rank met a fault.
+4. If none did, the update is applied and the step is over.
+5. Otherwise the ranks undo the try and change something, such as their samples or their micro-batch size.
+
+The step ends without an update when a rank gives up, when most samples are bad, or when no tokens are left.
+
+Every branch that leads to a collective depends only on the result of an earlier collective. All ranks therefore take
+the same path, and none is left waiting for the others.
 """
 
 import math
@@ -12,194 +23,196 @@ import numpy as np
 
 from raytrain_app.config.schema import Guard
 from raytrain_app.core.batch import Batch
+from raytrain_app.engine.guard.handler import FaultHandler
 from raytrain_app.engine.guard.lookahead import Lookahead
-from raytrain_app.engine.guard.recovery import NOBODY, Event, Recovery
-from raytrain_app.engine.guard.search import search
-from raytrain_app.engine.memory import split
+from raytrain_app.engine.guard.recovery import NO_ROWS, Event, Recovery
+from raytrain_app.engine.guard.status import GlobalCounts, GlobalStatus, all_reduce_counts, all_reduce_status
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import BackwardResult, Replica
-from raytrain_app.engine.precision import LOWEST_SCALE
 from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.trainer_io import Signals
 
 
 @dataclass
 class StepResult:
-    """`rows`, `losses`, `tokens` and `events` are this rank's. The rest is the same on every rank."""
+    """What became of one step. Fields are the same on every rank unless they are said to be this rank's."""
 
+    # A "skipped" step met a fault. An "empty" step met none, but had nothing to learn from.
     action: Literal["applied", "skipped", "empty"]
-    rows: np.ndarray  # those that were trained on
+    # These are the rows that this rank trained on, and their losses and token counts as `[rows, terms]`.
+    rows: np.ndarray
     losses: np.ndarray
     tokens: np.ndarray
+    # These are this rank's drops, retries and skips.
     events: list[Event]
-    offered: int
-    lost: int
-    signals: np.ndarray
-    norm: float = math.nan
+    global_batch_size: int
+    # This counts the samples of the global batch that were dropped, or all of them if the step was skipped.
+    discarded_samples: int
+    # A signal is set here if any rank set it.
+    signals: Signals
+    grad_norm: float = math.nan
+    # For a skipped step, these are the kind of fault and any more that is known about it.
     cause: str = ""
     detail: str = ""
-    size: int | None = None  # the micro-batch size that fitted on this rank
-
-
-@dataclass
-class _Count:
-    """Sums over all ranks, known before each attempt."""
-
-    offered: int
-    live: int
-    blamed: int
-    gave_up: int
-    tokens: np.ndarray
-    signals: np.ndarray
-
-
-@dataclass
-class _Verdict:
-    """What all ranks found in an attempt."""
-
-    mishap: bool
-    bad_loss: bool
-    norm: float
-    first_with_rows: int
-    used: np.ndarray
+    # This is the size that fitted in this rank's memory.
+    micro_batch_size: int | None = None
 
 
 class GuardedStep:
+    """Takes training steps. Every rank must call it for every step, even with an empty shard."""
+
     def __init__(self, replica: Replica, state: TrainState, settings: Guard, group: Group) -> None:
-        self._replica, self._state, self._settings, self._group = replica, state, settings, group
-        self._term_weights = np.array([term.weight for term in replica.objective.terms])
-        self._ahead = Lookahead(replica.objective)
+        self._replica = replica
+        self._task_runner = replica.task_runner
+        self._state = state
+        self._policy = settings.policy
+        self._group = group
+        self._lookahead = Lookahead(replica.task_runner)
+        self._fault_handler = FaultHandler(replica, state, settings, group)
 
-    def __call__(self, batch: Batch, signals: tuple[bool, ...] = (), upcoming: Batch | None = None) -> StepResult:
-        """Takes the next step. `signals` ride along, and come back true where any rank's was.
+    def __call__(self, batch: Batch, signals: Signals | None = None, next_batch: Batch | None = None) -> StepResult:
+        """Takes one step on this rank's shard, `batch`.
 
-        If every rank gives its `upcoming` batch, and then passes that, a healthy step needs only one vote.
+        `signals` travel with the step's own all-reduces. If every rank names its `next_batch`, the next step saves an
+        all-reduce. The next call must then pass that very batch.
         """
-        replica, state = self._replica, self._state
-        state.step += 1
-        batch = replica.objective.fault_injector.begin_step(state.step, batch)
-        tokens, prefetched_counts = replica.objective.tokens(batch), self._ahead.take()
-        recovery = Recovery(
-            batch, self._settings.policy, state.micro_batch.size(), state.loss_scale.value, bool(prefetched_counts)
+        recovery = self._begin(batch)
+        counts = self._lookahead.pop_global_counts()
+        if counts is None:  # Otherwise the previous step has checked and counted this batch.
+            recovery.drop_nonfinite_inputs()
+            counts = all_reduce_counts(self._group, recovery, signals)
+
+        while self._should_try(counts):
+            result = self._forward_backward(recovery, counts, next_batch)
+            status = self._all_reduce_status(recovery, result, signals)
+            if self._is_healthy(status):
+                return self._apply(recovery, counts, result, status)
+
+            self._replica.buffers.restore()
+            # The retry may need the device memory that the next batch would take.
+            self._lookahead.discard()
+            next_batch = None
+            self._fault_handler.handle(recovery, counts=counts, result=result, status=status)
+            counts = all_reduce_counts(self._group, recovery, signals)
+
+        return self._end_without_update(recovery, counts, counts.signals)
+
+    def _begin(self, batch: Batch) -> Recovery:
+        """Advances the step count, saves the buffers, and returns the settings for the first try."""
+        self._state.step += 1
+        batch = self._task_runner.fault_injector.begin_step(self._state.step, batch)
+        self._replica.buffers.save()
+        return Recovery(
+            batch=batch,
+            tokens=self._task_runner.count_tokens(batch),
+            policy=self._policy,
+            micro_batch_size=self._state.micro_batch.size(),
+            loss_scale=self._state.loss_scale.value,
         )
-        look_ahead = partial(self._ahead.look, upcoming, state.step + 1, recovery.size)
-        replica.buffers.save()
-        while True:
-            count = (
-                _Count(prefetched_counts[0], prefetched_counts[0], 0, 0, prefetched_counts[1], NOBODY)
-                if prefetched_counts
-                else self._count(recovery, tokens, signals)
-            )
-            most_are_bad, prefetched_counts = count.blamed > count.live, None
-            if count.gave_up or most_are_bad or not count.tokens[self._term_weights != 0].any():
-                return self._skip(recovery, count, tokens, most_are_bad)
 
-            weights = np.divide(self._term_weights, count.tokens, np.zeros(len(count.tokens)), where=count.tokens > 0)
-            result = replica.forward_backward(batch, recovery.rows, recovery.size, weights, recovery.scale, look_ahead)
-            verdict, count.signals = self._vote(result, bool(len(recovery.rows)), signals)
-            norm = verdict.norm
+    def _should_try(self, counts: GlobalCounts) -> bool:
+        if counts.any_gave_up or counts.most_samples_are_bad:
+            return False
+        return self._task_runner.has_trained_tokens(counts.tokens)
 
-            if not (verdict.mishap or verdict.bad_loss or math.isinf(norm) or norm > state.spikes.limit()):
-                if not verdict.used.any():  # the loss reaches no parameter, so there is nothing to apply
-                    replica.buffers.restore()
-                    return self._skip(recovery, count, tokens, False)
-                self._group.broadcast(replica.buffers.persistent(), verdict.first_with_rows)
-                state.apply(replica.gradients.tensors, verdict.used, norm, recovery.scale)
-                self._learn_size(recovery, len(batch))
-                lost = count.offered - count.live
-                kept = (recovery.rows, result.losses, tokens[recovery.rows], recovery.events)
-                return StepResult("applied", *kept, count.offered, lost, count.signals, norm, size=recovery.size)
+    def _forward_backward(self, recovery: Recovery, counts: GlobalCounts, next_batch: Batch | None) -> BackwardResult:
+        """Computes the gradient of the remaining samples, and prepares the next batch while the device is busy."""
+        prepare_next_batch = partial(
+            self._lookahead.prepare,
+            next_batch,
+            step=self._state.step + 1,
+            micro_batch_size=recovery.micro_batch_size,
+        )
+        return self._replica.forward_backward(
+            recovery.batch,
+            recovery.rows,
+            micro_batch_size=recovery.micro_batch_size,
+            token_weights=self._task_runner.token_weights(counts.tokens),
+            loss_scale=recovery.loss_scale,
+            overlap_fn=prepare_next_batch,
+        )
 
-            replica.buffers.restore()
-            self._ahead.forget()  # a retry may need its memory
-            look_ahead = partial(self._ahead.look, None, 0, None)
-            if verdict.mishap:
-                self._after_mishap(recovery, result)
-            else:
-                self._after_bad_numbers(recovery, result, batch, weights, count, verdict.bad_loss, norm)
+    def _all_reduce_status(self, recovery: Recovery, result: BackwardResult, signals: Signals | None) -> GlobalStatus:
+        status = all_reduce_status(
+            self._group,
+            result,
+            has_rows=len(recovery.rows) > 0,
+            has_buffers=bool(self._replica.buffers.persistent()),
+            signals=signals,
+            next_counts=self._lookahead.pop_local_counts(),
+        )
+        self._lookahead.set_global_counts(status.next_counts)
+        return status
 
-    def _count(self, recovery: Recovery, tokens: np.ndarray, signals: tuple[bool, ...]) -> _Count:
-        own = [len(tokens), len(recovery.rows), recovery.blamed, recovery.gave_up]
-        sums, totals, wishes = self._group.sums(own, tokens[recovery.rows].sum(0), signals)
-        offered, live, blamed, gave_up = map(int, sums)
-        return _Count(offered, live, blamed, gave_up, totals, wishes > 0)
+    def _is_healthy(self, status: GlobalStatus) -> bool:
+        if status.any_error or status.any_nonfinite_loss or math.isinf(status.grad_norm):
+            return False
+        return status.grad_norm <= self._state.spike_detector.threshold()
 
-    def _vote(self, result: BackwardResult, has_rows: bool, signals: tuple[bool, ...]) -> tuple[_Verdict, np.ndarray]:
-        group = self._group
-        # Ranks on different hardware may round the norm differently, so all go by rank 0's.
-        norm = result.norm if group.rank == 0 or math.isinf(result.norm) else 0
-        ranks = np.arange(group.size if self._replica.buffers.persistent() else 1)
-        votes = [bool(result.mishaps), result.bad_losses.any(), norm], (ranks == group.rank) & has_rows, result.used
-        (mishap, bad_loss, norm), with_rows, used, wishes, ahead = group.sums(*votes, signals, self._ahead.offer())
-        self._ahead.agree(ahead)
-        return _Verdict(bool(mishap), bool(bad_loss), float(norm), int(with_rows.argmax()), used > 0), wishes > 0
+    def _apply(
+        self, recovery: Recovery, counts: GlobalCounts, result: BackwardResult, status: GlobalStatus
+    ) -> StepResult:
+        """Ends the step after a healthy try, by applying its gradient."""
+        if not status.used_parameters.any():
+            # The loss reached no parameter on any rank, so there is no gradient to apply.
+            self._replica.buffers.restore()
+            return self._end_without_update(recovery, counts, status.signals)
 
-    def _after_mishap(self, recovery: Recovery, result: BackwardResult) -> None:
-        recovery.out_of_memory([mishap for mishap in result.mishaps if not mishap.failure])
-        fatal = [mishap.failure for mishap in result.mishaps if mishap.failure and not recovery.refused(mishap)]
-        self._group.raise_any(fatal[0] if fatal else None, f"at step {self._state.step}")
+        # Each rank has updated its buffers from its own samples. One rank's are copied to keep the replicas identical.
+        self._group.broadcast(self._replica.buffers.persistent(), source=status.first_rank_with_rows)
+        self._state.apply_update(
+            self._replica.reducer.gradients,
+            used_parameters=status.used_parameters,
+            grad_norm=status.grad_norm,
+            loss_scale=recovery.loss_scale,
+        )
+        self._update_micro_batch_size(recovery)
+        return StepResult(
+            action="applied",
+            rows=recovery.rows,
+            losses=result.losses,
+            tokens=recovery.tokens[recovery.rows],
+            events=recovery.events,
+            global_batch_size=counts.batch_size,
+            discarded_samples=counts.batch_size - counts.remaining_samples,
+            signals=status.signals,
+            grad_norm=status.grad_norm,
+            micro_batch_size=recovery.micro_batch_size,
+        )
 
-    def _after_bad_numbers(
-        self,
-        recovery: Recovery,
-        result: BackwardResult,
-        batch: Batch,
-        weights: np.ndarray,
-        count: _Count,
-        bad_loss: bool,
-        norm: float,
-    ) -> None:
-        """Blames samples if any can be found, else the loss scale, else chance, once."""
-        policy, state = self._settings.policy, self._state
-        kind = "nonfinite_loss" if bad_loss else "nonfinite_grad" if math.isinf(norm) else "spike"
-        recovery.spike = recovery.spike or (norm if kind == "spike" else None)
-        may_overflow = kind == "nonfinite_grad" and state.loss_scale.dynamic and recovery.scale > LOWEST_SCALE
-        if not (may_overflow and recovery.overflowing):
-            scale = LOWEST_SCALE if state.loss_scale.dynamic and kind != "spike" else recovery.scale
-            findings = search(
-                lambda rows: self._replica.probe(batch, rows, weights, scale),
-                split(recovery.rows, recovery.size),
-                limit=state.spikes.limit() if kind == "spike" else math.inf,
-                enough=(count.live - count.blamed) / 2 if policy == "drop_samples" else 0,
-                bisect=policy == "drop_samples",
-            )
-            if not findings.blamed and policy != "drop_samples" and result.bad_losses.any():
-                findings.blamed[kind] = recovery.rows[result.bad_losses].tolist()  # these policies do not ask twice
-            recovery.found(findings)
-            if findings.refusal:
-                recovery.gave_up = True
-                recovery.note(kind, "skipped", f"the model refused the search's small batch: {findings.refusal}")
-            if self._group.sum([findings.count + bool(findings.refusal)])[0]:
-                return
-        if may_overflow:
-            recovery.overflowing, recovery.scale = True, max(recovery.scale / 2, LOWEST_SCALE)
-            return
-        recovery.gave_up = recovery.retried or kind == "spike" or policy == "skip_step"
-        recovery.retried = True
-        local = bool(result.bad_losses.any())
-        if local or (not bad_loss and self._group.rank == 0):
-            recovery.note(kind, "skipped" if recovery.gave_up else "retried", "no sample causes it alone", local)
+    def _end_without_update(self, recovery: Recovery, counts: GlobalCounts, signals: Signals) -> StepResult:
+        """Ends the step as "skipped" if a fault is to blame, and otherwise as "empty"."""
+        no_rows_by_term = recovery.tokens[:0]
+        result = StepResult(
+            action="empty",
+            rows=NO_ROWS,
+            losses=no_rows_by_term,
+            tokens=no_rows_by_term,
+            events=recovery.events,
+            global_batch_size=counts.batch_size,
+            discarded_samples=0,
+            signals=signals,
+        )
+        if counts.remaining_samples == counts.batch_size and not counts.any_gave_up:
+            return result
 
-    def _learn_size(self, recovery: Recovery, share: int) -> None:
-        if recovery.oom_size:
-            self._state.micro_batch.failed(self._state.step, recovery.oom_size)
+        if recovery.size_after_oom:
+            self._update_micro_batch_size(recovery)
+        if recovery.spike_norm:
+            # Skipped spikes enter the median too, so that a lasting rise of the norm is accepted in the end.
+            self._state.spike_detector.record(recovery.spike_norm)
+
+        local_cause = recovery.mark_skipped("most of the batch is bad" if counts.most_samples_are_bad else "")
+        causes = [cause for cause in self._group.all_gather_object(local_cause) if cause is not None]
+        result.action = "skipped"
+        result.discarded_samples = counts.batch_size
+        result.cause = causes[0].kind
+        result.detail = causes[0].detail
+        return result
+
+    def _update_micro_batch_size(self, recovery: Recovery) -> None:
+        """Lets later steps learn from whether this one ran out of memory."""
+        if recovery.size_after_oom:
+            self._state.micro_batch.record_oom(self._state.step, smaller_size=recovery.size_after_oom)
         else:
-            self._state.micro_batch.fitted(self._state.step, share)
-
-    def _skip(self, recovery: Recovery, count: _Count, tokens: np.ndarray, most_are_bad: bool) -> StepResult:
-        outcome = StepResult("empty", NOBODY, tokens[:0], tokens[:0], recovery.events, count.offered, 0, count.signals)
-        if count.live == count.offered and not count.gave_up:
-            return outcome  # nothing to learn from is no fault
-        if recovery.oom_size:
-            self._learn_size(recovery, len(tokens))
-        if recovery.spike:
-            self._state.spikes.add(recovery.spike)  # so that a lasting rise becomes the new normal
-        decisive = [event for event in recovery.events if event.action != "retried"]
-        for event in decisive:
-            event.action = "skipped"
-            event.detail = event.detail or ("most of the batch is bad" if most_are_bad else "")
-        causes = [
-            each for rank in self._group.all_gather_object([(e.kind, e.detail) for e in decisive[-1:]]) for each in rank
-        ]
-        outcome.action, outcome.lost = "skipped", count.offered
-        outcome.cause, outcome.detail = causes[0]
-        return outcome
+            self._state.micro_batch.record_success(self._state.step, shard_size=len(recovery.batch))

@@ -1,8 +1,7 @@
-"""Gradients averaged by stock DDP, in a way that a failed or idle rank cannot hang."""
+"""Reducing gradients with stock DDP, in such a way that a failed or idle rank cannot make the others hang."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +11,119 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_app.engine.parallel.group import Group
 
-_BUCKET_MB = 25.0  # DDP's usual size. Naming it does away with a small first bucket, which costs a collective
-_SWAP_BYTES = 8 << 20  # above this, the ring is as fast and needs no second copy
+# This is DDP's default. Passing it explicitly does away with DDP's small first bucket, which costs a collective.
+_BUCKET_MB = 25.0
+# For larger gradients, gloo's ring is as fast as a direct exchange, and it needs no second copy of them.
+_MAX_EXCHANGE_BYTES = 8 * 2**20
 
 
-class _Parameters(nn.Module):
-    """All that DDP sees of the model. Calling it arms DDP's hooks for the next backward."""
+class GradientReducer:
+    """Reduces the parameters' gradients over all ranks.
+
+    One round consists of these calls, in this order:
+
+    1. `zero_grad`.
+    2. Any number of backward passes, which accumulate on this rank alone.
+    3. `prepare_for_backward`.
+    4. At most one more backward pass, during which DDP communicates as it usually does.
+    5. `finalize_backward`.
+
+    DDP wraps only the parameters and not the model, so an exception in the forward pass leaves DDP untouched. The last
+    backward pass may miss a parameter because it is unused, or because the pass failed midway or never ran.
+    `finalize_backward` gives each such parameter a zero gradient, so all ranks run the same all-reduces in order.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
+        self._parameters = list(parameters)
+        # The reduction divides the sum over the ranks by this. A caller that wants the sum multiplies its loss by it.
+        self.divisor = group.size
+        # This flags the parameters that any backward pass of this round has reached.
+        self._is_used = np.zeros(len(parameters), bool)
+        # These are the indices of the parameters whose gradients DDP is still waiting for.
+        self._pending: set[int] = set()
+        # Only `finalize_backward` gives this extra parameter a gradient. DDP therefore always finishes there, and
+        # never inside a backward pass that goes on to fail.
+        self._sentinel = nn.Parameter(parameters[0].new_zeros(1))
+        self._zero = parameters[0].new_zeros(())
+
+        for index, parameter in enumerate(parameters):
+            parameter.grad = torch.zeros_like(parameter)
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+
+        self._ddp: DistributedDataParallel | None = None
+        if group.size > 1:
+            self._ddp = DistributedDataParallel(
+                _ParameterHolder([self._sentinel, *parameters]),
+                gradient_as_bucket_view=True,
+                bucket_cap_mb=_BUCKET_MB,
+            )
+            gradient_bytes = sum(parameter.nbytes for parameter in parameters)
+            if group.size == 2 and self._zero.is_cpu and gradient_bytes <= _MAX_EXCHANGE_BYTES:
+                self._ddp.register_comm_hook(state={}, hook=_exchange_hook)
+                self.divisor = 1
+            self._fix_bucket_order()
+
+        # These are never freed, so `finalize_backward` needs no new memory just after the rank has run out of it.
+        self.gradients: list[Tensor] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+    def zero_grad(self, *, will_accumulate: bool) -> None:
+        """Begins a round. `will_accumulate` says whether a backward pass will come before `prepare_for_backward`."""
+        if will_accumulate or self._ddp is None:
+            torch._foreach_zero_(self.gradients)
+        else:
+            # DDP copies each new gradient over its tensor in `gradients`. That saves zeroing it and adding to it.
+            for parameter in self._parameters:
+                parameter.grad = None
+        self._is_used[:] = False
+
+    def prepare_for_backward(self) -> None:
+        """Has DDP reduce the gradients during the next backward pass."""
+        if self._ddp is not None:
+            self._pending = set(range(len(self._parameters)))
+            self._ddp()
+
+    def finalize_backward(self) -> np.ndarray:
+        """Finishes the reduction, and returns a flag for each parameter that says whether this rank's loss reached it.
+
+        A rank waits here until the other ranks have their gradients too.
+        """
+        # The zero gradients below fire the hooks as well, so the flags are copied first.
+        is_used = self._is_used.copy()
+        if self._ddp is None:
+            return is_used
+        missing = []
+        for index in self._pending:
+            parameter = self._parameters[index]
+            if parameter.grad is None:
+                parameter.grad = self.gradients[index].zero_()
+            missing.append(parameter)
+        missing.append(self._sentinel)
+        torch.autograd.backward(missing, [self._zero.expand_as(parameter) for parameter in missing])
+        return is_used
+
+    def squared_norm(self) -> Tensor:
+        """Returns the squared L2 norm of all the gradients, as a scalar on the device."""
+        return torch.stack(torch._foreach_norm(self.gradients)).square().sum()
+
+    def _on_gradient(self, index: int, _parameter: Tensor) -> None:
+        self._is_used[index] = True
+        self._pending.discard(index)
+
+    def _fix_bucket_order(self) -> None:
+        """Runs two rounds of zero gradients, so that DDP's buckets are the same in every run.
+
+        DDP rebuilds its buckets in the second round, from the order in which gradients arrived in the first. That
+        layout decides how the sums round, so it must not depend on the batch with which a run starts or resumes.
+        """
+        self.prepare_for_backward()
+        for parameter in (*reversed(self._parameters), self._sentinel):
+            parameter.backward(self._zero.expand_as(parameter))
+        self.prepare_for_backward()
+        self.finalize_backward()
+
+
+class _ParameterHolder(nn.Module):
+    """All that DDP sees of the model. Calling it through DDP prepares DDP's hooks for the next backward pass."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__()
@@ -27,81 +133,31 @@ class _Parameters(nn.Module):
         return None
 
 
-def _swap(received: dict[tuple[int, int], Tensor], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Sums a bucket between two ranks in one exchange, where gloo's ring takes several. Both get the same bits."""
-    own = bucket.buffer()
-    if (key := (bucket.index(), len(own))) not in received:  # while DDP settles, so never when memory is short
-        received[key] = torch.empty_like(own)
-    sizes = [len(own) * (rank != dist.get_rank()) for rank in range(2)]
-    exchange = dist.all_to_all_single(received[key], own, sizes, sizes, async_op=True)
-    return exchange.get_future().then(lambda done: own.add_(done.value()[0]))
+def _exchange_hook(
+    receive_buffers: dict[tuple[int, int], Tensor], bucket: dist.GradBucket
+) -> torch.futures.Future[Tensor]:
+    """Sums a bucket between two ranks in one exchange, where gloo's ring would take several.
 
-
-class Gradients:
-    """Each round is `zero`, any number of local backwards, `arm`, at most one more backward, and `complete`.
-
-    The model's forward runs outside DDP, so an exception there leaves DDP untouched. The armed backward overlaps
-    with communication as usual. `complete` gives a zero gradient to every parameter that this backward did not
-    reach, whether it was unused, failed midway or never ran, so all ranks run the same all-reduces in order.
+    Floating-point addition is commutative, so both ranks get the same bits.
     """
+    gradients = bucket.buffer()
+    key = (bucket.index(), len(gradients))
+    if key not in receive_buffers:
+        # Every bucket first passes through here in `_fix_bucket_order`, so this never runs when memory is short.
+        receive_buffers[key] = torch.empty_like(gradients)
+    # The whole bucket goes to the other rank, and nothing to this one.
+    split_sizes = [len(gradients), len(gradients)]
+    split_sizes[dist.get_rank()] = 0
+    exchange = dist.all_to_all_single(
+        receive_buffers[key],
+        gradients,
+        output_split_sizes=split_sizes,
+        input_split_sizes=split_sizes,
+        async_op=True,
+    )
 
-    def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
-        self.parameters = list(parameters)
-        self._used = np.zeros(len(parameters), bool)
-        self._waiting: set[int] = set()
-        # Only `complete` reaches this one, so DDP always finishes there and never inside a backward that fails.
-        self._last = nn.Parameter(parameters[0].new_zeros(1))
-        self._zero = parameters[0].new_zeros(())
-        self._ddp = None
-        self.divisor = group.size  # of the sum over ranks
-        for position, parameter in enumerate(parameters):
-            parameter.grad = torch.zeros_like(parameter)
-            parameter.register_post_accumulate_grad_hook(partial(self._arrived, position))
-        if group.size > 1:
-            buckets: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb": _BUCKET_MB}
-            self._ddp = DistributedDataParallel(_Parameters([self._last, *parameters]), **buckets)
-            if group.size == 2 and self._zero.is_cpu and sum(each.nbytes for each in parameters) <= _SWAP_BYTES:
-                self._ddp.register_comm_hook({}, _swap)
-                self.divisor = 1
-            self._settle()
-        # Never freed, so that `complete` needs no memory just after running out of it.
-        self.tensors: list[Tensor] = [p.grad for p in parameters if p.grad is not None]
+    def add_received(future: torch.futures.Future[list[Tensor]]) -> Tensor:
+        (received,) = future.value()
+        return gradients.add_(received)
 
-    def _settle(self) -> None:
-        """DDP lays out its buckets by the first backward's order, which decides how sums round. Fix that order."""
-        self.arm()
-        for parameter in (*reversed(self.parameters), self._last):
-            parameter.backward(self._zero.expand_as(parameter))
-        self.arm()
-        self.complete()
-
-    def _arrived(self, position: int, _: Tensor) -> None:
-        self._used[position] = True
-        self._waiting.discard(position)
-
-    def zero(self, local_backwards: bool = True) -> None:
-        if local_backwards or not self._ddp:
-            torch._foreach_zero_(self.tensors)
-        else:  # DDP writes each gradient over `tensors` itself, which saves two passes over them
-            for parameter in self.parameters:
-                parameter.grad = None
-        self._used[:] = False
-
-    def arm(self) -> None:
-        if self._ddp:
-            self._waiting = set(range(len(self.parameters)))
-            self._ddp()
-
-    def complete(self) -> np.ndarray:
-        """Finishes the averaging, and says which parameters this rank's backwards reached."""
-        used = self._used.copy()
-        if self._ddp:
-            for position in self._waiting:
-                if self.parameters[position].grad is None:
-                    self.parameters[position].grad = self.tensors[position].zero_()
-            missing = [*(self.parameters[position] for position in self._waiting), self._last]
-            torch.autograd.backward(missing, [self._zero.expand_as(parameter) for parameter in missing])
-        return used
-
-    def squared_norm(self) -> Tensor:
-        return torch.stack(torch._foreach_norm(self.tensors)).square().sum()
+    return exchange.get_future().then(add_received)

@@ -1,4 +1,4 @@
-"""One rank's forward and backward passes. They report faults and never raise them."""
+"""One rank's forward and backward passes, which return their faults and do not raise them."""
 
 import math
 import time
@@ -13,113 +13,168 @@ from torch import Tensor
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import to_device
 from raytrain_app.engine.guard.buffers import Buffers
-from raytrain_app.engine.memory import release, split
+from raytrain_app.engine.memory import free_unused_memory, split_into_micro_batches
 from raytrain_app.engine.objective import MicroBatchError, TaskRunner
-from raytrain_app.engine.parallel.gradients import Gradients
+from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
 
 
 @dataclass
 class BackwardResult:
-    losses: np.ndarray  # [rows, terms]; empty after a mishap
-    norm: float = 0.0  # of the unscaled gradient; infinite if that or a buffer is not finite in fp32
-    used: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
-    mishaps: list[MicroBatchError] = field(default_factory=list)
+    """What one rank knows after its forward and backward passes. All of it is on the host."""
+
+    # This is `[rows, terms]`. It has no rows if a micro-batch raised an exception.
+    losses: np.ndarray
+    # This is the norm without the loss scale. It is infinite if the gradient or a buffer is not finite in fp32.
+    grad_norm: float = 0.0
+    # This has a flag for each trained parameter, which is true if this rank's loss reached it.
+    used_parameters: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    errors: list[MicroBatchError] = field(default_factory=list)
 
     @property
-    def bad_losses(self) -> np.ndarray:
-        return ~np.isfinite(self.losses).all(1)
+    def loss_is_nonfinite(self) -> np.ndarray:
+        """A flag for each row, which is true if any of its terms is a NaN or an infinity."""
+        return ~np.isfinite(self.losses).all(axis=1)
 
 
 class Replica:
-    def __init__(self, objective: TaskRunner, group: Group) -> None:
-        model = objective.model
-        self.objective = objective
+    """One rank's copy of the model, with its gradients and buffers.
+
+    In both kinds of pass, `token_weights` gives the weight of one token's loss in each term.
+    """
+
+    def __init__(self, task_runner: TaskRunner, group: Group) -> None:
+        model = task_runner.model
+        trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        frozen_parameters = [parameter.detach() for parameter in model.parameters() if not parameter.requires_grad]
+        self.task_runner = task_runner
         self.buffers = Buffers(model)
-        self.gradients = Gradients([p for p in model.parameters() if p.requires_grad], group)
+        self.reducer = GradientReducer(trained_parameters, group)
         self._group = group
-        self._armed = False
-        group.broadcast([*(p.detach() for p in model.parameters() if not p.requires_grad), *self.buffers.persistent()])
+        self._is_reducer_prepared = False
+        # DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model.
+        group.broadcast([*frozen_parameters, *self.buffers.persistent()])
 
     def forward_backward(
         self,
         batch: Batch,
         rows: np.ndarray,
-        size: int | None,
-        weights: np.ndarray,
-        scale: float,
+        *,
+        micro_batch_size: int | None,
+        token_weights: np.ndarray,
+        loss_scale: float,
         overlap_fn: Callable[[], None],
     ) -> BackwardResult:
-        """Leaves `scale` x the gradient of all ranks' rows on every rank. Every rank must call it.
+        """Leaves on every rank the gradient of all ranks' rows, multiplied by `loss_scale`. Every rank must call it.
 
-        `overlap_fn` runs on the host while the device and the network are busy.
+        `overlap_fn` runs on the host while the device and the network are busy. It is left out after an exception.
         """
-        factors = weights * scale * self.gradients.divisor
-        parts = split(rows, size)
+        loss_factors = token_weights * loss_scale * self.reducer.divisor
+        micro_batches = split_into_micro_batches(rows, micro_batch_size)
+        self.reducer.zero_grad(will_accumulate=len(micro_batches) > 1)
+        self._is_reducer_prepared = False
+
         losses: list[Tensor] = []
-        mishaps: list[MicroBatchError] = []
-        self.gradients.zero(local_backwards=len(parts) > 1)
-        self._armed = False
-        for position, part in enumerate(parts):
-            outcome = self._backward(batch, part, factors, arm=position == len(parts) - 1)
-            if isinstance(outcome, Tensor):
-                losses.append(outcome)
+        errors: list[MicroBatchError] = []
+        for index, micro_batch_rows in enumerate(micro_batches):
+            is_last = index == len(micro_batches) - 1
+            losses_or_error = self._run_micro_batch(batch, micro_batch_rows, loss_factors, reduce_gradients=is_last)
+            if isinstance(losses_or_error, Tensor):
+                losses.append(losses_or_error)
                 continue
-            mishaps.append(outcome)
-            release(self.objective.device)
-            if outcome.failure or len(part) > 1:  # else go on, to find every sample that does not fit alone
+            errors.append(losses_or_error)
+            free_unused_memory(self.task_runner.device)
+            # After a single sample has run out of memory, the loop goes on, so that one try finds all such samples.
+            if losses_or_error.failure is not None or len(micro_batch_rows) > 1:
                 break
-        if not self._armed:
-            self.gradients.arm()
-        if not mishaps:
+
+        # A rank that failed early, or has no rows, must still take part in the reduction.
+        if not self._is_reducer_prepared:
+            self.reducer.prepare_for_backward()
+        if errors:
+            losses = []
+        else:
             overlap_fn()
-        before = self._mark()
-        used = self.gradients.complete()
-        after = self._mark()
-        result = self._read([] if mishaps else losses, scale)
-        if self._group.size > 1:  # the part of the averaging that backward did not hide
-            self._group.waited += after - before if isinstance(after, float) else before.elapsed_time(after) / 1000
-        result.used, result.mishaps = used, mishaps
+        result = self._finish_reduction(losses, loss_scale)
+        result.errors = errors
         return result
 
-    def _mark(self) -> Any:
-        """Now, on the device's own timeline, without waiting for it."""
-        if self.objective.device.type != "cuda":
-            return time.perf_counter()
-        return torch.cuda.current_stream(self.objective.device).record_event(torch.cuda.Event(enable_timing=True))
-
-    def probe(self, batch: Batch, rows: np.ndarray, weights: np.ndarray, scale: float) -> BackwardResult:
-        """One micro-batch on this rank alone, leaving the buffers as they were."""
-        self.gradients.zero()
-        with self.objective.uncompiled():  # every size would be compiled anew
-            outcome = self._backward(batch, rows, weights * scale, arm=False)
-        if isinstance(outcome, Tensor):
-            result = self._read([outcome], scale)
+    def local_forward_backward(
+        self, batch: Batch, rows: np.ndarray, *, token_weights: np.ndarray, loss_scale: float
+    ) -> BackwardResult:
+        """Runs one micro-batch on this rank alone, and then restores the buffers that were last saved."""
+        self.reducer.zero_grad(will_accumulate=True)
+        # A compiled model would be compiled again for every new batch size.
+        with self.task_runner.eager_mode():
+            losses_or_error = self._run_micro_batch(batch, rows, token_weights * loss_scale, reduce_gradients=False)
+        if isinstance(losses_or_error, Tensor):
+            result = self._read_from_device([losses_or_error], loss_scale)
         else:
-            release(self.objective.device)
-            result = BackwardResult(np.zeros((0, len(weights))), mishaps=[outcome])
+            free_unused_memory(self.task_runner.device)
+            result = BackwardResult(losses=np.zeros((0, len(token_weights))), errors=[losses_or_error])
         self.buffers.restore()
         return result
 
-    def _backward(self, batch: Batch, rows: np.ndarray, factors: np.ndarray, arm: bool) -> Tensor | MicroBatchError:
+    def _run_micro_batch(
+        self, batch: Batch, rows: np.ndarray, loss_factors: np.ndarray, *, reduce_gradients: bool
+    ) -> Tensor | MicroBatchError:
+        """Accumulates the gradient of these rows' losses, each term times its factor, and returns the losses.
+
+        An exception is returned as text, so that its traceback and the failed graph are freed when this returns.
+        """
         try:
-            losses = self.objective.losses(batch if len(rows) == len(batch) else batch.take(rows), factors != 0)
-            self.objective.phase = "backward"
+            # The prefetcher recognises only the batch's own arrays, so a whole batch must not be copied.
+            micro_batch = batch if len(rows) == len(batch) else batch.take(rows)
+            losses = self.task_runner.compute_losses(micro_batch, active_terms=loss_factors != 0)
+            self.task_runner.phase = "backward"
             if losses.requires_grad:
-                seed = to_device(factors.astype(np.float32), losses.device).expand_as(losses)
-                if arm:
-                    self.gradients.arm()
-                    self._armed = True
-                losses.backward(seed)
+                grad_output = to_device(loss_factors.astype(np.float32), losses.device).expand_as(losses)
+                if reduce_gradients:
+                    self.reducer.prepare_for_backward()
+                    self._is_reducer_prepared = True
+                losses.backward(grad_output)
             return losses.detach()
         except Exception as error:
-            return self.objective.mishap(error, rows)
+            return self.task_runner.describe_error(error, rows)
 
-    def _read(self, losses: list[Tensor], scale: float) -> BackwardResult:
-        """The step's one wait for the device."""
-        health = self.gradients.squared_norm()
-        if watched := self.buffers.watched():
-            health = health + 0 * torch.stack([n.float() for n in torch._foreach_norm(watched, math.inf)]).sum()
-        values = torch.cat([health[None], *(each.flatten() for each in losses)]).cpu().numpy()
-        norm = math.sqrt(values[0]) / scale if np.isfinite(values[0]) else math.inf
-        return BackwardResult(values[1:].reshape(-1, len(self.objective.terms)), norm)
+    def _finish_reduction(self, losses: list[Tensor], loss_scale: float) -> BackwardResult:
+        """Waits for the reduced gradient, and times the part of the reduction that the backward pass did not hide."""
+        start = _timestamp(self.task_runner.device)
+        used_parameters = self.reducer.finalize_backward()
+        end = _timestamp(self.task_runner.device)
+        result = self._read_from_device(losses, loss_scale)
+        result.used_parameters = used_parameters
+        # CUDA events can be compared only once the device has passed them, which the read has made sure of.
+        if self._group.size > 1:
+            self._group.wait_seconds += _seconds_between(start, end)
+        return result
+
+    def _read_from_device(self, losses: list[Tensor], loss_scale: float) -> BackwardResult:
+        """Copies the gradient's norm and the losses to the host. This is a healthy step's only wait for the device."""
+        squared_norm = self.reducer.squared_norm()
+        buffers = self.buffers.expected_finite()
+        if buffers:
+            # Zero times a NaN or an infinity is a NaN, so a bad buffer spoils the norm and a good one leaves it alone.
+            buffer_maxima = [maximum.float() for maximum in torch._foreach_norm(buffers, math.inf)]
+            squared_norm = squared_norm + 0 * torch.stack(buffer_maxima).sum()
+
+        flat_losses = [micro_batch_losses.flatten() for micro_batch_losses in losses]
+        values = torch.cat([squared_norm[None], *flat_losses]).cpu().numpy()
+        host_squared_norm = values[0]
+        host_losses = values[1:].reshape(-1, len(self.task_runner.terms))
+        grad_norm = math.sqrt(host_squared_norm) / loss_scale if np.isfinite(host_squared_norm) else math.inf
+        return BackwardResult(losses=host_losses, grad_norm=grad_norm)
+
+
+def _timestamp(device: torch.device) -> Any:
+    """Marks this moment on the device's timeline without waiting for it. Returns a CUDA event, or else seconds."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def _seconds_between(start: Any, end: Any) -> float:
+    if isinstance(end, float):
+        return end - start
+    milliseconds = start.elapsed_time(end)
+    return milliseconds / 1000

@@ -1,0 +1,106 @@
+"""The parts of the trainer that a checkpoint holds, and where their state goes in it.
+
+A checkpoint has one entry for each named part. To save a new part, give it the two methods of `Stateful`, and add it
+to the mapping that `Trainer` hands to its `Saver`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from raytrain_app.engine.checkpoint.checkpoints import Snapshot
+from raytrain_app.engine.memory import copy_to_host
+from raytrain_app.engine.parallel.group import Group
+
+# A tensor is stored under the name `PART/KEY`. Only this part's tensors are stored under their bare keys.
+_UNPREFIXED_PART = "state"
+
+
+class Stateful(Protocol):
+    """A part of the trainer whose state must survive a restart."""
+
+    def state_dict(self) -> Any:
+        """Returns the part's state as JSON values. If that is a dict, its top-level values may also be tensors.
+
+        Every rank calls it, so it may run a collective. Only rank 0's result is stored. The tensors may be the live
+        ones, as in PyTorch. All else must be a copy, because it is written while training goes on.
+        """
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Takes over a stored state, in place. Every rank gets what rank 0 returned, and must run no collective."""
+
+
+class PerRank:
+    """Stores a part whose state differs between the ranks, as a list with one item for each rank."""
+
+    def __init__(self, part: Stateful, group: Group) -> None:
+        self._part = part
+        self._group = group
+
+    def state_dict(self) -> list[Any]:
+        return self._group.gather_object(self._part.state_dict())
+
+    def load_state_dict(self, state_dict: list[Any]) -> None:
+        """Loads this rank's item. With another world size the items fit no rank, so the part keeps its fresh state."""
+        if len(state_dict) == self._group.size:
+            self._part.load_state_dict(state_dict[self._group.rank])
+
+
+class Merged:
+    """Stores several parts in one entry. Their state dicts must have no key in common."""
+
+    def __init__(self, *parts: Stateful) -> None:
+        self._parts = parts
+
+    def state_dict(self) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for part in self._parts:
+            merged |= part.state_dict()
+        return merged
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for part in self._parts:
+            part.load_state_dict(state_dict)
+
+
+def make_snapshot(state_dicts: Mapping[str, Any]) -> Snapshot:
+    """Separates the parts' tensors from their JSON values, and copies the tensors to the host."""
+    tensors = {}
+    values: dict[str, Any] = {}
+    for name, state_dict in state_dicts.items():
+        if not isinstance(state_dict, Mapping):
+            values[name] = state_dict
+            continue
+        prefix = "" if name == _UNPREFIXED_PART else f"{name}/"
+        values[name] = {}
+        for key, value in state_dict.items():
+            if isinstance(value, Tensor):
+                tensors[prefix + key] = value
+            else:
+                values[name][key] = value
+    return Snapshot(tensors=copy_to_host(tensors), values=values)
+
+
+def load_snapshot(snapshot: Snapshot, parts: Mapping[str, Stateful]) -> None:
+    """Loads each part from its entry. A part that has no entry is newer than the snapshot, and is left as it is."""
+    for name, part in parts.items():
+        if name not in snapshot.values:
+            continue
+        state_dict = snapshot.values[name]
+        if isinstance(state_dict, Mapping):
+            state_dict = {**state_dict, **_tensors_of(name, snapshot)}
+        part.load_state_dict(state_dict)
+
+
+def _tensors_of(part_name: str, snapshot: Snapshot) -> dict[str, Tensor]:
+    """Returns one part's tensors, under the keys that they had in its state dict."""
+    tensors = {}
+    for stored_name, tensor in snapshot.tensors.items():
+        owner, _, key = stored_name.partition("/")
+        if owner not in snapshot.values:
+            owner = _UNPREFIXED_PART
+            key = stored_name
+        if owner == part_name:
+            tensors[key] = tensor
+    return tensors

@@ -1,0 +1,115 @@
+"""The two small all-reduces of the guarded step: the counts before a try, and the status after it.
+
+Both sum a vector of floats on the host. A flag is sent as 0 or 1, so its sum is positive if any rank set it.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from raytrain_app.engine.guard.recovery import Recovery
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.replica import BackwardResult
+from raytrain_app.engine.trainer_io import NO_SIGNALS, Signals
+
+
+@dataclass
+class GlobalCounts:
+    """What all ranks together have left to train on, before a try."""
+
+    batch_size: int
+    remaining_samples: int
+    # This has the remaining samples' tokens, with one count for each term.
+    tokens: np.ndarray
+    # This is the sum of `Recovery.bad_samples`.
+    bad_samples: int = 0
+    any_gave_up: bool = False
+    signals: Signals = NO_SIGNALS
+
+    @property
+    def most_samples_are_bad(self) -> bool:
+        """Whether the search has dropped more samples than remain, which points to the model and not to the data."""
+        return self.bad_samples > self.remaining_samples
+
+
+@dataclass
+class GlobalStatus:
+    """What all ranks together met in a try."""
+
+    # This is true if a micro-batch raised an exception, which includes running out of memory.
+    any_error: bool
+    any_nonfinite_loss: bool
+    # This is infinite if a gradient or a buffer is not finite on any rank.
+    grad_norm: float
+    # The model's buffers are copied from this rank.
+    first_rank_with_rows: int
+    # This has a flag for each trained parameter, which is true if any rank's loss reached it.
+    used_parameters: np.ndarray
+    signals: Signals
+    # This is the sum of the ranks' `Lookahead.pop_local_counts()`.
+    next_counts: np.ndarray
+
+
+def all_reduce_counts(group: Group, recovery: Recovery, signals: Signals | None) -> GlobalCounts:
+    """Sums the samples and tokens that the ranks have left in this step."""
+    scalars, tokens, signal_sums = group.all_reduce_coalesced(
+        [len(recovery.batch), len(recovery.rows), recovery.bad_samples, recovery.gave_up],
+        recovery.tokens[recovery.rows].sum(axis=0),
+        signals or (),
+    )
+    batch_size, remaining_samples, bad_samples, ranks_that_gave_up = scalars
+    return GlobalCounts(
+        batch_size=int(batch_size),
+        remaining_samples=int(remaining_samples),
+        tokens=tokens,
+        bad_samples=int(bad_samples),
+        any_gave_up=bool(ranks_that_gave_up),
+        signals=_to_signals(signal_sums),
+    )
+
+
+def all_reduce_status(
+    group: Group,
+    result: BackwardResult,
+    *,
+    has_rows: bool,
+    has_buffers: bool,
+    signals: Signals | None,
+    next_counts: np.ndarray,
+) -> GlobalStatus:
+    """Combines the ranks' results of a try. Besides the gradients and buffers, a healthy step sends only this."""
+    # All ranks hold the same gradient, but different hardware may round its norm differently, so rank 0's norm counts.
+    # Another rank adds its norm only if that is infinite, which its own buffers can make it.
+    local_norm = result.grad_norm if group.rank == 0 or math.isinf(result.grad_norm) else 0.0
+
+    # Each rank sets its own flag. The flags only choose whose buffers to copy, so without buffers one flag will do.
+    has_rows_by_rank = np.zeros(group.size if has_buffers else 1, bool)
+    if group.rank < len(has_rows_by_rank):
+        has_rows_by_rank[group.rank] = has_rows
+
+    scalars, ranks_with_rows, parameter_uses, signal_sums, next_count_sums = group.all_reduce_coalesced(
+        [bool(result.errors), result.loss_is_nonfinite.any(), local_norm],
+        has_rows_by_rank,
+        result.used_parameters,
+        signals or (),
+        next_counts,
+    )
+    ranks_with_error, ranks_with_nonfinite_loss, grad_norm = scalars
+    return GlobalStatus(
+        any_error=bool(ranks_with_error),
+        any_nonfinite_loss=bool(ranks_with_nonfinite_loss),
+        grad_norm=float(grad_norm),
+        first_rank_with_rows=int(ranks_with_rows.argmax()),
+        used_parameters=parameter_uses > 0,
+        signals=_to_signals(signal_sums),
+        next_counts=next_count_sums,
+    )
+
+
+def _to_signals(sums: np.ndarray) -> Signals:
+    """Returns the signals that any rank set. `sums` is empty if the step was called without signals."""
+    if not len(sums):
+        return NO_SIGNALS
+    ranks_that_save, ranks_that_stop = sums
+    return Signals(save=bool(ranks_that_save), stop=bool(ranks_that_stop))
