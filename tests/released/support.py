@@ -7,19 +7,18 @@ from unittest import mock
 
 import torch
 
-from raytrain_app.assembly import Draft
-from raytrain_app.config import Job
-from raytrain_app.data.plan import Share
-from raytrain_app.data.prepare import in_process
-from raytrain_app.engine.host import Host
+from raytrain_app.config.jobfile import read_job
+from raytrain_app.config.schema import Job
+from raytrain_app.core.metrics import Attempt
+from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.jobfile import read_job
-from raytrain_app.reports import Attempt
+from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.runfolder.record import RunRecord
-from raytrain_app.storage import Location
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.telemetry.publisher import Publisher
-from tests.support.jobs import assemble
+from raytrain_app.utils.storage import Location
+from tests.support.jobs import trainer_io
 from tests.support.ranks import on_ranks
 
 JOB_SCHEMA = Job
@@ -28,43 +27,36 @@ SWEEP_SCHEMA = Sweep
 
 def batches(config, overrides):
     """The job's global training batches and its validation batches, as a task finds them in `samples.host`."""
-    assembly = assemble(read_job(config, overrides))
-    return list(assembly.training(Share(), 0)), list(assembly.validation(Share()))
+    resolved = resolve(read_job(config, overrides))
+    return list(resolved.training_batches(DataShard(), 0)), list(resolved.validation_batches(DataShard()))
 
 
-def train_without_ray(config, overrides, world=1):
+def train_without_ray(config, overrides, world_size=1):
     """Trains or resumes a run as `raytrain train` does, on plain gloo ranks. Returns the run's folder."""
-    draft = Draft(read_job(config, overrides))
-    draft.prepare(in_process)
-    folder = Path(draft.job.run.storage, draft.job.run.name)
+    resolver = JobResolver(read_job(config, overrides))
+    resolver.prepare(run_in_process)
+    folder = Path(resolver.job.run.storage, resolver.job.run.name)
     folder.mkdir(parents=True, exist_ok=True)
     record = RunRecord(Location.of(folder))
-    assembly = draft.assemble(record.resumed_data(draft.identity()))
-    assert not record.is_finished(assembly.job)
-    record.start(assembly.job, draft.identity(), assembly.corpus.spec)
+    resolved = resolver.resolve(record.resumed_data(resolver.identity()))
+    assert not record.is_finished(resolved.stored_config, resolved.config.train.steps)
+    record.start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
     run_id = record.id
     attempt_id = uuid.uuid4().hex
 
     def train(rank):
-        share = Share(rank, world)
-        held_out = assembly.validation(share)
-        host = Host(
-            batches=lambda step: assembly.training(share, step),
-            validation=held_out and (lambda: held_out),
-            folder=Location.of(folder),
-            run_id=run_id,
-        )
-        trainer = Trainer(assembly.task(), assembly.job, torch.device("cpu"), host)
-        attempt = Attempt(attempt_id, trainer.state.step, world, 0.0, trainer.origin)
-        reports = []
-        host.report = reports.append
+        io = trainer_io(resolved, DataShard(rank, world_size), folder, run_id)
+        trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io)
+        attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.origin)
+        rank_metrics = []
+        io.send_metrics = rank_metrics.append
         assert trainer.run()
-        return attempt, reports
+        return attempt, rank_metrics
 
-    results = on_ranks(world, train)
-    publisher = Publisher(folder, assembly.scheme(), lambda row: None)
-    for attempt, reports in results:
-        publisher.record(attempt, reports)
+    results = on_ranks(world_size, train)
+    publisher = Publisher(folder, resolved.metric_schema(), lambda row: None)
+    for attempt, rank_metrics in results:
+        publisher.record(attempt, rank_metrics)
     publisher.close()
     record.end(publisher.progress.summary("finished"))
     return folder
@@ -75,7 +67,7 @@ def cache_keys(scratch, tasks):
     index = {path.name for path in (scratch / "runs/.cache/index").iterdir()}
     with mock.patch.object(hashlib, "sha256", wraps=hashlib.sha256) as sha256:
         for task in tasks:
-            Draft(read_job(scratch / "runs" / task / "config.yaml"))
+            JobResolver(read_job(scratch / "runs" / task / "config.yaml"))
     hashed = {hashlib.sha256(call.args[0]).hexdigest()[:32]: call.args[0] for call in sha256.call_args_list}
     assert index <= hashed.keys()
     return {key: text.decode() for key, text in hashed.items() if key in index}

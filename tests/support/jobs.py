@@ -50,40 +50,52 @@ def policy_job(*roots, **overrides):
     return read_job(job, {key.replace("__", "."): value for key, value in overrides.items()})
 
 
-def run_engine(job, folder, world_size=1, prepare=None, may_fail=False):
-    """Trains or resumes in `folder`, publishes what the ranks reported, and returns their results."""
+def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline=60):
+    """Trains or resumes in `folder`, publishes the ranks' metrics, and returns each rank's result.
+
+    Each rank calls `prepare(trainer, io, rank)` before it trains. The console's messages go to messages.txt.
+    """
     resolved = resolve(job)
     folder.mkdir(exist_ok=True)
+    attempt_id = uuid.uuid4().hex
 
     def train(rank):
-        share, mail = DataShard(rank, world_size), Path(mailbox, str(rank)).open("ab", buffering=0)  # noqa: SIM115
-        held_out = resolved.validation_batches(share)
-        host = TrainerIO(
-            lambda step: resolved.training_batches(share, step),
-            held_out and (lambda: held_out),
-            folder=Location.of(folder),
-        )
-        trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), host)
+        io = trainer_io(resolved, DataShard(rank, world_size), folder)
+        trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io)
         attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.origin)
-        host.send_metrics = lambda report: mail.write(pickle.dumps((attempt, [report])))
+        # The file is unbuffered, so that it has all the metrics of a rank that is killed.
+        metrics_file = Path(metrics_folder, str(rank)).open("ab", buffering=0)  # noqa: SIM115
+        io.send_metrics = lambda metrics: metrics_file.write(pickle.dumps((attempt, [metrics])))
         if prepare:
-            prepare(trainer, host, rank)
+            prepare(trainer, io, rank)
         return trainer.run()
 
-    attempt_id = uuid.uuid4().hex
-    with tempfile.TemporaryDirectory() as mailbox:
-        results = on_ranks(world_size, train, may_fail=may_fail)
+    with tempfile.TemporaryDirectory() as metrics_folder:
+        results = on_ranks(world_size, train, may_fail=may_fail, deadline=deadline)
         publisher = Publisher(folder, resolved.metric_schema(), lambda row: None)
-        for path in Path(mailbox).iterdir():
-            with path.open("rb") as mail:
-                while mail.peek(1):
-                    publisher.record(*pickle.load(mail))
+        for path in Path(metrics_folder).iterdir():
+            with path.open("rb") as file:
+                while file.peek(1):
+                    publisher.record(*pickle.load(file))
         publisher.publish()
-    (folder / "news.txt").write_text("\n".join(message.text for message in publisher.messages))
+    (folder / "messages.txt").write_text("\n".join(message.text for message in publisher.messages))
     return results
 
 
+def trainer_io(resolved, shard, folder, run_id=""):
+    """Returns a TrainerIO that loads the shard's batches in the rank's own process."""
+    validation_batches = resolved.validation_batches(shard)
+    return TrainerIO(
+        batches=lambda steps_taken: resolved.training_batches(shard, steps_taken),
+        validation=None if validation_batches is None else lambda: validation_batches,
+        folder=Location.of(folder),
+        run_id=run_id,
+    )
+
+
 def lines(path):
+    """Returns the records of a JSON Lines file, which must hold no NaN or infinity."""
+
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")
 
@@ -91,12 +103,13 @@ def lines(path):
 
 
 def steady_metrics(folder):
-    """The rows without the figures that depend on the clock."""
-    timed = ("goodput", "badput", "per_sec", "time", "memory")
-    return [
-        {k: v for k, v in row.items() if not any(word in k for word in timed)}
-        for row in lines(folder / "metrics.jsonl")
-    ]
+    """Returns the rows of metrics without the figures that depend on the clock."""
+
+    def is_timed(key):
+        return any(word in key for word in ("goodput", "badput", "per_sec", "time", "memory"))
+
+    rows = lines(folder / "metrics.jsonl")
+    return [{key: value for key, value in row.items() if not is_timed(key)} for row in rows]
 
 
 def exported(folder, name="final"):

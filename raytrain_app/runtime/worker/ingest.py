@@ -34,6 +34,11 @@ _keep_alive_timers: list[threading.Timer] = []
 
 def batches(stream: BatchStream, tasks: int) -> Iterator[Batch]:
     """Yields the stream's batches. They are the same whether Ray Data or this process loads them."""
+    if _fits_in_one_block(stream):
+        # Ray Data works a block ahead of the training loop, so it cannot help with the only one.
+        yield from stream
+        return
+
     # Ray Data takes seconds to start its processes, and starting them would slow the first step. This process
     # therefore loads the first batches itself, and goes on doing so until Ray Data delivers.
     local_batches = iter(stream)
@@ -64,6 +69,11 @@ def validation_loader(stream: BatchStream, tasks: int) -> Callable[[], Iterable[
     if total_bytes > _MAX_CACHED_VALIDATION_BYTES:
         return lambda: batches(stream, tasks)
     return functools.cache(lambda: list(stream))
+
+
+def _fits_in_one_block(stream: BatchStream) -> bool:
+    first_two_blocks = list(itertools.islice(stream.blocks(), 2))
+    return len(first_two_blocks) < 2
 
 
 def _load_blocks(stream: BatchStream, tasks: int, node: dict[str, str]) -> Iterator[Batch]:

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import TypeVar
 
 from raytrain_app.engine.checkpoint import saver
-from raytrain_app.engine.parallel.gradients import Gradients
+from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 
@@ -29,9 +29,9 @@ _PEER_GRACE_S = 5.0
 # A rank that is inside one of these functions is waiting for its peers. They are named by their code objects, so
 # that moving or renaming one of them fails at import and not in silence.
 _WAITS_FOR_PEERS = {
-    Gradients.complete.__code__,
-    Replica._read.__code__,
-    Group.sum.__code__,
+    GradientReducer.finalize_backward.__code__,
+    Replica._read_from_device.__code__,
+    Group.all_reduce.__code__,
     Group.all_gather_object.__code__,
 }
 # Code objects keep the path of the source file, which is the same for every function of a module.

@@ -1,7 +1,8 @@
 """One run on S3 meets every kind of failure in turn, and must end as if it had met none.
 
 Three drivers train it, each on a local Ray. The first is killed, and the second gets SIGTERM. Under the third, the
-monitor is killed, then a worker is killed, and then a worker hangs. Five rows of the data are faulty throughout.
+monitor and the control actor are killed, then a worker is killed, and then a worker hangs. Five rows of the data are
+faulty throughout.
 """
 
 import json
@@ -21,7 +22,8 @@ from tests.support.jobs import exported, lines, run_engine, steady_metrics, tabl
 from tests.support.s3 import Bucket
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
-STEPS = 250
+# This is more than one block of batches, so the first drivers load theirs through Ray Data.
+STEPS = 300
 # None of these rows is held out for validation.
 FAULTY_ROWS = dict(zip([3, 20, 42, 77, 90], toys.KINDS, strict=True))
 TRAINING = {"train.steps": STEPS, "train.validate_every": 25, "checkpoint.every": 20, "task.model_args.dropout": 0.1}
@@ -99,6 +101,7 @@ def finished(folder, bucket, terminated):
     with Command(folder, "train", bucket("runs/run/config.yaml")) as command:
         command.until(VALIDATION_LINE)
         command.child("ray::Monitor").kill()
+        command.child("ray::ControlActor").kill()
         (folder / "hurry").touch()
         output = command.ends_with(0)
     return SimpleNamespace(output=output, run=bucket.download("runs/run", folder / "finished"))

@@ -7,6 +7,7 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import JobResolver, resolve
+from raytrain_app.runtime.cluster.ray_data import run_with_ray_data
 from raytrain_app.runtime.worker import ingest
 from tests.support import datasets, videos
 from tests.support.jobs import policy_job, table_job
@@ -23,14 +24,15 @@ def head_only(cluster):
 
 def resolve_with_ray_data(job, on_progress=lambda text: None):
     resolver = JobResolver(job)
-    resolver.prepare(ingest.run_with_ray_data, on_progress)
+    resolver.prepare(run_with_ray_data, on_progress)
     return resolver.resolve()
 
 
 def load_with_ray_data(stream, tasks):
     """Returns the stream's batches. A worker loads them itself until Ray Data delivers, but here it waits."""
+    assert len(list(stream.blocks())) > 1, "A worker loads a stream of one block without Ray Data."
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ingest._Ahead, "started", True)
+        patch.setattr(ingest._BlockPrefetcher, "started", True)
         return list(ingest.batches(stream, tasks=tasks))
 
 
@@ -74,7 +76,9 @@ def test_ray_data_decodes_and_delivers_the_same_frames(tmp_path, monkeypatch):
     by_ray = resolve_with_ray_data(policy_job(root, **settings, data__cache=str(tmp_path / "by ray")), progress.append)
     assert progress[-1].endswith("100%")
 
-    batches = load_with_ray_data(by_ray.training_batches(DataShard(), 0), tasks=1)
+    stream = by_ray.training_batches(DataShard(), 0)
+    monkeypatch.setattr("raytrain_app.data.stream._BLOCK_BYTES", 4 * stream.batch_bytes)
+    batches = load_with_ray_data(stream, tasks=1)
     expected = list(resolve(policy_job(root, **settings)).training_batches(DataShard(), 0))
     np.testing.assert_equal(Batch.join(batches).to_columns(), Batch.join(expected).to_columns())
 
