@@ -1,10 +1,9 @@
 """The guarded step on CUDA. These need no Ray."""
 
-from itertools import pairwise
-
 import pytest
 import torch
 
+from tests.engine.steps import take_steps
 from tests.support import toys
 from tests.support.ranks import on_ranks
 from tests.support.toys import deal, make_batch, make_trainer, plain_loop, weights_of
@@ -13,11 +12,11 @@ pytestmark = pytest.mark.gpu
 
 
 def layouts():
-    """NCCL needs a GPU for each rank. Gloo puts two ranks, and so DDP, on a single one."""
+    """Returns backends and world sizes. NCCL needs a GPU for each rank, but gloo can test DDP on a single GPU."""
     return [("nccl", min(2, torch.cuda.device_count())), ("gloo", 2)]
 
 
-def device(backend, rank):
+def device_of(backend, rank):
     return f"cuda:{rank if backend == 'nccl' else 0}"
 
 
@@ -28,14 +27,15 @@ def test_the_five_faults(precision, tolerance):
 
         def train(rank, backend=backend, world_size=world_size):
             settings = {"precision": precision, "tf32": False, "loss_scale": 2.0**24}
-            trainer = make_trainer(device=device(backend, rank), train=settings)
-            shares = pairwise([*(deal(batch, rank, world_size) for batch in batches), None])
-            return [trainer.step(share, upcoming=then).lost for share, then in shares], weights_of(trainer)
+            trainer = make_trainer(device=device_of(backend, rank), train=settings)
+            results = take_steps(trainer, [deal(batch, rank, world_size) for batch in batches])
+            return [result.discarded_samples for result in results], weights_of(trainer)
 
         results = on_ranks(world_size, train, backend=backend, deadline=120)
-        for lost, weights in results:
-            assert lost == [1] * 5
-            toys.assert_identical(weights, results[0][1])
+        _, first_rank_weights = results[0]
+        for discarded, weights in results:
+            assert discarded == [1] * 5
+            toys.assert_identical(weights, first_rank_weights)
             toys.assert_close(weights, plain_loop(map(toys.clean, batches)), tolerance)
 
 
@@ -45,22 +45,26 @@ def test_a_real_cuda_oom(phase):
     for backend, world_size in layouts():
 
         def train(rank, backend=backend, world_size=world_size):
-            where = device(backend, rank)
-            trainer = make_trainer(device=where, train={"precision": "fp32", "tf32": False})
-            torch.cuda.set_per_process_memory_fraction(
-                2**30 / torch.cuda.get_device_properties(where).total_memory, where
-            )
+            device = device_of(backend, rank)
+            trainer = make_trainer(device=device, train={"precision": "fp32", "tf32": False})
+            one_gib_fraction = 2**30 / torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(one_gib_fraction, device)
 
-            def hog(tensor):
-                torch.empty(len(tensor), 150 << 20, dtype=torch.uint8, device=where)
+            def allocate(tensor):
+                torch.empty(len(tensor), 150 << 20, dtype=torch.uint8, device=device)
 
             def interfere(hidden):
-                hog(hidden) if phase == "forward" else hidden.register_hook(hog)
+                if phase == "forward":
+                    allocate(hidden)
+                else:
+                    hidden.register_hook(allocate)
                 return hidden
 
             if rank == world_size - 1:
                 trainer.state.model.interfere = interfere
-            events = [event for batch in batches for event in trainer.step(deal(batch, rank, world_size)).events]
+            events = []
+            for batch in batches:
+                events += trainer.step(deal(batch, rank, world_size)).events
             return {(event.kind, event.phase, event.action) for event in events}, weights_of(trainer)
 
         events, weights = on_ranks(world_size, train, backend=backend, deadline=120)[-1]
@@ -69,24 +73,25 @@ def test_a_real_cuda_oom(phase):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_staged_batches_give_the_same_weights(compiled):
+def test_prefetched_batches_give_the_same_weights(compiled):
     batches = [make_batch(step, 4096) for step in range(20)]
 
     def train(rank):
         trainer = make_trainer(device="cuda:0", train={"precision": "fp32", "tf32": False, "compile": compiled})
-        for batch, then in pairwise([*batches, None]):
-            trainer.step(batch, upcoming=then)
+        take_steps(trainer, batches)
         return weights_of(trainer)
 
-    toys.assert_close(on_ranks(1, train, deadline=240)[0], plain_loop(batches), 1e-4)
+    (weights,) = on_ranks(1, train, deadline=240)
+    toys.assert_close(weights, plain_loop(batches), tolerance=1e-4)
 
 
 @pytest.mark.parametrize("tf32", [True, False])
 def test_tf32_follows_the_job(tf32):
-    def error(rank):
+    def measure_error(rank):
         make_trainer(device="cuda:0", train={"precision": "fp32", "tf32": tf32})
         matrix = torch.randn(1024, 1024, device="cuda:0")
         return float(((matrix @ matrix).double() - matrix.double() @ matrix.double()).abs().max())
 
     has_tf32 = torch.cuda.get_device_capability()[0] >= 8
-    assert (on_ranks(1, error)[0] > 5e-3) == (tf32 and has_tf32)
+    (error,) = on_ranks(1, measure_error)
+    assert (error > 5e-3) == (tf32 and has_tf32)

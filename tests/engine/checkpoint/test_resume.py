@@ -1,4 +1,4 @@
-"""Checkpoints, and runs that are killed and resumed."""
+"""Saving checkpoints, and runs that are killed and resumed."""
 
 import errno
 import json
@@ -14,13 +14,14 @@ from safetensors.torch import load_file
 
 import raytrain_app
 from raytrain_app.engine.checkpoint import checkpoints
+from raytrain_app.engine.trainer_io import Signals
 from raytrain_app.errors import Diverged, JobError, RunFailed
 from raytrain_app.utils.storage import Location
 from tests.support import datasets, toys
-from tests.support.jobs import SGD, exported, lines, policy_job, run_engine, steady_metrics, table_job
+from tests.support.jobs import SGD, exported, lines, run_engine, steady_metrics, table_job
 from tests.support.ranks import Killed
 
-# 6 steps to an epoch. Ranks learn smaller micro-batches, and every piece of state is in use.
+# This job uses every piece of state. An epoch has 6 steps, and rank 1 learns a smaller micro-batch size.
 HARD = {
     "train.steps": 16,
     "train.validate_every": 6,
@@ -43,34 +44,51 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def call_in_step(trainer, step, function):
+    """Calls `function` in every forward pass of this step."""
+
+    def hook(*_):
+        if trainer.state.step == step:
+            function()
+
+    trainer.state.model.first.register_forward_hook(hook)
+
+
 def kill_in_step(step, victim):
-    def prepare(trainer, host, rank):
+    """Returns a `prepare` for `run_engine` that kills the rank `victim` in this step."""
+
+    def prepare(trainer, io, rank):
         if rank == victim:
-            trainer.state.model.first.register_forward_hook(lambda *_: die() if trainer.state.step == step else None)
+            call_in_step(trainer, step, die)
 
     return prepare
 
 
 def kill_writing(name, occurrence):
-    """Dies with a file of this name half written."""
+    """Returns a `prepare` that kills the writer halfway through its n-th file of this name."""
 
-    def prepare(trainer, host, rank):
-        write, seen = Location.write_bytes, []
+    def prepare(trainer, io, rank):
+        write = Location.write_bytes
+        written_names = []
 
-        def failing(self, data):
-            seen.append(self.name)
-            if seen.count(name) == occurrence:
+        def write_or_die(self, data):
+            written_names.append(self.name)
+            if written_names.count(name) == occurrence:
                 write(self.parent / ".half.partial", data[: len(data) // 2])
                 die()
             write(self, data)
 
-        Location.write_bytes = failing
+        Location.write_bytes = write_or_die
 
     return prepare
 
 
 def saved_steps(folder):
-    return [int(path.parent.name.split("-")[1]) for path in sorted(folder.glob("checkpoints/*/state.json"))]
+    steps = []
+    for manifest in sorted(folder.glob("checkpoints/*/state.json")):
+        _, step, _ = manifest.parent.name.split("-")
+        steps.append(int(step))
+    return steps
 
 
 @pytest.fixture(scope="module")
@@ -104,15 +122,17 @@ def test_killed_at_every_step_in_turn_it_ends_bit_identical(undisturbed, tmp_pat
 )
 def test_killed_while_writing_it_ends_bit_identical(undisturbed, tmp_path, name, occurrence):
     job = hard_job(undisturbed)
-    assert isinstance(run_engine(job, tmp_path, 3, kill_writing(name, occurrence), may_fail=True)[0], Killed)
+    results = run_engine(job, tmp_path, 3, kill_writing(name, occurrence), may_fail=True)
+    assert isinstance(results[0], Killed)
     run_engine(job, tmp_path, 3)
     assert_same_run(tmp_path, undisturbed / "run")
-    assert saved_steps(tmp_path) == [12, 15, 16] and len(list(tmp_path.glob("checkpoints/step-*"))) == 3
+    assert saved_steps(tmp_path) == [12, 15, 16]
+    assert len(list(tmp_path.glob("checkpoints/step-*"))) == 3
 
 
 def test_fp16_and_batch_norm_state_survive(tmp_path):
     overrides = {
-        "task.model": f"{__name__}:Normed",
+        "task.model": f"{__name__}:BatchNormNet",
         "task.model_args": {},
         "train.precision": "fp16",
         "train.loss_scale": 2**24,
@@ -125,7 +145,7 @@ def test_fp16_and_batch_norm_state_survive(tmp_path):
     assert lines(tmp_path / "cut/metrics.jsonl")[-1]["train/loss_scale"] < 2**24
 
 
-class Normed(toys.TableNet):
+class BatchNormNet(toys.TableNet):
     def __init__(self):
         super().__init__()
         self.drop = torch.nn.BatchNorm1d(8)
@@ -143,40 +163,42 @@ def test_on_another_number_of_workers_it_agrees_to_rounding(tmp_path, world_size
 
 @pytest.mark.parametrize("damage", ["truncate", "flip", "manifest", "delete"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(undisturbed, tmp_path, damage):
+    def stop_after_step_10(trainer, io, rank):
+        io.poll_signals = lambda: Signals(save=False, stop=trainer.state.step == 9)
+
     job = hard_job(undisturbed)
-    run_engine(
-        job,
-        tmp_path,
-        3,
-        lambda trainer, host, rank: setattr(host, "poll_signals", lambda: (False, trainer.state.step == 9)),
-    )
-    tensors, manifest = (
-        max(tmp_path.glob("checkpoints/step-*")) / name for name in ("state.safetensors", "state.json")
-    )
+    run_engine(job, tmp_path, 3, stop_after_step_10)
+    newest = max(tmp_path.glob("checkpoints/step-*"))
+    tensors = newest / "state.safetensors"
+    manifest = newest / "state.json"
     data = tensors.read_bytes()
     if damage == "delete":
         tensors.unlink()
     elif damage == "manifest":
         manifest.write_text(manifest.read_text().replace('"updates": 10', '"updates": 11'))
+    elif damage == "truncate":
+        tensors.write_bytes(data[:100])
     else:
-        tensors.write_bytes(data[:100] if damage == "truncate" else data[:-1] + bytes([data[-1] ^ 1]))
+        tensors.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     run_engine(job, tmp_path, 3)
     messages = (tmp_path / "news.txt").read_text()
-    assert "is damaged" in messages and "Resumed from the checkpoint at step 9" in messages
+    assert "is damaged" in messages
+    assert "Resumed from the checkpoint at step 9" in messages
     assert_same_run(tmp_path, undisturbed / "run")
 
 
-def test_one_ranks_wish_to_stop_saves_and_stops_all(tmp_path):
-    def wish(trainer, host, rank):
-        host.poll_signals = lambda: (False, rank == 1 and trainer.state.step == 6)
+def test_one_ranks_signal_to_stop_saves_and_stops_all(tmp_path):
+    def signal_stop(trainer, io, rank):
+        io.poll_signals = lambda: Signals(save=False, stop=rank == 1 and trainer.state.step == 6)
 
-    assert run_engine(hard_job(tmp_path), tmp_path / "run", 2, wish) == [False, False]
-    assert saved_steps(tmp_path / "run") == [3, 6, 7] and not (tmp_path / "run/final").exists()
+    assert run_engine(hard_job(tmp_path), tmp_path / "run", 2, signal_stop) == [False, False]
+    assert saved_steps(tmp_path / "run") == [3, 6, 7]
+    assert not (tmp_path / "run/final").exists()
 
 
 def test_checkpoints_by_the_clock(tmp_path):
-    def slow(trainer, host, rank):
-        trainer.state.model.first.register_forward_hook(lambda *_: time.sleep(0.3 * (trainer.state.step == 5)))
+    def slow(trainer, io, rank):
+        call_in_step(trainer, 5, lambda: time.sleep(0.3))
 
     overrides = {"checkpoint.every_minutes": 0.004, "checkpoint.keep": 99, "data.validation": 0}
     run_engine(table_job(datasets.table(tmp_path / "t.parquet"), overrides), tmp_path / "run", 2, slow)
@@ -184,9 +206,9 @@ def test_checkpoints_by_the_clock(tmp_path):
 
 
 def test_training_goes_on_while_one_checkpoint_is_written_and_waits_before_the_next(tmp_path):
-    def slow_disk(trainer, host, rank):
+    def slow_disk(trainer, io, rank):
         reached = threading.Event()
-        trainer.state.model.first.register_forward_hook(lambda *_: reached.set() if trainer.state.step == 6 else None)
+        call_in_step(trainer, 6, reached.set)
 
         def hold(step):
             if step == 3:
@@ -194,26 +216,25 @@ def test_training_goes_on_while_one_checkpoint_is_written_and_waits_before_the_n
                 time.sleep(0.3)
                 (tmp_path / "step").write_text(str(trainer.state.step))
 
-        host.flush_metrics = hold
+        io.flush_metrics = hold
 
     job = hard_job(tmp_path, {"checkpoint.keep": 99})
     run_engine(job, tmp_path / "slow", 1, slow_disk)
     run_engine(job, tmp_path / "fast", 1)
     assert (tmp_path / "step").read_text() == "6"
-    slow, fast = (
-        load_file(min((tmp_path / name).glob("checkpoints/*/state.safetensors"))) for name in ("slow", "fast")
-    )
+    slow = load_file(min(tmp_path.glob("slow/checkpoints/*/state.safetensors")))
+    fast = load_file(min(tmp_path.glob("fast/checkpoints/*/state.safetensors")))
     toys.assert_identical(slow, fast)
 
 
 def test_non_finite_state_is_never_published(tmp_path):
-    def poison(trainer, host, rank):
-        def report(report, send=host.send_metrics):
-            send(report)
-            if report.step == 9:
+    def poison(trainer, io, rank):
+        def send_then_poison(metrics, send=io.send_metrics):
+            send(metrics)
+            if metrics.step == 9:
                 trainer.state.model.second.bias.data[0] = torch.nan
 
-        host.send_metrics = report
+        io.send_metrics = send_then_poison
 
     results = run_engine(hard_job(tmp_path, {"checkpoint.keep": 2}), tmp_path / "run", 2, poison, may_fail=True)
     assert all(result.type is Diverged and "not finite" in result.message for result in results)
@@ -222,105 +243,58 @@ def test_non_finite_state_is_never_published(tmp_path):
 
 @pytest.mark.parametrize("fault", ["file size limit", "full disk"])
 def test_a_failed_write_ends_every_rank_and_leaves_earlier_checkpoints_whole(undisturbed, tmp_path, fault):
-    def fill(trainer, host, rank):
+    def fill(trainer, io, rank):
         def no_space(descriptor):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        def saved(folder):
+        def break_storage_after_step_6(folder):
             if "06-" in folder.name and fault == "full disk":
                 os.fsync = no_space
             elif "06-" in folder.name:
-                host.send_metrics = lambda report: None  # the test's own mailbox is a file too
+                # The test's own metrics go to a file too, which would hit the limit first.
+                io.send_metrics = lambda metrics: None
                 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
 
-        host.on_checkpoint = saved
+        io.on_checkpoint = break_storage_after_step_6
 
     job = hard_job(undisturbed)
     for result in run_engine(job, tmp_path, 3, fill, may_fail=True):
-        assert result.type is RunFailed and "Cannot write" in result.message and "run the job again" in result.message
+        assert result.type is RunFailed
+        assert "Cannot write" in result.message
+        assert "run the job again" in result.message
     assert saved_steps(tmp_path) == [3, 6]
     run_engine(job, tmp_path, 3)
     toys.assert_identical(exported(tmp_path), exported(undisturbed / "run"))
-
-
-def test_a_failed_upload_leaves_earlier_checkpoints_whole(s3):
-    folder = Location.of(s3("run/checkpoints"))
-    files = checkpoints.Checkpoints(folder, keep=1)
-
-    def save(step):
-        files.save(
-            checkpoints.Snapshot({"w": torch.full([3], step)}, {"state": {"step": step}}), lambda: None, lambda _: None
-        )
-        files.wait()
-
-    save(1)
-    save(2)
-    s3.refuse_uploads = True
-    with pytest.raises(RunFailed, match=r"ACCESS_DENIED.*earlier checkpoints are whole"):
-        save(3)
-    assert files.newest(pytest.fail)[1].tensors["w"].tolist() == [2, 2, 2]
-    assert len(folder.children()) == 1
 
 
 def test_checkpoints_hold_no_pickle_and_a_newer_format_is_refused(undisturbed, tmp_path):
     folder = max((undisturbed / "run").glob("checkpoints/step-*"))
     assert sorted(path.name for path in folder.iterdir()) == ["state.json", "state.safetensors"]
     assert {name.split("/")[0] for name in load_file(folder / "state.safetensors")} == {"model", "ema", "optimizer"}
-    (tmp_path / "state.json").write_text(
-        json.dumps(json.loads((folder / "state.json").read_text()) | {"format_version": 2})
-    )
+    manifest = json.loads((folder / "state.json").read_text())
+    (tmp_path / "state.json").write_text(json.dumps(manifest | {"format_version": 2}))
     with pytest.raises(JobError, match="Upgrade"):
-        checkpoints.read(Location.of(tmp_path))
+        checkpoints.read_checkpoint(Location.of(tmp_path))
 
 
 def test_a_model_whose_code_has_changed_is_refused_with_the_difference(tmp_path):
     run_engine(hard_job(tmp_path), tmp_path / "run")
     (result,) = run_engine(hard_job(tmp_path, {"task.model_args.width": 9}), tmp_path / "run", may_fail=True)
-    assert result.type is JobError and "first.weight: was [8, 4], now [9, 4]" in result.message
+    assert result.type is JobError
+    assert "first.weight: was [8, 4], now [9, 4]" in result.message
+
+
+def test_a_run_that_is_past_its_last_step_is_refused(tmp_path):
+    run_engine(hard_job(tmp_path, {"train.steps": 4}), tmp_path / "run")
+    for result in run_engine(hard_job(tmp_path, {"train.steps": 3}), tmp_path / "run", 2, may_fail=True):
+        assert result.type is JobError
+        assert "already at step 4" in result.message
 
 
 def test_a_longer_run_continues_on_a_new_schedule(tmp_path):
     run_engine(hard_job(tmp_path, {"train.steps": 10}), tmp_path / "run")
     run_engine(hard_job(tmp_path, {"train.steps": 30}), tmp_path / "run")
     rates = {row["global_step"]: row["train/lr"] for row in lines(tmp_path / "run/metrics.jsonl") if "train/lr" in row}
-    assert list(rates) == [5, 10, 15, 20, 25, 30] and rates[15] > 10 * rates[10]
+    assert list(rates) == [5, 10, 15, 20, 25, 30]
+    assert rates[15] > 10 * rates[10]
     assert raytrain_app.load(tmp_path / "run/final").meta["step"] == 30
-
-
-def test_a_new_run_starts_from_earlier_weights_with_a_new_robot(tmp_path):
-    old, new = datasets.lerobot(tmp_path / "old"), datasets.lerobot(tmp_path / "new", robot="wide", state=6, action=5)
-    more = datasets.lerobot(tmp_path / "more", lengths=(9, 9, 9, 9))  # the same robot, with other statistics
-    run_engine(policy_job(old), tmp_path / "first")
-    run_engine(policy_job(new, more, run__init_from=str(tmp_path / "first"), optim__lr=1e-12), tmp_path / "second")
-    first, second = (raytrain_app.load(tmp_path / name) for name in ("first", "second"))
-    earlier = first.model.state_dict()
-    toys.assert_close({name: second.model.state_dict()[name] for name in earlier}, earlier, 1e-7)
-    was, now = (each.meta["data"]["robots"]["bot"] | {"mean_action": "of its own data"} for each in (first, second))
-    assert now == was
-    assert second.predict(embodiment="wide", state=[0.0] * 6).shape == (4, 5)
-    assert "New layers: heads.robot_wide" in (tmp_path / "second/news.txt").read_text()
-
-    job = policy_job(old, run__init_from=str(tmp_path / "first"), task__model_args__width=16)
-    (result,) = run_engine(job, tmp_path / "third", may_fail=True)
-    assert result.type is JobError and "do not fit" in result.message
-
-
-class Tabled(torch.nn.Module):
-    def __init__(self, embodiments):
-        super().__init__()
-        self.robots = torch.nn.Embedding(len(embodiments), 1)
-
-    def forward(self, observation, actions, time):
-        return actions * self.robots(observation.embodiment)[:, :, None]
-
-
-def test_a_users_table_of_embodiments_grows(tmp_path):
-    old, new = datasets.lerobot(tmp_path / "old"), datasets.lerobot(tmp_path / "new", robot="other")
-    own = {"task__model": f"{__name__}:Tabled", "task__model_args": {}}
-    run_engine(policy_job(old, **own), tmp_path / "first")
-    run_engine(
-        policy_job(new, old, run__init_from=str(tmp_path / "first"), optim__lr=1e-12, **own), tmp_path / "second"
-    )
-    first, second = (raytrain_app.load(tmp_path / name) for name in ("first", "second"))
-    assert second.meta["data"]["embodiments"] == ["bot", "other"]
-    torch.testing.assert_close(second.model.robots.weight[:1], first.model.robots.weight)

@@ -1,12 +1,13 @@
 """Whatever goes wrong, on whichever rank, the weights are those of a plain loop over the clean samples."""
 
-import itertools
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from raytrain_app.engine.parallel import gradients
+from tests.engine.steps import take_steps
 from tests.support import toys
 from tests.support.ranks import on_ranks
 
@@ -14,68 +15,114 @@ STEPS = 8
 CASES = 8
 
 
-def scenario(seed, world_size):
-    """Global batches, their uneven division among the ranks, and each rank's troubles."""
+class Scenario(NamedTuple):
+    batches: list
+    # For each batch, this gives the rank of each row. The shards are uneven, and may be empty.
+    ranks_of_rows: list
+    injected_faults: list
+    # For each rank, this has the largest micro-batch that fits, and the phase in which a larger one fails.
+    memory_limits: list
+    micro_batch_size: int | None
+
+
+def make_scenario(seed, world_size):
     random = np.random.default_rng([seed, world_size])
-    batches, owners, faults = [], [], []
+    batches = []
+    ranks_of_rows = []
+    faults = []
     for step in range(1, STEPS + 1):
         size = int(random.integers(1, 25))
-        bad = random.choice(size, random.integers(0, size // 4 + 1), replace=False)
-        codes = {int(row): int(random.integers(1, 6)) for row in bad}
-        batches.append(toys.make_batch(step, size, codes, int(random.integers(1, 4)), random.choice([0.05, 0.6, 1])))
-        owners.append(random.choice(world_size, size, p=random.dirichlet(np.full(world_size, 0.7))))
+        bad_rows = random.choice(size, random.integers(0, size // 4 + 1), replace=False)
+        codes = {int(row): int(random.integers(1, 6)) for row in bad_rows}
+        embodiments = int(random.integers(1, 4))
+        batch = toys.make_batch(step, size, codes, embodiments=embodiments, density=random.choice([0.05, 0.6, 1]))
+        ranks = random.choice(world_size, size, p=random.dirichlet(np.full(world_size, 0.7)))
+        batches.append(batch)
+        ranks_of_rows.append(ranks)
+
         fault = {"step": step, "rank": int(random.integers(world_size))}
+        first_sample_has_tokens = batch.tokens["left"][ranks == fault["rank"]][:1].any()
         if random.random() < 0.3:
             fault |= {"kind": "oom", "phase": str(random.choice(["transfer", "forward", "backward"]))}
-            faults.append(fault | ({"above": int(random.integers(1, 4))} if random.random() < 0.5 else {}))
-        elif size >= 8 and batches[-1].tokens["left"][owners[-1] == fault["rank"]][:1].any():
-            faults.append(fault | {"kind": str(random.choice(["nonfinite_input", "nonfinite_loss", "nonfinite_grad"]))})
+            if random.random() < 0.5:
+                fault["above"] = int(random.integers(1, 4))
+            faults.append(fault)
+        elif size >= 8 and first_sample_has_tokens:
+            fault["kind"] = str(random.choice(["nonfinite_input", "nonfinite_loss", "nonfinite_grad"]))
+            faults.append(fault)
     limits = [(int(random.choice([2, 5, 99])), random.choice(["forward", "backward"])) for _ in range(world_size)]
-    return batches, owners, faults, limits, [None, 1, 2, 3, 7][random.integers(5)]
+    micro_batch_size = [None, 1, 2, 3, 7][random.integers(5)]
+    return Scenario(batches, ranks_of_rows, faults, limits, micro_batch_size)
 
 
 def train(seed, world_size, rank):
-    batches, owners, faults, limits, micro = scenario(seed, world_size)
-    # As a large model has: several buckets, some of them on their way when backward fails, and gloo's ring.
-    with mock.patch.multiple(gradients, _BUCKET_MB=[25, 1e-4][seed % 2], _SWAP_BYTES=[10**6, 0][seed // 2 % 2]):
-        trainer = toys.make_trainer(train={"micro_batch_size": micro}, guard={"faults": faults})
-    limit, phase = limits[rank]
+    """Returns one rank's final weights, and the index and kind of fault of each sample that it dropped."""
+    scenario = make_scenario(seed, world_size)
+    # Some cases imitate a large model. It uses gloo's ring, and has buckets on their way when a backward pass fails.
+    bucket_mb = 1e-4 if seed % 2 else 25
+    max_exchange_bytes = 0 if seed // 2 % 2 else 10**6
+    with mock.patch.multiple(gradients, _BUCKET_MB=bucket_mb, _MAX_EXCHANGE_BYTES=max_exchange_bytes):
+        trainer = toys.make_trainer(
+            train={"micro_batch_size": scenario.micro_batch_size}, guard={"faults": scenario.injected_faults}
+        )
+    max_size, phase = scenario.memory_limits[rank]
 
-    def small_memory(hidden):
-        if len(hidden) > limit and phase == "forward":
+    def limit_size(hidden):
+        if len(hidden) <= max_size:
+            return hidden
+        if phase == "forward":
             raise toys.oom()
-        return toys.FailInBackward.apply(hidden, toys.oom()) if len(hidden) > limit else hidden
+        return toys.FailInBackward.apply(hidden, toys.oom())
 
-    trainer.state.model.interfere = small_memory
+    trainer.state.model.interfere = limit_size
+    shards = []
+    for batch, ranks in zip(scenario.batches, scenario.ranks_of_rows, strict=True):
+        shards.append(batch.take(np.flatnonzero(ranks == rank)))
     dropped = []
-    shares = [batch.take(np.flatnonzero(owner == rank)) for batch, owner in zip(batches, owners, strict=True)]
-    for share, upcoming in itertools.pairwise([*shares, None]):
-        events = toys.events_of(share, trainer.step(share, upcoming=upcoming))
-        dropped += [(index, kind) for kind, action, indices in events if action != "retried" for index in indices]
+    for shard, result in zip(shards, take_steps(trainer, shards), strict=True):
+        for kind, action, indices in toys.events_of(shard, result):
+            if action != "retried":
+                dropped += [(index, kind) for index in indices]
     return toys.weights_of(trainer), dropped
+
+
+def faults_in_data(scenario):
+    """Returns the kind of fault of each sample that carries a fault code, by its index."""
+    kinds = {}
+    for batch in scenario.batches:
+        for index, code in zip(batch.tags["index"], batch.inputs["x"][:, 0], strict=True):
+            if code != toys.CLEAN:
+                kinds[int(index)] = toys.KINDS[code]
+    return kinds
+
+
+def faults_by_injection(scenario):
+    """Returns the kind of each injected NaN, by the index of its sample, which is the first of its rank."""
+    kinds = {}
+    for fault in scenario.injected_faults:
+        if fault["kind"] != "oom":
+            rows = np.flatnonzero(scenario.ranks_of_rows[fault["step"] - 1] == fault["rank"])
+            kinds[1000 * fault["step"] + int(rows[0])] = fault["kind"]
+    return kinds
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_any_mix_of_faults_costs_only_the_bad_samples(world_size):
     results = on_ranks(world_size, lambda rank: [train(seed, world_size, rank) for seed in range(CASES)], deadline=120)
     for seed in range(CASES):
-        batches, owners, faults, _, _ = scenario(seed, world_size)
-        bad = {
-            int(index): toys.KINDS[code]
-            for batch in batches
-            for index, code in zip(batch.tags["index"], batch.inputs["x"][:, 0], strict=True)
-            if code
-        }
-        scripted = {  # a scripted NaN takes the first sample of its rank
-            1000 * fault["step"] + int(row): fault["kind"]
-            for fault in faults
-            for row in np.flatnonzero(owners[fault["step"] - 1] == fault["rank"])[:1]
-            if fault["kind"] != "oom"
-        }
-        dropped = [each for rank in results for each in rank[seed][1]]
-        assert sorted(index for index, _ in dropped) == sorted(bad | scripted)
-        assert all(kind in (bad.get(index), scripted.get(index)) for index, kind in dropped)
-        kept = [batch.take(np.flatnonzero(~np.isin(batch.tags["index"], [*bad, *scripted]))) for batch in batches]
-        toys.assert_close(results[0][seed][0], toys.plain_loop(kept))
-        for rank in results[1:]:
-            toys.assert_identical(rank[seed][0], results[0][seed][0])
+        scenario = make_scenario(seed, world_size)
+        in_data = faults_in_data(scenario)
+        injected = faults_by_injection(scenario)
+        bad_indices = sorted(in_data | injected)
+        weights_by_rank, dropped_by_rank = zip(*(cases[seed] for cases in results), strict=True)
+
+        dropped = [sample for samples in dropped_by_rank for sample in samples]
+        assert sorted(index for index, _ in dropped) == bad_indices
+        assert all(kind in (in_data.get(index), injected.get(index)) for index, kind in dropped)
+
+        clean_batches = []
+        for batch in scenario.batches:
+            clean_batches.append(batch.take(np.flatnonzero(~np.isin(batch.tags["index"], bad_indices))))
+        toys.assert_close(weights_by_rank[0], toys.plain_loop(clean_batches))
+        for weights in weights_by_rank[1:]:
+            toys.assert_identical(weights, weights_by_rank[0])

@@ -1,0 +1,26 @@
+"""Checkpoint files on object storage."""
+
+import pytest
+import torch
+
+from raytrain_app.engine.checkpoint import checkpoints
+from raytrain_app.errors import RunFailed
+from raytrain_app.utils.storage import Location
+
+
+def test_a_failed_upload_leaves_earlier_checkpoints_whole(s3):
+    folder = Location.of(s3("run/checkpoints"))
+    files = checkpoints.Checkpoints(folder, keep=1)
+
+    def save(step):
+        snapshot = checkpoints.Snapshot(tensors={"w": torch.full([3], step)}, values={"state": {"step": step}})
+        files.save(snapshot, before_publishing=lambda: None, after_publishing=lambda folder: None)
+        files.wait()
+
+    save(1)
+    save(2)
+    s3.refuse_uploads = True
+    with pytest.raises(RunFailed, match=r"ACCESS_DENIED.*earlier checkpoints are whole"):
+        save(3)
+    assert files.newest(warn=pytest.fail).snapshot.tensors["w"].tolist() == [2, 2, 2]
+    assert len(folder.children()) == 1
