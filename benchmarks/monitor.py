@@ -38,7 +38,7 @@ def worker_metrics(step: int, rank: int, world_size: int) -> RankMetrics:
         train=LossSums(np.ones(8), np.ones((8, 1)), np.ones((8, 1))),
         counts=counts,
         node=f"node{rank // 8}",
-        done={"steps": 10, "samples": 80},
+        work_done={"steps": 10, "samples": 80},
         seconds={"data_wait": 0.01, "compute": 0.9, "communication": 0.09},
     )
 
@@ -62,7 +62,7 @@ def main() -> None:
         schema = MetricSchema(
             ROBOTS, [Term("action", "action")], batch_size=8 * world_size, training_rows=10**9, validation_rows=0
         )
-        wandb = WandbRun.of(read_job(demo.JOB_FILE, {"wandb.mode": "offline"}), "benchmark", epochs=1)
+        wandb = WandbRun.from_job(read_job(demo.JOB_FILE, {"wandb.mode": "offline"}), "benchmark", epochs=1)
         monitor = start_monitor(LocalMirror(Location.of(folder), Path(folder)), schema, wandb, Ofu())
         attempt = Attempt("only", 0, world_size, 0, "")
         locations = [WorkerLocation(rank, node_id="", node_name="", gpu_uuid=None) for rank in range(world_size)]

@@ -166,8 +166,8 @@ def sizes(folder: Path) -> None:
 
 def advance_run(run: Run, last_step: int) -> None:
     """Edits the checkpoint, metrics and progress of a run of 10 steps, so that it seems to have reached `last_step`."""
-    store = checkpoints.Checkpoints(Location.of(run.folder / "checkpoints"), keep=3)
-    _, snapshot = store.newest(print)
+    store = checkpoints.CheckpointManager(Location.of(run.folder / "checkpoints"), keep=3)
+    _, snapshot = store.read_newest(print)
     snapshot.values["state"]["step"] = last_step
     store.save(snapshot, lambda: None, lambda folder: None)
     store.wait()

@@ -57,7 +57,7 @@ def rank_main(rank: int, resolved: ResolvedJob, fault_by_step: dict[int, str], f
         bad_kept += len(bad_rows - dropped_rows)
         if step % (num_steps // 5) == 0:
             memory.append(psutil.Process().memory_info().rss >> 20)
-    clean_lost, bad_kept = trainer.group.sum([clean_lost, bad_kept])
+    clean_lost, bad_kept = trainer.group.all_reduce([clean_lost, bad_kept])
     if rank == 0:
         healthy = statistics.median(seconds.pop("healthy"))
         print(f"{trainer.state.updates} updates in {num_steps} steps, {len(fault_by_step)} of them with a fault")

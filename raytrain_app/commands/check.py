@@ -44,11 +44,11 @@ def _take_first_step(resolved: ResolvedJob, console: Console) -> None:
     if result.action == "skipped":
         raise JobError(f"The first step was skipped, for {result.cause}. Check the data and the model. {result.detail}")
 
-    trainer.meter.add(_FIRST_STEP, batch, result)
+    trainer.meter.record_step(_FIRST_STEP, batch, result)
     metrics = trainer.meter.collect_metrics(trainer.state, close_window=True)
     for incident in metrics.incidents:
         console.warn(incident.describe())
-    loss = None if metrics.train is None else metrics.train.loss(trainer.objective.terms)
+    loss = None if metrics.train is None else metrics.train.loss(trainer.task_runner.terms)
     loss_text = "no tokens" if loss is None else f"loss {loss:.4g}"
     num_parameters = sum(parameter.numel() for parameter in trainer.state.parameters)
     console.info(f"One step of {len(batch)} samples ran on {device}, with {num_parameters:,} parameters: {loss_text}.")
@@ -71,7 +71,7 @@ def _validate_one_batch(trainer: Trainer, resolved: ResolvedJob, shard: DataShar
     first_batch = islice(batches, 1)
     with trainer.group.sync_errors("in validation"):
         micro_batch_size = trainer.state.micro_batch.size()
-        validate(trainer.objective, first_batch, _FIRST_STEP, micro_batch_size, meter=trainer.meter)
+        validate(trainer.task_runner, first_batch, _FIRST_STEP, micro_batch_size, meter=trainer.meter)
 
 
 def _summarise_traceback(traceback: str) -> str:

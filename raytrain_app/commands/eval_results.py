@@ -94,7 +94,7 @@ def _predict_chunks(
     # The validation set starts with this episode, so a frame's number is also its position in that set.
     source_indices = np.full(len(chunk_starts), source_index)
     indices = SampleIndices(source=source_indices, position=chunk_starts, key=keyed_hash(chunk_starts))
-    batch = resolved.mixture.load(indices, held_out=True)
+    batch = resolved.mixture.load(indices, is_validation=True)
     true_actions = source.store.arrays["action"][episode_rows]
     predicted_chunks = task.act(model, batch, device)
 

@@ -14,13 +14,13 @@ from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
-from raytrain_app.data.robot.statistics import mismatches
+from raytrain_app.data.robot.statistics import mismatch_warnings
 from raytrain_app.data.stream import BatchStream
 from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.meter import Meter
-from raytrain_app.engine.objective import TaskRunner
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.precision import Precision
+from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.export import find_export
@@ -59,7 +59,7 @@ def evaluate(
     if num_dropped:
         console.warn(f"{num_dropped:,} held-out rows have no finite loss, and are left out.")
     results = build_results(resolved, trained, export_name=export.name, row=row, device=device)
-    scores.show(results, console)
+    scores.print_scores(results, console)
 
     if overrides or weights:
         # The stored scores must describe the run's own data and default weights.
@@ -73,7 +73,7 @@ def evaluate(
     return folder
 
 
-def conclude(resolved: ResolvedJob, folder: Location) -> dict[str, Any] | None:
+def evaluate_finished_run(resolved: ResolvedJob, folder: Location) -> dict[str, Any] | None:
     """Stores and returns the results of a policy that has just been trained. Returns None for any other task.
 
     It does not validate again. The scores are those that the run logged at the step of the exported model.
@@ -124,7 +124,7 @@ def _resolve_for_model(job: Job, trained_spec: DataSpec, console: Console) -> Re
             raise JobError(f"The model does not know {source.embodiment}. Set `embodiment` to: {format_list(robots)}.")
     resolved = resolver.resolve(trained_spec)
     for prepared in resolved.mixture.sources:
-        for warning in mismatches(prepared, robots[prepared.embodiment]):
+        for warning in mismatch_warnings(prepared, robots[prepared.embodiment]):
             console.warn(warning)
     return resolved
 

@@ -3,18 +3,18 @@
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.mirror import LocalMirror, open_mirror
 from raytrain_app.telemetry import progress, scores
-from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, PICTURE
+from raytrain_app.telemetry.publisher import INCIDENTS_FILE, METRICS_FILE, SAMPLES_IMAGE_FILE
 from raytrain_app.utils.storage import Location
 
 
 def write_report(mirror: LocalMirror) -> Location:
     """Writes the report and returns its location. The mirror must already hold the metrics, incidents and progress."""
     # Rendering needs jinja2 and matplotlib, which the driver should not have to import before it starts a run.
-    from raytrain_app.telemetry.report.page import REPORT, render
+    from raytrain_app.telemetry.report.page import REPORT_FILE, render
 
     mirror.download(["config.yaml", "summary.json", scores.FILE])
     html = render(mirror.local, mirror.folder.name)
-    file = mirror.folder / REPORT
+    file = mirror.folder / REPORT_FILE
     file.write_bytes(html.encode(errors="replace"))
     return file
 
@@ -26,7 +26,7 @@ def report(path: str) -> Location:
         if not (folder / "run.json").is_file():
             raise JobError(f"{folder} is not a run's folder. Give the one that holds run.json.")
         with open_mirror(folder) as mirror:
-            mirror.download([METRICS, INCIDENTS, PICTURE, progress.FILE])
+            mirror.download([METRICS_FILE, INCIDENTS_FILE, SAMPLES_IMAGE_FILE, progress.FILE])
             return write_report(mirror)
     except OSError as error:
         raise JobError(f"Cannot write the report in {folder}: {error}. Check your access to it.") from None

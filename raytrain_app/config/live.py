@@ -22,7 +22,7 @@ def is_live(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(PREFIX)
 
 
-def fetch(name: str, key: str) -> Any:
+def get_object(name: str, key: str) -> Any:
     """Returns the registered object. `key` is the job key that names it, for the error message."""
     if name not in REGISTRY:
         raise JobError(
@@ -85,7 +85,7 @@ def restore_objects(value: Any, key: str) -> Any:
     if isinstance(value, list):
         return [restore_objects(item, key) for item in value]
     if is_live(value):
-        return fetch(value, key)
+        return get_object(value, key)
     return value
 
 

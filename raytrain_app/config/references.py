@@ -19,7 +19,7 @@ def search_path() -> list[str]:
     return [os.path.abspath(folder) for folder in [os.curdir, *python_path] if folder]
 
 
-def extend_path(folders: list[str]) -> None:
+def extend_sys_path(folders: list[str]) -> None:
     """Puts the folders at the front of `sys.path`, unless they are already on it."""
     new_folders = [folder for folder in folders if folder not in sys.path]
     sys.path[:0] = new_folders
@@ -33,7 +33,7 @@ def is_reference(text: str) -> bool:
 def import_object(reference: str, key: str) -> Any:
     """Returns the object that a reference names. `key` is the job key that holds it, for error messages."""
     if live.is_live(reference):
-        return live.fetch(reference, key)
+        return live.get_object(reference, key)
     module_name, _, object_name = reference.partition(":")
     is_module_name = all(part.isidentifier() for part in module_name.split("."))
     if not is_module_name or not object_name:
@@ -52,7 +52,7 @@ def import_object(reference: str, key: str) -> Any:
 
 
 def _import_module(module_name: str, key: str) -> ModuleType:
-    extend_path(search_path())
+    extend_sys_path(search_path())
     try:
         return importlib.import_module(module_name)
     except ModuleNotFoundError as error:

@@ -86,9 +86,9 @@ class Noise:
         host_seeds = hashing.keyed_hash(self._keys, self._draw_count)
         seeds = to_device(host_seeds.view(np.int64), self._device)
         # This is SplitMix64, run for every element at once. It uses int64, since torch has few operations on uint64.
-        counters = torch.arange(math.prod(shape), device=self._device) * _as_int64(hashing.GOLDEN)
+        counters = torch.arange(math.prod(shape), device=self._device) * _as_int64(hashing.GOLDEN_GAMMA)
         bits = seeds[:, None] + counters
-        for shift, multiplier in hashing.ROUNDS:
+        for shift, multiplier in hashing.MIXING_ROUNDS:
             bits.bitwise_xor_(_logical_right_shift(bits, shift))
             bits.mul_(_as_int64(multiplier))
         # The top bits make a signed integer. Adding half its range makes it non-negative, and 0.5 keeps it off zero.

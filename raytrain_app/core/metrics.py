@@ -98,7 +98,7 @@ class LossSums:
             modes=cls.from_json(values["modes"]) if values["modes"] else None,
         )
 
-    def means(self, terms: Sequence[Term], embodiment: int | None = None) -> dict[Term, float]:
+    def term_means(self, terms: Sequence[Term], embodiment: int | None = None) -> dict[Term, float]:
         """Returns the mean loss per token of each term that has tokens, for one embodiment or for all."""
         rows = slice(None) if embodiment is None else [embodiment]
         loss_sums = self.losses[rows].sum(axis=0)
@@ -117,7 +117,7 @@ class LossSums:
         Metrics are never part of it. The validation loss also leaves out the terms that are not `scored`.
         """
         weighted_means = []
-        for term, mean in self.means(terms, embodiment).items():
+        for term, mean in self.term_means(terms, embodiment).items():
             if term.is_metric or (validation and not term.scored):
                 continue
             weighted_means.append(term.weight * mean)
@@ -190,7 +190,7 @@ class RankMetrics:
 
     # The next three fields are filled only together with `train`.
     # These are the numbers of steps, samples, tokens and FLOPs in the window.
-    done: dict[str, float] = field(default_factory=dict)
+    work_done: dict[str, float] = field(default_factory=dict)
     # This is the time that the window took, by activity.
     seconds: dict[str, float] = field(default_factory=dict)
     # This is the peak memory in GiB.
@@ -200,12 +200,12 @@ class RankMetrics:
 
     # The next two fields tell OFU when the GPU was training. Their times are by the clock of the rank's node.
     # This is when the warm-up ended, or None if it has not ended yet.
-    warm_since: float | None = None
+    warmup_ended_at: float | None = None
     # Each validation and checkpoint since the rank last sent metrics is listed as (activity, start, end).
     pauses: list[tuple[str, float, float]] = field(default_factory=list)
 
     # This is the PNG that `Task.picture` returned.
-    picture: bytes | None = None
+    samples_image: bytes | None = None
 
 
 @dataclass(frozen=True)

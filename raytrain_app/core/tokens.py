@@ -34,7 +34,7 @@ def count_loss_tokens(batches: Any, ignore_index: int = IGNORE_INDEX) -> dict[st
 
 def token_masks(batch: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> Iterator[TokenMask]:
     """Yields a mask for each column that holds tokens."""
-    targets = next_tokens(batch, ignore_index)
+    targets = next_token_targets(batch, ignore_index)
     if targets is not None:
         yield TokenMask("foundation", "shift_labels", targets != ignore_index)
     for column, values in batch.items():
@@ -46,7 +46,7 @@ def token_masks(batch: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> I
             yield TokenMask(column.removesuffix("_labels"), column, as_array(values) != ignore_index)
 
 
-def next_tokens(batch: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> np.ndarray | None:
+def next_token_targets(batch: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> np.ndarray | None:
     """Returns the token that each position must predict, or None if the batch has no labels.
 
     `shift_labels` already holds those tokens. Without it, they are `labels` from the second position on. Where

@@ -24,22 +24,22 @@ class Mixture:
         sources: Sequence[PreparedSource],
         layout: Layout,
         earlier_spec: DataSpec | None = None,
-        adapt: bool = False,
+        adapt_robots: bool = False,
     ) -> None:
         """Weights trained with `earlier_spec` stay valid, because its embodiments keep their order and normalisation.
 
-        Its robots stay exactly as they were, unless `adapt` lets them take on the new data's cameras and rate.
+        Its robots stay exactly as they were, unless `adapt_robots` lets them take on the new data's cameras and rate.
         """
         self.sources = list(sources)
         self.layout = layout
         self.warnings: list[str] = []
-        self.spec = self._build_spec(earlier_spec, adapt)
+        self.spec = self._build_spec(earlier_spec, adapt_robots)
 
         # Each store numbers its own instructions. These arrays map those codes to positions in `spec.texts`.
         id_by_text = {text: text_id for text_id, text in enumerate(self.spec.texts)}
         self._text_ids = [np.array([id_by_text[text] for text in source.texts], int) for source in sources]
 
-    def load(self, indices: SampleIndices, held_out: bool) -> Batch:
+    def load(self, indices: SampleIndices, is_validation: bool) -> Batch:
         """Returns the samples in the order of `indices`, from the validation rows or else from the training rows."""
         # With no samples, the first source still gives an empty batch that has every column.
         source_ids = np.unique(indices.source).tolist() or [0]
@@ -47,20 +47,20 @@ class Mixture:
         batch_positions = []
         for source_id in source_ids:
             selected = np.flatnonzero(indices.source == source_id)
-            batches.append(self._load_from_source(source_id, indices.take(selected), held_out))
+            batches.append(self._load_from_source(source_id, indices.take(selected), is_validation))
             batch_positions.append(selected)
         if len(batches) == 1:
             return batches[0]
         original_order = np.argsort(np.concatenate(batch_positions))
         return Batch.join(batches).take(original_order)
 
-    def _load_from_source(self, source_id: int, indices: SampleIndices, held_out: bool) -> Batch:
+    def _load_from_source(self, source_id: int, indices: SampleIndices, is_validation: bool) -> Batch:
         source = self.sources[source_id]
-        subset = source.validation if held_out else source.training
+        subset = source.validation if is_validation else source.training
         rows = subset.rows(indices.position)
         if isinstance(self.layout, Chunks):
             batch = collate_chunks(
-                source, rows, keys=indices.key, layout=self.layout, spec=self.spec, held_out=held_out
+                source, rows, keys=indices.key, layout=self.layout, spec=self.spec, is_validation=is_validation
             )
             batch.tags["text"] = self._text_ids[source_id][batch.tags["text"]]
         elif isinstance(self.layout, Sequences):
@@ -75,7 +75,7 @@ class Mixture:
             batch.tags["mode"] = _label_ids(source, rows, "mode", names=self.spec.modes)
         return batch
 
-    def _build_spec(self, earlier_spec: DataSpec | None, adapt: bool) -> DataSpec:
+    def _build_spec(self, earlier_spec: DataSpec | None, adapt_robots: bool) -> DataSpec:
         earlier_spec = earlier_spec or DataSpec(sources=[], embodiments=[])
         embodiments = self._labels("embodiment")
         modes = [mode for mode in self._labels("mode") if mode]
@@ -83,7 +83,9 @@ class Mixture:
         vocabulary = 0
         if isinstance(self.layout, Chunks):
             for name in embodiments:
-                robots[name] = self._describe_robot(name, self.layout, earlier_robot=robots.get(name), adapt=adapt)
+                robots[name] = self._describe_robot(
+                    name, self.layout, earlier_robot=robots.get(name), adapt_robots=adapt_robots
+                )
             self._warn_of_bad_frames()
             self.warnings += similar_name_warnings(embodiments)
             modes = list(self.layout.modes)
@@ -107,9 +109,9 @@ class Mixture:
         """Returns every `embodiment` or every `mode` that the sources name."""
         return _unique(label for source in self.sources for label in source.labels(tag))
 
-    def _describe_robot(self, name: str, layout: Chunks, earlier_robot: Robot | None, adapt: bool) -> Robot:
+    def _describe_robot(self, name: str, layout: Chunks, earlier_robot: Robot | None, adapt_robots: bool) -> Robot:
         sources = [source for source in self.sources if source.embodiment == name]
-        if earlier_robot is not None and not adapt:
+        if earlier_robot is not None and not adapt_robots:
             check_widths(name, sources, earlier_robot)
             return earlier_robot
         return describe_robot(name, sources, layout, earlier_robot=earlier_robot, warn=self.warnings.append)

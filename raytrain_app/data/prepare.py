@@ -18,7 +18,7 @@ from raytrain_app.config.schema import Source, replace_keys
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Chunks, Layout
 from raytrain_app.data.cache import CacheEntry, write_unindexed
-from raytrain_app.data.formats.files import is_pattern
+from raytrain_app.data.formats.files import is_glob
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.objects import is_dataset
 from raytrain_app.data.formats.reader import Executor, Reader, ReadTask
@@ -108,7 +108,7 @@ class FilePreparer:
 
 
 def _check_exists(location: Location) -> None:
-    if location.exists() or is_pattern(location):
+    if location.exists() or is_glob(location):
         return
     siblings = [] if location.parent.is_file() else location.parent.children()
     hint = suggest_nearest(location.name, [sibling.name for sibling in siblings])
@@ -126,7 +126,7 @@ def _open_reader(source: Source, location: Location, layout: Layout) -> Reader:
 
 def _default_name(location: Location) -> str:
     """Returns the name of the file or folder. For a glob, that is the last folder before any wildcard."""
-    if is_pattern(location):
+    if is_glob(location):
         while glob.has_magic(location.name):
             location = location.parent
     return location.name

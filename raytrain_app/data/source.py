@@ -51,7 +51,7 @@ class PreparedSource:
         stored_labels = self.store.labels.get(f"#{tag}", [""])
         return [label or default for label in stored_labels]
 
-    def mix(self, tag: str) -> Counter[str]:
+    def label_counts(self, tag: str) -> Counter[str]:
         """Returns how many training rows have each `embodiment` or `mode`."""
         labels = self.labels(tag)
         total_rows = len(self.training)

@@ -99,7 +99,7 @@ class Store:
         """Returns the largest value in a column of token ids or of lengths."""
         return self._manifest_entry(name)["highest"]
 
-    def total(self, name: str) -> int:
+    def count_true(self, name: str) -> int:
         """Returns how many values of a boolean column are true."""
         return self._manifest_entry(name)["total"]
 

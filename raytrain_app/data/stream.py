@@ -23,7 +23,7 @@ _OVERHEAD_BYTES_PER_SAMPLE = 64
 
 @dataclass(frozen=True)
 class BatchStream:
-    """A rank's shards of the batches numbered from `first` up to, but not including, `last`.
+    """A rank's shards of the batches numbered from `start` up to, but not including, `stop`.
 
     Iterating loads them in this process. Ray Data instead runs `load` in other processes, for each range that
     `blocks` yields, and the rank passes the results to `rebatch`.
@@ -32,8 +32,8 @@ class BatchStream:
     mixture: Mixture
     plan: Plan
     shard: DataShard
-    first: int
-    last: int
+    start: int
+    stop: int
 
     @property
     def batch_bytes(self) -> int:
@@ -49,13 +49,13 @@ class BatchStream:
         if batch_bytes == 0:
             return
         batches_per_block = max(1, min(max_batches, _BLOCK_BYTES // batch_bytes))
-        for block_start in range(self.first, self.last, batches_per_block):
-            yield block_start, min(block_start + batches_per_block, self.last)
+        for block_start in range(self.start, self.stop, batches_per_block):
+            yield block_start, min(block_start + batches_per_block, self.stop)
 
     def load(self, start: int, stop: int) -> Batch:
         """Returns this rank's samples of the batches in `range(start, stop)`, as one block."""
         indices = self.plan.indices(start, stop, self.shard)
-        return self.mixture.load(indices, held_out=isinstance(self.plan, ValidationPlan))
+        return self.mixture.load(indices, is_validation=isinstance(self.plan, ValidationPlan))
 
     def rebatch(self, blocks: Iterable[Batch]) -> Iterator[Batch]:
         """Cuts the blocks into batches. Ray Data may have regrouped the rows, so a batch can span several blocks."""
@@ -63,7 +63,7 @@ class BatchStream:
         # The buffer starts as an empty block that has every column, which also serves a rank with an empty shard.
         buffer = self.load(start=0, stop=0)
         offset = 0
-        for batch_number in range(self.first, self.last):
+        for batch_number in range(self.start, self.stop):
             shard_size = self._shard_size(batch_number)
             while len(buffer) - offset < shard_size:
                 leftover = buffer.take(slice(offset, None))

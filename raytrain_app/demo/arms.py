@@ -36,7 +36,7 @@ class Arm:
 
     joints: int
 
-    def points(self, angles: np.ndarray) -> np.ndarray:
+    def link_ends(self, angles: np.ndarray) -> np.ndarray:
         """Returns the position of the far end of each link, as `[joints, 2]`."""
         headings = np.cumsum(angles)
         directions = np.stack([np.cos(headings), np.sin(headings)], axis=1)
@@ -44,7 +44,7 @@ class Arm:
 
     def tip(self, angles: np.ndarray) -> np.ndarray:
         """Returns the position of the far end of the last link."""
-        return self.points(angles)[-1]
+        return self.link_ends(angles)[-1]
 
     def random_pose(self, rng: np.random.Generator) -> np.ndarray:
         """Returns random joint angles. All elbows bend the same way, so that the expert has only one way to a goal."""
@@ -65,7 +65,7 @@ class Arm:
 
     def expert(self, angles: np.ndarray, goal: np.ndarray) -> np.ndarray:
         """Returns the expert's action, which is one step of inverse kinematics by damped least squares."""
-        link_ends = self.points(angles)
+        link_ends = self.link_ends(angles)
         tip = link_ends[-1]
         joint_positions = np.vstack([np.zeros(2), link_ends[:-1]])
         # Turning a joint moves the tip at right angles to the line from that joint to the tip.

@@ -38,7 +38,7 @@ def _to_complex(points: np.ndarray) -> np.ndarray:
 
 def _distance_to_arm(arm: Arm, angles: np.ndarray) -> np.ndarray:
     """Returns each pixel's distance from the centre line of the nearest link."""
-    joints = np.concatenate([[0], _to_complex(arm.points(angles))]).astype(np.complex64)
+    joints = np.concatenate([[0], _to_complex(arm.link_ends(angles))]).astype(np.complex64)
     links = np.diff(joints)[:, None, None]
     offsets = _PIXEL_CENTRES - joints[:-1, None, None]
     # Dividing by a link projects onto it, so that 0 is the link's start and 1 is its end.

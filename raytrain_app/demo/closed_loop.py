@@ -94,4 +94,4 @@ def _actions_to_execute(chunks: np.ndarray, stride: int) -> list[np.ndarray]:
 def _recorded_motion(arm: Arm, states: Sequence[np.ndarray], episode: int) -> list[Any]:
     """Returns where the links end in every second frame of one episode."""
     poses = [state[episode, : arm.joints] for state in states[::2]]
-    return [arm.points(pose).round(3).tolist() for pose in poses]
+    return [arm.link_ends(pose).round(3).tolist() for pose in poses]

@@ -24,11 +24,11 @@ from raytrain_app.engine.guard.limits import DropLimits
 from raytrain_app.engine.guard.step import GuardedStep, StepResult
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.model import build_model, warm_start
-from raytrain_app.engine.objective import TaskRunner
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import Signals, TrainerIO
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
@@ -51,16 +51,16 @@ class Trainer:
             self.precision = Precision(config.train, device)
 
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
-        self.objective = TaskRunner(
+        self.task_runner = TaskRunner(
             task=task, model=model, device=device, precision=self.precision, fault_injector=fault_injector
         )
         if config.train.compile:
             backend = "inductor" if config.train.compile is True else config.train.compile
-            self.objective.compile(backend)
-        replica = Replica(self.objective, self.group)
+            self.task_runner.compile(backend)
+        replica = Replica(self.task_runner, self.group)
         self.state = TrainState(model, config, is_fp16=self.precision.name == "fp16")
         self.step = GuardedStep(replica=replica, state=self.state, settings=config.guard, group=self.group)
-        self.meter = Meter(task.data, self.objective.terms, self.group, warmup_steps=config.ofu.warmup_steps)
+        self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
         self._flops = FlopsEstimator(replica, config, self.precision.name)
         self._limits = DropLimits(config.guard)
 
@@ -75,7 +75,7 @@ class Trainer:
             parts, settings=config.checkpoint, io=io, group=self.group, check_before_saving=self.state.check_finite
         )
         # This tells the user where the weights came from. It is empty if they are newly initialised.
-        self.origin = self._resume_or_warm_start()
+        self.start_message = self._resume_or_warm_start()
         # Each recovery from running out of memory collects garbage, which would otherwise walk every imported module.
         gc.freeze()
 
@@ -142,7 +142,7 @@ class Trainer:
         result = self.step(batch, signals, next_batch)
 
         flops = self._flops.estimate(batch, result, warn=self.meter.warn)
-        self.meter.add(self.state.step, batch, result, flops=flops)
+        self.meter.record_step(self.state.step, batch, result, flops=flops)
         self.meter.record_time("steps" if result.action == "applied" else "skipped_steps")
         warning = self._limits.check_step(result, self.state)
         if warning:
@@ -161,10 +161,10 @@ class Trainer:
         with (
             self.group.sync_errors(f"in the validation at step {self.state.step}"),
             self.state.use_ema_weights(),
-            self.objective.eager_mode(),
+            self.task_runner.eager_mode(),
         ):
             sums = validate(
-                self.objective,
+                self.task_runner,
                 self._io.validation(),
                 step=self.state.step,
                 micro_batch_size=self.state.micro_batch.size(),
@@ -180,7 +180,7 @@ class Trainer:
         losses, tokens = self.group.all_reduce(np.stack([local_sums.losses, local_sums.tokens]))
         # The loss does not depend on the number of samples, so that is not summed.
         global_sums = LossSums(local_sums.samples, losses, tokens)
-        loss = global_sums.loss(self.objective.terms, validation=True)
+        loss = global_sums.loss(self.task_runner.terms, validation=True)
         if loss is None or not self.state.updates:
             return
         if self.state.best is None or loss < self.state.best:

@@ -66,7 +66,7 @@ class Meter:
         """Queues a warning for the user."""
         self._warnings.append(message)
 
-    def add(self, step: int, batch: Batch, result: StepResult, flops: float = 0.0) -> None:
+    def record_step(self, step: int, batch: Batch, result: StepResult, flops: float = 0.0) -> None:
         """Records a training step."""
         self._work_done["steps"] += 1
         self._warmup_steps_left -= 1
@@ -125,7 +125,7 @@ class Meter:
 
     def collect_metrics(self, state: TrainState, close_window: bool, validation: LossSums | None = None) -> RankMetrics:
         """Returns the metrics to send. They include the window's losses and rates only if `close_window` is true."""
-        metrics = RankMetrics(state.step, self._group.rank, self._group.size, validation=validation)
+        metrics = RankMetrics(state.step, self._group.rank, self._group.world_size, validation=validation)
         metrics.gauges["train/updates"] = state.updates
         if state.best is not None:
             metrics.gauges["best/val_loss"] = state.best
@@ -134,11 +134,11 @@ class Meter:
 
         self._flush_tag_counters()
         metrics.counts = dict(self.counts)
-        metrics.warm_since = self._warm_since
+        metrics.warmup_ended_at = self._warm_since
         metrics.incidents = self._incidents
         metrics.warnings = self._warnings
         metrics.pauses = self._pauses
-        metrics.picture = self.image
+        metrics.samples_image = self.image
         self._incidents = []
         self._warnings = []
         self._pauses = []
@@ -196,7 +196,7 @@ class Meter:
         if state.loss_scale.dynamic:
             metrics.gauges["train/loss_scale"] = state.loss_scale.value
         metrics.train = self._loss_sums
-        metrics.done = dict(self._work_done)
+        metrics.work_done = dict(self._work_done)
         metrics.seconds = self._seconds
         metrics.memory = _peak_memory_gib(state.parameters[0].device)
 

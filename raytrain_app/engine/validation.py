@@ -13,7 +13,7 @@ from raytrain_app.core.metrics import LossSums
 from raytrain_app.engine.guard.recovery import Event
 from raytrain_app.engine.memory import free_unused_memory, halve, split_into_micro_batches
 from raytrain_app.engine.meter import Meter
-from raytrain_app.engine.objective import MAX_DETAIL_LENGTH, MicroBatchError, TaskRunner, find_nonfinite_inputs
+from raytrain_app.engine.task_runner import MAX_DETAIL_LENGTH, MicroBatchError, TaskRunner, find_nonfinite_inputs
 
 _MAX_IMAGE_SAMPLES = 4
 
@@ -81,7 +81,7 @@ class _BatchScorer:
             elif losses_or_error.failure is None:
                 self._handle_oom(losses_or_error)
             else:
-                raise losses_or_error.failure.error()
+                raise losses_or_error.failure.to_exception()
 
     @torch.no_grad()
     def _forward(self, rows: np.ndarray) -> np.ndarray | MicroBatchError:

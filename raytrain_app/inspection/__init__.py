@@ -8,7 +8,7 @@ All of them print what they find straight to the console.
 import yaml
 
 from raytrain_app import demo
-from raytrain_app.data.formats.files import is_pattern
+from raytrain_app.data.formats.files import is_glob
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.robot import inspect_robot
@@ -44,6 +44,6 @@ def _locate_dataset(path: str) -> Location:
     if path.startswith(demo.PREFIX):
         return demo_dataset(path, cache=Location.of("runs/.cache"))
     location = Location.of(path)
-    if not location.exists() and not is_pattern(location):
+    if not location.exists() and not is_glob(location):
         raise JobError(f"{location} does not exist. Give a LeRobot folder, or a table's file or folder.")
     return location

@@ -119,15 +119,15 @@ class _CameraInspector:
 
     def _decode_frames(self, episode: Episode) -> Iterator[Image.Image]:
         if self._is_video:
-            return video.frames(self._metadata.clip(episode, self._camera))
-        images = video.embedded(self._metadata.root, episode.file, self._camera)
+            return video.decode_clip(self._metadata.clip(episode, self._camera))
+        images = video.embedded_images(self._metadata.root, episode.file, self._camera)
         return (image for image in images if image is not None)
 
     def _clip_info(self, episode: Episode) -> _ClipInfo:
         if not self._is_video:
             return _ClipInfo(codec="embedded images", frames=self._episode_lengths[episode.number])
         clip = self._metadata.clip(episode, self._camera)
-        with video.opened(clip.file) as stream:
+        with video.open_video(clip.file) as stream:
             codec = stream.codec_context.codec.canonical_name
             fps = float(stream.guessed_rate or 0)
             if not fps:
@@ -174,4 +174,4 @@ def _first_episode_of_each_file(episodes: Sequence[Episode]) -> list[Episode]:
 
 
 def _is_black(frame: Image.Image) -> bool:
-    return image_ops.is_black(image_ops.shrink(frame, _THUMBNAIL_SIZE))
+    return image_ops.is_black(image_ops.resize_to_square(frame, _THUMBNAIL_SIZE))

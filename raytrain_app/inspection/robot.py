@@ -72,7 +72,7 @@ def _check_episodes(metadata: Metadata, scan: DatasetScan, console: Console) -> 
 
 
 def _check_stray_files(reader: LeRobotReader, console: Console) -> None:
-    listed_files = {file.location for file in reader.parts}
+    listed_files = {file.location for file in reader.data_files}
     data_files = (reader.metadata.root / "data").files()
     stray_files = [file for file in data_files if file.name.endswith(".parquet") and file not in listed_files]
     if stray_files:

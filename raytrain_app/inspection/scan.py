@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from raytrain_app.data.formats.lerobot import BOOKKEEPING, LeRobotReader, SourceFile, read_file
+from raytrain_app.data.formats.lerobot import BOOKKEEPING_COLUMNS, DataFile, LeRobotReader, read_file
 from raytrain_app.data.formats.parquet import is_numeric, open_parquet
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.columns import ColumnSummary
@@ -30,16 +30,16 @@ class DatasetScan:
         # There is a message for each file that could not be read.
         self.errors: list[str] = []
         self._reader = reader
-        for file in reader.parts:
+        for file in reader.data_files:
             try:
                 self._scan_file(file)
             except JobError as error:
                 self.errors.append(str(error))
 
-    def _scan_file(self, file: SourceFile) -> None:
+    def _scan_file(self, file: DataFile) -> None:
         with open_parquet(file.location) as parquet:
             numeric_columns = [field.name for field in parquet.schema_arrow if is_numeric(field.type)]
-        self.missing_columns |= set(BOOKKEEPING) - set(numeric_columns)
+        self.missing_columns |= set(BOOKKEEPING_COLUMNS) - set(numeric_columns)
         columns, tags = read_file(file, {"": _columns_to_read(file, numeric_columns)})
         episodes = tags["#episode"]
         frames = tags["#frame"]
@@ -57,7 +57,7 @@ class DatasetScan:
             offsets_s = timestamps[:, 0] - frames / fps
             self.max_drift_s = max(self.max_drift_s, _max_drift_s(offsets_s, episodes))
 
-    def _check_widths(self, file: SourceFile, columns: Mapping[str, np.ndarray]) -> None:
+    def _check_widths(self, file: DataFile, columns: Mapping[str, np.ndarray]) -> None:
         """Records each column's width, and raises if an earlier file had another."""
         for name, values in columns.items():
             width = values.shape[1]
@@ -69,18 +69,18 @@ class DatasetScan:
                 )
 
 
-def _columns_to_read(file: SourceFile, numeric_columns: list[str]) -> list[str]:
+def _columns_to_read(file: DataFile, numeric_columns: list[str]) -> list[str]:
     """Returns the default state and action columns, or every candidate if the file lacks one, and the timestamps."""
     if all(name in numeric_columns for name in DEFAULT_COLUMNS.values()):
         names = list(DEFAULT_COLUMNS.values())
     else:
-        names = [name for name in numeric_columns if name not in BOOKKEEPING and _is_readable(file, name)]
+        names = [name for name in numeric_columns if name not in BOOKKEEPING_COLUMNS and _is_readable(file, name)]
     if "timestamp" in numeric_columns and _is_readable(file, "timestamp"):
         names.append("timestamp")
     return names
 
 
-def _is_readable(file: SourceFile, column: str) -> bool:
+def _is_readable(file: DataFile, column: str) -> bool:
     """Returns False for a ragged or null column. Such a column is no fault unless a job asks for it."""
     try:
         read_file(file, {"": [column]})

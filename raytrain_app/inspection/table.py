@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain_app.data.formats import files, images
-from raytrain_app.data.formats.parquet import dense, is_numeric
+from raytrain_app.data.formats.parquet import is_numeric, to_dense
 from raytrain_app.data.formats.records import Rows
 from raytrain_app.errors import JobError
 from raytrain_app.telemetry.console import Console
@@ -42,7 +42,7 @@ class _TableSummary:
             types.add(str(column.type))
             return
         try:
-            values = dense(rows.table, column.name, rows.where, rows.numbers)
+            values = to_dense(rows.table, column.name, rows.origin, rows.row_names)
         except JobError as error:
             # One example of an uneven row is enough. The advice is left out, since a job may not use this column.
             if not any(description.startswith("uneven") for description in types):
@@ -65,9 +65,9 @@ class _TableSummary:
 
 def inspect_table(location: Location, console: Console) -> None:
     """Prints the columns of the tables at `location`. If it has more images than tables, it counts those instead."""
-    all_files = files.files_at(location)
-    table_files = all_files if location.is_file() else files.tables_among(all_files, location)
-    image_files = images.images_among(all_files)
+    all_files = files.list_files(location)
+    table_files = all_files if location.is_file() else files.select_tables(all_files, location)
+    image_files = images.select_images(all_files)
     if len(image_files) > len(table_files):
         for folder, folder_files in itertools.groupby(image_files, key=lambda file: file.parent):
             console.info(f"{folder}: {len(list(folder_files)):,} images")
@@ -77,7 +77,7 @@ def inspect_table(location: Location, console: Console) -> None:
 
     summary = _TableSummary()
     for file in table_files:
-        for read_rows in files.slabs_of(file):
+        for read_rows in files.file_row_readers(file):
             # The arguments ask for every column and set no limit on the rows.
             summary.add(read_rows(lambda name: True, None))
 

@@ -30,7 +30,7 @@ def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Finger
 def _source_identity(source: Source, prepared: PreparedSource) -> dict[str, Any]:
     """The path is left out, so that the data may move."""
     # Cameras are compared by their number of frames, because another release of a codec may change their checksum.
-    cameras = [f"{key}: {store.total('present')} frames" for key, store in prepared.cameras.items()]
+    cameras = [f"{key}: {store.count_true('present')} frames" for key, store in prepared.cameras.items()]
     return {
         "content": f"{prepared.store.rows} rows with checksum {prepared.store.location.name[:12]}",
         "embodiment": prepared.labels("embodiment"),

@@ -101,7 +101,7 @@ class ResolvedJob:
         for tag in ("embodiment", "mode"):
             weight_by_label: dict[str, float] = defaultdict(float)
             for source, weight in trained:
-                for label, rows in source.mix(tag).items():
+                for label, rows in source.label_counts(tag).items():
                     if label:
                         weight_by_label[label] += weight * rows / len(source.training)
             requested[tag] = _as_percentages(weight_by_label)

@@ -82,7 +82,7 @@ class JobResolver:
     def resolve(self, resumed_spec: DataSpec | None = None) -> ResolvedJob:
         """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
         earlier_spec = resumed_spec or self._init_from_spec()
-        mixture = Mixture(self._prepared, self._layout, earlier_spec, adapt=resumed_spec is None)
+        mixture = Mixture(self._prepared, self._layout, earlier_spec, adapt_robots=resumed_spec is None)
         source_rows = [len(source.training) for source in self._prepared]
         stored_config = replace_keys(self.job, {"train": _with_step_counts(self.job.train, sum(source_rows))})
         config = _with_remaining_defaults(stored_config, source_rows)

@@ -66,7 +66,7 @@ class BackgroundUpload:
 
     def __init__(self, mirror: LocalMirror, names: Sequence[str], on_error: Callable[[OSError], None]) -> None:
         # This is the position that was passed to the last upload that has ended, even if that upload failed.
-        self.sent: Any = None
+        self.last_position: Any = None
         self._mirror = mirror
         self._names = names
         self._on_error = on_error
@@ -76,7 +76,7 @@ class BackgroundUpload:
         """Starts an upload, unless one is still running.
 
         `position` is any value that says how far the files have been written, such as a step. When the upload
-        ends, it is stored in `sent`.
+        ends, it is stored in `last_position`.
         """
         if self._thread is not None and self._thread.is_alive():
             return
@@ -87,14 +87,14 @@ class BackgroundUpload:
         """Waits for the running upload, and then uploads whatever has changed since."""
         if self._thread is not None:
             self._thread.join()
-        self._upload(self.sent)
+        self._upload(self.last_position)
 
     def _upload(self, position: Any) -> None:
         try:
             self._mirror.upload(self._names)
         except OSError as error:
             self._on_error(error)
-        self.sent = position
+        self.last_position = position
 
 
 @contextmanager

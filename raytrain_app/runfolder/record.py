@@ -39,11 +39,11 @@ class RunRecord:
         self._replaced_files: dict[str, bytes] = {}
 
     @property
-    def crashed(self) -> bool:
+    def driver_crashed(self) -> bool:
         """Whether an earlier driver started the run and died before it could write a summary."""
         return bool(self._stored) and not self.summary
 
-    def resumed_data(self, identity: Fingerprint) -> DataSpec | None:
+    def resumed_spec(self, identity: Fingerprint) -> DataSpec | None:
         """Returns the DataSpec that the stored run started with, or None if the run is new.
 
         Raises JobError if `identity` is not that of the stored run.
@@ -73,7 +73,7 @@ class RunRecord:
             )
         return True
 
-    def start(self, job: Job, identity: Fingerprint, spec: DataSpec) -> None:
+    def write_start(self, job: Job, identity: Fingerprint, spec: DataSpec) -> None:
         """Writes `run.json` and `config.yaml`, and deletes the results of the model that is about to be replaced."""
         values = {
             "id": self.id,
@@ -89,13 +89,13 @@ class RunRecord:
         for name in _RESULT_FILES:
             (self._folder / name).delete()
 
-    def undo(self) -> bool:
-        """Puts back the files that `start` replaced or deleted. Returns whether there were any."""
+    def undo_start(self) -> bool:
+        """Puts back the files that `write_start` replaced or deleted. Returns whether there were any."""
         for name, content in self._replaced_files.items():
             (self._folder / name).write_bytes(content)
         return bool(self._replaced_files)
 
-    def end(self, summary: Mapping[str, Any]) -> None:
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Writes `summary.json`, which also shows a later driver that this one did not crash."""
         self.summary = self._write(_SUMMARY_FILE, summary)
 

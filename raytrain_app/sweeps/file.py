@@ -116,7 +116,7 @@ class Sweep(Section):
         return math.prod(len(dimension.grid) for dimension in self.space.values() if dimension.grid)
 
     @property
-    def trials(self) -> int:
+    def num_trials(self) -> int:
         """The number of trials. As in Ray Tune, the whole grid is run `samples` times."""
         if self.samples is not None:
             return self.grid_size * self.samples
@@ -162,5 +162,5 @@ def _check_space(sweep: Sweep, overrides: Mapping[str, Any]) -> None:
             raise JobError(f"space: {key} cannot be swept. Name a dotted job key, such as optim.lr.")
         if key in overrides:
             raise JobError(f"{key} is both overridden and swept. Drop the override, or take it out of `space`.")
-    if sweep.trials > MAX_TRIALS:
-        raise JobError(f"The sweep has {sweep.trials:,} trials, over {MAX_TRIALS:,}. Shrink its grid or `samples`.")
+    if sweep.num_trials > MAX_TRIALS:
+        raise JobError(f"The sweep has {sweep.num_trials:,} trials, over {MAX_TRIALS:,}. Shrink its grid or `samples`.")

@@ -36,14 +36,14 @@ class Preflight:
 
     def __init__(self, sweep: Sweep, job: Mapping[str, Any]) -> None:
         # The first of these is the baseline, in which every swept key has its first value.
-        self.cases: list[JobVariant] = []
+        self.variants: list[JobVariant] = []
         baseline_values = {key: dimension.probe_values()[0] for key, dimension in sweep.space.items()}
         typed_space = dict(sweep.space)
         for key, dimension in sweep.space.items():
             jobs = [_read_trial_job(job, baseline_values | {key: value}) for value in dimension.probe_values()]
             # The first job of every key is the baseline, which is needed only once.
-            new_jobs = jobs[1:] if self.cases else jobs
-            self.cases.extend(JobVariant(key, trial_job) for trial_job in new_jobs)
+            new_jobs = jobs[1:] if self.variants else jobs
+            self.variants.extend(JobVariant(key, trial_job) for trial_job in new_jobs)
             if dimension.is_listed:
                 typed_values = [_value_at(trial_job, key) for trial_job in jobs]
                 typed_space[key] = replace_keys(dimension, {dimension.kind: typed_values})
@@ -53,7 +53,7 @@ class Preflight:
         self.sweep = replace_keys(sweep, {"space": typed_space})
 
         # Only the keys of the task and the data can change the prepared rows or the model.
-        baseline, *others = self.cases
+        baseline, *others = self.variants
         self._baseline = baseline
         self._variants_to_prepare = [variant for variant in others if variant.key.startswith(("task.", "data."))]
         resolvers = (JobResolver(variant.job) for variant in [baseline, *self._variants_to_prepare])

@@ -66,7 +66,7 @@ def leaderboard(sweep: Sweep, trial_log: TrialLog) -> list[list[str]]:
     return rows
 
 
-def best_job(job: Mapping[str, Any], record: TrialRecord) -> str:
+def best_job_yaml(job: Mapping[str, Any], record: TrialRecord) -> str:
     """Returns the trial's job as YAML. It has no `run.name`, so training it starts a new run."""
     trial_job = read_job(job, record.params)
     values = JobResolver(trial_job).job.model_dump(mode="json")

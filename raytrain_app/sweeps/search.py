@@ -31,7 +31,7 @@ def propose(sweep: Sweep, trial_index: int, earlier_trials: Iterable[TrialRecord
     return {key: params[key] for key in sweep.space}
 
 
-def require_search(sweep: Sweep) -> None:
+def require_search_library(sweep: Sweep) -> None:
     """Raises JobError if the sweep needs Optuna and it is not installed. It also turns off Optuna's progress lines."""
     if sweep.search != "optuna":
         return
@@ -75,7 +75,7 @@ def _ask_optuna(
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_OPTUNA_STARTUP_TRIALS)
     study = optuna.create_study(direction="minimize" if mode == "min" else "maximize", sampler=sampler)
     for record in earlier_trials:
-        if record.settled:
+        if record.is_final:
             study.add_trial(_optuna_trial(record, space, distributions))
 
     suggestion = study.ask(distributions).params

@@ -39,7 +39,7 @@ class TrialRecord:
     error: str | None = None
 
     @property
-    def settled(self) -> bool:
+    def is_final(self) -> bool:
         """Whether a resumed sweep keeps this result. It runs every other trial again."""
         return self.status in ("finished", "stopped", "diverged")
 
@@ -54,7 +54,7 @@ class TrialLog:
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self.entries: list[TrialRecord] = []
+        self.records: list[TrialRecord] = []
         self._stored_identity: dict[str, Any] | None = None
         if (folder / _SWEEP_FILE).is_file():
             self._load()
@@ -67,7 +67,7 @@ class TrialLog:
             is_supported = stored["format_version"] <= FORMAT_VERSION
             if is_supported:
                 self._stored_identity = dict(stored["identity"])
-                self.entries = self._read_trials()
+                self.records = self._read_trials()
         except (ValueError, KeyError, TypeError):
             message = f"sweep.json or trials.jsonl in {self.folder} is damaged. Restore it, or use a new name."
             raise JobError(message) from None
@@ -80,12 +80,12 @@ class TrialLog:
             return []
         return [TrialRecord(**json.loads(line)) for line in file.read_bytes().splitlines()]
 
-    def begin(self, identity: Fingerprint) -> None:
+    def write_start(self, identity: Fingerprint) -> None:
         """Writes `sweep.json`. Raises JobError if the folder holds the results of a different sweep."""
         changes = "" if self._stored_identity is None else identity.changes_since(self._stored_identity)
         if changes:
             # If every trial failed before its first step, nothing is lost by letting the corrected sweep replace them.
-            has_results = any(record.steps or record.status != "failed" for record in self.entries)
+            has_results = any(record.steps or record.status != "failed" for record in self.records)
             if has_results:
                 raise JobError(f"{self.folder} holds a different sweep:\n{changes}\nUse a new name.")
             self._delete_trials()
@@ -94,22 +94,22 @@ class TrialLog:
         (self.folder / _SWEEP_FILE).write_bytes(text.encode())
 
     def _delete_trials(self) -> None:
-        while self.entries:
-            last_index = len(self.entries) - 1
+        while self.records:
+            last_index = len(self.records) - 1
             (self.folder / _trial_name(last_index)).delete()
-            self.entries.pop()
+            self.records.pop()
         self.save()
 
     def add(self, params: dict[str, Any]) -> TrialRecord:
         """Stores and returns the record of a new, running trial."""
-        record = TrialRecord(trial=_trial_name(len(self.entries)), params=params)
-        self.entries.append(record)
+        record = TrialRecord(trial=_trial_name(len(self.records)), params=params)
+        self.records.append(record)
         self.save()
         return record
 
     def save(self) -> None:
         """Rewrites `trials.jsonl`. Call it after changing a record."""
-        lines = [json.dumps(asdict(record), allow_nan=False) + "\n" for record in self.entries]
+        lines = [json.dumps(asdict(record), allow_nan=False) + "\n" for record in self.records]
         (self.folder / _TRIALS_FILE).write_bytes("".join(lines).encode())
 
     def ranked(self, mode: str) -> list[TrialRecord]:
@@ -122,7 +122,7 @@ class TrialLog:
             signed_metric = 0 if record.metric is None else sign * record.metric
             return group, lacks_metric, signed_metric
 
-        return sorted(self.entries, key=sort_key)
+        return sorted(self.records, key=sort_key)
 
     def curve(self, record: TrialRecord, metric: str) -> list[CurvePoint]:
         """Returns each value of the metric that the trial's run has logged, with its step."""

@@ -18,7 +18,7 @@ from raytrain_app.core.spec import Sequences
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.huggingface import from_pretrained, import_transformers
 from raytrain_app.models.transformer import Transformer
-from raytrain_app.utils.tokenizer import BYTES, Tokenizer
+from raytrain_app.utils.tokenizer import BYTE_TOKENIZER, Tokenizer
 
 _FINE_TUNING_LR = 5e-5
 _FROM_SCRATCH_LR = 2e-3
@@ -40,7 +40,7 @@ class CausalSettings(TaskSettings):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer or self.hub_model or BYTES
+        return self.tokenizer or self.hub_model or BYTE_TOKENIZER
 
 
 class CausalTask(Task):
@@ -134,7 +134,7 @@ class CausalTask(Task):
             logits = self._logits(model, torch.tensor([context], device=device))
             token_id = _sample_token(logits[0, -1], temperature, noise)
             new_ids.append(token_id)
-            if text is not None and token_id == self._tokenizer.end:
+            if text is not None and token_id == self._tokenizer.eos_token_id:
                 break
         return new_ids if text is None else self._tokenizer.decode(new_ids)
 

@@ -32,15 +32,15 @@ class Console:
         self._bar: Live | None = None
         self._last_throttled_at = 0.0
         self._last_printed_step: int | None = None
-        self.move_to(stream)
+        self.set_stream(stream)
 
-    def move_to(self, stream: TextIO) -> None:
+    def set_stream(self, stream: TextIO) -> None:
         """Sends all further output to `stream`."""
         self.stop_bar()
         self.stream = stream
         self._rich = rich.console.Console(file=stream, soft_wrap=True)
 
-    def log_to(self, log: TextIO | None) -> None:
+    def set_log_file(self, log: TextIO | None) -> None:
         """Sets the log file. It also gets the lines that were printed while there was none."""
         self._log_file = log
         self._flush_log()
@@ -71,7 +71,7 @@ class Console:
         self._unlogged_lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
         self._flush_log()
 
-    def table(self, rows: Sequence[Sequence[str]]) -> None:
+    def print_table(self, rows: Sequence[Sequence[str]]) -> None:
         """Prints aligned columns. The first row holds the headings, and nothing is printed if it is the only one."""
         if len(rows) < 2:
             return
@@ -80,7 +80,7 @@ class Console:
         for row in rows[1:]:
             self.info(_align_row(row, widths))
 
-    def progress(self, latest: Row, steps: int) -> None:
+    def show_progress(self, latest: Row, steps: int) -> None:
         """Shows how far training is. `latest` has the last value of every metric, and `steps` is the run's length."""
         if "train/steps_per_sec" not in latest:
             return
@@ -111,7 +111,7 @@ class Console:
     def print_summary(self, progress: Progress, summary: Mapping[str, Any]) -> None:
         """Prints the table of embodiments and the line of totals with which a run ends."""
         self.stop_bar()
-        self.table(_embodiment_table(progress))
+        self.print_table(_embodiment_table(progress))
         totals = [
             f"updates {summary['updates']:,}",
             f"samples dropped {summary['samples_dropped']:,}",

@@ -59,7 +59,7 @@ class Progress:
     restart_seconds: float = 0.0
     # When rank 0 last sent metrics. It is None while wall time does not count, which is before the first step and
     # after a clean end.
-    heard_at: float | None = None
+    last_sent_at: float | None = None
     # Whether the current attempt has yet to publish its first metrics.
     awaits_first_metrics: bool = False
 
@@ -103,13 +103,13 @@ class Progress:
         """Takes rank 0's next metrics, and returns goodput and each cause of badput. These fractions add up to 1."""
         self.seconds_by_activity = with_prefix("seconds/", metrics.counts)
         kept_seconds = sum(self.seconds_by_activity.values())
-        if self.awaits_first_metrics and self.heard_at is not None:
+        if self.awaits_first_metrics and self.last_sent_at is not None:
             # The restart took all of the time since the previous metrics that the new attempt does not account for.
-            elapsed_seconds = metrics.sent_at - self.heard_at
+            elapsed_seconds = metrics.sent_at - self.last_sent_at
             attempt_seconds = kept_seconds - self.kept_seconds
             self.restart_seconds += max(0.0, elapsed_seconds - attempt_seconds)
         self.kept_seconds = kept_seconds
-        self.heard_at = metrics.sent_at
+        self.last_sent_at = metrics.sent_at
         self.awaits_first_metrics = False
 
         seconds = self.seconds_by_activity | {"undone_steps": self.undone_seconds, "restarts": self.restart_seconds}

@@ -21,9 +21,9 @@ from raytrain_app.telemetry.stats import MetricSchema, Row, reduce_metrics, with
 from raytrain_app.telemetry.timing import RankTimings
 from raytrain_app.utils.storage import Location
 
-METRICS = "metrics.jsonl"
-INCIDENTS = "incidents.jsonl"
-PICTURE = "samples.png"
+METRICS_FILE = "metrics.jsonl"
+INCIDENTS_FILE = "incidents.jsonl"
+SAMPLES_IMAGE_FILE = "samples.png"
 _MAX_MESSAGES = 1000
 # The console gets this many incidents of a kind. After that it gets only the 10th, the 100th and so on.
 _INCIDENTS_ALWAYS_SHOWN = 3
@@ -38,8 +38,8 @@ class Message(NamedTuple):
 
 def read_metrics(run: Location) -> Iterator[Row]:
     """Yields the rows of metrics.jsonl in a run's folder, which may be remote."""
-    if (run / METRICS).is_file():
-        with (run / METRICS).open() as file:
+    if (run / METRICS_FILE).is_file():
+        with (run / METRICS_FILE).open() as file:
             yield from jsonl.parse(io.BufferedReader(file))
 
 
@@ -63,7 +63,7 @@ class Publisher:
         self.progress.sources = dict(schema.sources)
         self.messages: deque[Message] = deque(maxlen=_MAX_MESSAGES)
         # The step of the image in samples.png, if this publisher has written one.
-        self.picture_step: int | None = None
+        self.samples_image_step: int | None = None
         self._folder = folder
         self._schema = schema
         self._on_row = on_row
@@ -76,7 +76,7 @@ class Publisher:
         self._incident_counts: Counter[tuple[str, str]] = Counter()
         self._warned_topics: set[str] = set()
 
-    def record(self, attempt: Attempt, rank_metrics: Sequence[RankMetrics]) -> None:
+    def record_metrics(self, attempt: Attempt, rank_metrics: Sequence[RankMetrics]) -> None:
         """Keeps metrics until `publish` writes them.
 
         They may arrive late, repeatedly, or in any order between ranks. Each rank's own must arrive in order.
@@ -133,10 +133,10 @@ class Publisher:
             # No restart followed this failure.
             incident = self.progress.pending_failure | {"action": "stopped"}
             with suppress(OSError):
-                jsonl.append(self._folder / INCIDENTS, [incident])
+                jsonl.append(self._folder / INCIDENTS_FILE, [incident])
         self.progress.pending_failure = None
         # The time from here until the run is resumed does not count against goodput.
-        self.progress.heard_at = None
+        self.progress.last_sent_at = None
         self._save_progress()
 
     def warn(self, text: str) -> None:
@@ -180,13 +180,13 @@ class Publisher:
         # Without an attempt, there is no step to go back to.
         if not self._needs_rollback or not progress.attempt:
             return
-        jsonl.roll_back(self._folder / METRICS, is_undone=lambda row: row["global_step"] > progress.step)
+        jsonl.roll_back(self._folder / METRICS_FILE, is_undone=lambda row: row["global_step"] > progress.step)
         jsonl.roll_back(
-            self._folder / INCIDENTS,
+            self._folder / INCIDENTS_FILE,
             is_undone=lambda incident: incident["step"] > progress.step,
             is_permanent=lambda incident: incident["kind"] == "worker_lost",
         )
-        jsonl.append(self._folder / INCIDENTS, progress.unwritten_failures)
+        jsonl.append(self._folder / INCIDENTS_FILE, progress.unwritten_failures)
         progress.unwritten_failures = []
         self._needs_rollback = False
 
@@ -194,17 +194,17 @@ class Publisher:
         """Writes one step. `rank_metrics` has every rank's metrics, in order of rank."""
         rank_zero = rank_metrics[0]
         row = self._build_row(rank_metrics)
-        if rank_zero.picture:
-            (self._folder / PICTURE).write_bytes(rank_zero.picture)
-            self.picture_step = rank_zero.step
+        if rank_zero.samples_image:
+            (self._folder / SAMPLES_IMAGE_FILE).write_bytes(rank_zero.samples_image)
+            self.samples_image_step = rank_zero.step
 
         incidents = [incident for metrics in rank_metrics for incident in metrics.incidents]
         incidents.sort(key=lambda incident: incident.step)
-        jsonl.append(self._folder / INCIDENTS, [asdict(incident) for incident in incidents])
+        jsonl.append(self._folder / INCIDENTS_FILE, [asdict(incident) for incident in incidents])
 
         # Metrics that have neither training nor validation sums only mark a checkpoint, and get no row.
         if rank_zero.train or rank_zero.validation:
-            jsonl.append(self._folder / METRICS, [row])
+            jsonl.append(self._folder / METRICS_FILE, [row])
             self._on_row(row)
         self.progress.latest |= row
         self.progress.first_validation = with_prefix("val_stats_loss/", row) | self.progress.first_validation
@@ -237,4 +237,4 @@ class Publisher:
         if count <= _INCIDENTS_ALWAYS_SHOWN:
             self.warn(incident.describe())
         elif is_power_of_ten:
-            self.warn(f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS}")
+            self.warn(f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS_FILE}")

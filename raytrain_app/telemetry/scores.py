@@ -52,13 +52,13 @@ def format_notes(results: Mapping[str, Any]) -> list[str]:
     return notes
 
 
-def show(results: Mapping[str, Any], console: Console) -> None:
+def print_scores(results: Mapping[str, Any], console: Console) -> None:
     """Prints the table and its notes, or nothing if no embodiment has a score."""
     rows = format_table(results)
     if len(rows) < 2:
         return
     console.info(f"Scores of {results['export']}/, from step {results['step']:,}:")
-    console.table(rows)
+    console.print_table(rows)
     for note in format_notes(results):
         console.info(note)
 

@@ -81,7 +81,7 @@ def comparable_keys(schema: MetricSchema) -> list[str]:
         train=sums,
         counts=token_counts,
         gauges={"train/grad_norm": 1},
-        done={"steps": 1, "samples": 1, **token_counts},
+        work_done={"steps": 1, "samples": 1, **token_counts},
         seconds={"compute": 1},
         memory={"host": 1},
     )
@@ -132,9 +132,9 @@ def _performance_metrics(rank_metrics: Sequence[RankMetrics]) -> Row:
     seconds = sum(rank_zero.seconds.values())
     if not seconds:
         return {}
-    work = _sum_by_key(metrics.done for metrics in rank_metrics)
+    work = _sum_by_key(metrics.work_done for metrics in rank_metrics)
     row = {
-        "train/steps_per_sec": rank_zero.done["steps"] / seconds,
+        "train/steps_per_sec": rank_zero.work_done["steps"] / seconds,
         "train/samples_per_sec": work["samples"] / seconds,
     }
     for kind, tokens in with_prefix("tokens/", work).items():
@@ -153,7 +153,7 @@ def _loss_metrics(phase: str, sums: LossSums, schema: MetricSchema) -> Row:
     is_validation = phase == "val"
     # A value is None where there were no tokens to average over.
     values = {f"{phase}/loss": sums.loss(schema.terms, validation=is_validation)}
-    means = sums.means(schema.terms)
+    means = sums.term_means(schema.terms)
     loss_terms = [term for term in schema.terms if not term.is_metric]
     if len(loss_terms) > 1:
         values |= {f"{phase}/{term.name}_loss": mean for term, mean in means.items() if not term.is_metric}
@@ -162,7 +162,7 @@ def _loss_metrics(phase: str, sums: LossSums, schema: MetricSchema) -> Row:
 
     for index, embodiment in enumerate(schema.embodiments):
         values[f"{phase}_stats_loss/{embodiment}"] = sums.loss(schema.terms, index, is_validation)
-        for term, mean in sums.means(schema.terms, index).items():
+        for term, mean in sums.term_means(schema.terms, index).items():
             if not term.is_metric:
                 values[f"{phase}_stats_loss_detail/{embodiment}_{term.name}_loss"] = mean
             elif is_validation:
@@ -185,7 +185,7 @@ def _ratio_to_baseline(sums: LossSums, metric: Term, schema: MetricSchema) -> fl
     """
     ratios = []
     for index in range(len(schema.embodiments)):
-        means = {term.name: mean for term, mean in sums.means(schema.terms, index).items()}
+        means = {term.name: mean for term, mean in sums.term_means(schema.terms, index).items()}
         baselines = [means.get(f"val/{name}") for name in metric.baselines]
         # A baseline that is missing or zero cannot be a divisor.
         usable_baselines = [baseline for baseline in baselines if baseline]

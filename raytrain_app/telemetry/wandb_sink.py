@@ -45,12 +45,12 @@ class WandbRun:
     group: str | None = None
 
     @property
-    def finish_s(self) -> float:
+    def finish_timeout_s(self) -> float:
         """How many seconds the end of a run waits for uploads."""
         return _FINISH_TIMEOUT_WITH_ARTIFACT_S if self.log_artifacts else _FINISH_TIMEOUT_S
 
     @classmethod
-    def of(cls, job: Job, run_id: str, epochs: float) -> "WandbRun":
+    def from_job(cls, job: Job, run_id: str, epochs: float) -> "WandbRun":
         environment = wandb_environment()
         return cls(
             mode=_resolve_mode(job.wandb.mode, environment),
@@ -126,13 +126,13 @@ class WandbSink:
     def log(self, row: Row) -> None:
         self._enqueue(lambda run: run.log(row))
 
-    def describe(self, model_info: Mapping[str, Any]) -> None:
+    def log_model_info(self, model_info: Mapping[str, Any]) -> None:
         """Adds what the workers know about the model to the run's config."""
         self._model_name = model_info.get("model", self._model_name)
         config = {**model_info, **self._settings.user_config}
         self._enqueue(lambda run: run.config.update(config, allow_val_change=True))
 
-    def show(self, step: int, png: bytes) -> None:
+    def log_image(self, step: int, png: bytes) -> None:
         """Logs an image of the model's samples under the key `samples`."""
 
         def log_png(run: Any) -> None:
@@ -144,7 +144,7 @@ class WandbSink:
 
         self._enqueue(log_png)
 
-    def tabulate(self, incidents: Iterable[Mapping[str, Any]]) -> None:
+    def log_incidents(self, incidents: Iterable[Mapping[str, Any]]) -> None:
         """Logs the first few thousand incidents as the table `incidents` in the run's summary."""
         columns = ["step", "rank", "kind", "action", "phase", "detail"]
         rows = []
@@ -161,14 +161,14 @@ class WandbSink:
         if rows:
             self._enqueue(log_table)
 
-    def keep_model(self, download: Callable[[], Path]) -> None:
+    def log_model(self, download: Callable[[], Path]) -> None:
         """Logs the folder that `download` returns as an artifact, if the job asks for one."""
         if self._settings.log_artifacts:
             # wandb allows only these characters in an artifact's name.
             name = re.sub(r"[^A-Za-z0-9_.-]", "_", self._model_name)
             self._enqueue(lambda run: run.log_artifact(str(download()), name=f"{name}-best", type="model"))
 
-    def conclude(self, summary: Mapping[str, Any]) -> None:
+    def log_summary(self, summary: Mapping[str, Any]) -> None:
         """Copies the flat entries of summary.json to the run's summary. Its status decides the run's exit code."""
         self._training_failed = summary.get("status") == "failed"
         flat_entries = {key: value for key, value in summary.items() if not isinstance(value, dict)}
@@ -178,7 +178,7 @@ class WandbSink:
         """Finishes the run, and waits a limited time for its uploads."""
         if self._thread.is_alive():
             self._calls.put(None)
-            self._thread.join(self._settings.finish_s)
+            self._thread.join(self._settings.finish_timeout_s)
         if self._thread.is_alive():
             self._warn("wandb did not finish in time. Upload the rest with `wandb sync` on the run's wandb/.")
 

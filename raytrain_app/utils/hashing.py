@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 # These are the constants of Steele, Lea and Flood's SplitMix64. Each mixing round has a shift and a multiplier.
-GOLDEN = 0x9E3779B97F4A7C15
-ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 LAST_SHIFT = 31
 
 _FLOAT64_PRECISION_BITS = 53
@@ -23,8 +23,8 @@ def keyed_hash(*parts: ArrayLike) -> np.ndarray:
     for part in parts:
         # Adding one keeps a part of zero from leaving the state at zero.
         counter = np.atleast_1d(part).astype(np.uint64) + np.uint64(1)
-        state = state + counter * np.uint64(GOLDEN)
-        for shift, multiplier in ROUNDS:
+        state = state + counter * np.uint64(GOLDEN_GAMMA)
+        for shift, multiplier in MIXING_ROUNDS:
             state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
         state ^= state >> np.uint64(LAST_SHIFT)
     return state

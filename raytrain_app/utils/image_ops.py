@@ -12,7 +12,7 @@ _NO_CHROMA_SUBSAMPLING = 0
 _MAX_BLACK_LEVEL = 16
 
 
-def shrink(image: Image.Image, size: int) -> Image.Image:
+def resize_to_square(image: Image.Image, size: int) -> Image.Image:
     """Returns the image as an RGB square. Nothing is cropped, so the aspect ratio may change."""
     return image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR, reducing_gap=2.0)
 
@@ -22,14 +22,14 @@ def is_black(image: Image.Image) -> bool:
     return brightest <= _MAX_BLACK_LEVEL
 
 
-def pack(image: Image.Image) -> bytes:
+def encode_jpeg(image: Image.Image) -> bytes:
     """Returns the image as the bytes of a JPEG file."""
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=_JPEG_QUALITY, subsampling=_NO_CHROMA_SUBSAMPLING)
     return buffer.getvalue()
 
 
-def unpack(data: bytes) -> np.ndarray:
+def decode_jpeg(data: bytes) -> np.ndarray:
     """Returns the pixels of a JPEG file, with shape `[height, width, 3]`."""
     image = Image.open(io.BytesIO(data), formats=["JPEG"])
     return np.asarray(image)

@@ -8,14 +8,14 @@ from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 # Ray sets this environment variable in the driver of a submitted job.
-JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 # Ray unpacks each submitted folder below a folder of this name.
 _WORKING_FOLDERS = "working_dir_files"
 
 
 def is_submitted() -> bool:
     """Returns whether `ray job submit` started this process."""
-    return JOB_CONFIG in os.environ
+    return JOB_CONFIG_VARIABLE in os.environ
 
 
 def reenter_folder() -> None:

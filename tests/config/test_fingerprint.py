@@ -40,11 +40,11 @@ def open_run(job, folder):
     resolver = JobResolver(job)
     resolver.prepare(run_in_process)
     record = RunRecord(Location.of(folder))
-    resolved = resolver.resolve(record.resumed_data(resolver.identity()))
+    resolved = resolver.resolve(record.resumed_spec(resolver.identity()))
     if record.is_finished(resolved.stored_config, resolved.config.train.steps):
         return True
-    record.start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
-    record.end({"status": "finished", "steps": resolved.config.train.steps})
+    record.write_start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
+    record.write_summary({"status": "finished", "steps": resolved.config.train.steps})
     return False
 
 
@@ -101,7 +101,7 @@ def test_a_key_that_a_stored_sweep_lacks_means_its_default(table, tmp_path, key,
         sweep = Sweep(job="job.yaml", space={"optim.lr": {"grid": [0.1, 0.2]}}, **sweep_keys)
         trial_log = TrialLog(Location.of(tmp_path / "sweep"))
         preflight = Preflight(sweep, table_job(table, job_keys).model_dump())
-        trial_log.begin(preflight.prepare(run_in_process))
+        trial_log.write_start(preflight.prepare(run_in_process))
         return trial_log
 
     open_sweep({}).add({"optim.lr": 0.1})
@@ -109,7 +109,7 @@ def test_a_key_that_a_stored_sweep_lacks_means_its_default(table, tmp_path, key,
     with pytest.raises(JobError, match=rf"{key}: was (?!absent)\S+, now {other_value}"):
         open_sweep({key: other_value})
     trial_log = open_sweep({})
-    assert [record.params for record in trial_log.entries] == [{"optim.lr": 0.1}]
+    assert [record.params for record in trial_log.records] == [{"optim.lr": 0.1}]
 
 
 class ParameterGroup(Section):

@@ -60,7 +60,7 @@ def test_a_new_run_starts_from_earlier_weights_with_a_new_robot(tmp_path):
     ignored = {"mean_action": None}
     assert second.meta["data"]["robots"]["bot"] | ignored == first.meta["data"]["robots"]["bot"] | ignored
     assert second.predict(embodiment="wide", state=[0.0] * 6).shape == (4, 5)
-    assert "New layers: heads.robot_wide" in (tmp_path / "second/news.txt").read_text()
+    assert "New layers: heads.robot_wide" in (tmp_path / "second/messages.txt").read_text()
 
     job = policy_job(old, run__init_from=str(tmp_path / "first"), task__model_args__width=16)
     (result,) = run_engine(job, tmp_path / "third", may_fail=True)

@@ -38,16 +38,16 @@ def train_without_ray(config, overrides, world_size=1):
     folder = Path(resolver.job.run.storage, resolver.job.run.name)
     folder.mkdir(parents=True, exist_ok=True)
     record = RunRecord(Location.of(folder))
-    resolved = resolver.resolve(record.resumed_data(resolver.identity()))
+    resolved = resolver.resolve(record.resumed_spec(resolver.identity()))
     assert not record.is_finished(resolved.stored_config, resolved.config.train.steps)
-    record.start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
+    record.write_start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
     run_id = record.id
     attempt_id = uuid.uuid4().hex
 
     def train(rank):
         io = trainer_io(resolved, DataShard(rank, world_size), folder, run_id)
         trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io)
-        attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.origin)
+        attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.start_message)
         rank_metrics = []
         io.send_metrics = rank_metrics.append
         assert trainer.run()
@@ -56,9 +56,9 @@ def train_without_ray(config, overrides, world_size=1):
     results = on_ranks(world_size, train)
     publisher = Publisher(folder, resolved.metric_schema(), lambda row: None)
     for attempt, rank_metrics in results:
-        publisher.record(attempt, rank_metrics)
+        publisher.record_metrics(attempt, rank_metrics)
     publisher.close()
-    record.end(publisher.progress.summary("finished"))
+    record.write_summary(publisher.progress.summary("finished"))
     return folder
 
 

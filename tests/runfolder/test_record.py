@@ -28,7 +28,7 @@ def open_run(table, overrides=None):
     resolver.prepare(run_in_process)
     record = RunRecord(Location.of(table.parent / "run"))
     identity = resolver.identity()
-    resolved = resolver.resolve(record.resumed_data(identity))
+    resolved = resolver.resolve(record.resumed_spec(identity))
     return OpenRun(record, resolved, identity)
 
 
@@ -37,8 +37,8 @@ def table(tmp_path):
     """A table with a finished run beside it."""
     path = datasets.table(tmp_path / "t.parquet")
     run = open_run(path)
-    run.record.start(run.resolved.stored_config, run.identity, run.resolved.mixture.spec)
-    run.record.end({"status": "finished", "steps": 20})
+    run.record.write_start(run.resolved.stored_config, run.identity, run.resolved.mixture.spec)
+    run.record.write_summary({"status": "finished", "steps": 20})
     return path
 
 

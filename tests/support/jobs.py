@@ -62,7 +62,7 @@ def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline
     def train(rank):
         io = trainer_io(resolved, DataShard(rank, world_size), folder)
         trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io)
-        attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.origin)
+        attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.start_message)
         # The file is unbuffered, so that it has all the metrics of a rank that is killed.
         metrics_file = Path(metrics_folder, str(rank)).open("ab", buffering=0)  # noqa: SIM115
         io.send_metrics = lambda metrics: metrics_file.write(pickle.dumps((attempt, [metrics])))
@@ -76,7 +76,7 @@ def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline
         for path in Path(metrics_folder).iterdir():
             with path.open("rb") as file:
                 while file.peek(1):
-                    publisher.record(*pickle.load(file))
+                    publisher.record_metrics(*pickle.load(file))
         publisher.publish()
     (folder / "messages.txt").write_text("\n".join(message.text for message in publisher.messages))
     return results

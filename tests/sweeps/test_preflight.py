@@ -56,7 +56,7 @@ def test_one_key_at_a_time_differs_from_the_baseline(write_sweep):
     write_sweep("space: {optim.lr: {grid: [0.1, 0.2]}, run.seed: {randint: [3, 9]}}")
     parsed = read_sweep("sweep.yaml", overrides={})
     preflight = Preflight(parsed.sweep, parsed.job)
-    probed = [(variant.key, variant.job.optim.lr, variant.job.run.seed) for variant in preflight.cases]
+    probed = [(variant.key, variant.job.optim.lr, variant.job.run.seed) for variant in preflight.variants]
     assert probed == [("optim.lr", 0.1, 3), ("optim.lr", 0.2, 3), ("run.seed", 0.1, 8)]
 
 

@@ -23,7 +23,7 @@ def write_ended_trials(outcomes):
     parsed = read_sweep("sweep.yaml", overrides={})
     preflight = Preflight(parsed.sweep, parsed.job)
     trial_log = TrialLog(Location.of(FOLDER))
-    trial_log.begin(preflight.prepare(run_in_process))
+    trial_log.write_start(preflight.prepare(run_in_process))
     for index, (status, metric) in enumerate(outcomes):
         record = trial_log.add(propose(preflight.sweep, index, earlier_trials=[]))
         record.status = status

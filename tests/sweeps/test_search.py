@@ -23,7 +23,7 @@ def test_random_and_grid_search():
         "a.f": {"uniform": [-3, 1]},
     }
     sweep = Sweep(job="j", space=space, samples=100)
-    proposals = [propose(sweep, index, earlier_trials=[]) for index in range(sweep.trials)]
+    proposals = [propose(sweep, index, earlier_trials=[]) for index in range(sweep.num_trials)]
 
     grid = list(itertools.product([1, 2, 3], "xy"))
     assert [(params["a.a"], params["a.c"]) for params in proposals] == grid * 100
@@ -38,7 +38,7 @@ def test_random_and_grid_search():
 
 
 def test_a_pure_grid_runs_once_by_default():
-    assert Sweep(job="j", space={"a.a": {"grid": [1, 2, 3]}}).trials == 3
+    assert Sweep(job="j", space={"a.a": {"grid": [1, 2, 3]}}).num_trials == 3
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])

@@ -36,7 +36,7 @@ def test_a_file_of_format_version_1_is_read_and_written_under_the_same_keys(tmp_
     assert progress.kept_seconds == 20
     assert progress.undone_seconds == 4
     assert progress.restart_seconds == 6
-    assert progress.heard_at == 30
+    assert progress.last_sent_at == 30
 
     progress.save(tmp_path)
     assert json.loads(file.read_text()) == VERSION_1 | {"failures": 0}

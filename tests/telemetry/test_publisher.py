@@ -34,7 +34,7 @@ def make_metrics(step, rank, delay_s):
 
 def send(publisher, attempt, steps, ranks=(1, 0), delay_s=0):
     for rank in ranks:
-        publisher.record(attempt, [make_metrics(step, rank, delay_s) for step in steps])
+        publisher.record_metrics(attempt, [make_metrics(step, rank, delay_s) for step in steps])
     publisher.publish()
 
 
@@ -109,7 +109,7 @@ def test_rows_that_cannot_be_written_are_written_later(tmp_path):
 
 def test_messages_are_taken_once_and_in_order(tmp_path):
     publisher = make_publisher(tmp_path)
-    publisher.record(FIRST_ATTEMPT, [])
+    publisher.record_metrics(FIRST_ATTEMPT, [])
     publisher.warn("Take care.")
     publisher.record_worker_failure(rank=1, detail="died")
     assert publisher.take_messages() == [

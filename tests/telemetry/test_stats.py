@@ -96,10 +96,10 @@ def publish_out_of_order(metrics_by_rank, rng):
         publisher = Publisher(Path(folder), SCHEMA, on_row=lambda row: None)
         for rank in rng.integers(world_size, size=12):
             delivered = rng.integers(3)
-            publisher.record(attempt, metrics_by_rank[rank][:delivered])
+            publisher.record_metrics(attempt, metrics_by_rank[rank][:delivered])
             publisher.publish()
         for all_metrics in metrics_by_rank:
-            publisher.record(attempt, all_metrics)
+            publisher.record_metrics(attempt, all_metrics)
             publisher.publish()
         return lines(Path(folder, "metrics.jsonl"))
 
@@ -136,7 +136,9 @@ def expected_losses(batch):
 @given(seed=st.integers(0, 2**32), world_size=st.integers(1, 5))
 def test_published_rows_are_exact_for_any_sharding_and_any_order_of_delivery(seed, world_size):
     rng = np.random.default_rng(seed)
-    meters = [Meter(SPEC, SCHEMA.terms, SimpleNamespace(rank=rank, size=world_size), 0) for rank in range(world_size)]
+    meters = [
+        Meter(SPEC, SCHEMA.terms, SimpleNamespace(rank=rank, world_size=world_size), 0) for rank in range(world_size)
+    ]
     trained_batches = []
     metrics_by_rank = [[] for _ in meters]
     # Metrics are collected after steps 2 and 4.
@@ -150,7 +152,7 @@ def test_published_rows_are_exact_for_any_sharding_and_any_order_of_delivery(see
         for rank, meter in enumerate(meters):
             shard = batch.take(np.flatnonzero(ranks == rank))
             trained_rows = np.flatnonzero(is_trained[ranks == rank])
-            meter.add(step, shard, applied_step(shard, trained_rows))
+            meter.record_step(step, shard, applied_step(shard, trained_rows))
             if step % 2 == 0:
                 metrics_by_rank[rank].append(meter.collect_metrics(state_at(step), True))
 

@@ -24,15 +24,15 @@ def log_a_run(folder):
     png = io.BytesIO()
     Image.new("RGB", (8, 4)).save(png, "PNG")
     warnings = []
-    run = WandbRun.of(make_job(wandb={"mode": "online"}), run_id="abc", epochs=1.0)
+    run = WandbRun.from_job(make_job(wandb={"mode": "online"}), run_id="abc", epochs=1.0)
     sink = WandbSink(run, folder, warn=warnings.append)
     # This call fails, which must not affect the later ones.
-    sink.show(step=0, png=b"not an image")
+    sink.log_image(step=0, png=b"not an image")
     for row in ROWS:
         sink.log(dict(row))
-    sink.show(step=3, png=png.getvalue())
-    sink.tabulate([INCIDENT])
-    sink.conclude({"status": "finished", "best/val_loss": 0.5})
+    sink.log_image(step=3, png=png.getvalue())
+    sink.log_incidents([INCIDENT])
+    sink.log_summary({"status": "finished", "best/val_loss": 0.5})
     sink.close()
     print(json.dumps(warnings))
 

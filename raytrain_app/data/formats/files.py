@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from raytrain_app.data.formats.json_lines import json_row_readers
 from raytrain_app.data.formats.parquet import LFS_HEADER_BYTES, open_parquet, refuse_lfs_pointer
-from raytrain_app.data.formats.reader import PIECE_BYTES
+from raytrain_app.data.formats.reader import READ_TASK_BYTES
 from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, numpy_to_arrow
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
@@ -30,17 +30,17 @@ _UNSUPPORTED_SUFFIXES = (".csv", ".tsv", ".txt", ".pt", ".pkl", ".npy")
 _HIDDEN_PATH = re.compile(r"/\.|/_[^/]*/")
 
 
-def is_pattern(location: Location) -> bool:
+def is_glob(location: Location) -> bool:
     """Returns whether the path is a glob. A real file whose name has a wildcard character in it is not."""
     return glob.has_magic(location.path) and not location.exists()
 
 
-def files_at(location: Location) -> list[Location]:
+def list_files(location: Location) -> list[Location]:
     """Returns the file itself, or else the files below a folder or matching a glob, without the hidden ones."""
     if location.is_file():
         return [location]
     folder = location
-    while is_pattern(folder):
+    while is_glob(folder):
         folder = folder.parent
     files = folder.files() if folder == location else _expand_glob(location, folder)
     # Only the path below the folder is tested, because the user may well name a folder that is itself hidden.
@@ -62,7 +62,7 @@ def _expand_glob(pattern: Location, folder: Location) -> list[Location]:
     return files
 
 
-def tables_among(files: list[Location], location: Location) -> list[Location]:
+def select_tables(files: list[Location], location: Location) -> list[Location]:
     """Returns the files that are tables, sorted by path. Only a glob may choose tables of several formats."""
     groups = []
     for suffixes in (_PARQUET_SUFFIXES, _JSON_LINES_SUFFIXES, _NPZ_SUFFIXES):
@@ -71,7 +71,7 @@ def tables_among(files: list[Location], location: Location) -> list[Location]:
     if not groups:
         # A `.json` file counts only on its own. Beside other tables, it is taken to be their description.
         groups.append(with_suffix(files, _JSON_SUFFIXES))
-    if len(groups) > 1 and not is_pattern(location):
+    if len(groups) > 1 and not is_glob(location):
         examples = " and ".join(group[0].name for group in groups)
         raise JobError(
             f"{location} has tables in several formats, such as {examples}. Choose with a glob, as in /*.parquet."
@@ -84,13 +84,13 @@ def with_suffix(files: list[Location], suffixes: tuple[str, ...]) -> list[Locati
     return [file for file in files if file.name.lower().endswith(suffixes)]
 
 
-def slabs_of(file: Location) -> Iterator[RowReader]:
+def file_row_readers(file: Location) -> Iterator[RowReader]:
     """Divides a table file into readers of consecutive rows. A file with an unknown suffix is tried as Parquet."""
     name = file.name.lower()
     if name.endswith(_NPZ_SUFFIXES):
         yield partial(_read_npz, file)
     elif name.endswith(_JSON_LINES_SUFFIXES + _JSON_SUFFIXES):
-        yield from json_row_readers(file, bytes_per_reader=PIECE_BYTES)
+        yield from json_row_readers(file, bytes_per_reader=READ_TASK_BYTES)
     elif name.endswith(_UNSUPPORTED_SUFFIXES):
         raise JobError(f"{file} is not a format that is read. Save it as Parquet, JSON Lines or .npz.")
     else:
@@ -98,7 +98,7 @@ def slabs_of(file: Location) -> Iterator[RowReader]:
 
 
 def _parquet_row_readers(file: Location) -> Iterator[RowReader]:
-    """Gives each reader whole row groups, until they add up to `PIECE_BYTES`."""
+    """Gives each reader whole row groups, until they add up to `READ_TASK_BYTES`."""
     with open_parquet(file) as parquet:
         row_groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
     first_row = 0
@@ -110,7 +110,7 @@ def _parquet_row_readers(file: Location) -> Iterator[RowReader]:
         pending_rows += row_group.num_rows
         pending_bytes += row_group.total_byte_size
         is_last = number == len(row_groups) - 1
-        if pending_rows and (pending_bytes >= PIECE_BYTES or is_last):
+        if pending_rows and (pending_bytes >= READ_TASK_BYTES or is_last):
             yield partial(_read_row_groups, file, pending_groups, first_row)
             first_row += pending_rows
             pending_groups = []
@@ -130,7 +130,7 @@ def _read_row_groups(
         else:
             table = parquet.read_row_groups(row_groups, columns)
     row_numbers = range(first_row, first_row + len(table))
-    return Rows(table=table, where=file, numbers=row_numbers, all_column_names=all_column_names)
+    return Rows(table=table, origin=file, row_names=row_numbers, all_column_names=all_column_names)
 
 
 def _read_npz(file: Location, column_filter: ColumnFilter, max_rows: int | None) -> Rows:
@@ -146,4 +146,4 @@ def _read_npz(file: Location, column_filter: ColumnFilter, max_rows: int | None)
         lengths = ", ".join(f"{len(values)} in {name}" for name, values in arrays.items())
         raise JobError(f"{file} has arrays of different lengths: {lengths}. Give each a row per sample.")
     table = pa.table({name: numpy_to_arrow(values[:max_rows]) for name, values in arrays.items()})
-    return Rows(table=table, where=file, numbers=range(len(table)), all_column_names=archive.files)
+    return Rows(table=table, origin=file, row_names=range(len(table)), all_column_names=archive.files)

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from raytrain_app.data.formats.files import with_suffix
 from raytrain_app.data.formats.parquet import refuse_lfs_pointer
-from raytrain_app.data.formats.reader import PIECE_BYTES
+from raytrain_app.data.formats.reader import READ_TASK_BYTES
 from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, rows_from_records
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
@@ -23,7 +23,7 @@ _HALF_RANGE_16_BIT = 32767.5
 _RowFiles = dict[str, Location]
 
 
-def images_among(files: list[Location]) -> list[Location]:
+def select_images(files: list[Location]) -> list[Location]:
     return with_suffix(files, _IMAGE_SUFFIXES)
 
 
@@ -33,7 +33,7 @@ def image_row_readers(
     """Groups the images into rows, and divides the rows into readers by the decoded size of the first."""
     rows = _group_into_rows(root, files, required_columns, column_filter)
     row_bytes = sum(_decode_image(file).nbytes for file in rows[0].values())
-    rows_per_reader = max(1, PIECE_BYTES // row_bytes)
+    rows_per_reader = max(1, READ_TASK_BYTES // row_bytes)
     for first_row in range(0, len(rows), rows_per_reader):
         yield partial(_read_images, root, rows[first_row : first_row + rows_per_reader], first_row)
 

@@ -13,13 +13,13 @@ import pyarrow as pa
 from raytrain_app.config.schema import Source
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.formats.lerobot_meta import Episode, Metadata, read_metadata
-from raytrain_app.data.formats.parquet import as_float32, dense, is_numeric, open_parquet
-from raytrain_app.data.formats.reader import MAX_WIDTH, PIECE_BYTES, ReadTask
+from raytrain_app.data.formats.parquet import as_float32, is_numeric, open_parquet, to_dense
+from raytrain_app.data.formats.reader import MAX_WIDTH, READ_TASK_BYTES, ReadTask
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
 
 # LeRobot adds these columns to every dataset. They are neither states nor actions.
-BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+BOOKKEEPING_COLUMNS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _INDEX_COLUMNS = ("episode_index", "frame_index", "task_index")
 _SCHEMA_CHECK_THREADS = 16
 # Files are grouped into tasks by this estimate, because their size on disk may be mostly embedded images.
@@ -30,7 +30,7 @@ VectorColumns = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class SourceFile:
+class DataFile:
     """One Parquet file of a dataset, and those of its episodes that the source uses."""
 
     location: Location
@@ -54,7 +54,7 @@ class FileContents(NamedTuple):
 
 
 class LeRobotReader:
-    """The `Reader` for a LeRobot folder. `parts` has the data files, and `texts` the distinct instructions."""
+    """The `Reader` for a LeRobot folder. `data_files` has the data files, and `texts` the distinct instructions."""
 
     def __init__(self, root: Location, source: Source) -> None:
         metadata = read_metadata(root)
@@ -63,28 +63,28 @@ class LeRobotReader:
         self.embodiment = metadata.robot_type
         self.texts = list(dict.fromkeys([*metadata.texts.values(), *(episode.text for episode in episodes)]))
         text_codes = _text_codes(self.texts, metadata)
-        self.parts = [
-            SourceFile(location, list(group), may_hold_other_episodes=metadata.version == "v3.0", text_codes=text_codes)
+        self.data_files = [
+            DataFile(location, list(group), may_hold_other_episodes=metadata.version == "v3.0", text_codes=text_codes)
             for location, group in itertools.groupby(episodes, key=lambda episode: episode.file)
         ]
         self._vectors = {"state": source.state, "action": source.action}
-        self.files = [*metadata.files, *(file.location for file in self.parts)]
+        self.files = [*metadata.files, *(file.location for file in self.data_files)]
         episode_numbers = None if source.episodes is None else sorted(set(source.episodes))
         self.settings = [self._vectors, episode_numbers]
 
     def read_tasks(self) -> list[ReadTask]:
         with ThreadPoolExecutor(_SCHEMA_CHECK_THREADS) as pool:
-            row_counts = list(pool.map(self._check_schema, self.parts))
+            row_counts = list(pool.map(self._check_schema, self.data_files))
         widths = self._column_widths(row_counts)
 
-        files_by_task: dict[int, list[SourceFile]] = {}
+        files_by_task: dict[int, list[DataFile]] = {}
         total_bytes = 0
-        for file, row_count in zip(self.parts, row_counts, strict=True):
+        for file, row_count in zip(self.data_files, row_counts, strict=True):
             total_bytes += row_count * _ESTIMATED_ROW_BYTES
-            files_by_task.setdefault(total_bytes // PIECE_BYTES, []).append(file)
+            files_by_task.setdefault(total_bytes // READ_TASK_BYTES, []).append(file)
         return [partial(_read_block, files, self._vectors, widths) for files in files_by_task.values()]
 
-    def _check_schema(self, file: SourceFile) -> int:
+    def _check_schema(self, file: DataFile) -> int:
         """Raises unless the file has every column of the state and the action. Returns its number of rows."""
         with open_parquet(file.location) as parquet:
             numeric_names = [field.name for field in parquet.schema_arrow if is_numeric(field.type)]
@@ -92,7 +92,7 @@ class LeRobotReader:
         for vector, names in self._vectors.items():
             for name in names:
                 if name not in numeric_names:
-                    candidates = [candidate for candidate in numeric_names if candidate not in BOOKKEEPING]
+                    candidates = [candidate for candidate in numeric_names if candidate not in BOOKKEEPING_COLUMNS]
                     raise JobError(
                         f"{file.location} has no numeric column {name}. "
                         f"Set this source's `{vector}` to a list of columns from: {format_list(candidates, 40)}."
@@ -101,9 +101,11 @@ class LeRobotReader:
 
     def _column_widths(self, row_counts: list[int]) -> dict[str, int]:
         """Returns each column's width in the first file that has rows. The other files must have the same."""
-        nonempty_files = [file for file, row_count in zip(self.parts, row_counts, strict=True) if row_count]
+        nonempty_files = [file for file, row_count in zip(self.data_files, row_counts, strict=True) if row_count]
         if not nonempty_files:
-            raise JobError(f"{self.parts[0].location} and the other episodes are empty. Record or download them again.")
+            raise JobError(
+                f"{self.data_files[0].location} and the other episodes are empty. Record or download them again."
+            )
         first_file = nonempty_files[0]
         widths = {name: values.shape[1] for name, values in read_file(first_file, self._vectors).columns.items()}
         max_width = max(widths.values())
@@ -138,7 +140,7 @@ def _text_codes(texts: list[str], metadata: Metadata) -> dict[int | str, int]:
     return codes
 
 
-def _read_block(files: list[SourceFile], vectors: VectorColumns, widths: dict[str, int]) -> Arrays:
+def _read_block(files: list[DataFile], vectors: VectorColumns, widths: dict[str, int]) -> Arrays:
     """Reads some files into one block, with the columns of each vector concatenated."""
     blocks = []
     for file in files:
@@ -155,7 +157,7 @@ def _read_block(files: list[SourceFile], vectors: VectorColumns, widths: dict[st
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
-def _check_widths(file: SourceFile, columns: Arrays, widths: dict[str, int]) -> None:
+def _check_widths(file: DataFile, columns: Arrays, widths: dict[str, int]) -> None:
     for name, values in columns.items():
         if values.shape[1] != widths[name]:
             raise JobError(
@@ -164,7 +166,7 @@ def _check_widths(file: SourceFile, columns: Arrays, widths: dict[str, int]) -> 
             )
 
 
-def read_file(file: SourceFile, vectors: VectorColumns) -> FileContents:
+def read_file(file: DataFile, vectors: VectorColumns) -> FileContents:
     """Reads the columns of the vectors, in order of episode and frame. Other columns may hold images or pickles."""
     names = list(dict.fromkeys(itertools.chain.from_iterable(vectors.values())))
     table = _read_table(file, names)
@@ -176,7 +178,7 @@ def read_file(file: SourceFile, vectors: VectorColumns) -> FileContents:
     width = -1 if len(rows) else 0
     columns = {}
     for name in names:
-        values = dense(table, name, origin=file.location, row_names=rows)
+        values = to_dense(table, name, origin=file.location, row_names=rows)
         columns[name] = as_float32(values).reshape(len(rows), width)
 
     lengths = [len(episode_rows) for episode_rows in rows_by_episode]
@@ -191,13 +193,13 @@ def read_file(file: SourceFile, vectors: VectorColumns) -> FileContents:
     return FileContents(columns=columns, tags=tags)
 
 
-def _frame_text_codes(file: SourceFile, table: pa.Table, rows: np.ndarray, default: np.ndarray) -> np.ndarray:
+def _frame_text_codes(file: DataFile, table: pa.Table, rows: np.ndarray, default: np.ndarray) -> np.ndarray:
     """Returns the code of each frame's instruction by its `task_index`, or from `default` where that gives none."""
     if not len(rows) or "task_index" not in table.column_names:
         return default
     if not is_numeric(table["task_index"].type) or table["task_index"].null_count:
         return default
-    values = dense(table, "task_index", origin=file.location, row_names=rows)
+    values = to_dense(table, "task_index", origin=file.location, row_names=rows)
     # If a frame lists several tasks, the first counts.
     task_indices = values.reshape(len(rows), -1)[:, 0]
     distinct_indices, inverse = np.unique(task_indices, return_inverse=True)
@@ -206,25 +208,25 @@ def _frame_text_codes(file: SourceFile, table: pa.Table, rows: np.ndarray, defau
     return np.where(codes >= 0, codes, default)
 
 
-def _frame_numbers(file: SourceFile, table: pa.Table, rows: np.ndarray, positions_in_episode: np.ndarray) -> np.ndarray:
+def _frame_numbers(file: DataFile, table: pa.Table, rows: np.ndarray, positions_in_episode: np.ndarray) -> np.ndarray:
     """Returns the file's own `frame_index` if it is usable, since it shows where rows were cut. Else it counts rows."""
     if "frame_index" not in table.column_names:
         return positions_in_episode
-    numbers = dense(table, "frame_index", origin=file.location, row_names=rows).reshape(-1).astype(np.int64)
+    numbers = to_dense(table, "frame_index", origin=file.location, row_names=rows).reshape(-1).astype(np.int64)
     is_rising = np.diff(numbers, prepend=-1) > 0
     starts_episode = positions_in_episode == 0
     is_usable = (is_rising | starts_episode).all() and (numbers >= 0).all()
     return numbers if is_usable else positions_in_episode
 
 
-def _read_table(file: SourceFile, names: list[str]) -> pa.Table:
+def _read_table(file: DataFile, names: list[str]) -> pa.Table:
     """Reads the named columns, and those of the index columns that the file has."""
     with open_parquet(file.location) as parquet:
         index_names = [name for name in _INDEX_COLUMNS if name in parquet.schema_arrow.names]
         return parquet.read(list(dict.fromkeys(names + index_names)))
 
 
-def _rows_by_episode(file: SourceFile, table: pa.Table) -> list[np.ndarray]:
+def _rows_by_episode(file: DataFile, table: pa.Table) -> list[np.ndarray]:
     """Returns the table's rows for each of `file.episodes`, in order of frame."""
     if "frame_index" in table.column_names:
         rows = np.argsort(_index_column(file, table, "frame_index"), kind="stable")
@@ -249,5 +251,5 @@ def _rows_by_episode(file: SourceFile, table: pa.Table) -> list[np.ndarray]:
     return rows_by_episode
 
 
-def _index_column(file: SourceFile, table: pa.Table, name: str) -> np.ndarray:
-    return dense(table, name, origin=file.location, row_names=range(len(table))).reshape(-1)
+def _index_column(file: DataFile, table: pa.Table, name: str) -> np.ndarray:
+    return to_dense(table, name, origin=file.location, row_names=range(len(table))).reshape(-1)

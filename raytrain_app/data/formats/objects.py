@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from raytrain_app.core.tokens import as_array
-from raytrain_app.data.formats.reader import PIECE_BYTES
+from raytrain_app.data.formats.reader import READ_TASK_BYTES
 from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, rows_from_records
 from raytrain_app.errors import JobError
 
@@ -56,7 +56,7 @@ def _read_ray_block(
     if any(_is_variable_shaped_tensor(field) for field in selected.schema):
         # Only Ray's own extension type can unpack such a column, and it does so one row at a time.
         return rows_from_records(selected.to_pylist(), column_filter, origin=name, row_names=row_numbers)
-    return Rows(table=selected, where=name, numbers=row_numbers, all_column_names=table.column_names)
+    return Rows(table=selected, origin=name, row_names=row_numbers, all_column_names=table.column_names)
 
 
 def _is_variable_shaped_tensor(field: pa.Field) -> bool:
@@ -66,7 +66,7 @@ def _is_variable_shaped_tensor(field: pa.Field) -> bool:
 def _map_style_row_readers(dataset: Any, name: str, columns: Sequence[str]) -> Iterator[RowReader]:
     first_record = _read_record(dataset, row=0, name=name, columns=columns)
     item_bytes = sum(getattr(value, "nbytes", _DEFAULT_VALUE_BYTES) for value in first_record.values())
-    items_that_fit = PIECE_BYTES // max(1, item_bytes)
+    items_that_fit = READ_TASK_BYTES // max(1, item_bytes)
     items_per_reader = max(1, min(_MAX_ITEMS_PER_READER, items_that_fit))
     all_rows = range(len(dataset))
     for start in all_rows[::items_per_reader]:

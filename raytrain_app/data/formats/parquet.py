@@ -73,7 +73,7 @@ def plain_column(table: pa.Table, name: str) -> pa.Array:
     return getattr(column, "storage", column)
 
 
-def dense(
+def to_dense(
     table: pa.Table, name: str, origin: object, row_names: RowNames, shape: tuple[int, ...] | None = None
 ) -> np.ndarray:
     """Returns a numeric column as an array of `[rows, *shape]`, or raises for a row with a null or another shape.

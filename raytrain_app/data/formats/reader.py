@@ -17,7 +17,7 @@ ReadTask = Callable[[], Arrays]
 Executor = Callable[[Sequence[ReadTask], bool], Iterable[Arrays]]
 
 # A reader gives each task about this much to read.
-PIECE_BYTES = 32 << 20
+READ_TASK_BYTES = 32 << 20
 MAX_ROW_BYTES = 1 << 30
 # A robot's state or action column may have at most this many values.
 MAX_WIDTH = 1 << 16

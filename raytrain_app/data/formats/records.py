@@ -53,14 +53,14 @@ class Rows:
     # The table has only the columns that passed the filter.
     table: pa.Table
     # What errors call the file or the dataset, and each of these rows in it.
-    where: object
-    numbers: RowNames
+    origin: object
+    row_names: RowNames
     # The columns before filtering, so that an error can offer them.
     all_column_names: Sequence[str]
 
     def error(self, position: int, problem: str) -> JobError:
         """Returns an error that names the row at this position of `table`."""
-        return row_error(self.where, self.numbers[position], problem)
+        return row_error(self.origin, self.row_names[position], problem)
 
     def labels(self, tag: str) -> np.ndarray:
         """Returns each row's `embodiment` or `mode` as text, which is empty for a row that has none."""
@@ -121,7 +121,7 @@ def rows_from_records(
             continue
         values = [record.get(name) for record in records]
         columns[name] = _build_column(name, values, origin=origin, row_names=row_names)
-    return Rows(table=pa.table(columns), where=origin, numbers=row_names, all_column_names=all_column_names)
+    return Rows(table=pa.table(columns), origin=origin, row_names=row_names, all_column_names=all_column_names)
 
 
 def _build_column(name: str, values: list[Any], origin: object, row_names: RowNames) -> pa.Array:

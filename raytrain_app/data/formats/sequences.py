@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Sequences
-from raytrain_app.core.tokens import IGNORE_INDEX, next_tokens
+from raytrain_app.core.tokens import IGNORE_INDEX, next_token_targets
 from raytrain_app.data.formats.parquet import is_list, is_numeric, plain_column
 from raytrain_app.data.formats.records import Rows
 from raytrain_app.data.store import RAGGED
@@ -83,11 +83,11 @@ class SequenceConverter:
         names = rows.table.column_names
         if "input_ids" not in names and "text" not in names:
             raise JobError(
-                f"{rows.where} has no column input_ids or text. Rename one of: {format_list(rows.all_column_names)}."
+                f"{rows.origin} has no column input_ids or text. Rename one of: {format_list(rows.all_column_names)}."
             )
         if new_columns := set(_extra_columns(rows)) - set(self.extra_columns):
             raise JobError(
-                f"{rows.where} has {min(new_columns)}, which the source's first rows lack. Give it to them too."
+                f"{rows.origin} has {min(new_columns)}, which the source's first rows lack. Give it to them too."
             )
 
     def _inputs_and_targets(self, record: _Record, text: object) -> _Record:
@@ -97,7 +97,7 @@ class SequenceConverter:
             if not isinstance(text, str):
                 raise ValueError("it has no input_ids and no text")
             tokenizer = _load_tokenizer(self.layout.tokenizer)
-            input_ids = np.array(tokenizer.encode(text, end=True), np.int64)
+            input_ids = np.array(tokenizer.encode(text, add_eos=True), np.int64)
         targets = _next_token_targets(record, input_ids)
 
         input_ids = input_ids[: self.layout.truncate]
@@ -129,7 +129,7 @@ def _next_token_targets(record: _Record, input_ids: np.ndarray) -> np.ndarray:
             raise ValueError(f"{name} has {len(values)} values and input_ids has {length}")
 
     labels = input_ids if record["labels"] is None else record["labels"]
-    shifted = next_tokens(record | {"labels": labels})
+    shifted = next_token_targets(record | {"labels": labels})
     assert shifted is not None, "only a record without labels has no next tokens"
     targets = np.full(length, IGNORE_INDEX)
     targets[: len(shifted)] = shifted
@@ -139,7 +139,7 @@ def _next_token_targets(record: _Record, input_ids: np.ndarray) -> np.ndarray:
 def _extra_columns(rows: Rows) -> tuple[str, ...]:
     names = sorted(name for name in rows.table.column_names if _is_extra_column(name))
     if reserved := _RESERVED_COLUMNS.intersection(names):
-        raise JobError(f"{rows.where}: {min(reserved)} names a built-in token kind. Rename that column.")
+        raise JobError(f"{rows.origin}: {min(reserved)} names a built-in token kind. Rename that column.")
     return tuple(names)
 
 

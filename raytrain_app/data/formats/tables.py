@@ -12,7 +12,7 @@ from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Sequences, Table
 from raytrain_app.data.formats import files, images
 from raytrain_app.data.formats.objects import dataset_row_readers
-from raytrain_app.data.formats.parquet import as_float32, dense, is_numeric
+from raytrain_app.data.formats.parquet import as_float32, is_numeric, to_dense
 from raytrain_app.data.formats.reader import MAX_ROW_BYTES, ReadTask
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, RowReader, Rows
 from raytrain_app.data.formats.sequences import SequenceConverter, is_sequence_column
@@ -35,9 +35,9 @@ class TableReader:
             raise JobError(f"{location} is a LeRobot dataset, and this task reads tables. Set task.use to policy.")
         self._location = location
         self._layout = layout
-        all_files = files.files_at(location)
-        table_files = all_files if location.is_file() else files.tables_among(all_files, location)
-        image_files = images.images_among(all_files) if isinstance(layout, Table) else []
+        all_files = files.list_files(location)
+        table_files = all_files if location.is_file() else files.select_tables(all_files, location)
+        image_files = images.select_images(all_files) if isinstance(layout, Table) else []
         # A table beside many images is taken to be only their description.
         self._reads_images = len(image_files) > len(table_files)
         self.files = image_files if self._reads_images else table_files
@@ -58,7 +58,7 @@ class TableReader:
             )
             return
         for file in self.files:
-            yield from files.slabs_of(file)
+            yield from files.file_row_readers(file)
 
 
 def dataset_read_tasks(dataset: Any, name: str, layout: Table | Sequences) -> Iterator[ReadTask]:
@@ -135,7 +135,7 @@ class _DenseConverter:
     def __call__(self, rows: Rows) -> Arrays:
         if new_columns := set(rows.table.column_names).difference(self.shapes, LABEL_COLUMNS):
             raise JobError(
-                f"{rows.where} has {min(new_columns)}, which the source's first rows lack. Give it to them too."
+                f"{rows.origin} has {min(new_columns)}, which the source's first rows lack. Give it to them too."
             )
         return {name: _as_stored_dtype(_numeric_column(rows, name, shape)) for name, shape in self.shapes.items()}
 
@@ -153,12 +153,12 @@ def _numeric_column(rows: Rows, name: str, shape: tuple[int, ...] | None = None)
     """Returns a column as a dense array, or raises if it is missing, empty, uneven or not numeric."""
     if name not in rows.table.column_names:
         raise JobError(
-            f"{rows.where} has no column {name}. Add it, or rename one of: {format_list(rows.all_column_names)}."
+            f"{rows.origin} has no column {name}. Add it, or rename one of: {format_list(rows.all_column_names)}."
         )
     data_type = rows.table.schema.field(name).type
     if not is_numeric(data_type):
         raise rows.error(0, f"{name} holds {data_type}, and must hold numbers or lists of them")
-    values = dense(rows.table, name, origin=rows.where, row_names=rows.numbers, shape=shape)
+    values = to_dense(rows.table, name, origin=rows.origin, row_names=rows.row_names, shape=shape)
     if not values.size:
         raise rows.error(0, f"{name} is empty")
     return values

@@ -36,7 +36,7 @@ def require_av() -> Any:
 
 
 @contextmanager
-def opened(file: Location) -> Iterator[Any]:
+def open_video(file: Location) -> Iterator[Any]:
     """Yields the file's video stream. The codec is the file's own, which is not always what the dataset declares."""
     av = require_av()
     with file.open() as data:
@@ -52,11 +52,11 @@ def opened(file: Location) -> Iterator[Any]:
             ) from None
 
 
-def frames(clip: Clip) -> Iterator[Image.Image]:
+def decode_clip(clip: Clip) -> Iterator[Image.Image]:
     """Yields every frame of a clip. Timestamps serve only to find its start and its end, and callers count the rest."""
     # PyAV's shared converter keeps threads, which deadlock the child of any later fork. This one uses none.
     converter = require_av().video.reformatter.VideoReformatter()
-    with opened(clip.file) as stream:
+    with open_video(clip.file) as stream:
         # Several clips are decoded side by side, so each gets one thread.
         stream.codec_context.thread_count = 1
         fps = float(stream.guessed_rate or stream.average_rate or _DEFAULT_FPS)
@@ -103,7 +103,7 @@ def _decode_with_times(stream: Any, first_pts: int) -> Iterator[tuple[float, Any
         yield float((pts - first_pts) * stream.time_base), frame
 
 
-def embedded(root: Location, file: Location, camera: str) -> Iterator[Image.Image | None]:
+def embedded_images(root: Location, file: Location, camera: str) -> Iterator[Image.Image | None]:
     """Yields an image for each row of a Parquet file, or None where the row has none."""
     with open_parquet(file) as parquet:
         if camera not in parquet.schema_arrow.names:

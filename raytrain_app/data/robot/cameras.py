@@ -11,7 +11,7 @@ from PIL import Image
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.formats import video
-from raytrain_app.data.formats.lerobot import LeRobotReader, SourceFile
+from raytrain_app.data.formats.lerobot import DataFile, LeRobotReader
 from raytrain_app.data.formats.lerobot_meta import Clip
 from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.store import RAGGED, Store, end_column, length_column
@@ -21,7 +21,7 @@ from raytrain_app.utils.storage import Location
 
 _JPEG_COLUMN = "jpeg" + RAGGED
 # One task decodes whole episodes, with about this many frames in all.
-_PART_FRAMES = 600
+_FRAMES_PER_TASK = 600
 
 
 class _EncodedFrame(NamedTuple):
@@ -57,7 +57,7 @@ class CameraDecoder:
         # The frames come from these files, so the cache key is made from them.
         self.files = reader.files
         if self._is_video:
-            for file in reader.parts:
+            for file in reader.data_files:
                 for episode in file.episodes:
                     self._clip_by_episode[episode.number] = reader.metadata.clip(episode, key)
             self.files = list(dict.fromkeys(clip.file for clip in self._clip_by_episode.values()))
@@ -114,22 +114,22 @@ class CameraDecoder:
         """Divides the work, in the order of the rows."""
         if not self._is_video:
             root = self._reader.metadata.root
-            for file in self._reader.parts:
+            for file in self._reader.data_files:
                 yield partial(_decode_embedded, root, file, camera=self.key, image_size=self._image_size)
             return
         episodes = []
         for start_row, stop_row in itertools.pairwise(row_store.episode_starts):
             episode_number = row_store.arrays["#episode"][start_row]
             episodes.append(_EpisodeClip(self._clip_by_episode[episode_number], start_row, stop_row))
-        for _, group in itertools.groupby(episodes, key=lambda episode: episode.start_row // _PART_FRAMES):
+        for _, group in itertools.groupby(episodes, key=lambda episode: episode.start_row // _FRAMES_PER_TASK):
             yield partial(_decode_videos, list(group), row_store, image_size=self._image_size)
 
 
 def _encode_frame(image: Image.Image | None, image_size: int) -> _EncodedFrame:
     if image is None:
         return _MISSING_FRAME
-    small_image = image_ops.shrink(image, image_size)
-    return _EncodedFrame(jpeg=image_ops.pack(small_image), is_black=image_ops.is_black(small_image))
+    small_image = image_ops.resize_to_square(image, image_size)
+    return _EncodedFrame(jpeg=image_ops.encode_jpeg(small_image), is_black=image_ops.is_black(small_image))
 
 
 def _decode_videos(episodes: list[_EpisodeClip], row_store: Store, image_size: int) -> list[_EncodedFrame]:
@@ -145,7 +145,7 @@ def _decode_episode(clip: Clip, frame_numbers: np.ndarray, image_size: int) -> l
     frames = []
     if clip.file.is_file():
         max_frames = max(frame_numbers.max() + 1, len(frame_numbers))
-        images = itertools.islice(video.frames(clip), max_frames)
+        images = itertools.islice(video.decode_clip(clip), max_frames)
         frames = [_encode_frame(image, image_size) for image in images]
     # Equal counts match one to one, even if the rows and the video were both cut and the rows kept their old numbers.
     if len(frames) == len(frame_numbers):
@@ -154,8 +154,8 @@ def _decode_episode(clip: Clip, frame_numbers: np.ndarray, image_size: int) -> l
     return [frames[number] if number < len(frames) else _MISSING_FRAME for number in frame_numbers]
 
 
-def _decode_embedded(root: Location, file: SourceFile, camera: str, image_size: int) -> list[_EncodedFrame]:
-    frames = [_encode_frame(image, image_size) for image in video.embedded(root, file.location, camera)]
+def _decode_embedded(root: Location, file: DataFile, camera: str, image_size: int) -> list[_EncodedFrame]:
+    frames = [_encode_frame(image, image_size) for image in video.embedded_images(root, file.location, camera)]
     return [frames[row] for row in file.used_rows()]
 
 
@@ -192,14 +192,14 @@ def load_frames(store: Store, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
     for position in np.flatnonzero(lengths):
         end = ends[position]
         jpeg = store.arrays[_JPEG_COLUMN][end - lengths[position] : end]
-        out[position] = image_ops.unpack(jpeg.tobytes()).transpose(2, 0, 1)
+        out[position] = image_ops.decode_jpeg(jpeg.tobytes()).transpose(2, 0, 1)
     return lengths > 0
 
 
 def describe_bad_frames(store: Store) -> list[str]:
     """Returns a phrase about a camera's missing frames and one about its black frames, if it has any."""
-    missing_count = store.rows - store.total("present")
-    black_count = store.total("black")
+    missing_count = store.rows - store.count_true("present")
+    black_count = store.count_true("black")
     problems = []
     if missing_count:
         problems.append(f"{missing_count:,} of {store.rows:,} frames are missing, and are masked")

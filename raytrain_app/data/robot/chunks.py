@@ -14,7 +14,7 @@ _SCORING_DRAW = 1 << 41
 
 
 def collate_chunks(
-    source: PreparedSource, rows: np.ndarray, keys: np.ndarray, layout: Chunks, spec: DataSpec, held_out: bool
+    source: PreparedSource, rows: np.ndarray, keys: np.ndarray, layout: Chunks, spec: DataSpec, is_validation: bool
 ) -> Batch:
     """Returns one sample for each row: its state, and the chunk of steps that starts there.
 
@@ -51,7 +51,7 @@ def collate_chunks(
     if "images" in spec.columns:
         batch.inputs.update(_load_images(source, rows, spec))
 
-    if held_out and layout.scored_rows != 0:
+    if is_validation and layout.scored_rows != 0:
         # Validation samples actions for some rows, and scores them against the true ones in the robot's own units.
         batch.inputs["raw_state"] = pad_last_axis(state, spec.columns["state"].shape[-1])
         batch.inputs["raw_action"] = pad_last_axis(actions, spec.columns["action"].shape[-1])

@@ -106,7 +106,7 @@ def check_widths(name: str, sources: Sequence[PreparedSource], earlier_robot: Ro
             )
 
 
-def mismatches(source: PreparedSource, robot: Robot) -> list[str]:
+def mismatch_warnings(source: PreparedSource, robot: Robot) -> list[str]:
     """Returns a warning for each way in which a source differs from the robot that a model was trained on."""
     warnings = []
     for key in robot.cameras:

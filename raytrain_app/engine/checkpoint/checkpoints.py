@@ -74,7 +74,7 @@ def read_checkpoint(folder: Location) -> Snapshot:
     return Snapshot(tensors=safetensors.torch.load(tensor_bytes), values=body["values"])
 
 
-class Checkpoints:
+class CheckpointManager:
     """Manages a run's `checkpoints/` folder on rank 0. It writes in the background and keeps the newest `keep`."""
 
     def __init__(self, folder: Location, keep: int) -> None:
@@ -85,7 +85,7 @@ class Checkpoints:
         self._executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
         self._pending_write: Future[None] | None = None
 
-    def newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
+    def read_newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
         """Reads the newest checkpoint that is not damaged, and warns about each newer one that is."""
         for folder in reversed(self._list_folders()):
             if not _is_published(folder):

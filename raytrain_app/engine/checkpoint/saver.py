@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from raytrain_app.config.schema import Checkpoint
-from raytrain_app.engine.checkpoint.checkpoints import Checkpoints, StoredCheckpoint, read_checkpoint
+from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, StoredCheckpoint, read_checkpoint
 from raytrain_app.engine.checkpoint.stateful import Stateful, load_snapshot, make_snapshot
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.trainer_io import TrainerIO
@@ -59,9 +59,9 @@ class Saver:
         self._check_before_saving = check_before_saving
         # These two are None on a rank that does not write.
         self._folder = io.folder if group.rank == 0 else None
-        self._checkpoints: Checkpoints | None = None
+        self._checkpoints: CheckpointManager | None = None
         if self._folder is not None:
-            self._checkpoints = Checkpoints(self._folder / "checkpoints", settings.keep)
+            self._checkpoints = CheckpointManager(self._folder / "checkpoints", settings.keep)
         self._last_save_time = time.monotonic()
         self._last_pause_s = 0.0
 
@@ -139,7 +139,7 @@ class Saver:
         """Returns the newest undamaged checkpoint on the rank that writes, and None on any other."""
         if self._folder is None or self._checkpoints is None:
             return None
-        checkpoint = self._checkpoints.newest(warn)
+        checkpoint = self._checkpoints.read_newest(warn)
         # Starting afresh would overwrite the finished model.
         if checkpoint is None and (self._folder / "final").exists():
             raise JobError(

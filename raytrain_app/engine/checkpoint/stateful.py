@@ -43,7 +43,7 @@ class PerRank:
 
     def load_state_dict(self, state_dict: list[Any]) -> None:
         """Loads this rank's item. With another world size the items fit no rank, so the part keeps its fresh state."""
-        if len(state_dict) == self._group.size:
+        if len(state_dict) == self._group.world_size:
             self._part.load_state_dict(state_dict[self._group.rank])
 
 

@@ -49,7 +49,7 @@ class FaultInjector:
 
     def __init__(self, faults: Sequence[Fault], group: Group, folder: Location | None) -> None:
         self._folder = folder
-        self._faults = [fault for fault in faults if fault.rank % group.size == group.rank]
+        self._faults = [fault for fault in faults if fault.rank % group.world_size == group.rank]
         self._active: list[_ActiveFault] = []
         self._last_validation_step = 0
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.status import GlobalCounts
-from raytrain_app.engine.objective import TaskRunner, find_nonfinite_inputs
+from raytrain_app.engine.task_runner import TaskRunner, find_nonfinite_inputs
 
 # The counts travel as one vector. It holds a flag that is 1 on a rank that has not counted its next batch, then the
 # number of samples, and then the number of tokens of each term.

@@ -9,7 +9,7 @@ import numpy as np
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.search import SearchResult
 from raytrain_app.engine.memory import halve
-from raytrain_app.engine.objective import MicroBatchError, find_nonfinite_inputs
+from raytrain_app.engine.task_runner import MicroBatchError, find_nonfinite_inputs
 
 NO_ROWS = np.zeros(0, np.int64)
 

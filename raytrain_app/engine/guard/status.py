@@ -84,7 +84,7 @@ def all_reduce_status(
     local_norm = result.grad_norm if group.rank == 0 or math.isinf(result.grad_norm) else 0.0
 
     # Each rank sets its own flag. The flags only choose whose buffers to copy, so without buffers one flag will do.
-    has_rows_by_rank = np.zeros(group.size if has_buffers else 1, bool)
+    has_rows_by_rank = np.zeros(group.world_size if has_buffers else 1, bool)
     if group.rank < len(has_rows_by_rank):
         has_rows_by_rank[group.rank] = has_rows
 

@@ -36,7 +36,7 @@ class GradientReducer:
     def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
         self._parameters = list(parameters)
         # The reduction divides the sum over the ranks by this. A caller that wants the sum multiplies its loss by it.
-        self.divisor = group.size
+        self.divisor = group.world_size
         # This flags the parameters that any backward pass of this round has reached.
         self._is_used = np.zeros(len(parameters), bool)
         # These are the indices of the parameters whose gradients DDP is still waiting for.
@@ -51,14 +51,14 @@ class GradientReducer:
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
 
         self._ddp: DistributedDataParallel | None = None
-        if group.size > 1:
+        if group.world_size > 1:
             self._ddp = DistributedDataParallel(
                 _ParameterHolder([self._sentinel, *parameters]),
                 gradient_as_bucket_view=True,
                 bucket_cap_mb=_BUCKET_MB,
             )
             gradient_bytes = sum(parameter.nbytes for parameter in parameters)
-            if group.size == 2 and self._zero.is_cpu and gradient_bytes <= _MAX_EXCHANGE_BYTES:
+            if group.world_size == 2 and self._zero.is_cpu and gradient_bytes <= _MAX_EXCHANGE_BYTES:
                 self._ddp.register_comm_hook(state={}, hook=_exchange_hook)
                 self.divisor = 1
             self._fix_bucket_order()

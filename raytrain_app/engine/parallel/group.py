@@ -37,7 +37,7 @@ class RankError:
     exception_type: type[Exception] = RunFailed
 
     @classmethod
-    def of(cls, error: BaseException) -> "RankError":
+    def from_exception(cls, error: BaseException) -> "RankError":
         """Keeps the type and message of this package's own errors, and the whole traceback of any other."""
         # Diverged is a subclass of RunFailed, so it has to come first.
         for exception_type in (JobError, Diverged, RunFailed):
@@ -54,7 +54,7 @@ class RankError:
         """Whether the hardware or the network failed, so that a restart may help."""
         return self.exception_type is ConnectionError
 
-    def error(self, heading: str = "") -> Exception:
+    def to_exception(self, heading: str = "") -> Exception:
         """Returns an exception to raise. A JobError gets no heading, because it is about the job and not a rank."""
         if self.exception_type is JobError:
             return JobError(self.text)
@@ -71,23 +71,23 @@ class Group:
     def __init__(self) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_distributed else 0
-        self.size = dist.get_world_size() if is_distributed else 1
+        self.world_size = dist.get_world_size() if is_distributed else 1
         # This is the time spent waiting for other ranks. The meter reads it and resets it.
         self.wait_seconds = 0.0
         # To torch.distributed, None means the default group.
         self._host_group: Any = None
-        if self.size > 1 and dist.get_backend() != "gloo":
+        if self.world_size > 1 and dist.get_backend() != "gloo":
             self._host_group = dist.new_group(backend="gloo", timeout=_HOST_GROUP_TIMEOUT)
 
     def all_reduce(self, values: ArrayLike) -> np.ndarray:
         """Returns the sum of the ranks' values, in float64."""
         sums = np.array(values, np.float64)
-        if self.size == 1:
+        if self.world_size == 1:
             return sums
         start = time.perf_counter()
-        if self.size <= _MAX_ALL_TO_ALL_WORLD_SIZE:
+        if self.world_size <= _MAX_ALL_TO_ALL_WORLD_SIZE:
             # This takes one exchange. Gloo's all-reduce takes several, and five times as long.
-            outgoing = torch.from_numpy(np.stack([sums] * self.size))
+            outgoing = torch.from_numpy(np.stack([sums] * self.world_size))
             incoming = torch.empty_like(outgoing)
             dist.all_to_all_single(incoming, outgoing, group=self._host_group)
             sums = incoming.numpy().sum(axis=0)
@@ -113,8 +113,8 @@ class Group:
 
     def all_gather_object(self, value: T) -> list[T]:
         """Returns every rank's value. It pickles them, which is too slow for a healthy step."""
-        values = [value] * self.size
-        if self.size > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value, group=self._host_group)
         return values
 
@@ -123,14 +123,14 @@ class Group:
         if self.rank != 0:
             dist.gather_object(value, dst=0, group=self._host_group)
             return [value]
-        values = [value] * self.size
-        if self.size > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.gather_object(value, values, dst=0, group=self._host_group)
         return values
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrites the tensors on every rank with those of the rank `source`."""
-        if self.size > 1 and tensors:
+        if self.world_size > 1 and tensors:
             # DDP uses this helper too. It takes one collective for each dtype, and not one for each tensor.
             world: Any = dist.group.WORLD
             dist._broadcast_coalesced(world, list(tensors), _BROADCAST_BUCKET_BYTES, source)
@@ -139,7 +139,7 @@ class Group:
         """If any ranks pass a failure, raises the lowest rank's on all ranks. `when` goes into the message."""
         for rank, rank_failure in enumerate(self.all_gather_object(failure)):
             if rank_failure is not None:
-                raise rank_failure.error(f"Rank {rank} failed {when}:\n")
+                raise rank_failure.to_exception(f"Rank {rank} failed {when}:\n")
 
     @contextmanager
     def sync_errors(self, when: str) -> Iterator[None]:
@@ -151,5 +151,5 @@ class Group:
         try:
             yield
         except Exception as error:
-            failure = RankError.of(error)
+            failure = RankError.from_exception(error)
         self.raise_if_any_failed(failure, when)

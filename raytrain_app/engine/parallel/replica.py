@@ -14,9 +14,9 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import to_device
 from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.memory import free_unused_memory, split_into_micro_batches
-from raytrain_app.engine.objective import MicroBatchError, TaskRunner
 from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner
 
 
 @dataclass
@@ -145,7 +145,7 @@ class Replica:
         result = self._read_from_device(losses, loss_scale)
         result.used_parameters = used_parameters
         # CUDA events can be compared only once the device has passed them, which the read has made sure of.
-        if self._group.size > 1:
+        if self._group.world_size > 1:
             self._group.wait_seconds += _seconds_between(start, end)
         return result
 

@@ -13,7 +13,7 @@ import torch
 
 from raytrain_app.errors import JobError
 from raytrain_app.runtime import ray_compat
-from raytrain_app.utils.submission import JOB_CONFIG
+from raytrain_app.utils.submission import JOB_CONFIG_VARIABLE
 
 _WANDB_KEY = "WANDB_API_KEY"
 _DEFAULT_HEAD_PORT = 6379
@@ -145,15 +145,15 @@ def _without_wandb_key() -> Iterator[None]:
 
     Ray gives every worker the environment in which it was started, and the runtime environment of a submitted job.
     """
-    hidden = {name: os.environ.pop(name) for name in (_WANDB_KEY, JOB_CONFIG) if name in os.environ}
-    if JOB_CONFIG in hidden:
-        job_config = json.loads(hidden[JOB_CONFIG])
+    hidden = {name: os.environ.pop(name) for name in (_WANDB_KEY, JOB_CONFIG_VARIABLE) if name in os.environ}
+    if JOB_CONFIG_VARIABLE in hidden:
+        job_config = json.loads(hidden[JOB_CONFIG_VARIABLE])
         runtime_env = job_config.setdefault("runtime_env", {})
         runtime_env.get("env_vars", {}).pop(_WANDB_KEY, None)
         # A node then unpacks the job's files only when it gets a worker. Nodes on the driver's machine would
         # otherwise replace those files while the driver reads them.
         runtime_env["config"] = runtime_env.get("config", {}) | {"eager_install": False}
-        os.environ[JOB_CONFIG] = json.dumps(job_config)
+        os.environ[JOB_CONFIG_VARIABLE] = json.dumps(job_config)
     try:
         yield
     finally:

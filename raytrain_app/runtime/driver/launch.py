@@ -106,7 +106,7 @@ class _Launch:
             resolver.prepare(run_with_ray_data, console.info_throttled)
 
         identity = resolver.identity()
-        job = resolver.resolve(folder.record.resumed_data(identity))
+        job = resolver.resolve(folder.record.resumed_spec(identity))
         self._was_already_finished = folder.record.is_finished(job.stored_config, job.config.train.steps)
         if self._was_already_finished:
             steps = folder.record.summary["steps"]

@@ -21,8 +21,8 @@ def logging_to(path: Path, console: Console) -> Iterator[None]:
     # The log is never closed here, because logging handlers that are created inside the block keep using it.
     log = io.TextIOWrapper(_NeverFailingFile(path, "a"), "utf-8", "backslashreplace", write_through=True)
     with ExitStack() as stack:
-        console.log_to(log)
-        stack.callback(console.log_to, None)
+        console.set_log_file(log)
+        stack.callback(console.set_log_file, None)
         # A notebook's stream has no file descriptor, and needs no copy of one.
         with suppress(OSError, ValueError):
             stack.enter_context(_console_on_own_descriptor(console))
@@ -42,10 +42,10 @@ def _console_on_own_descriptor(console: Console) -> Iterator[None]:
         return
     copy = os.fdopen(os.dup(original.fileno()), "w", encoding=original.encoding)
     try:
-        console.move_to(copy)
+        console.set_stream(copy)
         yield
     finally:
-        console.move_to(original)
+        console.set_stream(original)
         with suppress(OSError):
             copy.close()
 

@@ -24,12 +24,12 @@ class MonitorHandle:
     def __init__(self, job: ResolvedJob, mirror: LocalMirror, run_id: str, console: Console) -> None:
         train = job.config.train
         epochs = train.steps * train.batch_size / job.training_rows
-        wandb = WandbRun.of(job.stored_config, run_id, epochs)
+        wandb = WandbRun.from_job(job.stored_config, run_id, epochs)
         self.actor = start_monitor(mirror, job.metric_schema(), wandb, job.config.ofu)
         self._mirror = mirror
         self._console = console
         self._total_steps = train.steps
-        self._finish_timeout_s = _FINISH_TIMEOUT_S + wandb.finish_s
+        self._finish_timeout_s = _FINISH_TIMEOUT_S + wandb.finish_timeout_s
         self._pending_update: Any = None
 
     def update_console(self, running_attempt_id: str | None) -> None:
@@ -40,7 +40,7 @@ class MonitorHandle:
             self._pending_update = self.actor.console_update.remote()
         update = self._receive_update()
         if update is not None and update.attempt_id == running_attempt_id:
-            self._console.progress(update.latest, self._total_steps)
+            self._console.show_progress(update.latest, self._total_steps)
 
     def finish(self, status: str) -> FinalState:
         """Has the monitor write everything that is left. If it does not answer, its last saved state is returned."""
@@ -50,7 +50,7 @@ class MonitorHandle:
             return FinalState(Progress.load(self._mirror.local), messages=[], wandb_url=None)
         self._receive_update()
         self._show_messages(final_state.messages)
-        self._console.progress(final_state.progress.latest, self._total_steps)
+        self._console.show_progress(final_state.progress.latest, self._total_steps)
         return final_state
 
     def close(self) -> None:

@@ -60,7 +60,7 @@ class RunDriver:
             closing(MonitorHandle(self._job, self._folder.mirror, record.id, self._console)) as monitor,
             closing(ControlChannel(monitor.actor)) as control,
         ):
-            if record.crashed:
+            if record.driver_crashed:
                 monitor.actor.record_worker_failure.remote(None, "the driver died")
             worker_args = WorkerArgs(
                 job=self._job,
@@ -93,11 +93,11 @@ class RunDriver:
         folder = self._folder
         progress = Progress.load(folder.mirror.local)
         self._earlier_attempt_id = progress.attempt
-        if not folder.record.crashed:
+        if not folder.record.driver_crashed:
             # The time since a deliberate stop does not count against goodput.
-            progress.heard_at = None
+            progress.last_sent_at = None
         try:
-            folder.record.start(self._job.stored_config, identity, self._job.mixture.spec)
+            folder.record.write_start(self._job.stored_config, identity, self._job.mixture.spec)
             progress.save(folder.mirror.local)
         except OSError as error:
             message = f"Cannot write to {folder.location}: {error}. Free some space, or change run.storage."
@@ -127,7 +127,7 @@ class RunDriver:
             how_to_continue = f"raytrain train {shlex.quote(str(folder.location / 'config.yaml'))}"
         self._console.info(f"Saving a checkpoint and stopping. To continue: {how_to_continue}", "bold")
         with suppress(OSError):
-            folder.record.end(Progress.load(folder.mirror.local).summary("interrupted"))
+            folder.record.write_summary(Progress.load(folder.mirror.local).summary("interrupted"))
 
     def _finish_after_error(self, monitor: MonitorHandle, error: BaseException) -> None:
         if self._folder.lock_lost.is_set():
@@ -149,10 +149,10 @@ class RunDriver:
 
         no_attempt_started = final_state.progress.attempt == self._earlier_attempt_id
         try:
-            if isinstance(error, JobError) and no_attempt_started and record.undo():
+            if isinstance(error, JobError) and no_attempt_started and record.undo_start():
                 # The workers refused the job, and the folder is again as the earlier run left it.
                 return
-            record.end(summary)
+            record.write_summary(summary)
         except OSError as write_error:
             console.warn(f"Cannot write summary.json: {write_error}.")
 
@@ -168,9 +168,9 @@ class RunDriver:
 
     def _score_model(self) -> None:
         try:
-            results = evaluation.conclude(self._job, self._folder.location)
+            results = evaluation.evaluate_finished_run(self._job, self._folder.location)
             if results:
-                scores.show(results, self._console)
+                scores.print_scores(results, self._console)
         except Exception as error:
             self._console.warn(f"Cannot try the model here: {type(error).__name__}: {error}. Run `raytrain eval`.")
 

@@ -134,7 +134,7 @@ class Supervisor:
             return False
         result = fit.result.result()
         if isinstance(result, RankError):
-            raise result.error()
+            raise result.to_exception()
         return result
 
     def _watch(self, fit: TrainerFit) -> bool:

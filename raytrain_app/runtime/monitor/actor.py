@@ -14,12 +14,12 @@ from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror
 from raytrain_app.runtime.cluster.nodes import WorkerLocation, this_node
 from raytrain_app.runtime.monitor.samplers import OfuSamplers
 from raytrain_app.telemetry import jsonl, progress
-from raytrain_app.telemetry.publisher import INCIDENTS, METRICS, PICTURE, Message, Publisher
+from raytrain_app.telemetry.publisher import INCIDENTS_FILE, METRICS_FILE, SAMPLES_IMAGE_FILE, Message, Publisher
 from raytrain_app.telemetry.stats import MetricSchema, Row
 from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
 
 # The files that the monitor writes. A resumed run downloads them from object storage first.
-MONITOR_FILES = (METRICS, INCIDENTS, PICTURE, progress.FILE)
+MONITOR_FILES = (METRICS_FILE, INCIDENTS_FILE, SAMPLES_IMAGE_FILE, progress.FILE)
 _UPLOAD_EVERY_S = 30.0
 
 
@@ -59,7 +59,7 @@ class Monitor:
     def __init__(self, mirror: LocalMirror, schema: MetricSchema, wandb: WandbRun, ofu: Ofu) -> None:
         self._mirror = mirror
         self._samplers = OfuSamplers(ofu, self._warn_once)
-        self._publisher = Publisher(mirror.local, schema, self._log_to_wandb, self._samplers.aggregator.row)
+        self._publisher = Publisher(mirror.local, schema, self._log_to_wandb, self._samplers.aggregator.update)
         self._wandb = WandbSink(wandb, mirror.local, self._publisher.warn)
         self._model_info: dict[str, Any] = {}
         self._metrics_upload = BackgroundUpload(mirror, MONITOR_FILES, self._on_upload_error)
@@ -72,12 +72,12 @@ class Monitor:
         """Takes one rank's metrics. `incarnation` comes from that rank's last receipt."""
         if attempt.model_info != self._model_info:
             self._model_info = attempt.model_info
-            self._wandb.describe(attempt.model_info)
+            self._wandb.log_model_info(attempt.model_info)
         if incarnation != self._publisher.incarnation:
             # Earlier metrics died with the last incarnation, and these must not overtake them. The receipt makes
             # the rank send both again, in order.
             metrics = []
-        self._publisher.record(attempt, metrics)
+        self._publisher.record_metrics(attempt, metrics)
         if attempt.id == self._publisher.progress.attempt:
             self._samplers.register_worker(attempt, location)
         return Receipt(self._publisher.incarnation, self._publisher.progress.step)
@@ -100,7 +100,7 @@ class Monitor:
         """Starts to store the rows up to `step`, and says whether they are stored. Call it until they are."""
         self._publisher.publish()
         written = self._position()
-        stored: _Position | None = self._metrics_upload.sent
+        stored: _Position | None = self._metrics_upload.last_position
         if stored and stored.attempt_id == written.attempt_id and stored.step >= step:
             return True
         if written.step >= step:
@@ -118,11 +118,11 @@ class Monitor:
         self._samplers.collect()
         self._samplers.close()
         self._publisher.close()
-        self._wandb.tabulate(jsonl.read(self._mirror.local / INCIDENTS))
+        self._wandb.log_incidents(jsonl.read(self._mirror.local / INCIDENTS_FILE))
         self._metrics_upload.finish()
-        self._wandb.conclude(self._publisher.progress.summary(status))
+        self._wandb.log_summary(self._publisher.progress.summary(status))
         if status == "finished":
-            self._wandb.keep_model(self._download_best_export)
+            self._wandb.log_model(self._download_best_export)
         self._wandb.close()
         self._wandb_upload.finish()
         return FinalState(self._publisher.progress, self._publisher.take_messages(), self._wandb.url)
@@ -132,8 +132,8 @@ class Monitor:
 
     def _log_to_wandb(self, row: Row) -> None:
         self._wandb.log(row)
-        if self._publisher.picture_step == row["global_step"]:
-            self._wandb.show(int(row["global_step"]), (self._mirror.local / PICTURE).read_bytes())
+        if self._publisher.samples_image_step == row["global_step"]:
+            self._wandb.log_image(int(row["global_step"]), (self._mirror.local / SAMPLES_IMAGE_FILE).read_bytes())
 
     def _download_best_export(self) -> Path:
         folder = self._mirror.folder

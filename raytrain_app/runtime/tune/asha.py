@@ -23,8 +23,8 @@ def build_asha(sweep: Sweep, trial_log: TrialLog) -> ASHAScheduler:
         stop_last_trials=False,
     )
     scheduler.set_search_properties(sweep.metric, sweep.mode)
-    for record in trial_log.entries:
-        if not record.settled:
+    for record in trial_log.records:
+        if not record.is_final:
             continue
         # A resumed sweep replays each ended trial's metrics, so that new trials are compared with them.
         trial = SimpleNamespace(trial_id=record.trial)

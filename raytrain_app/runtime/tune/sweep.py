@@ -23,7 +23,7 @@ from raytrain_app.runtime.tune.tuner import SweepTuner, count_remaining_trials
 from raytrain_app.sweeps import results
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.sweeps.preflight import Preflight
-from raytrain_app.sweeps.search import require_search
+from raytrain_app.sweeps.search import require_search_library
 from raytrain_app.sweeps.trial_log import TrialLog
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils import submission
@@ -35,7 +35,7 @@ def run_sweep(sweep: Sweep, job: dict[str, Any]) -> None:
     signals = SignalState()
     with ExitStack() as stack:
         stack.enter_context(signals.handlers_installed())
-        require_search(sweep)
+        require_search_library(sweep)
         _SweepDriver(sweep, job, signals, stack).run()
 
 
@@ -54,9 +54,9 @@ class _SweepDriver:
         self._preflight = Preflight(sweep, job)
         self._sweep = self._preflight.sweep
         self._name = sweep.name or generate_name("sweep")
-        self._concurrent_runs = min(sweep.max_concurrent, sweep.trials)
+        self._concurrent_runs = min(sweep.max_concurrent, sweep.num_trials)
         # The swept keys may change a trial's size, so each of the preflight's jobs is sized.
-        self._scalings = [case.job.scaling for case in self._preflight.cases]
+        self._scalings = [case.job.scaling for case in self._preflight.variants]
         self._local_demands = []
         if self._address is None:
             self._local_demands = [local_demand(scaling, self._concurrent_runs) for scaling in self._scalings]
@@ -65,7 +65,7 @@ class _SweepDriver:
         console = self._console
         is_small = self._preflight.bytes_to_read < SMALL_BYTES
         identity = self._preflight.prepare(run_in_process, console.info_throttled) if is_small else None
-        storage = submission.durable_path(self._preflight.cases[0].job.run.storage, "run.storage")
+        storage = submission.durable_path(self._preflight.variants[0].job.run.storage, "run.storage")
         folder = Location.of(storage) / self._name
         try:
             self._lock_lost = self._stack.enter_context(lock_folder(folder))
@@ -73,7 +73,7 @@ class _SweepDriver:
             mirror = self._stack.enter_context(open_mirror(folder))
             mirror.download([LOG])
             if identity is not None:
-                trial_log.begin(identity)
+                trial_log.write_start(identity)
         except OSError as error:
             raise JobError(f"Cannot use {folder}: {error}. Set run.storage to a place you can write to.") from None
 
@@ -84,7 +84,7 @@ class _SweepDriver:
             self._connect()
             if not is_small:
                 console.info("Preparing the data.")
-                trial_log.begin(self._preflight.prepare(run_with_ray_data, console.info_throttled))
+                trial_log.write_start(self._preflight.prepare(run_with_ray_data, console.info_throttled))
             self._run_trials(trial_log)
         self._show_results(trial_log)
 
@@ -115,7 +115,7 @@ class _SweepDriver:
 
     def _run_trials(self, trial_log: TrialLog) -> None:
         remaining = count_remaining_trials(self._sweep, trial_log)
-        total = max(self._sweep.trials, len(trial_log.entries))
+        total = max(self._sweep.num_trials, len(trial_log.records))
         self._console.info(f"{remaining:,} of {total:,} trials to run, {self._concurrent_runs} at a time.")
         scratch_folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-")))
         trial_args = TrialArgs(
@@ -154,7 +154,7 @@ class _SweepDriver:
         console = self._console
         folder = trial_log.folder
         ranked = trial_log.ranked(self._sweep.mode)
-        console.table(results.leaderboard(self._sweep, trial_log))
+        console.print_table(results.leaderboard(self._sweep, trial_log))
         try:
             (folder / "sweep.png").write_bytes(results.plot(self._sweep, trial_log))
             console.info(f"Plot: {folder / 'sweep.png'}")
@@ -164,7 +164,7 @@ class _SweepDriver:
         has_winner = bool(ranked) and ranked[0].status == "finished"
         if has_winner:
             best_file = folder / "best.yaml"
-            best_file.write_bytes(results.best_job(self._job, ranked[0]).encode())
+            best_file.write_bytes(results.best_job_yaml(self._job, ranked[0]).encode())
             console.info(f"Best: {folder / ranked[0].trial}")
             console.info(f"Train it again: raytrain train {shlex.quote(str(best_file))}", "bold")
         if self._signals.stop_requested:

@@ -29,7 +29,7 @@ from raytrain_app.runtime.driver.launch import LaunchOptions, Result, launch
 from raytrain_app.runtime.driver.signals import SignalState
 from raytrain_app.sweeps.preflight import require_metric
 from raytrain_app.telemetry import jsonl
-from raytrain_app.telemetry.publisher import METRICS, read_metrics
+from raytrain_app.telemetry.publisher import METRICS_FILE, read_metrics
 from raytrain_app.telemetry.stats import Row
 from raytrain_app.telemetry.wandb_sink import wandb_environment
 from raytrain_app.utils import submission
@@ -204,7 +204,7 @@ class Trial(tune.Trainable):
     def _follow_metrics(self, local_folder: Path, job: ResolvedJob) -> None:
         require_metric(self._args.metric, job)
         self._planned_steps = job.config.train.steps
-        self._new_rows = jsonl.Follower(local_folder / METRICS)
+        self._new_rows = jsonl.Follower(local_folder / METRICS_FILE)
 
     def _next_row(self) -> Row | None:
         for row in self._new_rows or ():

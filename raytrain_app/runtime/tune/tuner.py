@@ -39,8 +39,8 @@ _TUNE_ENVIRONMENT = {
 
 def count_remaining_trials(sweep: Sweep, trial_log: TrialLog) -> int:
     """Counts the trials that have not started, and those that a resumed sweep runs again or continues."""
-    not_started = max(0, sweep.trials - len(trial_log.entries))
-    return not_started + sum(not record.settled for record in trial_log.entries)
+    not_started = max(0, sweep.num_trials - len(trial_log.records))
+    return not_started + sum(not record.is_final for record in trial_log.records)
 
 
 class SweepTuner:
@@ -63,7 +63,7 @@ class SweepTuner:
         self._should_stop = should_stop
         self._stop_message = stop_message
         self._is_stopping = False
-        self._records_to_resume = [record for record in trial_log.entries if not record.settled]
+        self._records_to_resume = [record for record in trial_log.records if not record.is_final]
         self._running_by_tune_id: dict[str, TrialRecord] = {}
         # Tune wraps an exception from a callback in one of its own, so the original is kept here.
         self._callback_error: BaseException | None = None
@@ -100,13 +100,13 @@ class SweepTuner:
     def suggest(self, tune_id: str) -> Any:
         """Returns the parameters of the next trial. Unfinished trials of an earlier start come first."""
         trial_log = self._trial_log
-        has_any_trial_run = any(record.settled for record in trial_log.entries)
+        has_any_trial_run = any(record.is_final for record in trial_log.records)
         if self._is_stopping or (self._failed_starts >= _MAX_FAILED_STARTS and not has_any_trial_run):
             return Searcher.FINISHED
         if self._records_to_resume:
             record = self._records_to_resume.pop(0)
         else:
-            record = trial_log.add(propose(self._sweep, len(trial_log.entries), trial_log.entries))
+            record = trial_log.add(propose(self._sweep, len(trial_log.records), trial_log.records))
         record.status = "running"
         record.error = None
         self._running_by_tune_id[tune_id] = record

@@ -60,12 +60,12 @@ def batches(stream: BatchStream, tasks: int) -> Iterator[Batch]:
     except ConnectionError as error:
         # One cause is a preemption notice, after which a node takes no new tasks.
         logger.warning("This worker loads its own batches from here on. %s", error)
-        yield from dataclasses.replace(stream, first=stream.first + served)
+        yield from dataclasses.replace(stream, start=stream.start + served)
 
 
 def validation_loader(stream: BatchStream, tasks: int) -> Callable[[], Iterable[Batch]]:
     """Returns a function that gives the same batches on every call. A small validation set is loaded once and kept."""
-    total_bytes = stream.batch_bytes * (stream.last - stream.first)
+    total_bytes = stream.batch_bytes * (stream.stop - stream.start)
     if total_bytes > _MAX_CACHED_VALIDATION_BYTES:
         return lambda: batches(stream, tasks)
     return functools.cache(lambda: list(stream))

@@ -15,7 +15,7 @@ import torch
 from ray import cloudpickle
 
 from raytrain_app.config import live
-from raytrain_app.config.references import extend_path
+from raytrain_app.config.references import extend_sys_path
 from raytrain_app.config.schema import Job
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
@@ -65,7 +65,7 @@ class WorkerArgs:
 def pack_live_objects(job: Job) -> bytes:
     """Pickles the Python objects in the job's `task`. They travel through Ray, and never reach the run's folder."""
     try:
-        return cloudpickle.dumps({name: live.fetch(name, "task") for name in live.names_in(job.task)})
+        return cloudpickle.dumps({name: live.get_object(name, "task") for name in live.names_in(job.task)})
     except (TypeError, pickle.PicklingError, RuntimeError) as error:
         raise JobError(
             f"An object in `task` cannot be sent to the workers ({error}). Pass a function that builds it."
@@ -89,7 +89,7 @@ def _set_up_process(args: WorkerArgs) -> None:
     driver_folder = args.search_path[0]
     if os.path.isdir(driver_folder):
         os.chdir(driver_folder)
-    extend_path(args.search_path)
+    extend_sys_path(args.search_path)
     ray_compat.silence_report_log()
     torch.set_num_threads(args.cpus)
 
@@ -117,7 +117,7 @@ class _Worker:
         try:
             result = self._train()
         except (JobError, RunFailed) as error:
-            result = RankError.of(error)
+            result = RankError.from_exception(error)
         except Exception as error:
             if is_oom(error) or "device-side assert" in str(error):
                 self._post_fatal_error(error)
@@ -204,7 +204,7 @@ class _Worker:
 
         The error came from outside the guarded step, so the other ranks cannot be told to return it too.
         """
-        fatal_error = FatalError(f"Rank {self._shard.rank} failed:\n{RankError.of(error).text}")
+        fatal_error = FatalError(f"Rank {self._shard.rank} failed:\n{RankError.from_exception(error).text}")
         ray.get(self._args.control_actor.post.remote(fatal_error), timeout=_FATAL_POST_TIMEOUT_S)
         time.sleep(_FATAL_GRACE_S)
 
@@ -216,7 +216,7 @@ def _gpu_uuid(device: torch.device) -> str | None:
 
 
 def _describe_attempt(trainer: Trainer, device: torch.device) -> Attempt:
-    world_size = trainer.group.size
+    world_size = trainer.group.world_size
     parameter_count = sum(parameter.numel() for parameter in trainer.state.parameters)
     precision = trainer.precision.name
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
@@ -227,6 +227,6 @@ def _describe_attempt(trainer: Trainer, device: torch.device) -> Attempt:
         step=trainer.state.step,
         world_size=world_size,
         seconds=sum(with_prefix("seconds/", trainer.meter.counts).values()),
-        description=f"{description} {trainer.origin}".rstrip(),
+        description=f"{description} {trainer.start_message}".rstrip(),
         model_info={"model": type(trainer.state.model).__name__, "params": parameter_count, "precision": precision},
     )

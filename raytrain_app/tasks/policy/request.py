@@ -164,7 +164,7 @@ class PredictRequest:
                 f"{camera} is {array.dtype} of shape {list(array.shape)}. "
                 "Give uint8 RGB of any size as [height, width, 3], one for each state."
             )
-        resized = [np.asarray(image_ops.shrink(Image.fromarray(frame), size)) for frame in frames]
+        resized = [np.asarray(image_ops.resize_to_square(Image.fromarray(frame), size)) for frame in frames]
         return np.stack(resized).transpose(0, 3, 1, 2)
 
 

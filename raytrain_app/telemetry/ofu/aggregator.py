@@ -44,7 +44,7 @@ class OfuAggregator:
     def add(self, node: str, samples: Iterable[Sample]) -> None:
         self._unclassified[node].extend(samples)
 
-    def row(self, rank_metrics: Sequence[RankMetrics]) -> Row:
+    def update(self, rank_metrics: Sequence[RankMetrics]) -> Row:
         """Takes all ranks' metrics of the next step, and returns the `ofu` entries of that step's row."""
         samples_by_phase = self._classify_samples(rank_metrics)
         self._training_samples += samples_by_phase.pop(_TRAINING, [])
@@ -70,7 +70,7 @@ class OfuAggregator:
             for sample in self._unclassified.pop(node, ()):
                 if sample.end > metrics.sent_at:
                     self._unclassified[node].append(sample)
-                elif metrics.warm_since is not None and sample.start >= metrics.warm_since:
+                elif metrics.warmup_ended_at is not None and sample.start >= metrics.warmup_ended_at:
                     phase = self._phase_of(node, sample)
                     samples_by_phase[phase].append(_NodeSample(node, sample))
         return samples_by_phase

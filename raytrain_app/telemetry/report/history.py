@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raytrain_app.telemetry import jsonl
-from raytrain_app.telemetry.publisher import INCIDENTS, METRICS
+from raytrain_app.telemetry.publisher import INCIDENTS_FILE, METRICS_FILE
 from raytrain_app.telemetry.stats import Row
 
 # The bins are as wide as is needed for about this many points on a curve.
@@ -58,9 +58,9 @@ class History:
     def read(cls, folder: Path, steps: int) -> "History":
         """Reads the files of a run that has taken `steps` steps."""
         history = cls(steps)
-        for row in jsonl.read(folder / METRICS):
+        for row in jsonl.read(folder / METRICS_FILE):
             history._add_row(row)
-        for incident in jsonl.read(folder / INCIDENTS):
+        for incident in jsonl.read(folder / INCIDENTS_FILE):
             history._add_incident(incident)
         return history
 

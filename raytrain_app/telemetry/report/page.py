@@ -9,14 +9,14 @@ import jinja2
 
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.progress import Progress
-from raytrain_app.telemetry.publisher import PICTURE
+from raytrain_app.telemetry.publisher import SAMPLES_IMAGE_FILE
 from raytrain_app.telemetry.report.charts import data_uri, line_chart
 from raytrain_app.telemetry.report.history import History
 from raytrain_app.telemetry.report.policy_charts import chunk_chart, reach_animation
 from raytrain_app.telemetry.stats import Row, with_prefix
 from raytrain_app.telemetry.timing import STEP_PARTS
 
-REPORT = "report.html"
+REPORT_FILE = "report.html"
 _MAX_EMBODIMENT_CHARTS = 24
 _MAX_GPUS_LISTED = 16
 _MAX_DROPPED_SAMPLES_LISTED = 10
@@ -39,7 +39,7 @@ def render(folder: Path, name: str) -> str:
     summary = json.loads(summary_file.read_bytes()) if summary_file.exists() else progress.summary("running")
     history = History.read(folder, summary["steps"])
     embodiments = _embodiments_by_size(history.latest)
-    image_file = folder / PICTURE
+    image_file = folder / SAMPLES_IMAGE_FILE
     job_file = folder / "config.yaml"
     return _load_template().render(
         name=name,

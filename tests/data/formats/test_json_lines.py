@@ -31,7 +31,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("task_bytes", [1, 1 << 20])
 @pytest.mark.parametrize("variant", SAVED_AS)
 def test_json_lines_as_people_save_them(tmp_path, variant, task_bytes, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", task_bytes)
+    monkeypatch.setattr("raytrain_app.data.formats.files.READ_TASK_BYTES", task_bytes)
     (tmp_path / "t.jsonl").write_bytes(SAVED_AS[variant])
     assert_has_the_rows(*read_table(tmp_path / "t.jsonl"))
 
@@ -50,14 +50,14 @@ def test_json_lines_as_people_save_them(tmp_path, variant, task_bytes, monkeypat
     ],
 )
 def test_a_bad_line_is_named(tmp_path, bad_line, message, task_bytes, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", task_bytes)
+    monkeypatch.setattr("raytrain_app.data.formats.files.READ_TASK_BYTES", task_bytes)
     (tmp_path / "t.jsonl").write_text("\n".join(["", *LINES[:30], bad_line, *LINES[30:]]))
     with pytest.raises(JobError, match=rf"t\.jsonl, row 30 \(line 32\): .*{message}"):
         read_table(tmp_path / "t.jsonl")
 
 
 def test_a_line_over_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 10)
+    monkeypatch.setattr("raytrain_app.data.formats.files.READ_TASK_BYTES", 10)
     monkeypatch.setattr("raytrain_app.data.formats.json_lines.MAX_ROW_BYTES", 50)
     short_line = json.dumps({"x": [1], "target": [1]})
     long_line = json.dumps({"x": [1] * 100, "target": [1]})

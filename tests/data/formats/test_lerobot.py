@@ -115,7 +115,7 @@ def test_the_demo_expert_reaches_its_goals(tmp_path):
         for final_state in store.arrays["state"][store.episode_starts[1:] - 1]:
             joint_angles = final_state[:-2]
             goal = final_state[-2:]
-            tip = arm.points(joint_angles)[-1]
+            tip = arm.link_ends(joint_angles)[-1]
             distances.append(np.linalg.norm(tip - goal))
         assert store.columns["action"].shape == (arm.joints,)
         assert np.quantile(distances, 0.95) < 0.01

@@ -18,7 +18,7 @@ def numbered_rows(start, stop):
 
 @pytest.mark.parametrize("pattern", ["set", "set/*.parquet", "set/**/part-?.parquet"])
 def test_rows_are_numbered_through_the_files_in_order(tmp_path, pattern, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 1)
+    monkeypatch.setattr("raytrain_app.data.formats.files.READ_TASK_BYTES", 1)
     for number, (start, stop) in enumerate([(0, 5), (5, 5), (5, 9)]):
         write_parquet(tmp_path / f"set/part-{number}.parquet", numbered_rows(start, stop), row_group_size=2)
     (tmp_path / "set/_SUCCESS").touch()

@@ -52,7 +52,7 @@ def test_frames_line_up_with_their_rows(tmp_path, monkeypatch, version, fps, cod
     def add_wrong_timestamps(columns):
         return columns | {"timestamp": [0.37 * frame for frame in columns["frame_index"]]}
 
-    monkeypatch.setattr("raytrain_app.data.robot.cameras._PART_FRAMES", 8)
+    monkeypatch.setattr("raytrain_app.data.robot.cameras._FRAMES_PER_TASK", 8)
     lengths = (5, 7, 1, 11, 6)
     root = videos.filmed(tmp_path / "bot", lengths, version, codec, fps=fps, change=add_wrong_timestamps)
     assert numbers_shown(resolve(policy_job(root, **TOP_CAMERA))) == aligned(lengths)
@@ -115,7 +115,7 @@ def test_robots_with_different_cameras_missing_video_and_none(tmp_path):
 
 
 def test_decoding_happens_once_and_goes_on_where_it_was_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.robot.cameras._PART_FRAMES", 5)
+    monkeypatch.setattr("raytrain_app.data.robot.cameras._FRAMES_PER_TASK", 5)
     lengths = (5, 5, 5, 5)
     job = policy_job(videos.filmed(tmp_path / "bot", lengths), **TOP_CAMERA)
     started_tasks = []
@@ -196,9 +196,9 @@ def test_real_av1_and_h264_train_where_some_are_missing(robots, tmp_path):
     dobot, gr1 = resolve(job).mixture.sources
     (dobot_frames,) = dobot.cameras.values()
     (gr1_frames,) = gr1.cameras.values()
-    assert dobot_frames.total("present") == 197
+    assert dobot_frames.count_true("present") == 197
     assert dobot_frames.rows > 197
-    assert gr1_frames.total("present") == 886
+    assert gr1_frames.count_true("present") == 886
     assert gr1_frames.rows == 886
     run_engine(job, tmp_path / "run")
     assert last_update_count(tmp_path / "run") == 10

@@ -10,7 +10,7 @@ from raytrain_app.utils.storage import Location
 
 def test_a_failed_upload_leaves_earlier_checkpoints_whole(s3):
     folder = Location.of(s3("run/checkpoints"))
-    files = checkpoints.Checkpoints(folder, keep=1)
+    files = checkpoints.CheckpointManager(folder, keep=1)
 
     def save(step):
         snapshot = checkpoints.Snapshot(tensors={"w": torch.full([3], step)}, values={"state": {"step": step}})
@@ -22,5 +22,5 @@ def test_a_failed_upload_leaves_earlier_checkpoints_whole(s3):
     s3.refuse_uploads = True
     with pytest.raises(RunFailed, match=r"ACCESS_DENIED.*earlier checkpoints are whole"):
         save(3)
-    assert files.newest(warn=pytest.fail).snapshot.tensors["w"].tolist() == [2, 2, 2]
+    assert files.read_newest(warn=pytest.fail).snapshot.tensors["w"].tolist() == [2, 2, 2]
     assert len(folder.children()) == 1

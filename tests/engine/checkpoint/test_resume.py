@@ -112,7 +112,7 @@ def test_killed_at_every_step_in_turn_it_ends_bit_identical(undisturbed, tmp_pat
         results = run_engine(job, tmp_path, 3, kill_in_step(step, step % 3), may_fail=True)
         assert isinstance(results[step % 3], Killed)
     run_engine(job, tmp_path, 3)
-    assert "Resumed from the checkpoint at step 1" in (tmp_path / "news.txt").read_text()
+    assert "Resumed from the checkpoint at step 1" in (tmp_path / "messages.txt").read_text()
     assert_same_run(tmp_path, undisturbed / "run")
 
 
@@ -181,7 +181,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(undisturbed, tmp_path
     else:
         tensors.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     run_engine(job, tmp_path, 3)
-    messages = (tmp_path / "news.txt").read_text()
+    messages = (tmp_path / "messages.txt").read_text()
     assert "is damaged" in messages
     assert "Resumed from the checkpoint at step 9" in messages
     assert_same_run(tmp_path, undisturbed / "run")

@@ -125,14 +125,14 @@ def test_a_rank_takes_its_own_state_only_at_the_same_world_size(stored_sizes, ex
 def test_the_meter_goes_on_with_its_counts_and_open_window():
     trainer = toys.make_trainer()
     first_batch = toys.make_batch(0, 8, {1: toys.NAN_LOSS})
-    trainer.meter.add(1, first_batch, trainer.step(first_batch))
+    trainer.meter.record_step(1, first_batch, trainer.step(first_batch))
     restored = copy_state(trainer.meter, toys.make_trainer().meter)
 
     second_batch = toys.make_batch(1, 8)
     result = trainer.step(second_batch)
     metrics = []
     for meter in (trainer.meter, restored):
-        meter.add(2, second_batch, result)
+        meter.record_step(2, second_batch, result)
         metrics.append(meter.collect_metrics(trainer.state, close_window=True))
     expected, actual = metrics
     assert actual.counts == expected.counts

@@ -34,7 +34,7 @@ def test_a_high_drop_rate_warns_and_then_ends_the_run(tmp_path):
     )
     assert "step 15" in message
     assert "guard.max_drop_rate" in message
-    messages = (tmp_path / "run/news.txt").read_text()
+    messages = (tmp_path / "run/messages.txt").read_text()
     assert messages.count("HIGH DROP RATE") == 1
     # The console shows only a few of the incidents.
     assert messages.count("nonfinite_input") <= 4 < len(lines(tmp_path / "run/incidents.jsonl"))

@@ -66,7 +66,7 @@ def sweep(tmp_path_factory):
         command.until("trial-002 stopped")
         hurry.touch()
         sweep.output = command.ends_with(0, deadline=300)
-    sweep.trials = lines(sweep.folder / "trials.jsonl")
+    sweep.num_trials = lines(sweep.folder / "trials.jsonl")
     return sweep
 
 
@@ -80,8 +80,8 @@ def test_a_killed_sweep_resumes_and_leaves_its_finished_trial_alone(sweep):
 
 
 def test_asha_stops_a_poor_trial_and_another_diverges(sweep):
-    assert [trial["status"] for trial in sweep.trials] == ["finished", "stopped", "diverged", "finished"]
-    _, stopped, diverged, _ = sweep.trials
+    assert [trial["status"] for trial in sweep.num_trials] == ["finished", "stopped", "diverged", "finished"]
+    _, stopped, diverged, _ = sweep.num_trials
     assert 20 <= stopped["steps"] < 100
     assert diverged["metric"] is None
     assert summary(sweep.folder / "trial-002")["status"] == "interrupted"
@@ -100,7 +100,7 @@ def test_the_best_job_reproduces_the_best_trial(sweep, tmp_path):
     again = tmp_path / "again"
     run_engine(best, again)
     toys.assert_identical(exported(sweep.folder / "trial-004"), exported(again))
-    assert sweep.trials[3]["metric"] == lines(again / "metrics.jsonl")[-1]["val/loss"]
+    assert sweep.num_trials[3]["metric"] == lines(again / "metrics.jsonl")[-1]["val/loss"]
 
 
 def test_the_sweeps_folder_holds_no_cache_and_no_pickle(sweep):
@@ -110,7 +110,7 @@ def test_the_sweeps_folder_holds_no_cache_and_no_pickle(sweep):
 
 def test_each_trial_is_a_closed_wandb_run_in_the_sweeps_group(sweep):
     runs = set()
-    for trial in sweep.trials:
+    for trial in sweep.num_trials:
         records = list(wandb_records(wandb_files(sweep.folder / trial["trial"])[-1]))
         assert any(record.HasField("exit") for record in records)
         runs |= {(record.run.run_group, record.run.run_id) for record in records if record.HasField("run")}

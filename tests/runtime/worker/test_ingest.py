@@ -55,7 +55,7 @@ def test_ray_data_delivers_the_planned_batches(tmp_path, monkeypatch, caplog):
 
 
 def test_ray_data_prepares_the_same_store_and_names_a_bad_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 1)
+    monkeypatch.setattr("raytrain_app.data.formats.files.READ_TASK_BYTES", 1)
     columns = {"x": np.arange(80.0).reshape(20, 2, 2).tolist(), "target": [True, False] * 10, "mode": ["a", "é"] * 10}
     path = datasets.write_parquet(tmp_path / "t.parquet", columns, row_group_size=3)
     by_ray = resolve_with_ray_data(table_job(path, {"data.cache": str(tmp_path / "by ray")}))
@@ -69,7 +69,7 @@ def test_ray_data_prepares_the_same_store_and_names_a_bad_row(tmp_path, monkeypa
 
 
 def test_ray_data_decodes_and_delivers_the_same_frames(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.robot.cameras._PART_FRAMES", 4)
+    monkeypatch.setattr("raytrain_app.data.robot.cameras._FRAMES_PER_TASK", 4)
     root = videos.filmed(tmp_path / "bot", version="v3.0")
     settings = {"data__sources__0__cameras": ["top"]}
     progress = []
@@ -84,7 +84,7 @@ def test_ray_data_decodes_and_delivers_the_same_frames(tmp_path, monkeypatch):
 
 
 def test_ray_data_carries_ragged_rows(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("raytrain_app.data.formats.files.PIECE_BYTES", 1)
+    monkeypatch.setattr("raytrain_app.data.formats.files.READ_TASK_BYTES", 1)
     input_ids = [[7] * length for length in (3, 3, 0, 9, 1, 2)]
     path = datasets.write_parquet(tmp_path / "t.parquet", {"input_ids": input_ids}, row_group_size=2)
     settings = {"task": {"use": "causal_lm"}, "train.batch_size": 1, "data.validation": 0}

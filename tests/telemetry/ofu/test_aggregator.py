@@ -30,10 +30,10 @@ def test_warm_up_is_discarded_and_pauses_are_kept_apart():
     ]
     aggregator.add("one", samples)
     pauses = [("checkpoint", 15, 15.1), ("validation", 32, 38), ("checkpoint", 41, 45)]
-    first_rank = make_metrics(rank=0, node="one", warm_since=5, sent_at=55, pauses=pauses)
+    first_rank = make_metrics(rank=0, node="one", warmup_ended_at=5, sent_at=55, pauses=pauses)
     # The clock of the second node is 1,000 s ahead.
     aggregator.add("two", [make_sample(B200, start=1010, activity=10, clock_mhz=1000)])
-    second_rank = make_metrics(rank=1, node="two", warm_since=1005, sent_at=1055)
+    second_rank = make_metrics(rank=1, node="two", warmup_ended_at=1005, sent_at=1055)
     rank_metrics = [first_rank, second_rank]
 
     expected = {
@@ -47,12 +47,12 @@ def test_warm_up_is_discarded_and_pauses_are_kept_apart():
         "ofu/validation": 4,
         "ofu/checkpoint": 8,
     }
-    assert aggregator.row(rank_metrics) == pytest.approx(expected)
+    assert aggregator.update(rank_metrics) == pytest.approx(expected)
 
     # The first node's last sample is complete by this time, but the row waits for a sample from the second node.
     first_rank.pauses = []
     first_rank.sent_at = 61
-    assert aggregator.row(rank_metrics) == {}
+    assert aggregator.update(rank_metrics) == {}
     aggregator.add("two", [make_sample(B200, start=1020, activity=13, clock_mhz=1000)])
-    assert aggregator.row(rank_metrics)["ofu/overall"] == (77 + 13) / 2
-    assert aggregator.row(rank_metrics) == {}
+    assert aggregator.update(rank_metrics)["ofu/overall"] == (77 + 13) / 2
+    assert aggregator.update(rank_metrics) == {}

@@ -114,7 +114,7 @@ class TaskRunner:
     def describe_error(self, error: Exception, rows: np.ndarray) -> MicroBatchError:
         """Describes an exception that the current micro-batch, of these rows, has just raised."""
         first_line, _, _ = f"{type(error).__name__}: {error}".partition("\n")
-        failure = None if is_oom(error) else RankError.of(error)
+        failure = None if is_oom(error) else RankError.from_exception(error)
         return MicroBatchError(rows=rows, phase=self.phase, detail=first_line[:MAX_DETAIL_LENGTH], failure=failure)
 
     def _seed(self, key: int) -> None:
