@@ -2,11 +2,13 @@
 
 import re
 
+import pytest
 import torch
 
 from benchmarks import gpu
 
 
+@pytest.mark.slow
 def test_it_runs_small(capsys):
     gpu.main(["--width=64", "--depth=1", "--batch=2", "--steps=2", "--rounds=1"])
     assert re.search(r"(?s)bare +[\d.]+ ms.*guarded +[\d.]+ ms.*guarded over bare: \d", capsys.readouterr().out)

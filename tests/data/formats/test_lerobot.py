@@ -94,6 +94,7 @@ def test_broken_datasets(tmp_path, damage, message):
 
 
 @pytest.mark.parametrize("name", ["g1_inspire", "dobot_cr5", "gr1_arms", "koch_screwdriver", "rebot_devarm"])
+@pytest.mark.slow
 def test_real_datasets_read_as_pyarrow_reads_them(robots, tmp_path, name):
     resolved = resolve(policy_job(robots / name, run__storage=str(tmp_path), train__batch_size=256))
     (source,) = resolved.mixture.sources
@@ -108,6 +109,7 @@ def test_real_datasets_read_as_pyarrow_reads_them(robots, tmp_path, name):
     assert np.abs(first_batch.inputs["action"]).max() <= 10
 
 
+@pytest.mark.slow
 def test_the_demo_expert_reaches_its_goals(tmp_path):
     for name, arm in ARMS.items():
         store = prepare_store(tmp_path / name, data__sources__0__path=f"demo:{name}")

@@ -86,6 +86,7 @@ def test_rows_cut_from_a_whole_video_and_a_video_cut_short(tmp_path):
     assert numbers_shown(resolve(policy_job(root, **TOP_CAMERA))) == {1: 1, 3: 3, 5: 5, 101: 101, 103: 103, 105: None}
 
 
+@pytest.mark.slow
 def test_robots_with_different_cameras_missing_video_and_none(tmp_path):
     two_cameras = videos.filmed(tmp_path / "one")
     videos.video_file(two_cameras, 1).unlink()
@@ -187,6 +188,7 @@ def test_neither_a_cameras_name_nor_an_images_path_can_leave_the_dataset(tmp_pat
             resolve(policy_job(root, data__sources__0__cameras=[camera]))
 
 
+@pytest.mark.slow
 def test_real_av1_and_h264_train_where_some_are_missing(robots, tmp_path):
     sources = [
         {"path": robots / "dobot_cr5", "cameras": ["top"], "episodes": [0, 5]},

@@ -120,6 +120,7 @@ def test_killed_at_every_step_in_turn_it_ends_bit_identical(undisturbed, tmp_pat
     ("name", "occurrence"),
     [("state.safetensors", 1), ("state.safetensors", 3), ("state.json", 2), ("ema.safetensors", 2), ("meta.json", 4)],
 )
+@pytest.mark.slow
 def test_killed_while_writing_it_ends_bit_identical(undisturbed, tmp_path, name, occurrence):
     job = hard_job(undisturbed)
     results = run_engine(job, tmp_path, 3, kill_writing(name, occurrence), may_fail=True)
@@ -152,6 +153,7 @@ class BatchNormNet(toys.TableNet):
 
 
 @pytest.mark.parametrize("world_size", [1, 4])
+@pytest.mark.slow
 def test_on_another_number_of_workers_it_agrees_to_rounding(tmp_path, world_size):
     job = hard_job(tmp_path, SGD | {"task.model_args.dropout": 0.0})
     run_engine(job, tmp_path / "whole", 2)

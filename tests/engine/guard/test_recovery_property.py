@@ -107,6 +107,7 @@ def faults_by_injection(scenario):
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_any_mix_of_faults_costs_only_the_bad_samples(world_size):
     results = on_ranks(world_size, lambda rank: [train(seed, world_size, rank) for seed in range(CASES)], deadline=120)
     for seed in range(CASES):

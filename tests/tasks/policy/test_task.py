@@ -92,6 +92,7 @@ def test_an_unknown_robot_and_a_state_of_another_width_are_refused(run_folder):
         policy.predict(embodiment="bot", state=[0.5, 1])
 
 
+@pytest.mark.slow
 def test_loading_needs_neither_ray_nor_wandb(run_folder):
     code = "import sys, raytrain_app; raytrain_app.load(sys.argv[1]); print({'ray', 'wandb'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code, run_folder], text=True) == "set()\n"
