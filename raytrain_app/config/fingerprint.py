@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel, ValidationError
 
 from raytrain_app.errors import format_differences
 
@@ -40,11 +39,9 @@ class Fingerprint:
             name = key.rpartition(".")[2]
             if key in stored:
                 before[key] = _with_nested_defaults(stored[key], getattr(model, name))
-            elif type(model).model_fields[name].is_required():
-                # A user's task has gained a required setting. There is no default to compare it with.
-                before[key] = value
             else:
-                before[key] = _default(model, name)
+                # A user's task may have gained a required setting. That has no default, so it is not compared.
+                before[key] = _default(model, name, if_required=value)
         return format_differences(before, self.values)
 
     def _model_of(self, key: str) -> BaseModel | None:
@@ -65,9 +62,13 @@ def _is_task_setting(key: str) -> bool:
     return key.startswith("task.") and not key.startswith("task.model_args.")
 
 
-def _default(model: BaseModel, name: str) -> Any:
-    field = type(model).model_fields[name]
-    return to_jsonable_python(field.get_default(call_default_factory=True, validated_data=dict(model)))
+def _default(model: BaseModel, name: str, if_required: Any = None) -> Any:
+    """Returns the JSON value that a field gets when it is left out, after the model's validators have run."""
+    try:
+        without_field = type(model).model_validate(model.model_dump(exclude={name}))
+    except ValidationError:
+        return if_required
+    return without_field.model_dump(mode="json")[name]
 
 
 def _with_nested_defaults(stored: Any, current: Any) -> Any:

@@ -1,7 +1,7 @@
 """The job schema after `job.resolver` has filled in every default that depends on the task or the data.
 
-Where one of these sections still allows None, None switches a feature off. `auto` stays in the keys that depend on
-the hardware, because only the cluster or the worker can settle those.
+A key that still allows None gives it a meaning of its own, such as no clipping or all episodes. Keys that depend on the
+hardware are not resolved here, because only the cluster or the worker can settle them.
 """
 
 from raytrain_app.config.schema import (

@@ -23,9 +23,9 @@ class ResolvedJob:
 
     # Training reads this. Every default is filled in.
     config: ResolvedConfig
-    # The same job, as config.yaml and wandb show it. Four keys stay null here if the user left them null:
-    # `optim.warmup_steps`, `data.cache`, the sources' `weight` and `run.name`. They then follow the other keys when
-    # the file is run again with overrides.
+    # This is the same job, as config.yaml, wandb and `raytrain check` show it. `optim.warmup_steps`, `data.cache` and
+    # the sources' `weight` stay null here if the user left them null, so that they follow the other keys when the
+    # file is run again with overrides. `run.name` is filled in only for a job that is trained.
     stored_config: Job
     mixture: Mixture
 

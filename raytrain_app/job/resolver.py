@@ -1,4 +1,4 @@
-"""Resolves a job: checks it, prepares its data and fills in its defaults. No other module decides a default."""
+"""Resolves a job: checks it, prepares its data and fills in its defaults."""
 
 import math
 import os
@@ -8,6 +8,7 @@ from collections import Counter
 
 from raytrain_app import demo
 from raytrain_app.config.fingerprint import Fingerprint
+from raytrain_app.config.jobfile import validate
 from raytrain_app.config.references import is_reference
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Job, Source, Train, replace_keys
@@ -185,7 +186,7 @@ def _with_remaining_defaults(job: Job, source_rows: list[int]) -> ResolvedConfig
         values["optim"]["warmup_steps"] = values["train"]["steps"] // 20
     for source, weight in zip(values["data"]["sources"], _weights(job.data.sources, source_rows), strict=True):
         source["weight"] = weight
-    return ResolvedConfig.model_validate(values)
+    return validate(ResolvedConfig, values)
 
 
 def _weights(sources: list[Source], source_rows: list[int]) -> list[float]:

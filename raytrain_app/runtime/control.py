@@ -1,7 +1,7 @@
 """The control channel: how the driver learns what happens to the workers, and how it asks them to stop.
 
-It is separate from the monitor, which writes files and talks to wandb and can therefore be slow or stuck. Nothing that
-steers a run waits for the monitor.
+It is separate from the monitor, which writes files and talks to wandb and can therefore be slow or stuck. A stuck
+monitor delays a checkpoint, which waits for its metrics to be stored, but it hides no failure and no stop request.
 
 Workers and Ray Train's controller cannot call the driver, so they post events to a `ControlActor`, and the driver's
 `ControlChannel` collects them. The driver keeps the resulting `WorkerGroupState`. The actor keeps nothing that lasts,
@@ -9,7 +9,6 @@ so Ray can replace it at any time. Both sides wait on a pending call, so a healt
 """
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +17,16 @@ from ray.exceptions import RayError
 
 from raytrain_app.runtime.cluster.nodes import this_node
 
+_NEXT_EVENTS_TIMEOUT_S = 0.05
+
 
 @dataclass(frozen=True)
 class ControllerStarted:
     """Ray Train has started the controller of a `fit`. The driver needs its handle to cancel that fit."""
 
     fit_id: str
-    controller: Any
+    # The handle travels pickled, because unpickling it would make the control actor import all of Ray Train.
+    pickled_handle: bytes
 
 
 @dataclass(frozen=True)
@@ -155,13 +157,18 @@ class ControlChannel:
 
     def poll(self, timeout_s: float = 0.0) -> None:
         """Applies the events that have arrived to `workers`. It waits up to `timeout_s` if there is none yet."""
-        ready, _ = ray.wait([self._pending_events], timeout=timeout_s)
-        if not ready:
-            return
-        with suppress(RayError):
-            for event in ray.get(self._pending_events):
+        while self._has_events(timeout_s):
+            try:
+                events = ray.get(self._pending_events)
+            except RayError:
+                events = []
+            self._pending_events = self.actor.wait_for_events.remote()
+            if not events:
+                return
+            for event in events:
                 self.workers.apply(event)
-        self._pending_events = self.actor.wait_for_events.remote()
+            # The call returned with the first event, so later ones may be waiting in the actor.
+            timeout_s = _NEXT_EVENTS_TIMEOUT_S
 
     def request_stop(self) -> None:
         """Asks the running attempt to save and stop. Repeat the call until it has, in case the actor is replaced."""
@@ -174,6 +181,10 @@ class ControlChannel:
 
     def close(self) -> None:
         ray.kill(self.actor)
+
+    def _has_events(self, timeout_s: float) -> bool:
+        ready, _ = ray.wait([self._pending_events], timeout=timeout_s)
+        return bool(ready)
 
 
 class StopRequest:

@@ -33,6 +33,23 @@ def record_cluster_address(address: str) -> None:
     write_ray_address(address)
 
 
+def single_machine_environment() -> dict[str, str]:
+    """Returns the environment that keeps Ray's child processes on loopback. Despite its name, it applies to Linux."""
+    from ray._private import ray_constants
+
+    return {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+
+
+def no_dashboard_environment() -> dict[str, str]:
+    """Returns the environment that stops Ray from collecting statistics which only its dashboard would show."""
+    return {
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_TRAIN_METRICS_ENABLED": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    }
+
+
 @contextmanager
 def single_machine_mode() -> Iterator[None]:
     """Makes a Ray that this process starts listen on loopback, and keeps it from contacting other machines."""
@@ -87,6 +104,26 @@ def list_actors() -> list[ActorState]:
 
 
 # Ray Train
+
+
+def train_environment(
+    *,
+    health_check_interval_s: float,
+    watch_preemption: bool,
+    preemption_poll_interval_s: float,
+    worker_start_timeout_s: float,
+) -> dict[str, str]:
+    """Returns the environment variables for these settings of Ray Train, which has no arguments for them."""
+    from ray.train.v2._internal import constants
+
+    return {
+        constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: str(health_check_interval_s),
+        constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR: "1" if watch_preemption else "0",
+        constants.PREEMPTION_POLL_INTERVAL_S_ENV_VAR: str(preemption_poll_interval_s),
+        constants.WORKER_GROUP_START_TIMEOUT_S_ENV_VAR: str(worker_start_timeout_s),
+        # Workers stay in their current folder, so that the job's relative paths keep their meaning.
+        "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    }
 
 
 def lean_torch_trainer(train_fn: Callable[[], Any], *, is_local_cluster: bool, **arguments: Any) -> Any:
@@ -153,6 +190,11 @@ def free_address_on_rank_zero(worker_group: Any) -> str:
 
     host, port = worker_group.execute_single(0, get_address_and_port)
     return build_address(host, port)
+
+
+def run_on_all_workers(worker_group: Any, function: Callable[..., None], *arguments: Any) -> None:
+    """Runs a function on every worker of the group that Ray Train hands to a `Backend`, and waits for them all."""
+    worker_group.execute(function, *arguments)
 
 
 def init_process_group(*, backend: str, rank: int, world_size: int, init_method: str, timeout_s: int) -> None:

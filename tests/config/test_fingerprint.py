@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from raytrain_app.config.fingerprint import Fingerprint
-from raytrain_app.config.schema import Optim, Section, replace_keys
+from raytrain_app.config.schema import Optim, Section, TaskSettings, replace_keys
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import JobResolver
@@ -134,3 +134,21 @@ def test_a_section_inside_a_list_can_grow_too():
 def test_a_users_task_may_drop_a_setting_or_gain_a_required_one():
     fingerprint = Fingerprint({"task.match": "head"}, models=[("task.", ParameterGroup(match="head"))])
     assert not fingerprint.changes_since({"task.dropped": 3})
+
+
+def test_a_default_that_a_validator_fills_in_is_still_the_default():
+    class Widths(TaskSettings):
+        width: int = 4
+        hidden: int | None = None
+
+        @model_validator(mode="after")
+        def fill_in_hidden(self):
+            self.hidden = self.hidden or 2 * self.width
+            return self
+
+    def changes(**keys):
+        settings = Widths(use="mine", **keys)
+        return Fingerprint({"task.hidden": settings.hidden}, [("task.", settings)]).changes_since({})
+
+    assert not changes()
+    assert "task.hidden: was 8, now 5" in changes(hidden=5)

@@ -18,13 +18,6 @@ from raytrain_app.utils.submission import JOB_CONFIG_VARIABLE
 _WANDB_KEY = "WANDB_API_KEY"
 _DEFAULT_HEAD_PORT = 6379
 _HEAD_TIMEOUT_S = 5
-# Ray collects these statistics for its dashboard. A local cluster has none, and they take CPU time from the workers.
-_NO_DASHBOARD_STATISTICS = {
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",
-}
 
 
 def find_cluster() -> str | None:
@@ -72,7 +65,8 @@ def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
             _join_cluster(address)
         else:
             stack.enter_context(loopback_only())
-            stack.enter_context(default_environment(_NO_DASHBOARD_STATISTICS))
+            # A local cluster has no dashboard, and statistics for one would take CPU time from the workers.
+            stack.enter_context(default_environment(ray_compat.no_dashboard_environment()))
             _start_local_cluster(cpus)
         yield
 
@@ -83,8 +77,7 @@ def loopback_only() -> Iterator[None]:
     interface = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        # Despite its name, this keeps Ray on loopback on Linux too.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        **ray_compat.single_machine_environment(),
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
     }

@@ -148,7 +148,7 @@ def launcher_nodes(config: Mapping[str, Any]) -> list[NodeResources] | None:
 
 
 def _requested_demand(scaling: Scaling, gpus: int, concurrent_runs: int) -> ResourceDemand:
-    """Settles the `auto` values for a joined cluster with this many GPUs, without checking that the run fits."""
+    """Settles the `auto` values for this many GPUs, without checking that the run fits."""
     use_gpu = gpus > 0 if scaling.gpu == "auto" else scaling.gpu
     workers = scaling.workers
     if workers == "auto":

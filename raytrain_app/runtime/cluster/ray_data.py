@@ -39,7 +39,7 @@ def run_with_ray_data(read_tasks: Sequence[ReadTask], needs_local_disk: bool) ->
 def map_in_order(
     read_tasks: Sequence[ReadTask], concurrency: int, label_selector: dict[str, str] | None
 ) -> Iterator[Arrays]:
-    """Runs the tasks as one Dataset. It raises a task's JobError as it is, and ConnectionError for any other error."""
+    """Runs the tasks as one Dataset. A task's JobError is raised as it is, and Ray's errors as ConnectionError."""
     _configure_ray_data()
     task_numbers = ray.data.from_blocks([pa.table({"number": [number]}) for number in range(len(read_tasks))])
     dataset = task_numbers.map_batches(

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.train import UserCallback
 
 from raytrain_app.runtime import ray_compat
@@ -39,7 +40,8 @@ def post_controller_handle(control_actor: Any, fit_id: str) -> Any:
 
     def post() -> None:
         with suppress(Exception):
-            control_actor.post.remote(ControllerStarted(fit_id, ray.get_runtime_context().current_actor))
+            handle = ray.get_runtime_context().current_actor
+            control_actor.post.remote(ControllerStarted(fit_id, cloudpickle.dumps(handle)))
 
     return ray_compat.controller_start_callback(post)
 

@@ -34,7 +34,7 @@ class _RendezvousBackend(Backend):
             init_method = f"file://{store_file}"
         else:
             init_method = f"tcp://{ray_compat.free_address_on_rank_zero(worker_group)}"
-        worker_group.execute(_join_process_group, init_method, backend_config)
+        ray_compat.run_on_all_workers(worker_group, _join_process_group, init_method, backend_config)
 
 
 def _join_process_group(init_method: str, config: RendezvousConfig) -> None:

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
+from ray import cloudpickle
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
 from raytrain_app.runtime import ray_compat
@@ -26,6 +27,9 @@ _UNLIMITED_FAILURES = -1
 _CONTROLLER_START_TIMEOUT_S = 15.0
 _ABORT_TIMEOUT_S = 30.0
 _POLL_S = 0.25
+# This sets how soon the controller notices a dead worker.
+_HEALTH_CHECK_INTERVAL_S = 0.5
+_PREEMPTION_POLL_INTERVAL_S = 2
 
 
 def ray_train_environment(demand: ResourceDemand) -> dict[str, str]:
@@ -33,14 +37,12 @@ def ray_train_environment(demand: ResourceDemand) -> dict[str, str]:
     # The supervisor finds room before a fit starts, so the controller should give up soon if that room has gone.
     # A controller cannot be aborted while it waits for room.
     start_timeout_s = 5 if demand.is_local_cluster else 1 + demand.max_workers / 10
-    return {
-        # This sets how soon a dead worker is noticed.
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0" if demand.is_local_cluster else "1",
-        "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "2",
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(start_timeout_s),
-        "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    }
+    return ray_compat.train_environment(
+        health_check_interval_s=_HEALTH_CHECK_INTERVAL_S,
+        watch_preemption=not demand.is_local_cluster,
+        preemption_poll_interval_s=_PREEMPTION_POLL_INTERVAL_S,
+        worker_start_timeout_s=start_timeout_s,
+    )
 
 
 class TrainerFit:
@@ -87,8 +89,7 @@ class TrainerFit:
             self._abort()
         controller = self._controller()
         if controller is not None:
-            # The handle that the driver holds would keep the actor alive. Even after this, its process may
-            # deadlock in Ray's destructors.
+            # Ray never ends an actor by itself once its handle has been pickled.
             ray.kill(controller)
 
     def _run_config(self, worker_args: WorkerArgs, failures_left: int | None) -> RunConfig:
@@ -126,4 +127,4 @@ class TrainerFit:
         newest = self._control.workers.controller
         if newest is None or newest.fit_id != self._id:
             return None
-        return newest.controller
+        return cloudpickle.loads(newest.pickled_handle)

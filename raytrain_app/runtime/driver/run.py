@@ -119,7 +119,10 @@ class RunDriver:
         return self._is_stopping
 
     def _announce_stop(self) -> None:
-        """`ray job stop` may kill the driver 3 s after its signal, so this comes before the checkpoint."""
+        """Says how to continue, and marks the run as interrupted.
+
+        This comes before the checkpoint, because `ray job stop` may kill the driver 3 s after its signal.
+        """
         folder = self._folder
         if submission.is_submitted():
             how_to_continue = f"submit it again with run.name={shlex.quote(folder.location.name)}"

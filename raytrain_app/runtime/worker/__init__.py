@@ -7,5 +7,5 @@
 - `reporter` calls `ray.train.report`, and watches for a preemption notice.
 - `watchdog` ends the process if the loop stops making progress.
 
-All of them wait on threads of their own, so the training loop never waits for Ray.
+Each works on a thread of its own. In a healthy run, the training loop waits for Ray only when a batch is late.
 """

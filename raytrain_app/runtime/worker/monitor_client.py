@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from raytrain_app.core.metrics import Attempt, RankMetrics
 from raytrain_app.runtime.cluster.nodes import WorkerLocation
 
-# Nothing waits longer than this for a monitor that does not answer.
+# A call to a monitor that does not answer is given up after this long.
 MONITOR_TIMEOUT_S = 30.0
 _FLUSH_POLL_S = 0.05
 _RESEND_AFTER_S = 2.0
@@ -73,7 +73,7 @@ class MonitorClient:
                     return
             time.sleep(_FLUSH_POLL_S)
 
-    def send_if_due(self) -> None:
+    def _send_if_due(self) -> None:
         """Sends new metrics. If earlier ones stay unpublished, it also calls, to learn whether the monitor is new."""
         is_overdue = bool(self._unpublished) and time.monotonic() - self._last_sent_at > _RESEND_AFTER_S
         if self._unsent or is_overdue:
@@ -99,7 +99,7 @@ class MonitorClient:
                 self._unpublished.popleft()
 
     def close(self) -> None:
-        """Stops the thread. The reporter's last round sends whatever is still queued."""
+        """Stops the thread. Close the reporter first, because its last round sends whatever is still queued."""
         self._closed.set()
         if self._thread.is_alive():
             self._thread.join(2 * MONITOR_TIMEOUT_S)
@@ -109,7 +109,7 @@ class MonitorClient:
         # The first call carries no metrics. It tells the monitor of the attempt, and of where this rank runs.
         self.send_now()
         while not self._closed.wait(_SEND_INTERVAL.since(started_at)):
-            self.send_if_due()
+            self._send_if_due()
 
     def _call_monitor(self, metrics: list[RankMetrics]) -> Any:
         call = self._monitor.record_metrics.remote(self._attempt, self._location, metrics, self._incarnation)

@@ -68,7 +68,6 @@ class RayTrainReporter:
                     break
                 if self._watch_preemption:
                     self._check_for_preemption()
-                self._monitor.send_if_due()
                 self._report()
             # This rank's loop may still be queueing its last metrics.
             self._closed.wait()

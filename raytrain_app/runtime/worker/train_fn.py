@@ -124,8 +124,8 @@ class _Worker:
             raise
         finally:
             self._watchdog.close()
-        self._monitor.close()
         self._reporter.close()
+        self._monitor.close()
         return result
 
     def _train(self) -> bool:
