@@ -24,8 +24,11 @@ same layer. The import-linter contracts in pyproject.toml enforce this.
 The public names below are imported on first use, so that importing this package loads neither torch nor Ray.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from raytrain_app._moved_modules import MovedModuleImporter
 
 if TYPE_CHECKING:
     from raytrain_app.config.schema import TaskSettings
@@ -71,6 +74,8 @@ _MODULE_BY_NAME = {
     "train": "runtime.driver.launch",
     "trainable": "runtime.tune.trial",
 }
+
+sys.meta_path.append(MovedModuleImporter())
 
 
 def __getattr__(name: str) -> Any:

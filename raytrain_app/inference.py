@@ -19,7 +19,7 @@ from raytrain_app.tasks import find_task
 from raytrain_app.utils.storage import Location
 
 
-class TrainedModel:
+class Trained:
     """What `load` returns. `model` is the `nn.Module` in evaluation mode, and `meta` is the export's meta.json."""
 
     def __init__(self, task: Task, model: nn.Module, meta: dict[str, Any]) -> None:
@@ -40,7 +40,7 @@ def load(
     model: Any = None,
     task: type[Task] | None = None,
     device: str = "cpu",
-) -> TrainedModel:
+) -> Trained:
     """Loads a run's `best/`, or its `final/` if it has no `best/`. `path` may also be one of those two folders.
 
     It loads the EMA weights if there are any, unless `weights` chooses. A run does not store the Python objects that
@@ -64,7 +64,7 @@ def load(
         module.load_state_dict(read_weights(folder, meta, weights))
     except RuntimeError as error:
         raise JobError(f"The weights in {folder} do not fit the model. Has its code changed?\n{error}") from None
-    return TrainedModel(task_instance, module.to(device).eval(), meta)
+    return Trained(task_instance, module.to(device).eval(), meta)
 
 
 def _placeholders_for_unused_objects(task_section: dict[str, Any]) -> dict[str, Any]:

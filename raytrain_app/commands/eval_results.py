@@ -17,7 +17,7 @@ from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.demo.closed_loop import run_closed_loop
 from raytrain_app.demo.dataset import CAMERA_SUFFIX, demo_arm
-from raytrain_app.inference import TrainedModel
+from raytrain_app.inference import Trained
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.telemetry import scores
@@ -32,7 +32,7 @@ _MAX_PLOTTED_FRAMES = 1000
 
 @torch.no_grad()
 def build_results(
-    resolved: ResolvedJob, trained: TrainedModel, *, export_name: str, row: Row, device: torch.device
+    resolved: ResolvedJob, trained: Trained, *, export_name: str, row: Row, device: torch.device
 ) -> dict[str, Any]:
     """Returns the content of `eval.json`. `row` is a row of metrics that holds the model's validation scores."""
     task = trained.task
@@ -66,7 +66,7 @@ def _can_simulate(source: Source) -> bool:
     return source.path.startswith(demo.PREFIX) and has_default_columns
 
 
-def _simulate(trained: TrainedModel, task: PolicyTask, source: Source, embodiment: str) -> dict[str, Any]:
+def _simulate(trained: Trained, task: PolicyTask, source: Source, embodiment: str) -> dict[str, Any]:
     """Lets the policy drive the simulated arm that the source was recorded from."""
     return run_closed_loop(
         partial(trained.predict, embodiment=embodiment),

@@ -24,7 +24,7 @@ from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.export import find_export
-from raytrain_app.inference import TrainedModel, load
+from raytrain_app.inference import Trained, load
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
 from raytrain_app.tasks.policy.task import PolicyTask
@@ -53,7 +53,7 @@ def evaluate(
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")
 
     # The task is built again, because the overrides may have changed its data or its sampling.
-    trained = TrainedModel(resolved.build_task(), exported.model, exported.meta)
+    trained = Trained(resolved.build_task(), exported.model, exported.meta)
     row = _run_validation(resolved, trained, batches=batches, device=device)
     num_dropped = row["val/samples_dropped"]
     if num_dropped:
@@ -83,7 +83,7 @@ def evaluate_finished_run(resolved: ResolvedJob, folder: Location) -> dict[str, 
         return None
     export = find_export(folder)
     exported = load(str(export))
-    trained = TrainedModel(task, exported.model, exported.meta)
+    trained = Trained(task, exported.model, exported.meta)
     row = _logged_row(folder, step=trained.meta["step"])
     results = build_results(resolved, trained, export_name=export.name, row=row, device=torch.device("cpu"))
     _write_results(results, folder)
@@ -129,7 +129,7 @@ def _resolve_for_model(job: Job, trained_spec: DataSpec, console: Console) -> Re
     return resolved
 
 
-def _run_validation(resolved: ResolvedJob, trained: TrainedModel, batches: BatchStream, device: torch.device) -> Row:
+def _run_validation(resolved: ResolvedJob, trained: Trained, batches: BatchStream, device: torch.device) -> Row:
     """Runs the training loop's validation as a single rank, and returns its row of metrics."""
     train_config = resolved.config.train
     group = Group()

@@ -13,3 +13,8 @@ place of a name.
 Two modules serve the later stages. `resolved` is the schema of a job whose defaults have been filled in, and
 `fingerprint` compares a job with the one that a run or a sweep stored.
 """
+
+# Users' tasks may import this from here, its released path.
+from raytrain_app.config.schema import TaskSettings
+
+__all__ = ["TaskSettings"]

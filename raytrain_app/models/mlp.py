@@ -36,13 +36,12 @@ class TimeEmbedding(nn.Module):
 
     def __init__(self, width: int, slowest: float, fastest: float, bands: int = 16) -> None:
         super().__init__()
-        self.min_exponent = math.log10(slowest)
-        self.max_exponent = math.log10(fastest)
-        self.bands = bands
+        # These are the `start`, `end` and `steps` of `torch.logspace`.
+        self.exponents = (math.log10(slowest), math.log10(fastest), bands)
         self.project = nn.Linear(2 * bands, width)
 
     def forward(self, time: Tensor) -> Tensor:
-        frequencies = torch.logspace(self.min_exponent, self.max_exponent, self.bands, device=time.device)
+        frequencies = torch.logspace(*self.exponents, device=time.device)
         angles = time.float().reshape(-1, 1) * frequencies
         return self.project(torch.cat([angles.sin(), angles.cos()], dim=1))
 

@@ -64,19 +64,20 @@ class Head(nn.Module):
         super().__init__()
         state_width, action_width = widths
         self.state_width = state_width
-        self.chunk_widths = {"actions": action_width}
+        # This holds the width of each chunk that the robot has.
+        self.chunks = {"actions": action_width}
         if inputs.states:
-            self.chunk_widths["states"] = state_width
+            self.chunks["states"] = state_width
 
         self.state = nn.Linear(state_width, width)
         self.history = nn.Linear(inputs.history * state_width, width, bias=False) if inputs.history else None
         self.cameras = nn.ModuleList(nn.Linear(FEATURES, width, bias=False) for _ in range(cameras))
         # `read` holds the input projection of each chunk, and `write` holds its output projection.
         self.read = nn.ModuleDict()
-        for name, chunk_width in self.chunk_widths.items():
+        for name, chunk_width in self.chunks.items():
             self.read[name] = nn.Linear(horizon * chunk_width, width, bias=False)
         self.write = nn.ModuleDict()
-        for name, chunk_width in self.chunk_widths.items():
+        for name, chunk_width in self.chunks.items():
             self.write[name] = nn.Linear(width, horizon * chunk_width)
 
     def embed_observation(self, state: Tensor, history: Tensor | None, image_features: Tensor | None) -> Tensor:
@@ -91,12 +92,12 @@ class Head(nn.Module):
 
     def embed_chunk(self, name: str, chunk: Tensor) -> Tensor:
         """Projects a padded chunk of "actions" or "states" to `[B, width]`."""
-        unpadded = chunk[..., : self.chunk_widths[name]]
+        unpadded = chunk[..., : self.chunks[name]]
         return self.read[name](unpadded.flatten(1))
 
     def decode_chunk(self, name: str, hidden: Tensor, padded_width: int) -> Tensor:
         """Projects the trunk's output to a chunk `[B, horizon, padded_width]` of "actions" or "states"."""
-        chunk_width = self.chunk_widths[name]
+        chunk_width = self.chunks[name]
         chunk = self.write[name](hidden).unflatten(1, (-1, chunk_width))
         return functional.pad(chunk, (0, padded_width - chunk_width))
 
@@ -132,7 +133,7 @@ class PolicyNetwork(nn.Module):
     ) -> None:
         super().__init__()
         # Heads are stored under their robot's name, so that their weights do not depend on the order of the robots.
-        self.head_names = [_head_name(embodiment) for embodiment in embodiments]
+        self.names = [_head_name(embodiment) for embodiment in embodiments]
         self.heads = nn.ModuleDict()
         for embodiment, widths in embodiments.items():
             cameras = inputs.cameras.get(embodiment, 0)
@@ -159,7 +160,7 @@ class PolicyNetwork(nn.Module):
     def encode(self, observation: Observation) -> Observation:
         """Returns the observation with its `features` filled in. This work is the same at every step of sampling."""
         groups = observation.groups
-        heads = [cast(Head, self.heads[self.head_names[embodiment]]) for embodiment in groups]
+        heads = [cast(Head, self.heads[self.names[embodiment]]) for embodiment in groups]
         order = torch.cat(list(groups.values()))
         group_sizes = [len(rows) for rows in groups.values()]
 

@@ -100,6 +100,13 @@ class Gaussian:
         nats = torch.where(unsqueeze_like(t == 0, x0), decoder_nll, kl)
         return nats / math.log(2)
 
+    # These are the released names, which a user's own diffusion task may call.
+    noised = q_sample
+    clean = predict_x0
+    noise = predict_eps
+    posterior = q_posterior
+    variational = vb_term
+
     def _alphas_cumprod(self, t: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         """Returns `alphas_cumprod` at `t`, and one minus it. Both are float64, and broadcast against `reference`."""
         self._log_alphas_cumprod = self._log_alphas_cumprod.to(t.device)

@@ -10,8 +10,10 @@ Start with `task`, which computes the losses and samples chunks. It uses the oth
 Jobs may name the exports below as `raytrain_app.tasks.policy:NAME`.
 """
 
+from raytrain_app.core.spec import MODES
+from raytrain_app.models.policy import Inputs, Observation, PolicyNetwork
 from raytrain_app.tasks.policy.scores import SCORES
 from raytrain_app.tasks.policy.settings import PolicySettings
 from raytrain_app.tasks.policy.task import PolicyTask
 
-__all__ = ["SCORES", "PolicySettings", "PolicyTask"]
+__all__ = ["MODES", "SCORES", "Inputs", "Observation", "PolicyNetwork", "PolicySettings", "PolicyTask"]
