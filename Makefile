@@ -1,21 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# A process that runs out of tests takes some from the other, so a few long tests do not leave it idle.
-PARALLEL := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test quick lint install models
+.PHONY: demo test test-ray test-rest quick lint install models
 
 demo: $(VENV)/.installed
 	$(BIN)/raytrain demo
 
-# The Ray tests run one at a time, because each starts dozens of processes and some of them watch the clock.
+# The Ray tests run one at a time, because each starts dozens of processes. They often wait, so the other tests run
+# beside them, at a lower priority.
 test: install
-	$(BIN)/pytest -m "not ray" $(PARALLEL)
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target --keep-going test-ray test-rest
+
+test-ray: install
 	$(BIN)/pytest -m ray
 
+test-rest: install
+	nice -n 5 $(BIN)/pytest -m "not ray"
+
+# A process that runs out of tests takes some from the other, so a few long tests do not leave it idle.
 quick: install
-	$(BIN)/pytest -m "not ray and not slow" $(PARALLEL)
+	$(BIN)/pytest -m "not ray and not slow" --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -28,6 +28,7 @@ def pytest_configure(config):
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="",  # Otherwise a head would report that usage statistics are off.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_worker_niceness="0",  # Otherwise other tests could starve Ray's workers until they look hung.
         GLOO_SOCKET_IFNAME="lo",
         WANDB_MODE="offline",
         WANDB_ERROR_REPORTING="false",

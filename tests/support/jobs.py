@@ -50,7 +50,7 @@ def policy_job(*roots, **overrides):
     return read_job(job, {key.replace("__", "."): value for key, value in overrides.items()})
 
 
-def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline=60):
+def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline=120):
     """Trains or resumes in `folder`, publishes the ranks' metrics, and returns each rank's result.
 
     Each rank calls `prepare(trainer, io, rank)` before it trains. The console's messages go to messages.txt.

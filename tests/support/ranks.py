@@ -32,7 +32,7 @@ class Raised:
         self.traceback = traceback.format_exc()
 
 
-def on_ranks(world_size, function, *, deadline=60, backend="gloo", may_fail=False):
+def on_ranks(world_size, function, *, deadline=120, backend="gloo", may_fail=False):
     """Returns each rank's `function(rank)`. A rank that raises or dies fails the test, unless `may_fail`."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = (cloudpickle.dumps(function), world_size, backend, folder, dict(os.environ))

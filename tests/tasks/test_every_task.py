@@ -41,6 +41,7 @@ def chaos_faults():
 
 
 @pytest.mark.parametrize("name", JOB_NAMES)
+@pytest.mark.slow
 def test_injected_faults_and_a_resume(small_job, tmp_path, name):
     faults = chaos_faults()
     overrides = {"train.steps": 16, "checkpoint.every": 4, "guard.spike_factor": 20}

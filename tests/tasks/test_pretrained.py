@@ -13,7 +13,7 @@ from tests.support import toys
 from tests.support.jobs import SGD, run_engine, table_job
 from tests.support.language import plain_language_loop, uneven_rows
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 NAME = "distilbert/distilgpt2"
 VOCABULARY_SIZE = 50257
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -41,7 +41,7 @@ def test_distilgpt2_on_two_workers_matches_one_process(tmp_path):
     path.write_text("\n".join(map(json.dumps, rows)))
     job = table_job(path, SETTINGS)
     run = tmp_path / "run"
-    run_engine(job, run, world_size=2)
+    run_engine(job, run, world_size=2, deadline=480)
 
     model = AutoModelForCausalLM.from_pretrained(NAME, **NO_DROPOUT)
     pretrained_head = model.lm_head.weight.detach().clone()

@@ -1,4 +1,4 @@
-"""Tests the sink against the real wandb library. The test starts no Ray, but is marked `ray` because it is slow."""
+"""Tests the sink against the real wandb library."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
 from tests.support.commands import wandb_records, wandb_rows
 from tests.support.toys import make_job
 
-pytestmark = pytest.mark.ray
+pytestmark = pytest.mark.slow
 API_KEY = "0123456789abcdef0123456789abcdef01234567"
 ROWS = [{"global_step": step, "train_stats_loss/<script>/é": 1 / step} for step in range(1, 4)]
 INCIDENT = {"step": 2, "rank": None, "kind": "oom", "action": "retried", "phase": "", "detail": "", "samples": []}

@@ -21,11 +21,11 @@ ONE_B200 = [("GPU-c", "NVIDIA B200", 10.0, 8, 1500)]
 def test_a_run_of_fixed_size_waits_for_a_lost_nodes_replacement_and_measures_ofu_on_it(cluster, tmp_path):
     path = datasets.table(tmp_path / "t.parquet")
     run = tmp_path / "runs/run"
-    training = {"train.steps": 240, "train.log_every": 40, "data.validation": 0}
+    training = {"train.steps": 160, "train.log_every": 40, "data.validation": 0}
     settings = {
         "run.name": "run",
         "scaling.workers": 2,
-        "checkpoint.every": 120,
+        "checkpoint.every": 40,
         "ofu.backend": "dmon",
         "ofu.interval_s": 1,
         "task.model_args.pause": 0.06,  # Each row of metrics then spans two OFU samples or more.

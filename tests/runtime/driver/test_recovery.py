@@ -1,13 +1,13 @@
 """One run on S3 meets every kind of failure in turn, and must end as if it had met none.
 
-Three drivers train it, each on a local Ray. The first is killed, and the second gets SIGTERM. Under the third, the
+Three drivers train it, each on a local Ray. The first is killed, and the second gets Ctrl-C. Under the third, the
 monitor and the control actor are killed, then a worker is killed, and then a worker hangs. Five rows of the data are
 faulty throughout.
 """
 
 import json
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import psutil
@@ -17,7 +17,7 @@ import yaml
 import raytrain_app
 from raytrain_app.config.jobfile import read_job
 from tests.support import datasets, toys
-from tests.support.commands import Command, summary, wandb_files, wandb_rows
+from tests.support.commands import Command, run_command, summary, wandb_files, wandb_rows
 from tests.support.jobs import exported, lines, run_engine, steady_metrics, table_job
 from tests.support.s3 import Bucket
 
@@ -86,17 +86,21 @@ def killed(folder, bucket, job):
 
 
 @pytest.fixture(scope="module")
-def terminated(folder, bucket, job, killed):
-    """The second driver, which gets SIGTERM. It has a cache of its own, as it would on another machine."""
-    with Command.train(folder, job, XDG_CACHE_HOME=str(folder / "second cache")) as command:
+def interrupted(folder, bucket, job, killed):
+    """The second driver, which gets Ctrl-C. It has a cache of its own, as it would on another machine."""
+    with Command.train(folder, job, "wandb.mode=online", XDG_CACHE_HOME=str(folder / "second cache")) as command:
         command.until(VALIDATION_LINE)
-        command.process.send_signal(signal.SIGTERM)
+        refusal = run_command(folder, "train", "job.yaml", status=2)
+        # A terminal sends the signal to all of the processes.
+        for process in (command.process, *command.family()):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGINT)
         output = command.ends_with(130)
-    return SimpleNamespace(output=output, run=bucket.download("runs/run", folder / "terminated"))
+    return SimpleNamespace(output=output, refusal=refusal, run=bucket.download("runs/run", folder / "interrupted"))
 
 
 @pytest.fixture(scope="module")
-def finished(folder, bucket, terminated):
+def finished(folder, bucket, interrupted):
     """The third driver, which is given only the run's stored job, and finishes the run."""
     with Command(folder, "train", bucket("runs/run/config.yaml")) as command:
         command.until(VALIDATION_LINE)
@@ -111,14 +115,22 @@ def test_a_killed_driver_takes_its_local_ray_with_it(killed):
     assert not killed.surviving_processes
 
 
-def test_the_next_driver_resumes_the_killed_ones_run(terminated):
-    assert "Resumed from the checkpoint" in terminated.output
+def test_the_next_driver_resumes_the_killed_ones_run(interrupted):
+    assert "Resumed from the checkpoint" in interrupted.output
 
 
-def test_sigterm_saves_the_last_step_and_says_how_to_continue(terminated, finished):
-    assert "To continue: raytrain train 's3://" in terminated.output
-    assert summary(terminated.run)["status"] == "interrupted"
-    assert f"Resumed from the checkpoint at step {summary(terminated.run)['steps']}." in finished.output
+def test_a_second_driver_cannot_use_the_folder_of_a_live_run(interrupted):
+    assert "still going" in interrupted.refusal
+
+
+def test_wandb_without_a_key_logs_offline(interrupted):
+    assert "Logging offline" in interrupted.output
+
+
+def test_ctrl_c_saves_the_last_step_and_says_how_to_continue(interrupted, finished):
+    assert "To continue: raytrain train 's3://" in interrupted.output
+    assert summary(interrupted.run)["status"] == "interrupted"
+    assert f"Resumed from the checkpoint at step {summary(interrupted.run)['steps']}." in finished.output
 
 
 def test_the_weights_and_metrics_are_those_of_an_undisturbed_run(finished, reference):
@@ -127,7 +139,7 @@ def test_the_weights_and_metrics_are_those_of_an_undisturbed_run(finished, refer
     assert steady_metrics(finished.run) == [pytest.approx(row, 1e-12) for row in steady_metrics(reference)]
 
 
-def test_each_faulty_sample_is_dropped_named_and_counted_once(killed, terminated, finished, reference):
+def test_each_faulty_sample_is_dropped_named_and_counted_once(killed, interrupted, finished, reference):
     incidents = [incident for incident in lines(finished.run / "incidents.jsonl") if incident["kind"] != "worker_lost"]
     assert incidents == lines(reference / "incidents.jsonl")
     dropped_rows = []
@@ -136,7 +148,7 @@ def test_each_faulty_sample_is_dropped_named_and_counted_once(killed, terminated
             dropped_rows += [sample["index"] for sample in incident["samples"]]
     assert set(dropped_rows) == set(FAULTY_ROWS)
     assert summary(finished.run)["samples_dropped"] == len(dropped_rows)
-    assert "nonfinite_grad, dropped t.parquet row 42" in killed.output + terminated.output + finished.output
+    assert "nonfinite_grad, dropped t.parquet row 42" in killed.output + interrupted.output + finished.output
 
 
 def test_each_failure_is_an_incident_and_a_restart(finished):

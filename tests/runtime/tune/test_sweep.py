@@ -29,7 +29,7 @@ SWEEP = """
 job: job.yaml
 name: rates
 space:
-  optim.lr: {grid: [0.01, 1e-6, 1e30, 0.1]}
+  optim.lr: {grid: [0.1, 1e30, 1e-6]}
 """
 
 
@@ -51,11 +51,11 @@ def sweep(tmp_path_factory):
     (folder / "sweep.yaml").write_text(SWEEP)
     sweep = SimpleNamespace(folder=folder / "runs/rates")
 
-    # Only the second trial must be slow, so that ASHA stops it before it finishes.
+    # Only the last trial must be slow, so that ASHA stops it before it finishes.
     hurry = folder / "hurry"
     hurry.touch()
     with Command(folder, "sweep", "sweep.yaml") as command:
-        command.until("trial-002: optim.lr=1e-06")
+        command.until("trial-002: optim.lr=1e+30")
         # The first trial's monitor must end, which takes Ray a moment.
         monitors = {process for process in psutil.process_iter(["name"]) if is_monitor(process)}
         command.until(lambda: monitors.isdisjoint(command.family()), deadline=10)
@@ -63,10 +63,8 @@ def sweep(tmp_path_factory):
 
     hurry.unlink()
     with Command(folder, "sweep", "sweep.yaml") as command:
-        command.until("trial-002 stopped")
-        hurry.touch()
         sweep.output = command.ends_with(0, deadline=300)
-    sweep.num_trials = lines(sweep.folder / "trials.jsonl")
+    sweep.trials = lines(sweep.folder / "trials.jsonl")
     return sweep
 
 
@@ -75,22 +73,22 @@ def is_monitor(process):
 
 
 def test_a_killed_sweep_resumes_and_leaves_its_finished_trial_alone(sweep):
-    assert "3 of 4 trials to run" in sweep.output
+    assert "2 of 3 trials to run" in sweep.output
     assert modification_times(sweep.folder / "trial-001") == sweep.first_trials_files
 
 
 def test_asha_stops_a_poor_trial_and_another_diverges(sweep):
-    assert [trial["status"] for trial in sweep.num_trials] == ["finished", "stopped", "diverged", "finished"]
-    _, stopped, diverged, _ = sweep.num_trials
+    assert [trial["status"] for trial in sweep.trials] == ["finished", "diverged", "stopped"]
+    _, diverged, stopped = sweep.trials
     assert 20 <= stopped["steps"] < 100
     assert diverged["metric"] is None
-    assert summary(sweep.folder / "trial-002")["status"] == "interrupted"
-    assert (sweep.folder / "trial-002/report.html").exists()
+    assert summary(sweep.folder / "trial-003")["status"] == "interrupted"
+    assert (sweep.folder / "trial-003/report.html").exists()
 
 
 def test_the_leaderboard_puts_the_best_trial_first(sweep):
-    leaderboard = sweep.output[sweep.output.index("trial  ") :].splitlines()[1:5]
-    assert [line.split()[0] for line in leaderboard] == ["trial-004", "trial-001", "trial-002", "trial-003"]
+    leaderboard = sweep.output[sweep.output.index("trial  ") :].splitlines()[1:4]
+    assert [line.split()[0] for line in leaderboard] == ["trial-001", "trial-003", "trial-002"]
 
 
 def test_the_best_job_reproduces_the_best_trial(sweep, tmp_path):
@@ -99,8 +97,8 @@ def test_the_best_job_reproduces_the_best_trial(sweep, tmp_path):
     assert best.run.name is None
     again = tmp_path / "again"
     run_engine(best, again)
-    toys.assert_identical(exported(sweep.folder / "trial-004"), exported(again))
-    assert sweep.num_trials[3]["metric"] == lines(again / "metrics.jsonl")[-1]["val/loss"]
+    toys.assert_identical(exported(sweep.folder / "trial-001"), exported(again))
+    assert sweep.trials[0]["metric"] == lines(again / "metrics.jsonl")[-1]["val/loss"]
 
 
 def test_the_sweeps_folder_holds_no_cache_and_no_pickle(sweep):
@@ -110,11 +108,11 @@ def test_the_sweeps_folder_holds_no_cache_and_no_pickle(sweep):
 
 def test_each_trial_is_a_closed_wandb_run_in_the_sweeps_group(sweep):
     runs = set()
-    for trial in sweep.num_trials:
+    for trial in sweep.trials:
         records = list(wandb_records(wandb_files(sweep.folder / trial["trial"])[-1]))
         assert any(record.HasField("exit") for record in records)
         runs |= {(record.run.run_group, record.run.run_id) for record in records if record.HasField("run")}
-    assert len(runs) == 4
+    assert len(runs) == 3
     assert {group for group, _ in runs} == {"rates"}
 
 

@@ -1,4 +1,4 @@
-"""An error that a restart would only meet again ends the run at once."""
+"""Runs that fail: at once for an error that a restart would meet again, and after too many worker failures."""
 
 import pytest
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -7,10 +7,16 @@ import raytrain_app
 from raytrain_app.errors import RunFailed
 from tests.support import datasets, toys
 from tests.support.commands import run_command, summary, write_job
-from tests.support.jobs import table_job
+from tests.support.jobs import lines, table_job
 
 pytestmark = pytest.mark.ray
 SETTINGS = {"run.name": "run", "wandb.mode": "disabled"}
+
+
+@pytest.fixture(autouse=True)
+def no_preemption_watcher(monkeypatch):
+    """No node is preempted here, and Ray Train's watcher is one more process to start."""
+    monkeypatch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
 
 
 def test_an_error_in_the_users_code_is_shown_and_not_retried(cluster, tmp_path):
@@ -43,3 +49,17 @@ def test_memory_that_the_optimiser_cannot_get_is_not_retried(cluster, tmp_path):
         raytrain_app.train(job.model_dump(), {"task.model": build_model})
     assert summary(tmp_path / "runs/run")["restarts"] == 0
     cluster.assert_no_placement_group_is_left()
+
+
+def test_too_many_failures_end_the_run(cluster, tmp_path):
+    cluster.resize(2)
+    faults = [{"kind": "kill", "step": 5}, {"kind": "kill", "step": 9}]
+    settings = SETTINGS | {"guard.faults": faults, "scaling.max_failures": 1}
+    write_job(tmp_path, table_job(datasets.table(tmp_path / "t.parquet"), settings))
+
+    assert "scaling.max_failures (1)" in run_command(tmp_path, "train", "job.yaml", status=1)
+
+    run = tmp_path / "runs/run"
+    assert summary(run)["status"] == "failed"
+    failures = [incident for incident in lines(run / "incidents.jsonl") if incident["kind"] == "worker_lost"]
+    assert [failure["action"] for failure in failures] == ["restarted", "stopped"]

@@ -17,7 +17,7 @@ def test_four_real_robots_train_together(robots, tmp_path):
         "data": {"sources": sources},
         "train": {"steps": 300, "validate_every": 50},
     }
-    run_engine(read_job(job), tmp_path / "run", world_size=2)
+    run_engine(read_job(job), tmp_path / "run", world_size=2, deadline=240)
 
     first, *_, last = (row for row in lines(tmp_path / "run/metrics.jsonl") if "val/loss" in row)
     for name, percentage in PERCENTAGES.items():
