@@ -180,6 +180,8 @@ class ControlChannel:
         self._monitor.record_worker_failure.remote(None, detail)
 
     def close(self) -> None:
+        # Ray would otherwise warn the user that it is going to retry this call.
+        ray.cancel(self._pending_events)
         ray.kill(self.actor)
 
     def _has_events(self, timeout_s: float) -> bool:
