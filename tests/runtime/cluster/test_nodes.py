@@ -67,7 +67,8 @@ def assert_ofu_of_two_h100s_and_a_b200(row):
     assert row["ofu/overall"] == pytest.approx(22, abs=3)
 
 
-def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back(cluster, tmp_path):
+def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back(cluster, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER")
     path = datasets.table(tmp_path / "t.parquet")
     run = tmp_path / "runs/run"
     training = SGD | {"optim.lr": 0.003, "train.steps": 900, "train.validate_every": 300}

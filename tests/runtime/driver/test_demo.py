@@ -22,7 +22,13 @@ from tests.support.jobs import lines
 
 pytestmark = pytest.mark.ray
 # A laptop has none of these settings of the test suite, so the product must make them itself.
-UNSET_ON_A_LAPTOP = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "GLOO_SOCKET_IFNAME", "RAY_USAGE_STATS_ENABLED", "WANDB_MODE")
+UNSET_ON_A_LAPTOP = (
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER",
+    "GLOO_SOCKET_IFNAME",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER",
+    "RAY_USAGE_STATS_ENABLED",
+    "WANDB_MODE",
+)
 
 
 @pytest.fixture(scope="module")

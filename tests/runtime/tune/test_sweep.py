@@ -61,8 +61,9 @@ def sweep(tmp_path_factory):
         command.until(lambda: monitors.isdisjoint(command.family()), deadline=10)
     sweep.first_trials_files = modification_times(sweep.folder / "trial-001")
 
-    hurry.unlink()
     with Command(folder, "sweep", "sweep.yaml") as command:
+        command.until("trial-003: optim.lr=1e-06")
+        hurry.unlink()
         sweep.output = command.ends_with(0, deadline=300)
     sweep.trials = lines(sweep.folder / "trials.jsonl")
     return sweep

@@ -13,12 +13,6 @@ pytestmark = pytest.mark.ray
 SETTINGS = {"run.name": "run", "wandb.mode": "disabled"}
 
 
-@pytest.fixture(autouse=True)
-def no_preemption_watcher(monkeypatch):
-    """No node is preempted here, and Ray Train's watcher is one more process to start."""
-    monkeypatch.setenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
-
-
 def test_an_error_in_the_users_code_is_shown_and_not_retried(cluster, tmp_path):
     cluster.resize(2)
     path = datasets.table(tmp_path / "t.parquet")
