@@ -16,7 +16,7 @@ from torch import Tensor
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _META_FILE = "meta.json"
 
 Weights = dict[str, Tensor]

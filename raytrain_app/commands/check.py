@@ -21,7 +21,7 @@ def check(job: Job, console: Console) -> Job:
     resolved = resolve(job, console.info_throttled)
     for line in resolved.describe_sources():
         console.info(line)
-    for warning in resolved.mixture.warnings:
+    for warning in resolved.warnings:
         console.warn(warning)
     _take_first_step(resolved, console)
     return resolved.stored_config

@@ -21,11 +21,14 @@ class Fingerprint:
     values: dict[str, Any]
     # The validated models that the keys belong to, each with the prefix of its keys. They supply the defaults.
     models: Sequence[tuple[str, BaseModel]]
+    # For this same job, the release of format version 1 gave these keys values that were wrong.
+    corrected_keys: frozenset[str] = frozenset()
 
     def __or__(self, other: "Fingerprint") -> "Fingerprint":
-        return Fingerprint(self.values | other.values, [*self.models, *other.models])
+        models = [*self.models, *other.models]
+        return Fingerprint(self.values | other.values, models, self.corrected_keys | other.corrected_keys)
 
-    def changes_since(self, stored: Mapping[str, Any]) -> str:
+    def changes_since(self, stored: Mapping[str, Any], is_version_1: bool = False) -> str:
         """Returns a line for each key that differs from the `stored` values, or an empty string if none does."""
         before = dict(stored)
         for key in stored.keys() - self.values.keys():
@@ -42,6 +45,8 @@ class Fingerprint:
             else:
                 # A user's task may have gained a required setting. That has no default, so it is not compared.
                 before[key] = _default(model, name, if_required=value)
+        if is_version_1:
+            before |= {key: self.values[key] for key in self.corrected_keys & self.values.keys()}
         return format_differences(before, self.values)
 
     def _model_of(self, key: str) -> BaseModel | None:

@@ -22,6 +22,7 @@ from raytrain_app.config.references import factory_arguments, import_object
 from raytrain_app.config.schema import TaskSettings
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.metrics import Term
+from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec, Layout
 from raytrain_app.errors import JobError
 from raytrain_app.utils import hashing
@@ -211,6 +212,17 @@ class Task(ABC):
     def picture(self, model: nn.Module, samples: Samples) -> bytes | None:
         """Returns a PNG of the model's output on a few held-out samples, for wandb and the report, or None."""
         return None
+
+    def job_notes(self) -> Sequence[Note]:
+        """Returns the doubts that show in the settings and the data's description, before any model is built."""
+        return ()
+
+    def model_notes(self, model: nn.Module, samples: Samples) -> Sequence[Note]:
+        """Examines the model on a few samples before the first step, and raises JobError if it cannot be meant.
+
+        The model is in evaluation mode and gradients are off. The call must leave the model as it was.
+        """
+        return ()
 
     def offered_arguments(self) -> dict[str, Any]:
         """Returns facts about the data. The model factory is passed those that it has a required parameter for."""

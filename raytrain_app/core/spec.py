@@ -87,6 +87,8 @@ class Sequences:
     longest: int | None = None
     # A longer row is cut to this length.
     truncate: int | None = None
+    # With `auto`, only the answers count in a row that marks them. With `all`, every token but the padding counts.
+    train_on: str = "auto"
 
 
 Layout = Chunks | Table | Sequences

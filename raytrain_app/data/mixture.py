@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, DataSpec, Layout, Robot, Sequences
-from raytrain_app.data.collate import collate_sequences, collate_table
+from raytrain_app.data.collate import collate_table
+from raytrain_app.data.collate_sequences import collate_sequences
 from raytrain_app.data.columns import chunk_columns, sequence_columns, table_columns
 from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.robot.cameras import describe_bad_frames
@@ -32,7 +34,8 @@ class Mixture:
         """
         self.sources = list(sources)
         self.layout = layout
-        self.warnings: list[str] = []
+        # These come from describing the sources together. Each source holds the notes from its own reading.
+        self.notes: list[Note] = []
         self.spec = self._build_spec(earlier_spec, adapt_robots)
 
         # Each store numbers its own instructions. These arrays map those codes to positions in `spec.texts`.
@@ -87,7 +90,7 @@ class Mixture:
                     name, self.layout, earlier_robot=robots.get(name), adapt_robots=adapt_robots
                 )
             self._warn_of_bad_frames()
-            self.warnings += similar_name_warnings(embodiments)
+            self.notes += map(Note, similar_name_warnings(embodiments))
             modes = list(self.layout.modes)
             columns = chunk_columns(self.layout, list(robots.values()))
         elif isinstance(self.layout, Sequences):
@@ -114,13 +117,16 @@ class Mixture:
         if earlier_robot is not None and not adapt_robots:
             check_widths(name, sources, earlier_robot)
             return earlier_robot
-        return describe_robot(name, sources, layout, earlier_robot=earlier_robot, warn=self.warnings.append)
+        return describe_robot(name, sources, layout, earlier_robot=earlier_robot, warn=self._warn)
+
+    def _warn(self, text: str) -> None:
+        self.notes.append(Note(text))
 
     def _warn_of_bad_frames(self) -> None:
         for source in self.sources:
             for camera, store in source.cameras.items():
                 for problem in describe_bad_frames(store):
-                    self.warnings.append(f"{source.name}, {camera}: {problem}.")
+                    self._warn(f"{source.name}, {camera}: {problem}.")
 
     def _max_token_id(self) -> int:
         names = ("input_ids" + RAGGED, "shift_labels" + RAGGED)

@@ -17,7 +17,7 @@ from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import Source, replace_keys
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Chunks, Layout
-from raytrain_app.data.cache import CacheEntry, write_unindexed
+from raytrain_app.data.cache import CacheEntry, StoredRows, write_unindexed
 from raytrain_app.data.formats.files import is_glob
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.objects import is_dataset
@@ -51,7 +51,7 @@ class FilePreparer:
         self._cache = cache
         self._reader = _open_reader(source, location, layout)
         self._rows_entry = CacheEntry(cache, self._reader.files, self._reader.settings)
-        self._read_tasks = [] if self._rows_entry.store else self._reader.read_tasks()
+        self._read_tasks = [] if self._rows_entry.stored else self._reader.read_tasks()
 
         self._camera_entries: dict[CameraDecoder, CacheEntry] = {}
         if isinstance(self._reader, LeRobotReader) and isinstance(layout, Chunks):
@@ -71,16 +71,19 @@ class FilePreparer:
 
     def prepare(self, executor: Executor, validation_fraction: float, on_progress: ProgressFn) -> PreparedSource:
         read_blocks = partial(executor, self._read_tasks, self._location.is_local)
-        store = self._rows_entry.get_or_write(read_blocks, self._location)
-        prepared = PreparedSource.from_store(
-            store, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
+        rows = self._rows_entry.get_or_write(read_blocks, self._location)
+        prepared = PreparedSource.from_rows(
+            rows, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
         )
         if not isinstance(self._reader, LeRobotReader):
             return prepared
         fps = self._reader.metadata.fps
+        cameras = self._prepare_cameras(rows.store, executor, on_progress)
+        camera_notes = [finding.to_note().about(key) for key, frames in cameras.items() for finding in frames.findings]
         return replace(
             prepared,
-            cameras=self._prepare_cameras(store, executor, on_progress),
+            notes=[*prepared.notes, *camera_notes],
+            cameras={key: frames.store for key, frames in cameras.items()},
             texts=self._reader.texts,
             stride=self.source.stride,
             hz=None if fps is None else fps / self.source.stride,
@@ -91,11 +94,11 @@ class FilePreparer:
         decoder = CameraDecoder(reader, key, image_size)
         # A camera's store has one frame for each row, so its key includes the key of the rows.
         entry = CacheEntry(self._cache, decoder.files, settings=[self._rows_entry.key, key, image_size])
-        if not entry.store:
+        if not entry.stored:
             decoder.check()
         self._camera_entries[decoder] = entry
 
-    def _prepare_cameras(self, row_store: Store, executor: Executor, on_progress: ProgressFn) -> dict[str, Store]:
+    def _prepare_cameras(self, row_store: Store, executor: Executor, on_progress: ProgressFn) -> dict[str, StoredRows]:
         """Returns a store of frames for each camera."""
         stores = {}
         for decoder, entry in self._camera_entries.items():
@@ -156,9 +159,9 @@ class DatasetPreparer:
 
     def prepare(self, executor: Executor, validation_fraction: float, on_progress: ProgressFn) -> PreparedSource:
         tasks = dataset_read_tasks(self._build_dataset(), self._name, self._layout)
-        store = write_unindexed(self._cache, partial(run_in_process, tasks), origin=self._name)
-        return PreparedSource.from_store(
-            store, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
+        rows = write_unindexed(self._cache, partial(run_in_process, tasks), origin=self._name)
+        return PreparedSource.from_rows(
+            rows, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
         )
 
     def _build_dataset(self) -> object:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from raytrain_app.core.notes import Note
+from raytrain_app.data.cache import StoredRows
 from raytrain_app.data.split import Subset, hold_out_all, split_episodes, split_rows
 from raytrain_app.data.store import Store
 
@@ -23,6 +25,8 @@ class PreparedSource:
     store: Store
     training: Subset
     validation: Subset
+    # What was noticed while the source was read. The notes do not name the source.
+    notes: Sequence[Note] = ()
     # Each camera has a store of its own, with one frame for each row of `store`.
     cameras: Mapping[str, Store] = field(default_factory=dict)
     # The instructions. The store's `#text` column holds positions in this list.
@@ -35,15 +39,23 @@ class PreparedSource:
     relative: Sequence[int] | None = None
 
     @classmethod
-    def from_store(cls, store: Store, name: str, embodiment: str, validation_fraction: float) -> "PreparedSource":
+    def from_rows(cls, rows: StoredRows, name: str, embodiment: str, validation_fraction: float) -> "PreparedSource":
         """Splits the store's rows. If they belong to episodes, each episode stays together."""
+        store = rows.store
         if validation_fraction == 1:
             split = hold_out_all(store.rows)
         elif "#episode" in store.columns:
             split = split_episodes(store.episode_starts, validation_fraction)
         else:
             split = split_rows(store.rows, validation_fraction)
-        return cls(name=name, embodiment=embodiment, store=store, training=split.training, validation=split.validation)
+        return cls(
+            name=name,
+            embodiment=embodiment,
+            store=store,
+            training=split.training,
+            validation=split.validation,
+            notes=[finding.to_note() for finding in rows.findings],
+        )
 
     def labels(self, tag: str) -> list[str]:
         """Returns the `embodiment` or `mode` for which each of the store's codes stands. No mode is an empty string."""

@@ -35,6 +35,8 @@ class TrainerIO:
     # Checkpoints and exports go to the run's folder. Without one, nothing is saved.
     folder: Location | None = None
     run_id: str = ""
+    # The user of a run of format version 1 must be told of the corrections that apply to its model.
+    resumes_version_1: bool = False
     # The trainer calls this before each step. A signal on any one rank applies to all of them.
     poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
     # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.

@@ -1,12 +1,13 @@
 """A job with nothing left to decide."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Job
 from raytrain_app.core.contract import Task, terms_and_metrics
+from raytrain_app.core.notes import Note, warnings_of
 from raytrain_app.core.spec import Chunks
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.plan import DataShard, TrainingPlan, ValidationPlan
@@ -28,6 +29,14 @@ class ResolvedJob:
     # file is run again with overrides. `run.name` is filled in only for a job that is trained.
     stored_config: Job
     mixture: Mixture
+    # These are about the job and its data. The notes about the model come later, where the model is built.
+    notes: Sequence[Note] = ()
+    # This is true if the job continues a run of format version 1, whose user must be told of corrections.
+    resumes_version_1: bool = False
+
+    @property
+    def warnings(self) -> list[str]:
+        return warnings_of(self.notes, with_corrections=self.resumes_version_1)
 
     @property
     def training_rows(self) -> int:

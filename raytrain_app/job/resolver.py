@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from collections import Counter
+from dataclasses import replace
 
 from raytrain_app import demo
 from raytrain_app.config.fingerprint import Fingerprint
@@ -13,6 +14,7 @@ from raytrain_app.config.references import is_reference
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Job, Source, Train, replace_keys
 from raytrain_app.core.contract import terms_and_metrics
+from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.mixture import Mixture
@@ -23,6 +25,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.export import find_export, read_meta
 from raytrain_app.job.identity import run_identity
 from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.runfolder.record import RunRecord, training_settings
 from raytrain_app.tasks import find_task
 from raytrain_app.utils import submission
 from raytrain_app.utils.storage import Location
@@ -55,6 +58,8 @@ class JobResolver:
         job = replace_keys(job, {"task": settings.model_dump(mode="json")})
         if job.optim.lr is None:
             job = replace_keys(job, {"optim.lr": task_class.default_lr(settings)})
+        # These are about the defaults that were just chosen.
+        self._job_notes: list[Note] = []
         job = _with_full_paths(job)
         self._cache = cache_location(job)
         self._layout = task_class.layout(settings)
@@ -78,7 +83,16 @@ class JobResolver:
 
     def identity(self) -> Fingerprint:
         """Returns what must stay the same when the run resumes. Call `prepare` first."""
-        return run_identity(self.job, self._prepared)
+        return replace(run_identity(self.job, self._prepared), corrected_keys=self._corrected_keys())
+
+    def settings(self) -> Fingerprint:
+        """Returns what must also be the same for a finished run to be this job's result. Call `prepare` first."""
+        return training_settings(self.job, self._corrected_keys())
+
+    def resolve_run(self, record: RunRecord) -> ResolvedJob:
+        """Resolves the job for a run's folder, whether the run is new or resumes. Call `prepare` first."""
+        resolved = self.resolve(record.resumed_spec(self.identity()))
+        return replace(resolved, resumes_version_1=record.is_version_1)
 
     def resolve(self, resumed_spec: DataSpec | None = None) -> ResolvedJob:
         """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
@@ -93,7 +107,21 @@ class JobResolver:
         task = resolved.build_task()
         task.model_factory()
         terms_and_metrics(task)
-        return resolved
+        return replace(resolved, notes=[*self._notes(), *mixture.notes, *task.job_notes()])
+
+    def _notes(self) -> list[Note]:
+        """Returns the notes that are known once the rows have been read."""
+        notes = list(self._job_notes)
+        for position, source in enumerate(self._prepared):
+            # A correction to the reading of a source may change its checksums.
+            checksum_keys = (f"data.sources.{position}.content", f"data.sources.{position}.cameras")
+            for note in source.notes:
+                changed_keys = checksum_keys if note.is_correction else ()
+                notes.append(replace(note, changed_keys=changed_keys).about(source.name))
+        return notes
+
+    def _corrected_keys(self) -> frozenset[str]:
+        return frozenset(key for note in self._notes() for key in note.changed_keys)
 
     def _open_source(self, position: int, source: Source) -> FilePreparer | DatasetPreparer:
         try:

@@ -12,7 +12,7 @@ from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _RUN_FILE = "run.json"
 _CONFIG_FILE = "config.yaml"
@@ -43,6 +43,11 @@ class RunRecord:
         """Whether an earlier driver started the run and died before it could write a summary."""
         return bool(self._stored) and not self.summary
 
+    @property
+    def is_version_1(self) -> bool:
+        """Whether the stored run was started by the release of format version 1, which misread some jobs."""
+        return self._stored.get("format_version") == 1
+
     def resumed_spec(self, identity: Fingerprint) -> DataSpec | None:
         """Returns the DataSpec that the stored run started with, or None if the run is new.
 
@@ -50,7 +55,7 @@ class RunRecord:
         """
         if not self._stored:
             return None
-        changes = identity.changes_since(self._stored["identity"])
+        changes = identity.changes_since(self._stored["identity"], self.is_version_1)
         if changes:
             raise JobError(
                 f"{self._folder} holds a run of a different job:\n{changes}\n"
@@ -58,14 +63,14 @@ class RunRecord:
             )
         return DataSpec.model_validate(self._stored["data"])
 
-    def is_finished(self, job: Job, steps: int) -> bool:
-        """Returns whether the stored run has finished at least `steps` steps.
+    def is_finished(self, settings: Fingerprint, steps: int) -> bool:
+        """Returns whether the stored run has finished at least `steps` steps. `settings` is from `training_settings`.
 
         Raises JobError if it finished them with other settings, because its result is then not the one asked for.
         """
         if self.summary.get("status") != "finished" or self.summary["steps"] < steps:
             return False
-        changes = training_settings(job).changes_since(self._stored["settings"])
+        changes = settings.changes_since(self._stored["settings"], self.is_version_1)
         if changes:
             raise JobError(
                 f"{self._folder} has finished, with other settings:\n{changes}\n"
@@ -132,9 +137,9 @@ def _has_saved_weights(folder: Location) -> bool:
     return has_checkpoint or (folder / "final").exists()
 
 
-def training_settings(job: Job) -> Fingerprint:
+def training_settings(job: Job, corrected_keys: frozenset[str] = frozenset()) -> Fingerprint:
     """Returns the keys that may change while a run is unfinished, but would give a finished run another result."""
     values = {f"optim.{key}": value for key, value in job.optim.model_dump(mode="json").items()}
     values["train.precision"] = job.train.precision
     values["train.ema_decay"] = job.train.ema_decay
-    return Fingerprint(values, models=[("", job)])
+    return Fingerprint(values, models=[("", job)], corrected_keys=corrected_keys)

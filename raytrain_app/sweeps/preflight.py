@@ -11,7 +11,6 @@ from raytrain_app.data.prepare import ProgressFn
 from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
-from raytrain_app.runfolder.record import training_settings
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import comparable_keys
@@ -80,7 +79,7 @@ class Preflight:
         resolved = resolver.resolve()
         require_metric(self.sweep.metric, resolved)
         run_length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
-        return resolver.identity() | training_settings(resolver.job) | run_length
+        return resolver.identity() | resolver.settings() | run_length
 
 
 def require_metric(metric: str, resolved: ResolvedJob) -> None:

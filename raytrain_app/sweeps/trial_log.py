@@ -14,7 +14,7 @@ from raytrain_app.runfolder.record import holds_other_files
 from raytrain_app.telemetry.publisher import read_metrics
 from raytrain_app.utils.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SWEEP_FILE = "sweep.json"
 _TRIALS_FILE = "trials.jsonl"
@@ -56,6 +56,7 @@ class TrialLog:
         self.folder = folder
         self.records: list[TrialRecord] = []
         self._stored_identity: dict[str, Any] | None = None
+        self.is_version_1 = False
         if (folder / _SWEEP_FILE).is_file():
             self._load()
         elif holds_other_files(folder):
@@ -67,6 +68,7 @@ class TrialLog:
             is_supported = stored["format_version"] <= FORMAT_VERSION
             if is_supported:
                 self._stored_identity = dict(stored["identity"])
+                self.is_version_1 = stored["format_version"] == 1
                 self.records = self._read_trials()
         except (ValueError, KeyError, TypeError):
             message = f"sweep.json or trials.jsonl in {self.folder} is damaged. Restore it, or use a new name."
@@ -82,7 +84,8 @@ class TrialLog:
 
     def write_start(self, identity: Fingerprint) -> None:
         """Writes `sweep.json`. Raises JobError if the folder holds the results of a different sweep."""
-        changes = "" if self._stored_identity is None else identity.changes_since(self._stored_identity)
+        stored = self._stored_identity
+        changes = "" if stored is None else identity.changes_since(stored, self.is_version_1)
         if changes:
             # If every trial failed before its first step, nothing is lost by letting the corrected sweep replace them.
             has_results = any(record.steps or record.status != "failed" for record in self.records)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ class CausalSettings(TaskSettings):
     tokenizer: Text | None = None
     vocab_size: Count | None = None
     max_length: Count | None = None
+    train_on: Literal["auto", "all"] = "auto"
 
     @property
     def hub_model(self) -> str | None:
@@ -74,6 +75,7 @@ class CausalTask(Task):
             vocabulary=vocab_size,
             longest=context_length,
             truncate=settings.max_length,
+            train_on=settings.train_on,
         )
 
     def offered_arguments(self) -> dict[str, Any]:

@@ -40,8 +40,8 @@ def open_run(job, folder):
     resolver = JobResolver(job)
     resolver.prepare(run_in_process)
     record = RunRecord(Location.of(folder))
-    resolved = resolver.resolve(record.resumed_spec(resolver.identity()))
-    if record.is_finished(resolved.stored_config, resolved.config.train.steps):
+    resolved = resolver.resolve_run(record)
+    if record.is_finished(resolver.settings(), resolved.config.train.steps):
         return True
     record.write_start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
     record.write_summary({"status": "finished", "steps": resolved.config.train.steps})
@@ -76,7 +76,7 @@ def test_a_release_with_new_optim_keys_finds_a_run_still_finished(table, tmp_pat
 
     def is_finished(job):
         record = RunRecord(Location.of(tmp_path / "run"))
-        return record.is_finished(JobResolver(job).job, steps=20)
+        return record.is_finished(JobResolver(job).settings(), steps=20)
 
     open_run(table_job(table), tmp_path / "run")
     assert is_finished(later_job())

@@ -34,7 +34,7 @@ def test_best_holds_the_lowest_validation_loss(tmp_path):
     run_engine(job, tmp_path / "run", prepare=ruin_late)
     meta = json.loads((tmp_path / "run/best/meta.json").read_text())
     losses = [row["val/loss"] for row in lines(tmp_path / "run/metrics.jsonl")]
-    assert meta["format_version"] == 1
+    assert meta["format_version"] == 2
     assert meta["step"] == 10
     assert meta["val/loss"] == min(losses)
 

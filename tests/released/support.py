@@ -31,15 +31,17 @@ def batches(config, overrides):
     return list(resolved.training_batches(DataShard(), 0)), list(resolved.validation_batches(DataShard()))
 
 
-def train_without_ray(config, overrides, world_size=1):
+def train_without_ray(config, overrides, world_size=1, on_warning=lambda text: None):
     """Trains or resumes a run as `raytrain train` does, on plain gloo ranks. Returns the run's folder."""
     resolver = JobResolver(read_job(config, overrides))
     resolver.prepare(run_in_process)
     folder = Path(resolver.job.run.storage, resolver.job.run.name)
     folder.mkdir(parents=True, exist_ok=True)
     record = RunRecord(Location.of(folder))
-    resolved = resolver.resolve(record.resumed_spec(resolver.identity()))
-    assert not record.is_finished(resolved.stored_config, resolved.config.train.steps)
+    resolved = resolver.resolve_run(record)
+    assert not record.is_finished(resolver.settings(), resolved.config.train.steps)
+    for warning in resolved.warnings:
+        on_warning(warning)
     record.write_start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
     run_id = record.id
     attempt_id = uuid.uuid4().hex
@@ -58,6 +60,9 @@ def train_without_ray(config, overrides, world_size=1):
     for attempt, rank_metrics in results:
         publisher.record_metrics(attempt, rank_metrics)
     publisher.close()
+    for message in publisher.messages:
+        if message.is_warning:
+            on_warning(message.text)
     record.write_summary(publisher.progress.summary("finished"))
     return folder
 

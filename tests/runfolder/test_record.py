@@ -10,7 +10,7 @@ from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
-from raytrain_app.runfolder.record import RunRecord
+from raytrain_app.runfolder.record import RunRecord, training_settings
 from raytrain_app.utils.storage import Location
 from tests.support import datasets
 from tests.support.jobs import table_job
@@ -70,7 +70,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(table, tmp_path):
 def test_more_workers_or_steps_are_accepted_and_other_settings_are_not_ignored(table):
     def is_finished(overrides):
         run = open_run(table, overrides)
-        return run.record.is_finished(run.resolved.stored_config, run.resolved.config.train.steps)
+        return run.record.is_finished(training_settings(run.resolved.stored_config), run.resolved.config.train.steps)
 
     assert is_finished({"scaling.workers": 4})
     assert not is_finished({"train.steps": 21, "optim.lr": 0.5})

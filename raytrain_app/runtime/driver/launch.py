@@ -105,23 +105,24 @@ class _Launch:
             console.info("Preparing the data.")
             resolver.prepare(run_with_ray_data, console.info_throttled)
 
-        identity = resolver.identity()
-        job = resolver.resolve(folder.record.resumed_spec(identity))
-        self._was_already_finished = folder.record.is_finished(job.stored_config, job.config.train.steps)
+        job = resolver.resolve_run(folder.record)
+        self._was_already_finished = folder.record.is_finished(resolver.settings(), job.config.train.steps)
         if self._was_already_finished:
+            for warning in job.warnings:
+                console.warn(warning)
             steps = folder.record.summary["steps"]
             console.info(f"{folder.location} has already finished {steps:,} steps. Raise train.steps to go on.")
             return _result(folder)
 
         for line in job.describe_sources():
             console.info(line)
-        for warning in job.mixture.warnings:
+        for warning in job.warnings:
             console.warn(warning)
         if demand is None:
             demand = self._connect(folder)
         self._stack.enter_context(connection.default_environment(ray_train_environment(demand)))
         self._options.before_training(folder.mirror.local, job)
-        RunDriver(job, folder, console, self._options.signals).run(demand, identity)
+        RunDriver(job, folder, console, self._options.signals).run(demand, resolver.identity())
         return _result(folder)
 
     def _open_folder(self, location: Location) -> OpenRunFolder:

@@ -140,6 +140,7 @@ class _Worker:
             send_metrics=self._monitor.send_metrics,
             folder=self._args.folder,
             run_id=self._args.run_id,
+            resumes_version_1=self._args.job.resumes_version_1,
             poll_signals=self._poll_signals,
             flush_metrics=self._monitor.flush_metrics,
             on_checkpoint=self._reporter.on_checkpoint,

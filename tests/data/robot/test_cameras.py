@@ -108,8 +108,8 @@ def test_robots_with_different_cameras_missing_video_and_none(tmp_path):
     assert numbers_shown(resolved, slot=0, source_id=1) == all_aligned
     assert numbers_shown(resolved, slot=1, source_id=1) == all_masked
     assert numbers_shown(resolved, slot=0, source_id=2) == all_masked
-    assert "one, observation.images.top: 7 of 16 frames are missing, and are masked." in resolved.mixture.warnings
-    assert "one, wrist: 4 of 16 frames are black." in resolved.mixture.warnings
+    assert "one, observation.images.top: 7 of 16 frames are missing, and are masked." in resolved.warnings
+    assert "one, wrist: 4 of 16 frames are black." in resolved.warnings
 
     run_engine(job, tmp_path / "run", world_size=2)
     assert last_update_count(tmp_path / "run") == 20

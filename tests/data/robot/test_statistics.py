@@ -41,7 +41,7 @@ def test_only_dimensions_that_follow_the_state_become_relative(tmp_path):
 def test_one_robot_under_two_spellings_or_at_two_rates_is_pointed_out(tmp_path):
     names = ["so100", "SO-100_follower", "so100"]
     roots = [datasets.lerobot(tmp_path / str(number), robot=name) for number, name in enumerate(names)]
-    warnings = "\n".join(resolve(policy_job(*roots, data__sources__2__stride=2)).mixture.warnings)
+    warnings = "\n".join(resolve(policy_job(*roots, data__sources__2__stride=2)).warnings)
     assert "so100, SO-100_follower may be one robot" in warnings
     assert "step at 5.0, 10.0 Hz" in warnings
 
