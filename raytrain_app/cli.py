@@ -7,12 +7,14 @@ Ray are imported, so that a mistake in it shows at once.
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 import click
 
 from raytrain_app.errors import Interrupted, JobError, RunFailed
+from raytrain_app.redaction import redact, redact_values
 from raytrain_app.utils import imports
+from raytrain_app.utils.user_code import explain_user_errors
 
 if TYPE_CHECKING:
     from raytrain_app.config.schema import Job
@@ -53,7 +55,8 @@ def train(job: str, overrides: tuple[str, ...]) -> None:
 def check(job: str, overrides: tuple[str, ...]) -> None:
     """Check a job and its data, run one step, and print the resolved job."""
     with _exit_on_error():
-        from raytrain_app.config.jobfile import dump_job, parse_overrides, read_job
+        from raytrain_app.config import yamltext
+        from raytrain_app.config.jobfile import parse_overrides, read_job
 
         parsed_job = read_job(job, parse_overrides(overrides))
         from raytrain_app.commands.check import check
@@ -62,7 +65,7 @@ def check(job: str, overrides: tuple[str, ...]) -> None:
         # Messages go to stderr, so that stdout is a job file.
         with _keep_ray_on_loopback(parsed_job):
             stored_config = check(parsed_job, Console(sys.stderr))
-        click.echo(dump_job(stored_config), nl=False)
+        click.echo(yamltext.dump(redact_values(stored_config.model_dump(mode="json"))), nl=False)
 
 
 @main.command()
@@ -147,11 +150,23 @@ def _keep_ray_on_loopback(job: "Job") -> AbstractContextManager[None]:
 
 @contextmanager
 def _exit_on_error() -> Iterator[None]:
-    """Turns the expected errors into a message and an exit status. Any other error keeps its traceback."""
+    """Turns an error into a message and an exit status. Only a fault in raytrain itself keeps its traceback."""
     try:
-        yield
+        with explain_user_errors():
+            yield
     except (JobError, RunFailed) as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(error.status)
+        _exit(str(error), error.status)
+    except MemoryError as error:
+        _exit(f"This process ran out of memory. {error}\nGive it more, or make the rows or the model smaller.")
+    except BrokenPipeError:
+        # click ends quietly when the reader of a pipe has left.
+        raise
+    except OSError as error:
+        _exit(f"{error}. Check that path, your access to it and the free space.")
     except KeyboardInterrupt:
         sys.exit(Interrupted.status)
+
+
+def _exit(message: str, status: int = JobError.status) -> NoReturn:
+    click.echo(f"Error: {redact(message)}", err=True)
+    sys.exit(status)

@@ -3,14 +3,23 @@
 import difflib
 from collections.abc import Iterable, Mapping
 
+from raytrain_app.redaction import redact
 
-class JobError(ValueError):
+
+class _RedactedError(Exception):
+    """An error whose message repeats no secret, even where it quotes another library's."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class JobError(_RedactedError, ValueError):
     """The job or its data is wrong. The message names the cause and the fix."""
 
     status = 2
 
 
-class RunFailed(RuntimeError):
+class RunFailed(_RedactedError, RuntimeError):
     """Training started and could not finish."""
 
     status = 1

@@ -18,6 +18,7 @@ from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 2
 _META_FILE = "meta.json"
+_REQUIRED_KEYS = ("task", "data", "model", "seed", "step", "sha256")
 
 Weights = dict[str, Tensor]
 
@@ -61,6 +62,8 @@ def read_meta(folder: Location) -> dict[str, Any]:
         raise JobError(f"{file} is damaged ({error}). Copy the folder again.") from None
     if version > FORMAT_VERSION:
         raise JobError(f"{folder} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade raytrain.")
+    if missing_keys := [key for key in _REQUIRED_KEYS if key not in meta]:
+        raise JobError(f"{file} is damaged (it lacks {missing_keys[0]}). Copy the folder again.")
     return meta
 
 

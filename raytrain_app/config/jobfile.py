@@ -11,6 +11,7 @@ from raytrain_app.config.coercion import coerce
 from raytrain_app.config.messages import format_validation_error
 from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.errors import JobError
+from raytrain_app.redaction import remember_secrets
 from raytrain_app.utils.storage import Location
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -43,6 +44,7 @@ def apply_overrides(job: JobLike, overrides: Mapping[str, Any]) -> dict[str, Any
         _set_dotted_key(raw, "train.steps", value=None)
     for key, value in overrides.items():
         _set_dotted_key(raw, key, _plain_copy(value))
+    remember_secrets(raw)
     return raw
 
 
@@ -56,7 +58,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     for argument in arguments:
         key, equals_sign, text = argument.partition("=")
-        if not key or not equals_sign:
+        if not key or not equals_sign or "://" in key:
             raise JobError(f"{argument!r} is not an override. Write KEY=VALUE, as in optim.lr=3e-4.")
         # Overrides are applied in order, so a repeated key must move to the position of its last mention.
         overrides.pop(key, None)
@@ -84,7 +86,7 @@ def read_yaml(path: str, kind: str) -> Any:
 
 
 def _open(path: str) -> BinaryIO:
-    if "://" in path:
+    if "://" in path or "\0" in path:
         return Location.of(path).open()
     return open(path, "rb")
 

@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails
 
 from raytrain_app.config.coercion import child_annotation, section_class, union_members
 from raytrain_app.errors import suggest_nearest
+from raytrain_app.redaction import redact
 
 _MAX_LINES = 8
 _MAX_VALUE_LENGTH = 60
@@ -69,7 +70,7 @@ def _reword(details: ErrorDetails, annotation: Any) -> str:
     message = message.removeprefix("Input ")
     for start_of_detail in (", unable to", " after validation"):
         message, _, _ = message.partition(start_of_detail)
-    wrong_value = repr(details["input"])[:_MAX_VALUE_LENGTH]
+    wrong_value = redact(repr(details["input"]))[:_MAX_VALUE_LENGTH]
     return f"{message[0].lower()}{message[1:]}, not {wrong_value}."
 
 

@@ -60,6 +60,11 @@ def _import_module(module_name: str, key: str) -> ModuleType:
             f"{key}: cannot import {module_name}: {error}. "
             "Install it, run from the folder that holds it, or add that folder to PYTHONPATH."
         ) from error
+    except SystemExit:
+        raise JobError(
+            f"{key}: importing {module_name} tried to exit, as a script does. "
+            'Put its script part under `if __name__ == "__main__":`.'
+        ) from None
     except Exception as error:
         raise JobError(f"{key}: importing {module_name} raised {type(error).__name__}: {error}. Fix it.") from error
 

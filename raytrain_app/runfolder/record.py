@@ -19,6 +19,7 @@ _CONFIG_FILE = "config.yaml"
 _SUMMARY_FILE = "summary.json"
 # These files describe the trained model, so they go out of date as soon as training continues.
 _RESULT_FILES = (_SUMMARY_FILE, "eval.json")
+_REQUIRED_KEYS = {_RUN_FILE: {"identity", "settings", "data"}, _SUMMARY_FILE: {"steps"}}
 _RUN_ID_LENGTH = 12
 
 
@@ -116,13 +117,16 @@ class RunRecord:
         file = self._folder / name
         if not file.is_file():
             return {}
+        damage_error = JobError(f"{file} is damaged, or not raytrain's. Restore it, or use another run.name.")
         try:
             values = json.loads(file.read_bytes())
             is_newer = values["format_version"] > FORMAT_VERSION
         except (ValueError, KeyError, TypeError):
-            raise JobError(f"{file} is damaged, or not raytrain's. Restore it, or use another run.name.") from None
+            raise damage_error from None
         if is_newer:
             raise JobError(f"{file} was written by a newer release. Upgrade raytrain.")
+        if not _REQUIRED_KEYS[name] <= values.keys():
+            raise damage_error
         return values
 
 

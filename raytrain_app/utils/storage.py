@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,8 +16,13 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raytrain_app.errors import JobError
+from raytrain_app.redaction import has_credentials
 
 _COPY_BUFFER_BYTES = 8 << 20
+# `pathlib.Path` turns the two slashes of a URI into one, which would otherwise name a local folder such as `s3:`.
+_URI_WITH_ONE_SLASH = re.compile(r"(s3|gs|gcs|abfss?|hdfs):/(?!/)")
+# Python represents the bytes of a name that is not UTF-8 by surrogates, which Arrow cannot take.
+_NULL_OR_UNDECODED = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,14 @@ class Location:
     @classmethod
     def of(cls, text: str | os.PathLike[str]) -> "Location":
         """Parses a local path or a URI. A relative path is taken from the current folder."""
-        text = os.fspath(text).removeprefix("file://")
+        text = os.fspath(text)
+        _check_address(text)
+        text = text.removeprefix("file://")
         if "://" not in text:
             return cls(root="", path=os.path.abspath(os.path.expanduser(text)))
         address, question_mark, options = text.partition("?")
         scheme, _, path = address.partition("://")
         bucket, _, _ = path.partition("/")
-        if "@" in bucket:
-            raise JobError(f"A {scheme}:// address holds credentials. Put them in the environment instead.")
         return cls(root=f"{scheme}://{bucket}{question_mark}{options}", path=path.rstrip("/"))
 
     def __str__(self) -> str:
@@ -142,6 +148,17 @@ class Location:
                 self.filesystem.delete_dir(self.path)
 
 
+def _check_address(text: str) -> None:
+    if _NULL_OR_UNDECODED.search(text):
+        raise JobError(f"The path {text!r} holds a null character or is not UTF-8. Rename it.")
+    if match := _URI_WITH_ONE_SLASH.match(text):
+        raise JobError(f"{text} has one slash after {match[1]}:. Write {match[1]}://, in a string and not a Path.")
+    scheme, separator, path = text.partition("://")
+    bucket, _, _ = path.partition("/")
+    if separator and ("@" in bucket or has_credentials(text)):
+        raise JobError(f"A {scheme}:// address holds credentials. Put them in the environment instead.")
+
+
 @lru_cache
 def _filesystem(root: str) -> fs.FileSystem:
     """The result is cached, so that all the locations in a bucket use one client."""
@@ -149,6 +166,6 @@ def _filesystem(root: str) -> fs.FileSystem:
         return fs.LocalFileSystem()
     try:
         filesystem, _ = fs.FileSystem.from_uri(root)
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, ValueError, ImportError, pa.ArrowException) as error:
         raise JobError(f"Cannot open {root}: {error}. Check the address and the credentials.") from error
     return filesystem

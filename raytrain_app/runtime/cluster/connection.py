@@ -11,7 +11,7 @@ from urllib.parse import urlparse
 import ray
 import torch
 
-from raytrain_app.errors import JobError
+from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.runtime import ray_compat
 from raytrain_app.utils.submission import JOB_CONFIG_VARIABLE
 
@@ -122,14 +122,18 @@ def _join_cluster(address: str) -> None:
 
 
 def _start_local_cluster(min_cpus: int) -> None:
-    with _without_wandb_key(), ray_compat.without_autoscaler():
-        ray.init(
-            "local",
-            num_cpus=max(os.cpu_count() or 1, min_cpus),
-            num_gpus=torch.cuda.device_count(),
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-        )
+    try:
+        with _without_wandb_key(), ray_compat.without_autoscaler():
+            ray.init(
+                "local",
+                num_cpus=max(os.cpu_count() or 1, min_cpus),
+                num_gpus=torch.cuda.device_count(),
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+            )
+    except Exception as error:
+        # Ray raises a plain Exception when its processes take too long to start.
+        raise RunFailed(f"Cannot start a local Ray: {error}\nCheck RAY_TMPDIR and the machine's load.") from error
 
 
 @contextmanager
