@@ -5,6 +5,7 @@ and a closed-loop success rate for each of the demo's simulated arms.
 """
 
 import math
+import warnings
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,14 @@ import torch
 
 from raytrain_app import demo
 from raytrain_app.config.schema import Source
+from raytrain_app.core.robot import Robot, unwrap
 from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.demo.closed_loop import run_closed_loop
 from raytrain_app.demo.dataset import CAMERA_SUFFIX, demo_arm
 from raytrain_app.inference import Trained
 from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.tasks.policy.doubts import UnseenInputWarning
 from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.stats import Row
@@ -28,6 +31,9 @@ _MAX_PLOTTED_ROBOTS = 12
 _MAX_PLOTTED_CHUNKS = 8
 _MAX_PLOTTED_DIMENSIONS = 3
 _MAX_PLOTTED_FRAMES = 1000
+# Dimensions dominate if each varies this many times as much as the median one, and they have this share of the total.
+_DOMINANT_RATIO = 15
+_DOMINANT_SHARE = 0.75
 
 
 @torch.no_grad()
@@ -48,7 +54,9 @@ def build_results(
                     resolved, source_index, task=task, model=trained.model, device=device
                 )
             if _can_simulate(source):
-                closed_loop[embodiment] = _simulate(trained, task, source=source, embodiment=embodiment)
+                # A poor policy drives the arm out of the training range, and its success rate already says so.
+                with warnings.catch_warnings(action="ignore", category=UnseenInputWarning):
+                    closed_loop[embodiment] = _simulate(trained, task, source=source, embodiment=embodiment)
     return {
         "format_version": scores.FORMAT_VERSION,
         "export": export_name,
@@ -57,7 +65,19 @@ def build_results(
         "embodiments": task.data.embodiments,
         "chunks": chunks,
         "closed_loop": closed_loop,
+        "dominant_dimensions": {name: _dominant_dimensions(robot) for name, robot in task.data.robots.items()},
     }
+
+
+def _dominant_dimensions(robot: Robot) -> list[int]:
+    """Returns the action dimensions whose units are so small that they make up most of a mean error."""
+    if robot.action_summary is None or not any(robot.action_summary.std):
+        return []
+    deviations = np.array(robot.action_summary.std)
+    typical = np.quantile(deviations[deviations > 0], 0.5, method="lower")
+    is_large = deviations > _DOMINANT_RATIO * typical
+    is_dominant = deviations[is_large].sum() > _DOMINANT_SHARE * deviations.sum()
+    return np.flatnonzero(is_large).tolist() if is_dominant else []
 
 
 def _can_simulate(source: Source) -> bool:
@@ -95,8 +115,10 @@ def _predict_chunks(
     source_indices = np.full(len(chunk_starts), source_index)
     indices = SampleIndices(source=source_indices, position=chunk_starts, key=keyed_hash(chunk_starts))
     batch = resolved.mixture.load(indices, is_validation=True)
-    true_actions = source.store.arrays["action"][episode_rows]
-    predicted_chunks = task.act(model, batch, device)
+    # Unwrapped angles are plotted without jumps of a whole turn.
+    angles = task.data.robots[source.embodiment].action_angles
+    true_actions = unwrap(source.read("action", episode_rows), angles)
+    predicted_chunks = unwrap(task.act(model, batch, device), angles)
 
     dimensions = _most_varied_dimensions(true_actions)
     predictions = []

@@ -11,6 +11,7 @@ from raytrain_app.commands.eval_results import build_results
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.core.metrics import RankMetrics
+from raytrain_app.core.notes import warnings_of
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
@@ -48,6 +49,8 @@ def evaluate(
     device = local_device(job.scaling)
     exported = load(str(export), weights=weights, device=str(device))
     resolved = _resolve_for_model(job, DataSpec.model_validate(exported.meta["data"]), console)
+    for warning in warnings_of(resolved.mixture.notes, with_corrections=exported.meta["format_version"] == 1):
+        console.warn(warning)
     batches = resolved.validation_batches(DataShard())
     if batches is None:
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")

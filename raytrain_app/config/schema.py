@@ -71,6 +71,13 @@ class TaskSettings(Section):
     model_args: dict[str, Any] = {}
 
 
+class Angles(Section):
+    """The dimensions of a robot's state and action that are angles which wrap."""
+
+    state: list[Natural] = []
+    action: list[Natural] = []
+
+
 class Source(Section):
     """One dataset of the mixture. docs/data.md describes its keys."""
 
@@ -83,6 +90,7 @@ class Source(Section):
     cameras: Annotated[list[Text], Field(max_length=32)] = []
     stride: Annotated[int, Field(ge=1, le=10_000)] = 1
     relative: Literal["auto"] | list[Natural] = "auto"
+    angles: Literal["auto"] | Angles = "auto"
     episodes: Annotated[list[Natural], Field(min_length=1)] | None = None
     split: Literal["train", "validation"] = "train"
     args: dict[str, Any] = {}

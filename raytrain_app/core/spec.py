@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 from pydantic import BaseModel
+
+# Users' tasks import these two from this module.
+from raytrain_app.core.robot import Normaliser as Normaliser
+from raytrain_app.core.robot import Robot as Robot
 
 
 class Mode(NamedTuple):
@@ -92,96 +95,6 @@ class Sequences:
 
 
 Layout = Chunks | Table | Sequences
-
-
-class Normaliser(BaseModel, frozen=True):
-    """Maps one vector between raw units and the model's units, in both training and inference."""
-
-    mean: list[float]
-    scale: list[float]
-    # Normalised values are clipped to this magnitude.
-    limit: float
-    # These dimensions never varied, so the model learnt nothing about them. They become 0, and are restored exactly.
-    constant: list[int] = []
-
-    @property
-    def width(self) -> int:
-        return len(self.mean)
-
-    def normalise(self, raw: np.ndarray) -> np.ndarray:
-        """Converts raw values to the model's units. A NaN or an infinity stays as it is."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = (raw - np.array(self.mean, np.float32)) / np.array(self.scale, np.float32)
-            if self.constant:
-                values[..., self.constant] *= 0
-        if values.size and -self.limit <= values.min() and values.max() <= self.limit:
-            return values
-        # Clipping would make an infinity look healthy. It is kept, so that the guard can name the sample.
-        clipped = np.clip(values, -self.limit, self.limit)
-        return np.where(np.isfinite(raw), clipped, raw)
-
-    def restore(self, values: np.ndarray) -> np.ndarray:
-        """Converts the model's values to raw units, and drops any padding of the last axis."""
-        scale = np.array(self.scale, np.float32)
-        scale[self.constant] = 0
-        return values[..., : self.width] * scale + np.array(self.mean, np.float32)
-
-
-class Robot(BaseModel, frozen=True):
-    """One embodiment's units, cameras and instruction.
-
-    Its methods take chunks `[B, steps, width]`, and the raw states `[B, D]` at which those chunks start.
-    """
-
-    state: Normaliser
-    # This applies after the current state has been subtracted from the `relative` dimensions.
-    action: Normaliser
-    # This applies to the difference between another state and the current one.
-    change: Normaliser
-    # These dimensions of the action are learnt as offsets from the same dimensions of the current state.
-    relative: list[int]
-    # These dimensions of the action have a counterpart in the state, so commanding the state holds them still.
-    held: list[int]
-    mean_action: list[float]
-    cameras: list[str]
-    # This is the robot's instruction if it has only one, and None if it has several.
-    text: str | None
-    # This is the number of a chunk's steps in a second.
-    hz: float | None
-
-    def normalise_actions(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore", over="ignore"):
-            if self.relative:
-                actions = actions - self._action_origin(state)
-            return self.action.normalise(actions)
-
-    def restore_actions(self, chunk: np.ndarray, state: np.ndarray) -> np.ndarray:
-        return self.action.restore(chunk) + self._action_origin(state)
-
-    def normalise_states(self, states: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """Returns later states as normalised differences from the current state."""
-        with np.errstate(invalid="ignore", over="ignore"):
-            return self.change.normalise(states - state[:, None])
-
-    def restore_states(self, chunk: np.ndarray, state: np.ndarray) -> np.ndarray:
-        return self.change.restore(chunk) + state[:, None]
-
-    def normalise_history(self, states: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """Returns earlier states as scaled differences from the current state, which are zero for a robot at rest."""
-        # Adding the mean change cancels the subtraction of it in `normalise_states`.
-        return self.normalise_states(states + np.array(self.change.mean, np.float32), state)
-
-    def hold(self, state: np.ndarray) -> np.ndarray:
-        """Returns the action `[B, 1, A]` that commands no movement. It is NaN for a robot that has no such action."""
-        action = np.tile(np.array(self.mean_action, np.float32), (len(state), 1, 1))
-        action[:, 0, self.held] = state[:, self.held]
-        return action if self.held else action * np.nan
-
-    def _action_origin(self, state: np.ndarray) -> np.ndarray:
-        """Returns `[B, 1, A]` values that equal the state in the `relative` dimensions, and are zero in the rest."""
-        origin = np.zeros((len(state), 1, self.action.width), np.float32)
-        origin[:, 0, self.relative] = state[:, self.relative]
-        return origin
 
 
 class Column(BaseModel, frozen=True):

@@ -13,7 +13,9 @@ from raytrain_app.data.columns import chunk_columns, sequence_columns, table_col
 from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.robot.cameras import describe_bad_frames
 from raytrain_app.data.robot.chunks import collate_chunks
-from raytrain_app.data.robot.statistics import check_widths, describe_robot, similar_name_warnings
+from raytrain_app.data.robot.comparison import out_of_range_notes
+from raytrain_app.data.robot.pooling import align_sources, check_widths, similar_name_warnings
+from raytrain_app.data.robot.statistics import describe_robot, keep_robot
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import RAGGED
 
@@ -30,7 +32,8 @@ class Mixture:
     ) -> None:
         """Weights trained with `earlier_spec` stay valid, because its embodiments keep their order and normalisation.
 
-        Its robots stay exactly as they were, unless `adapt_robots` lets them take on the new data's cameras and rate.
+        Its robots keep all that the weights learnt, unless `adapt_robots` lets them take on the new data's cameras,
+        rate and angles.
         """
         self.sources = list(sources)
         self.layout = layout
@@ -113,11 +116,18 @@ class Mixture:
         return _unique(label for source in self.sources for label in source.labels(tag))
 
     def _describe_robot(self, name: str, layout: Chunks, earlier_robot: Robot | None, adapt_robots: bool) -> Robot:
+        """Describes one embodiment, after putting its sources' dimensions in one order."""
         sources = [source for source in self.sources if source.embodiment == name]
+        check_widths(name, sources, earlier_robot)
+        sources = align_sources(name, sources, earlier_robot, is_new_run=adapt_robots, notes=self.notes)
+        aligned_by_name = {source.name: source for source in sources}
+        self.sources = [aligned_by_name.get(source.name, source) for source in self.sources]
         if earlier_robot is not None and not adapt_robots:
-            check_widths(name, sources, earlier_robot)
-            return earlier_robot
-        return describe_robot(name, sources, layout, earlier_robot=earlier_robot, warn=self._warn)
+            robot = keep_robot(name, sources, earlier_robot, notes=self.notes)
+        else:
+            robot = describe_robot(name, sources, layout, earlier_robot=earlier_robot, notes=self.notes)
+        self.notes += out_of_range_notes(sources, robot)
+        return robot
 
     def _warn(self, text: str) -> None:
         self.notes.append(Note(text))

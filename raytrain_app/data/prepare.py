@@ -24,6 +24,7 @@ from raytrain_app.data.formats.objects import is_dataset
 from raytrain_app.data.formats.reader import Executor, Reader, ReadTask
 from raytrain_app.data.formats.tables import TableReader, dataset_read_tasks
 from raytrain_app.data.robot.cameras import CameraDecoder
+from raytrain_app.data.robot.names import read_names
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import Store
 from raytrain_app.errors import JobError, suggest_nearest
@@ -59,8 +60,8 @@ class FilePreparer:
             source = replace_keys(source, {"cameras": list(dict.fromkeys(full_keys))})
             for key in source.cameras:
                 self._add_camera(self._reader, key, layout.image_size)
-        elif source.cameras or source.stride != 1 or source.relative != "auto":
-            raise JobError("`cameras`, `stride` and `relative` are for robots' data. Remove them from this source.")
+        else:
+            _refuse_robot_keys(source)
 
         default_name = _default_name(location)
         self._name = source.name or default_name
@@ -88,6 +89,12 @@ class FilePreparer:
             stride=self.source.stride,
             hz=None if fps is None else fps / self.source.stride,
             relative=None if self.source.relative == "auto" else self.source.relative,
+            angles=None if self.source.angles == "auto" else self.source.angles.model_dump(),
+            names=read_names(
+                self._reader.metadata,
+                columns={"state": self.source.state, "action": self.source.action},
+                widths={"state": prepared.width("state"), "action": prepared.width("action")},
+            ),
         )
 
     def _add_camera(self, reader: LeRobotReader, key: str, image_size: int) -> None:
@@ -119,6 +126,13 @@ def _check_exists(location: Location) -> None:
         # No name is near, and a list of the whole folder would not help.
         hint = "Relative paths start from the current folder."
     raise JobError(f"{location} does not exist. Correct this source's `path`. {hint}{hint_for_missing(location)}")
+
+
+def _refuse_robot_keys(source: Source) -> None:
+    if source.cameras or source.stride != 1 or source.relative != "auto":
+        raise JobError("`cameras`, `stride` and `relative` are for robots' data. Remove them from this source.")
+    if source.angles != "auto":
+        raise JobError("`angles` is for robots' data. Remove it from this source.")
 
 
 def _open_reader(source: Source, location: Location, layout: Layout) -> Reader:

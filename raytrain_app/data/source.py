@@ -37,6 +37,14 @@ class PreparedSource:
     hz: float | None = None
     # The action dimensions to learn as differences from the state. None means that they are chosen from the data.
     relative: Sequence[int] | None = None
+    # The keys of the next three fields are `state` and `action`.
+    # The dimensions that are angles. None means that they are found from the data.
+    angles: Mapping[str, Sequence[int]] | None = None
+    # The name of each dimension, for the vectors that the dataset names.
+    names: Mapping[str, list[str]] = field(default_factory=dict)
+    # The store's position of each dimension, for the vectors that it has in another order than the embodiment.
+    # `relative`, `angles` and `names` are in the embodiment's order.
+    orders: Mapping[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def from_rows(cls, rows: StoredRows, name: str, embodiment: str, validation_fraction: float) -> "PreparedSource":
@@ -56,6 +64,15 @@ class PreparedSource:
             validation=split.validation,
             notes=[finding.to_note() for finding in rows.findings],
         )
+
+    def read(self, vector: str, rows: np.ndarray | slice) -> np.ndarray:
+        """Returns a robot's `state` or `action` at these rows, in the embodiment's order of dimensions."""
+        values = self.store.arrays[vector][rows]
+        order = self.orders.get(vector)
+        return values if order is None else np.take(values, order, axis=-1)
+
+    def width(self, vector: str) -> int:
+        return self.store.columns[vector].shape[0]
 
     def labels(self, tag: str) -> list[str]:
         """Returns the `embodiment` or `mode` for which each of the store's codes stands. No mode is an empty string."""

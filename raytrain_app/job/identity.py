@@ -38,5 +38,6 @@ def _source_identity(source: Source, prepared: PreparedSource) -> dict[str, Any]
         "split": source.split,
         "stride": source.stride,
         "relative": source.relative,
+        "angles": source.model_dump(mode="json")["angles"],
         "cameras": cameras,
     }

@@ -11,7 +11,7 @@ from raytrain_app.core.notes import Note, warnings_of
 from raytrain_app.core.spec import Chunks
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.plan import DataShard, TrainingPlan, ValidationPlan
-from raytrain_app.data.robot.statistics import format_ranges
+from raytrain_app.data.robot.names import format_ranges
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.stream import BatchStream
 from raytrain_app.tasks import find_task
@@ -96,7 +96,11 @@ class ResolvedJob:
         robot = self.mixture.spec.robots.get(source.embodiment)
         if robot is None:
             return ""
-        relative = f" ({format_ranges(robot.relative)} relative)" if robot.relative else ""
+        relative = ""
+        if robot.relative:
+            positions = [pair.state for pair in robot.relative_counterparts]
+            origin = "" if positions == robot.relative else f" to state {format_ranges(positions)}"
+            relative = f" ({format_ranges(robot.relative)} relative{origin})"
         cameras = f", cameras {len(source.cameras)}" if source.cameras else ""
         return f"{source.embodiment}, state {robot.state.width}, action {robot.action.width}{relative}{cameras}; "
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from raytrain_app.errors import format_list
 from raytrain_app.telemetry.console import Console, format_number
 
 FILE = "eval.json"
 FORMAT_VERSION = 1
 # A policy's table shows these metrics and no others, under these headings.
 _POLICY_HEADINGS = {"action_error": "action error", "hold_error": "hold the state", "mean_action_error": "mean action"}
+_BASELINES = {"hold_error": "holding the state", "mean_action_error": "the mean action"}
 
 
 def format_table(results: Mapping[str, Any]) -> list[list[str]]:
@@ -45,10 +47,31 @@ def format_notes(results: Mapping[str, Any]) -> list[str]:
             "Errors are open-loop: the mean absolute error of held-out chunks, in raw units. "
             f"With robots weighed equally, the policy's is {error_ratio:.0%} of the better baseline's."
         )
+    notes += _robot_notes(results)
     closed_loop_results = list(results["closed_loop"].values())
     if closed_loop_results:
         goals = closed_loop_results[0]["goals"]
         notes.append(f"Success is closed-loop: the share of {goals} unseen goals that the arm reached.")
+    return notes
+
+
+def _robot_notes(results: Mapping[str, Any]) -> list[str]:
+    """Says what the means hide: a robot whose policy lost, and dimensions that outweigh the others."""
+    notes = []
+    for embodiment in results["embodiments"]:
+        errors = {name: results["metrics"].get(f"val_stats_metric/{embodiment}_{name}") for name in _POLICY_HEADINGS}
+        policy_error = errors.pop("action_error")
+        if policy_error is None:
+            continue
+        unbeaten = [_BASELINES[name] for name, error in errors.items() if error is not None and error <= policy_error]
+        if unbeaten:
+            notes.append(f"On {embodiment}, the policy does not beat {' or '.join(unbeaten)}.")
+        dimensions = results.get("dominant_dimensions", {}).get(embodiment)
+        if dimensions:
+            notes.append(
+                f"The errors of {embodiment} say little about most of its action, because the values at "
+                f"{format_list(dimensions)} vary far more than the rest."
+            )
     return notes
 
 

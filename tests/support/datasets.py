@@ -93,3 +93,27 @@ def table(path, rows=96, codes=None, **extra):
         if code == _NAN_INPUT_CODE:
             x[row, 2] = np.nan
     return write_parquet(path, {"x": x.tolist(), "target": target.tolist(), **extra})
+
+
+def joint_paths(episodes=20, length=40, joints=4, seed=0):
+    """Returns smooth joint angles as `[episodes, length + 1, joints]`. `[:, :-1]` are states and `[:, 1:]` actions."""
+    rng = np.random.default_rng(seed)
+    phases = rng.uniform(0, 2 * np.pi, (episodes, 1, joints))
+    return rng.uniform(-1, 1, (episodes, 1, joints)) + 0.3 * np.sin(np.arange(length + 1)[:, None] / 6 + phases)
+
+
+def recorded_robot(root, states, actions, state_names=None, action_names=None, texts=None, robot="bot"):
+    """Writes a LeRobot folder from `[episodes, length, width]` arrays. The episodes take the `texts` in turn."""
+
+    def replace_columns(columns):
+        episode = columns["episode_index"][0]
+        vectors = {"observation.state": states[episode].tolist(), "action": actions[episode].tolist()}
+        return columns | vectors | {"task_index": [episode % len(texts or [""])] * states.shape[1]}
+
+    lerobot(root, lengths=[states.shape[1]] * len(states), version="v3.0", robot=robot, change=replace_columns)
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"] = {"observation.state": {"names": state_names}, "action": {"names": action_names}}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    if texts:
+        write_parquet(root / "meta/tasks.parquet", {"task_index": list(range(len(texts))), "task": texts})
+    return root

@@ -25,23 +25,23 @@ def collate_chunks(
     first_rows, last_rows = _episode_bounds(source, rows)
     chunk_rows = rows[:, None] + np.arange(layout.horizon) * source.stride
     in_episode = chunk_rows <= last_rows
-    state = arrays["state"][rows]
-    actions = arrays["action"][np.minimum(chunk_rows, last_rows)]
+    state = source.read("state", rows)
+    actions = source.read("action", np.minimum(chunk_rows, last_rows))
     mode_ids = _draw_modes(keys, layout)
     mode_flags = np.array([MODES[name] for name in layout.modes])
     shows_states, predicts_actions, predicts_states = mode_flags[mode_ids].T
 
     batch = Batch(inputs={}, masks={}, tokens={}, tags=_frame_tags(arrays, rows, mode_ids))
-    inputs = {"state": robot.state.normalise(state), "action": robot.normalise_actions(actions, state)}
+    inputs = {"state": robot.normalise_state(state), "action": robot.normalise_actions(actions, state)}
     action_mask = in_episode & predicts_actions[:, None]
     _add_token_kind(batch, "action", action_mask, width=robot.action.width, layout=layout, spec=spec)
     if layout.history:
         history_rows = rows[:, None] + np.arange(-layout.history, 0) * source.stride
-        history = arrays["state"][np.maximum(history_rows, first_rows)]
+        history = source.read("state", np.maximum(history_rows, first_rows))
         inputs["history"] = robot.normalise_history(history, state)
     if layout.has_states:
         next_rows = chunk_rows + source.stride
-        next_states = robot.normalise_states(arrays["state"][np.minimum(next_rows, last_rows)], state)
+        next_states = robot.normalise_states(source.read("state", np.minimum(next_rows, last_rows)), state)
         uses_states = shows_states | predicts_states
         inputs["next_states"] = np.where(uses_states[:, None, None], next_states, 0)
         state_mask = (next_rows <= last_rows) & predicts_states[:, None]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain_app.core.spec import Normaliser
+from raytrain_app.core.robot import Normaliser, Summary
 
 # Normalised values are clipped to plus or minus this.
 LIMIT = 10.0
@@ -36,6 +36,7 @@ class FitResult:
     # Each dimension's mean, and its maximum less its minimum. Both leave the glitches out.
     means: list[float]
     spans: list[float]
+    summary: Summary
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class _DimensionFit:
     centre: float
     scale: float
     mean: float
-    span: float
+    std: float
+    low: float
+    high: float
     is_constant: bool
     has_glitches: bool
 
@@ -68,8 +71,19 @@ def fit(values: np.ndarray, kind: str = "mean_std", plausible_bounds: Sequence[f
         normaliser=normaliser,
         glitched=[dimension for dimension, result in enumerate(fits) if result.has_glitches],
         means=[result.mean for result in fits],
-        spans=[result.span for result in fits],
+        spans=[result.high - result.low for result in fits],
+        summary=Summary(
+            mean=[result.mean for result in fits],
+            std=[result.std for result in fits],
+            low=[result.low for result in fits],
+            high=[result.high for result in fits],
+        ),
     )
+
+
+def without_glitches(column: np.ndarray) -> np.ndarray:
+    """Returns one dimension's finite values that are not glitches, in ascending order. It returns at least one."""
+    return _select_inliers(np.sort(column[np.isfinite(column)]).astype(np.float64), plausible_bound=None)
 
 
 def _fit_dimension(column: np.ndarray, kind: str, plausible_bound: float | None) -> _DimensionFit:
@@ -78,9 +92,10 @@ def _fit_dimension(column: np.ndarray, kind: str, plausible_bound: float | None)
     minimum = inliers[0]
     maximum = inliers[-1]
     mean = inliers.mean()
+    std = inliers.std()
     if kind == "mean_std":
         centre = mean
-        spread = inliers.std()
+        spread = std
     else:
         low, high = np.quantile(inliers, _QUANTILES if kind == "quantile" else (0, 1))
         centre = (low + high) / 2
@@ -94,7 +109,9 @@ def _fit_dimension(column: np.ndarray, kind: str, plausible_bound: float | None)
         centre=float(centre),
         scale=float(scale),
         mean=float(mean),
-        span=float(maximum - minimum),
+        std=0.0 if is_constant else float(std),
+        low=float(minimum),
+        high=float(maximum),
         is_constant=is_constant,
         has_glitches=len(inliers) < len(finite),
     )

@@ -1,109 +1,134 @@
 """Describes an embodiment as a `Robot`, from its training frames, before any model sees them."""
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from raytrain_app.core.spec import Chunks, Normaliser, Robot
+from raytrain_app.core.notes import Note
+from raytrain_app.core.robot import Counterpart, Normaliser, Robot, by_position, learnt, subtract, unwrap
+from raytrain_app.core.spec import Chunks
 from raytrain_app.data.robot import normalise
+from raytrain_app.data.robot.angles import AnglesByVector, find_angles
+from raytrain_app.data.robot.comparison import compare_values
+from raytrain_app.data.robot.counterparts import Matcher, Pairing, follows
+from raytrain_app.data.robot.earlier import (
+    check_listed_angles,
+    clipping_notes,
+    merge_angles,
+    version_1_corrections,
+    with_earlier_normalisation,
+)
+from raytrain_app.data.robot.frames import VECTORS, FrameSample, Survey, join_steps, sample_frames, survey_sources
+from raytrain_app.data.robot.names import format_dimensions
+from raytrain_app.data.robot.names import format_ranges as format_ranges
 from raytrain_app.data.robot.normalise import FitResult
+from raytrain_app.data.robot.pooling import embodiment_names
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.errors import JobError, format_list
 
-WarnFn = Callable[[str], None]
-
-# An action dimension is taken to be a target for the same dimension of the state if its distance from that state is
-# less than this fraction of its distance from its own mean.
-_MAX_TRACKING_RATIO = 0.5
-_DISTANCE_CAP_QUANTILE = 0.99
-# Fine-tuning warns of a dimension if the earlier run's normalisation clips more than this fraction of its values.
-_MAX_CLIPPED_FRACTION = 0.02
 # A difference between two values is never a glitch if it is within this many times the span of the values.
 _PLAUSIBLE_SPANS = 1.5
 # Rates are compared and stored with this many decimals.
 _HZ_DECIMALS = 2
 
-
-@dataclass(frozen=True)
-class _FrameSample:
-    """Evenly spaced training frames. Each also has an action from some way into its chunk, and the state after it."""
-
-    state: np.ndarray
-    action: np.ndarray
-    later_action: np.ndarray
-    later_state: np.ndarray
-    # The distinct instructions of the frames.
-    texts: set[str]
+_Labels = Mapping[str, Sequence[str]]
 
 
 def describe_robot(
-    name: str, sources: Sequence[PreparedSource], layout: Chunks, earlier_robot: Robot | None, warn: WarnFn
+    name: str, sources: Sequence[PreparedSource], layout: Chunks, earlier_robot: Robot | None, notes: list[Note]
 ) -> Robot:
     """Describes the embodiment `name`. An `earlier_robot` keeps its normalisation, so that its weights stay valid."""
-    check_widths(name, sources, earlier_robot)
     cameras = _camera_keys(sources, earlier_robot)
-    training_sources = [source for source in sources if len(source.training)]
-    if not training_sources:
+    if not any(len(source.training) for source in sources):
         if earlier_robot is None:
             raise JobError(f"{name} has only validation sources. Add one to train on, or correct their `embodiment`.")
-        return earlier_robot.model_copy(update={"cameras": cameras})
+        return keep_robot(name, sources, earlier_robot, notes).model_copy(update={"cameras": cameras})
 
-    sample = _sample_frames(training_sources, layout.horizon)
-    state_fit = normalise.fit(sample.state, layout.normalisation)
-    action_fit = normalise.fit(sample.action, layout.normalisation)
-    _warn_of_odd_dimensions(f"{name}: state", state_fit, warn)
-    _warn_of_odd_dimensions(f"{name}: action", action_fit, warn)
-    hz = _common_hz(name, sources, warn)
-    tracked = tracked_dimensions(sample.state, sample.action, action_fit)
-    relative = _relative_dimensions(name, sources, earlier_robot, default=tracked)
+    labels = embodiment_names(sources, earlier_robot)
+    surveys = survey_sources(sources)
+    angles = find_angles(name, sources, surveys, notes)
+    if all(source.angles is None for source in sources):
+        for subject in _angle_subjects(angles, labels):
+            notes.append(Note(f"{name}: {subject}, so it is learnt and scored around the circle. `angles` sets this."))
+    if earlier_robot is not None:
+        if any(source.angles is not None for source in sources):
+            check_listed_angles(name, angles, earlier_robot)
+        angles["state"] = merge_angles(earlier_robot.state_angles, angles["state"])
+        angles["action"] = merge_angles(earlier_robot.action_angles, angles["action"])
+    notes += compare_values(sources, surveys, earlier_robot, angles)
 
-    targets = sample.action.copy()
-    with np.errstate(invalid="ignore", over="ignore"):
-        targets[:, relative] = sample.later_action[:, relative] - sample.state[:, relative]
-        state_changes = sample.later_state - sample.state
-    state_width = sample.state.shape[1]
-    action_width = sample.action.shape[1]
+    sample = sample_frames(sources, layout.horizon, max_rows=normalise.MAX_ROWS)
+    state_fit = normalise.fit(unwrap(sample.state, angles["state"]), layout.normalisation)
+    action_fit = normalise.fit(unwrap(sample.action, angles["action"]), layout.normalisation)
+    notes += _odd_dimension_notes(f"{name}: state", state_fit)
+    notes += _odd_dimension_notes(f"{name}: action", action_fit)
+    pairing = _pair(name, surveys, sample, action_fit=action_fit, labels=labels, angles=angles, notes=notes)
+    relative_to = _relative_counterparts(name, sources, earlier_robot, pairing=pairing, notes=notes)
+    relative = [pair.action for pair in relative_to]
+    state_changes = subtract(sample.later_state, sample.state, angles["state"])
     robot = Robot(
         state=state_fit.normaliser,
-        action=_fit_differences(targets, action_fit, layout.normalisation),
+        # This is replaced below, once the robot can work out its targets.
+        action=action_fit.normaliser,
         change=_fit_differences(state_changes, state_fit, layout.normalisation),
         relative=relative,
-        # A state and an action of the same width are taken to be the same joints, whether or not they track.
-        held=list(range(action_width)) if state_width == action_width else tracked,
+        relative_to=None if relative_to == by_position(relative) else relative_to,
+        **_hold_fields(pairing),
         mean_action=action_fit.means,
         cameras=cameras,
         text=next(iter(sample.texts)) if len(sample.texts) == 1 else None,
-        hz=hz,
+        hz=_common_hz(name, sources, notes),
+        state_angles=angles["state"],
+        action_angles=angles["action"],
+        state_names=labels.get("state"),
+        action_names=labels.get("action"),
+        state_summary=state_fit.summary,
+        action_summary=action_fit.summary,
+        texts=_instructions(sources, sample),
+        masked_cameras=_masked_cameras(sources, cameras),
     )
+
+    targets = unwrap(sample.action, angles["action"]).copy()
+    targets[:, relative] = robot.action_targets(sample.later_action[:, None], sample.state)[:, 0, relative]
+    robot = robot.model_copy(update={"action": _fit_differences(targets, action_fit, layout.normalisation)})
     if earlier_robot is not None:
-        robot = _with_earlier_normalisation(robot, earlier_robot)
-        _warn_of_clipping(f"{name}: state", robot.state, sample.state, warn=warn)
-        _warn_of_clipping(f"{name}: action", robot.action, targets, warn=warn)
+        robot = with_earlier_normalisation(robot, earlier_robot)
+        notes += clipping_notes(f"{name}: state", robot.normalise_state(sample.state))
+        notes += clipping_notes(f"{name}: action", robot.action.normalise(targets))
     return robot
 
 
-def check_widths(name: str, sources: Sequence[PreparedSource], earlier_robot: Robot | None) -> None:
-    """Raises unless an embodiment's sources, and the earlier run's robot, agree on the widths of state and action."""
-    for vector in ("state", "action"):
-        width_by_source = {source.name: _width(source, vector) for source in sources}
-        if len(set(width_by_source.values())) > 1:
-            widths = format_list(f"{width} in {source_name}" for source_name, width in width_by_source.items())
-            raise JobError(
-                f"The sources of the embodiment {name} differ in the width of their {vector}: {widths}. "
-                "Give each its own `embodiment`."
-            )
-        if earlier_robot is None:
-            continue
-        width = _width(sources[0], vector)
-        earlier_width = getattr(earlier_robot, vector).width
-        if width != earlier_width:
-            raise JobError(
-                f"{name}'s {vector} has {width} values, and had {earlier_width} in the run that "
-                "the weights come from. Give this source a new `embodiment`."
-            )
+def keep_robot(name: str, sources: Sequence[PreparedSource], robot: Robot, notes: list[Note]) -> Robot:
+    """Returns the robot of a run that resumes or is scored. Only its scores may change, and never what it learnt."""
+    labels = embodiment_names(sources, robot)
+    surveys = survey_sources(sources)
+    found = find_angles(name, sources, surveys, notes)
+    angles = {}
+    for vector, known in (("state", robot.state_angles), ("action", robot.action_angles)):
+        known_dimensions = {angle.dimension for angle in known}
+        new = [angle for angle in found[vector] if angle.dimension not in known_dimensions]
+        angles[vector] = [*known, *(angle.model_copy(update={"is_learnt": False}) for angle in new)]
+    unlearnt = {vector: [angle for angle in angles[vector] if not angle.is_learnt] for vector in VECTORS}
+    for subject in _angle_subjects(unlearnt, labels):
+        text = f"{subject}, and these weights take it for a plain number. A new run.name learns it around the circle."
+        notes.append(Note(text).about(name))
+    # The run's own statistics have only its learnt angles unwrapped.
+    notes += compare_values(sources, surveys, robot, {vector: learnt(angles[vector]) for vector in VECTORS})
+    updated = robot.model_copy(update={"state_angles": angles["state"], "action_angles": angles["action"]})
+    if robot.held_by is not None:
+        return updated
+
+    # Format version 1 paired the action with the state by position.
+    sample = sample_frames(sources, horizon=1, max_rows=normalise.MAX_ROWS)
+    action_fit = normalise.fit(unwrap(sample.action, angles["action"]))
+    pairing = _pair(name, surveys, sample, action_fit=action_fit, labels=labels, angles=angles, notes=notes)
+    mean_action = list(robot.mean_action)
+    for angle in angles["action"]:
+        mean_action[angle.dimension] = action_fit.means[angle.dimension]
+    updated = updated.model_copy(update=_hold_fields(pairing) | {"mean_action": mean_action})
+    notes += [note.about(name) for note in version_1_corrections(robot, updated, pairing)]
+    return updated
 
 
 def mismatch_warnings(source: PreparedSource, robot: Robot) -> list[str]:
@@ -112,6 +137,9 @@ def mismatch_warnings(source: PreparedSource, robot: Robot) -> list[str]:
     for key in robot.cameras:
         if key not in source.cameras:
             warnings.append(f"{source.name} lacks the camera {key}, so it is masked.")
+    for key in source.cameras:
+        if key not in robot.cameras:
+            warnings.append(f"{source.name} has {key} in its `cameras`, and the model has no such camera.")
     if source.hz and robot.hz and round(source.hz, _HZ_DECIMALS) != robot.hz:
         warnings.append(
             f"{source.name} steps at {source.hz:.4g} Hz, and the model at {robot.hz:.4g}. Set its `stride`."
@@ -120,53 +148,51 @@ def mismatch_warnings(source: PreparedSource, robot: Robot) -> list[str]:
 
 
 def tracked_dimensions(state: np.ndarray, action: np.ndarray, action_fit: FitResult) -> list[int]:
-    """Returns the action dimensions that stay close to the same dimension of the state, as a joint's target does."""
+    """Returns the action dimensions that stay close to the same position of the state."""
     tracked = []
     for dimension, (positions, commands) in enumerate(zip(state.T, action.T, strict=False)):
-        is_finite = np.isfinite(positions) & np.isfinite(commands)
-        if dimension in action_fit.normaliser.constant or not is_finite.any():
-            continue
-        positions = positions[is_finite].astype(np.float64)
-        commands = commands[is_finite].astype(np.float64)
-        distance_from_state = _robust_distance(commands, positions)
-        distance_from_mean = _robust_distance(commands, action_fit.means[dimension])
-        if distance_from_state < _MAX_TRACKING_RATIO * distance_from_mean:
+        is_moving = dimension not in action_fit.normaliser.constant
+        if is_moving and follows(commands, positions, mean=action_fit.means[dimension]):
             tracked.append(dimension)
     return tracked
 
 
-def _robust_distance(values: np.ndarray, reference: np.ndarray | float) -> float:
-    """Returns the mean absolute difference, with the largest differences capped.
-
-    Glitches would swamp a plain mean, and a median would miss a joint that is mostly at rest.
-    """
-    distances = np.abs(values - reference)
-    return np.minimum(distances, np.quantile(distances, _DISTANCE_CAP_QUANTILE)).mean()
-
-
-def similar_name_warnings(embodiments: Sequence[str]) -> list[str]:
-    """Returns a warning for each group of embodiments that are probably one robot, spelt in several ways."""
-    spellings_by_stem = defaultdict(list)
-    for name in embodiments:
-        # LeRobot calls the same arm both `so100` and `so100_follower`.
-        stem = re.sub(r"[\W_]|follower", "", name.casefold())
-        spellings_by_stem[stem].append(name)
-    return [
-        f"{format_list(spellings)} may be one robot. To share its layers, give their sources one `embodiment`."
-        for spellings in spellings_by_stem.values()
-        if len(spellings) > 1
-    ]
-
-
-def format_ranges(numbers: Sequence[int]) -> str:
-    """Formats ascending numbers with the consecutive ones as ranges, as in "0-2, 5"."""
-    group_starts = np.flatnonzero(np.diff(numbers) > 1) + 1
-    groups = np.split(np.array(numbers), group_starts)
-    return format_list(f"{group[0]}-{group[-1]}" if len(group) > 1 else group[0] for group in groups)
+def _pair(
+    name: str,
+    surveys: Sequence[Survey],
+    sample: FrameSample,
+    *,
+    action_fit: FitResult,
+    labels: _Labels,
+    angles: AnglesByVector,
+    notes: list[Note],
+) -> Pairing:
+    matcher = Matcher(join_steps(surveys, "state"), join_steps(surveys, "action").values, labels=labels, angles=angles)
+    pairing = matcher.pair(sample.state, sample.action, means=action_fit.means, constant=action_fit.normaliser.constant)
+    if pairing.misnamed:
+        positions = [pair.state for pair in pairing.counterparts if pair.action in pairing.misnamed]
+        text = (
+            f"the values of action {format_dimensions(pairing.misnamed, labels['action'])} follow state "
+            f"{format_dimensions(positions, labels['state'])}, against their names. They are paired by their values. "
+            "Correct the names in meta/, or set `relative`."
+        )
+        notes.append(Note(text).about(name))
+    return pairing
 
 
-def _width(source: PreparedSource, vector: str) -> int:
-    return source.store.columns[vector].shape[0]
+def _hold_fields(pairing: Pairing) -> dict[str, Any]:
+    held = [pair.action for pair in pairing.counterparts]
+    return {"held": held, "held_by": pairing.counterparts, "rates": pairing.rates}
+
+
+def _angle_subjects(angles: AnglesByVector, labels: _Labels) -> list[str]:
+    """Returns the start of a sentence about the angles, or nothing if there are none."""
+    parts = []
+    for vector in VECTORS:
+        if angles[vector]:
+            dimensions = [angle.dimension for angle in angles[vector]]
+            parts.append(f"{vector} {format_dimensions(dimensions, labels.get(vector))}")
+    return [f"an angle wraps in {' and '.join(parts)}"] if parts else []
 
 
 def _camera_keys(sources: Sequence[PreparedSource], earlier_robot: Robot | None) -> list[str]:
@@ -177,57 +203,47 @@ def _camera_keys(sources: Sequence[PreparedSource], earlier_robot: Robot | None)
     return list(dict.fromkeys(keys))
 
 
-def _sample_frames(sources: Sequence[PreparedSource], horizon: int) -> _FrameSample:
-    total_rows = sum(len(source.training) for source in sources)
-    spacing = max(1.0, total_rows / normalise.MAX_ROWS)
-    samples = [_sample_source(source, spacing, horizon) for source in sources]
-    return _FrameSample(
-        state=np.concatenate([sample.state for sample in samples]),
-        action=np.concatenate([sample.action for sample in samples]),
-        later_action=np.concatenate([sample.later_action for sample in samples]),
-        later_state=np.concatenate([sample.later_state for sample in samples]),
-        texts={text for sample in samples for text in sample.texts},
-    )
+def _masked_cameras(sources: Sequence[PreparedSource], cameras: Sequence[str]) -> list[str]:
+    masked = set()
+    for source in sources:
+        for key in cameras if len(source.training) else ():
+            if key not in source.cameras or source.cameras[key].count_true("present") < source.store.rows:
+                masked.add(key)
+    return sorted(masked)
 
 
-def _sample_source(source: PreparedSource, spacing: float, horizon: int) -> _FrameSample:
-    # Stopping half a row early keeps rounding error from giving a position past the end.
-    positions = np.arange(0, len(source.training) - 0.5, spacing).astype(int)
-    rows = source.training.rows(positions)
-    arrays = source.store.arrays
-    episode_starts = source.store.episode_starts
-    last_rows = episode_starts[np.searchsorted(episode_starts, rows, side="right")] - 1
-    # The frames cycle through the steps of a chunk, so that the sample covers every step equally.
-    steps_ahead = np.arange(len(rows)) % horizon
-    later_rows = rows + steps_ahead * source.stride
-    return _FrameSample(
-        state=arrays["state"][rows],
-        action=arrays["action"][rows],
-        later_action=arrays["action"][np.minimum(later_rows, last_rows)],
-        later_state=arrays["state"][np.minimum(later_rows + source.stride, last_rows)],
-        texts={source.texts[code] for code in np.unique(arrays["#text"][rows])},
-    )
+def _instructions(sources: Sequence[PreparedSource], sample: FrameSample) -> list[str]:
+    """Returns the instructions of the sample, and that of each episode in the sources that are trained on."""
+    texts = set(sample.texts)
+    for source in sources:
+        if len(source.training):
+            codes = np.unique(source.store.arrays["#text"][source.store.episode_starts[:-1]])
+            texts.update(source.texts[code] for code in codes)
+    return sorted(texts)
 
 
-def _warn_of_odd_dimensions(subject: str, result: FitResult, warn: WarnFn) -> None:
+def _odd_dimension_notes(subject: str, result: FitResult) -> list[Note]:
+    notes = []
     if result.normaliser.constant:
-        warn(f"{subject} dimensions {format_ranges(result.normaliser.constant)} are constant.")
+        notes.append(Note(f"{subject} dimensions {format_ranges(result.normaliser.constant)} are constant."))
     if result.glitched:
-        warn(f"{subject} dimensions {format_ranges(result.glitched)} have outliers, which are clipped.")
+        notes.append(Note(f"{subject} dimensions {format_ranges(result.glitched)} have outliers, which are clipped."))
+    return notes
 
 
-def _common_hz(name: str, sources: Sequence[PreparedSource], warn: WarnFn) -> float | None:
+def _common_hz(name: str, sources: Sequence[PreparedSource], notes: list[Note]) -> float | None:
     """Returns the rate at which the sources step, or None if they declare none or disagree."""
     rates = {round(source.hz, _HZ_DECIMALS) for source in sources if source.hz}
     if len(rates) > 1:
-        warn(f"{name}'s sources step at {format_list(sorted(rates))} Hz. Set `stride` on the faster ones to match.")
+        text = f"{name}'s sources step at {format_list(sorted(rates))} Hz. Set `stride` on the faster ones to match."
+        notes.append(Note(text))
     return rates.pop() if len(rates) == 1 else None
 
 
-def _relative_dimensions(
-    name: str, sources: Sequence[PreparedSource], earlier_robot: Robot | None, default: list[int]
-) -> list[int]:
-    """Returns the action dimensions to learn relative to the state. The job and the earlier run must agree on them."""
+def _relative_counterparts(
+    name: str, sources: Sequence[PreparedSource], earlier_robot: Robot | None, pairing: Pairing, notes: list[Note]
+) -> list[Counterpart]:
+    """Returns what is subtracted from each relative dimension. The job and the earlier run must agree on those."""
     choices = {tuple(sorted(set(source.relative))) for source in sources if source.relative is not None}
     if earlier_robot is not None:
         choices.add(tuple(earlier_robot.relative))
@@ -235,13 +251,27 @@ def _relative_dimensions(
         raise JobError(
             f"{name} has `relative` set to {format_list(map(list, choices))}, here or in run.init_from. Choose one."
         )
-    relative = list(choices.pop()) if choices else default
-    common_width = min(_width(sources[0], "state"), _width(sources[0], "action"))
-    if relative and relative[-1] >= common_width:
+    if earlier_robot is not None:
+        return earlier_robot.relative_counterparts
+
+    found = {pair.action: pair for pair in pairing.counterparts}
+    relative = list(choices.pop()) if choices else pairing.tracked
+    unpaired = [dimension for dimension in relative if dimension not in found]
+    common_width = min(sources[0].width("state"), sources[0].width("action"))
+    if unpaired and unpaired[-1] >= common_width:
         raise JobError(
-            f"{name}: `relative` has dimension {relative[-1]}. Its state and action share 0 to {common_width - 1}."
+            f"{name}: `relative` has dimension {unpaired[-1]}, which has no counterpart in the state. "
+            f"Its state and action share 0 to {common_width - 1}."
         )
-    return relative
+    if unpaired:
+        text = (
+            f"`relative` lists action {format_dimensions(unpaired, sources[0].names.get('action'))}, for which the "
+            "state shows no counterpart. The same position of the state is subtracted. Check `relative`."
+        )
+        notes.append(Note(text).about(name))
+    # The normaliser takes up any offset, so only the gain is kept.
+    pairs = [found.get(dimension) or Counterpart(action=dimension, state=dimension) for dimension in relative]
+    return [Counterpart(action=pair.action, state=pair.state, gain=pair.gain) for pair in pairs]
 
 
 def _fit_differences(differences: np.ndarray, absolute_fit: FitResult, kind: str) -> Normaliser:
@@ -251,35 +281,3 @@ def _fit_differences(differences: np.ndarray, absolute_fit: FitResult, kind: str
     """
     plausible_bounds = [_PLAUSIBLE_SPANS * span for span in absolute_fit.spans]
     return normalise.fit(differences, kind, plausible_bounds).normaliser
-
-
-def _with_earlier_normalisation(robot: Robot, earlier_robot: Robot) -> Robot:
-    """Returns the robot with the earlier run's normalisers. It keeps its instruction only if that run had the same."""
-    changes = {
-        "state": _merge_normalisers(earlier_robot.state, robot.state),
-        "action": _merge_normalisers(earlier_robot.action, robot.action),
-        "change": _merge_normalisers(earlier_robot.change, robot.change),
-        "text": robot.text if robot.text == earlier_robot.text else None,
-    }
-    return robot.model_copy(update=changes)
-
-
-def _merge_normalisers(earlier: Normaliser, current: Normaliser) -> Normaliser:
-    """Keeps `earlier`, except where it was constant. Such a dimension has no scale worth keeping, and may move now."""
-    mean = list(earlier.mean)
-    scale = list(earlier.scale)
-    for dimension in earlier.constant:
-        mean[dimension] = current.mean[dimension]
-        scale[dimension] = current.scale[dimension]
-    still_constant = [dimension for dimension in earlier.constant if dimension in current.constant]
-    return Normaliser(mean=mean, scale=scale, limit=earlier.limit, constant=still_constant)
-
-
-def _warn_of_clipping(subject: str, normaliser: Normaliser, values: np.ndarray, warn: WarnFn) -> None:
-    is_clipped = np.abs(normaliser.normalise(values)) == normalise.LIMIT
-    dimensions = np.flatnonzero(is_clipped.mean(axis=0) > _MAX_CLIPPED_FRACTION).tolist()
-    if dimensions:
-        warn(
-            f"{subject} dimensions {format_ranges(dimensions)} often lie "
-            "beyond the earlier run's range, and are clipped. Give its sources a new `embodiment`."
-        )

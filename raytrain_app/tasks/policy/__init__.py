@@ -5,6 +5,7 @@ Start with `task`, which computes the losses and samples chunks. It uses the oth
 - `settings` holds the keys of the job's `task` section.
 - `objectives` adds noise to a chunk for training, and removes it for sampling.
 - `request` checks the arguments of `predict`, and turns them into a batch.
+- `doubts` finds the settings that have no effect, and the inputs of `predict` that the model never saw.
 - `scores` compares sampled chunks with the recorded ones in validation.
 
 Jobs may name the exports below as `raytrain_app.tasks.policy:NAME`.
@@ -12,8 +13,18 @@ Jobs may name the exports below as `raytrain_app.tasks.policy:NAME`.
 
 from raytrain_app.core.spec import MODES
 from raytrain_app.models.policy import Inputs, Observation, PolicyNetwork
+from raytrain_app.tasks.policy.doubts import UnseenInputWarning
 from raytrain_app.tasks.policy.scores import SCORES
 from raytrain_app.tasks.policy.settings import PolicySettings
 from raytrain_app.tasks.policy.task import PolicyTask
 
-__all__ = ["MODES", "SCORES", "Inputs", "Observation", "PolicyNetwork", "PolicySettings", "PolicyTask"]
+__all__ = [
+    "MODES",
+    "SCORES",
+    "Inputs",
+    "Observation",
+    "PolicyNetwork",
+    "PolicySettings",
+    "PolicyTask",
+    "UnseenInputWarning",
+]

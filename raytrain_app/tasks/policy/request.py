@@ -1,6 +1,6 @@
 """Turns the arguments of a policy's `predict` into a batch like those that the policy was trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from raytrain_app.core.contract import Noise
 from raytrain_app.core.spec import Chunks, DataSpec, Robot
 from raytrain_app.core.tokens import as_array
 from raytrain_app.errors import JobError, format_list, suggest_nearest
+from raytrain_app.tasks.policy.doubts import InputChecker
 from raytrain_app.utils import image_ops
 
 
@@ -59,9 +60,19 @@ class PredictRequest:
             text = self.robot.text or ""
         if isinstance(text, str):
             return [text] * self.batch_size
-        if len(text) != self.batch_size or not all(isinstance(instruction, str) for instruction in text):
+        has_one_each = isinstance(text, Collection) and len(text) == self.batch_size
+        if not has_one_each or not all(isinstance(instruction, str) for instruction in text):
             raise JobError(f"text must be one string, or {self.batch_size} of them.")
         return list(text)
+
+    def doubts(self, checker: InputChecker, batch: Batch, *, history: Any, states: Any, text: Any) -> list[str]:
+        """Returns a message for each argument that is unlike the training data. `batch` is from `to_batch`."""
+        doubts = checker.state_doubts(self.state, "state")
+        doubts += checker.history_doubts(self._earlier_states(history))
+        if states is not None:
+            doubts += checker.state_doubts(_as_finite_array(states, "states"), "states")
+        doubts += checker.text_doubts(self.texts(text), is_given=text is not None)
+        return doubts + checker.camera_doubts(batch.inputs.get("image_mask"))
 
     def _normalise(self, layout: Chunks, *, history: Any, actions: Any, states: Any) -> Arrays:
         """Returns the vector inputs in the model's units."""
@@ -71,7 +82,7 @@ class PredictRequest:
         inputs = {
             "action": empty_chunk,
             "next_states": empty_chunk,
-            "state": robot.state.normalise(self.state),
+            "state": robot.normalise_state(self.state),
             "history": robot.normalise_history(self._fit_history(history, layout.history), self.state),
         }
         if actions is not None:
@@ -104,13 +115,15 @@ class PredictRequest:
         If there are fewer, the oldest state is repeated, as it is at the start of an episode in training. Without
         any history, the oldest state is the current one.
         """
-        if history is None:
-            history = []
-        earlier_states = self._as_sequences(history, "history", length=None, width=self.robot.state.width)
+        earlier_states = self._earlier_states(history)
         trajectory = np.concatenate([earlier_states, self.state[:, None]], axis=1)
         current_index = earlier_states.shape[1]
         indices = np.arange(current_index - length, current_index)
         return trajectory[:, np.maximum(indices, 0)]
+
+    def _earlier_states(self, history: Any) -> np.ndarray:
+        values = [] if history is None else history
+        return self._as_sequences(values, "history", length=None, width=self.robot.state.width)
 
     def _image_inputs(self, images: Any) -> Arrays:
         """Returns the inputs `images` and `image_mask`, or nothing if the policy was trained without cameras."""
@@ -156,6 +169,8 @@ class PredictRequest:
 
     def _resize_frames(self, values: Any, camera: str, size: int) -> np.ndarray:
         """Checks one camera's frames, and returns them as `[B, 3, size, size]`."""
+        if isinstance(values, Image.Image) and values.mode in ("YCbCr", "HSV", "LAB"):
+            raise JobError(f"{camera} is an image in the mode {values.mode}. Convert it to RGB.")
         array = np.asarray(values) if isinstance(values, Image.Image) else as_array(values)
         frames = array[None] if self.is_single else array
         is_rgb_batch = frames.ndim == 4 and len(frames) == self.batch_size and frames.shape[-1] == 3

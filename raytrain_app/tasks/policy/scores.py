@@ -37,7 +37,8 @@ def open_loop_errors(batch: Batch, data: DataSpec, sample_actions: Callable[[Bat
             "mean_action_error": np.array(robot.mean_action),
         }
         for name, prediction in predictions.items():
-            errors[name][scored_rows[row_mask]] = np.abs(prediction[..., :width] - true_actions).mean(axis=-1)
+            value_errors = robot.action_errors(prediction[..., :width], true_actions)
+            errors[name][scored_rows[row_mask]] = value_errors.mean(axis=-1)
     return errors
 
 

@@ -1,6 +1,7 @@
 """The `policy` task: its losses, and the sampling of chunks for validation and for `predict`."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import lru_cache, partial
@@ -13,11 +14,13 @@ from torch import Tensor, nn
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples, Task
 from raytrain_app.core.metrics import Term
+from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.models.policy import Inputs, Observation, PolicyNetwork
 from raytrain_app.models.vision import PretrainedEncoder
 from raytrain_app.tasks.checks import shaped_like
+from raytrain_app.tasks.policy.doubts import InputChecker, UnseenInputWarning, idle_setting_notes
 from raytrain_app.tasks.policy.objectives import OBJECTIVES
 from raytrain_app.tasks.policy.request import PredictRequest
 from raytrain_app.tasks.policy.scores import SCORES, open_loop_errors, robots_in
@@ -56,6 +59,7 @@ class PolicyTask(Task):
         self._uses_text = any(robot.text is None for robot in data.robots.values())
         # The table is built once for each device.
         self._prediction_mask_table = lru_cache(self._build_prediction_mask_table)
+        self._input_checker = lru_cache(partial(InputChecker, settings, data))
 
     @property
     def acts(self) -> bool:
@@ -69,6 +73,9 @@ class PolicyTask(Task):
     @classmethod
     def default_lr(cls, settings: PolicySettings) -> float:
         return 2e-3
+
+    def job_notes(self) -> Sequence[Note]:
+        return idle_setting_notes(self.settings, self.data, uses_text=self._uses_text, acts=self.acts)
 
     def offered_arguments(self) -> dict[str, Any]:
         robots = self.data.robots
@@ -147,6 +154,9 @@ class PolicyTask(Task):
         batch = request.to_batch(
             self._layout, history=history, actions=actions, states=states, images=images, seed=seed
         )
+        for doubt in request.doubts(self._input_checker(embodiment), batch, history=history, states=states, text=text):
+            # The level points past `Trained.predict`, at the user's own call.
+            warnings.warn(doubt, UnseenInputWarning, stacklevel=3)
         samples = Samples(batch, next(model.parameters()).device)
         chunk = self._sample(model, samples, texts=request.texts(text), mode_name=mode_name)
 
@@ -209,7 +219,7 @@ class PolicyTask(Task):
         probability = self.settings.context_dropout
         if self._uses_text:
             keeps_text = samples.noise.on_host() >= probability
-            robots = list(self.data.robots.values())
+            robots = [self.data.robots[name] for name in self.data.embodiments]
             embodiments = samples.host.tags["embodiment"]
             texts = []
             for text, is_kept, embodiment in zip(observation.text, keeps_text, embodiments, strict=True):

@@ -1,0 +1,148 @@
+"""What a policy warns of: settings that have no effect on its job, and inputs of `predict` that it never saw."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from raytrain_app.core.notes import Note
+from raytrain_app.core.robot import Robot, learnt, unwrap
+from raytrain_app.core.spec import DataSpec
+from raytrain_app.tasks.policy.settings import PolicySettings
+
+# A state is far outside the training range if it passes that range by this many times the range's span.
+_MAX_SPANS_OUTSIDE = 2
+# A dimension that hardly moved may still differ by this fraction of its size, or of the state's size up to 1.
+_MIN_MARGIN = 0.05
+# An export that has no range warns at this many times the value at which its normaliser clips.
+_MAX_LIMITS_OUTSIDE = 1.5
+# An angle may be given in any usual range, but not this many turns from its centre.
+_MAX_TURNS = 2
+_MAX_QUOTED_CHARS = 80
+
+
+class UnseenInputWarning(UserWarning):
+    """`predict` was given an input unlike any that the policy was trained on, so its actions may be wrong."""
+
+
+def idle_setting_notes(settings: PolicySettings, data: DataSpec, uses_text: bool, acts: bool) -> list[Note]:
+    """Returns a note for each key that differs from its default and changes nothing in this job."""
+    reason_by_key = {}
+    has_cameras = any(robot.cameras for robot in data.robots.values())
+    no_camera = "no source has `cameras`"
+    if not has_cameras:
+        reason_by_key["image_size"] = no_camera
+    if settings.objective == "regression":
+        reason_by_key["sampling_steps"] = "task.objective is regression, which does not sample"
+        reason_by_key["temperature"] = reason_by_key["sampling_steps"]
+    if not uses_text and not settings.history:
+        reason_by_key["context_dropout"] = "task.history is 0 and no robot has several instructions"
+    if not acts and settings.scored_rows != 0:
+        reason_by_key["scored_rows"] = "task.modes has neither policy nor wam"
+
+    notes = []
+    for key, reason in reason_by_key.items():
+        value = getattr(settings, key)
+        # Switching the dropout off gives just what was asked for.
+        is_off = key == "context_dropout" and not value
+        if value != PolicySettings.model_fields[key].default and not is_off:
+            notes.append(Note(f"task.{key} has no effect, because {reason}."))
+    # Only the default network's arguments are known.
+    is_default_network = not settings.model or settings.model.endswith("policy:PolicyNetwork")
+    if is_default_network and not has_cameras:
+        for key in ("encoder", "encoder_configuration"):
+            if settings.model_args.get(key):
+                notes.append(Note(f"task.model_args.{key} has no effect, because {no_camera}."))
+    return notes
+
+
+class InputChecker:
+    """Compares the inputs of `predict` with one robot's training data.
+
+    A message never holds a measured value, so Python's warning filter shows it only once in a control loop.
+    """
+
+    def __init__(self, settings: PolicySettings, data: DataSpec, embodiment: str) -> None:
+        self._settings = settings
+        self._name = embodiment
+        self._robot = data.robots[embodiment]
+        self._angles = learnt(self._robot.state_angles)
+        self._low, self._high = _plausible_range(self._robot)
+        self._texts = _known_texts(self._robot, data)
+        self._text_keys = {self._text_key(text) for text in self._texts}
+
+    def state_doubts(self, states: np.ndarray, argument: str) -> list[str]:
+        """`states` is in raw units, and its last axis is the state's."""
+        unwrapped = unwrap(states, self._angles)
+        is_outside = (unwrapped < self._low) | (unwrapped > self._high)
+        for angle in self._angles:
+            turns = np.abs(states[..., angle.dimension] - angle.centre) / angle.period
+            is_outside[..., angle.dimension] |= turns > _MAX_TURNS
+        if not is_outside.any():
+            return []
+        dimension = int(np.nonzero(is_outside)[-1].min())
+        label = f" ({self._robot.state_names[dimension]})" if self._robot.state_names else ""
+        return [
+            f"{argument}= is far outside the range that {self._name} was trained on, first in dimension "
+            f"{dimension}{label}. Check its units and the order of its dimensions."
+        ]
+
+    def history_doubts(self, history: np.ndarray) -> list[str]:
+        """`history` is `[B, steps, D]`, as the caller gave it."""
+        length = self._settings.history
+        if not history.size:
+            if length and not self._settings.context_dropout:
+                return [
+                    "history= is missing. With task.context_dropout at 0, the policy takes the robot to be at rest."
+                ]
+            return []
+        if not length:
+            return ["history= is ignored, because the policy was trained with task.history at 0."]
+        return self.state_doubts(history[:, -length:], "history")
+
+    def text_doubts(self, texts: Sequence[str], is_given: bool) -> list[str]:
+        if not is_given and self._robot.text is not None:
+            return []
+        unknown = [text for text in dict.fromkeys(texts) if self._text_key(text) not in self._text_keys]
+        if self._robot.text is None and (not is_given or any(not text.strip() for text in unknown)):
+            example = f", such as {max(self._texts)[:_MAX_QUOTED_CHARS]!r}" if self._texts else ""
+            return [f"text= is missing, and {self._name} was trained on several instructions{example}."]
+        return [
+            f"{self._name} was not trained on the instruction {text[:_MAX_QUOTED_CHARS]!r}. Check text=."
+            for text in unknown[:1]
+        ]
+
+    def camera_doubts(self, image_mask: np.ndarray | None) -> list[str]:
+        if image_mask is None:
+            return []
+        return [
+            f"images= has None for {camera}. The policy copes with that only if its training data lacked frames."
+            for slot, camera in enumerate(self._robot.cameras)
+            if not image_mask[0, slot] and camera not in self._robot.masked_cameras
+        ]
+
+    def _text_key(self, text: str) -> str:
+        """The default network ignores case and punctuation."""
+        return text if self._settings.model else " ".join(re.findall(r"\w+", text.casefold()))
+
+
+def _known_texts(robot: Robot, data: DataSpec) -> list[str]:
+    """Format version 1 lists only the instructions of all robots together."""
+    if robot.texts is not None:
+        return robot.texts
+    if robot.text is not None:
+        return [robot.text]
+    return [text for text in data.texts if text]
+
+
+def _plausible_range(robot: Robot) -> tuple[np.ndarray, np.ndarray]:
+    if robot.state_summary is None:
+        low = high = np.array(robot.state.mean)
+        margin = _MAX_LIMITS_OUTSIDE * robot.state.limit * np.array(robot.state.scale)
+    else:
+        low = np.array(robot.state_summary.low)
+        high = np.array(robot.state_summary.high)
+        margin = _MAX_SPANS_OUTSIDE * (high - low)
+    size = np.maximum(np.abs(low), np.abs(high))
+    margin = np.maximum(margin, _MIN_MARGIN * np.maximum(size, min(1.0, size.max())))
+    return low - margin, high + margin
