@@ -95,6 +95,14 @@ class Source(Section):
     split: Literal["train", "validation"] = "train"
     args: dict[str, Any] = {}
 
+    @field_validator("angles", mode="wrap")
+    @classmethod
+    def _check_angles(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        """Gives one message for any wrong value, where pydantic would give one for each member of the union."""
+        with suppress(ValidationError):
+            return handler(value)
+        raise ValueError(f"should be auto, or dimensions as in {{state: [3], action: [3]}}, not {value!r}")
+
 
 class Data(Section):
     """The datasets, the fraction of each that is held out, and where their prepared rows are cached."""

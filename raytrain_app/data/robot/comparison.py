@@ -24,7 +24,9 @@ _MIN_MOVING_STD = 0.02
 # Two dimensions lie apart, or together, if their means differ by this many times the sum of their standard deviations.
 _MIN_DISTANCE_APART = 1.5
 _MAX_DISTANCE_TOGETHER = 0.5
-# An offset between the state and the action counts if it is this many of the action's standard deviations.
+# An offset between the state and the action counts if it is this many of the action's standard deviations,
+# and more than a loaded joint sags in radians.
+_MIN_OFFSET = 0.3
 _MIN_OFFSET_STDS = 3
 # A validation source is out of range in a dimension if the normaliser clips this fraction of its values.
 _MIN_CLIPPED_FRACTION = 0.5
@@ -151,6 +153,10 @@ def _in_other_order(own: Summary, expected: Summary) -> list[int]:
     return apart.tolist() if is_shuffled else []
 
 
+def _mean_command(pair: Counterpart, state: np.ndarray) -> float:
+    return float(pair.convert(normalise.without_glitches(state[:, pair.state])).mean())
+
+
 def _paired_otherwise(
     source: PreparedSource,
     survey: Survey,
@@ -177,8 +183,9 @@ def _paired_otherwise(
             continue
         # A joint that hardly moves lags and sags, which changes its fitted gain a little.
         has_other_gain = not 1 / _MIN_UNIT_RATIO < pair.gain / expected.gain < _MIN_UNIT_RATIO
-        has_other_origin = abs(pair.offset - expected.offset) > _MIN_OFFSET_STDS * summary.std[pair.action]
-        is_moving = summary.std[pair.action] > _MIN_MOVING_STD
-        if pair.state != expected.state or has_other_gain or (has_other_origin and is_moving):
+        std = summary.std[pair.action]
+        shift = _mean_command(pair, state) - _mean_command(expected, state)
+        has_other_origin = abs(shift) > max(_MIN_OFFSET, _MIN_OFFSET_STDS * std)
+        if pair.state != expected.state or has_other_gain or has_other_origin:
             dimensions.append(pair.action)
     return dimensions

@@ -224,7 +224,7 @@ class Matcher:
             residuals = commands - gain * measured
             if period is not None:
                 residuals = residuals[0] + wrap(residuals - residuals[0], period)
-            offset = residuals.mean() if period is None else wrap(residuals.mean(), period)
+            offset = float(residuals.mean() if period is None else wrap(residuals.mean(), period))
             if abs(offset) < residuals.std() / 2:
                 offset = 0
             conversions.append(Counterpart(action=dimension, state=position, gain=gain, offset=offset, levels=levels))

@@ -173,7 +173,7 @@ def _read_modality(metadata: Metadata) -> dict[str, Any]:
 
 def _modality_names(modality: Mapping[str, Any], column: str, width: int) -> list[str]:
     """Returns names such as `left_arm/0`, or none if no slice belongs to the column."""
-    names = {}
+    names: dict[int, str] = {}
     for vector, default_column in (("state", "observation.state"), ("action", "action")):
         for group, value in _as_dict(modality.get(vector)).items():
             entry = _as_dict(value)

@@ -19,6 +19,8 @@ _ROUNDING = 1e-4
 # Values of opposite signs form two groups if none lies within this cosine of the plane between the groups.
 _GROUP_GAP = 0.3
 _MIN_DISTINCT_VALUES = 8
+# This many rows show that a dimension is too large to be part of a rotation.
+_PROBE_ROWS = 100
 
 
 class Flip(NamedTuple):
@@ -35,6 +37,7 @@ def find_flips(steps: Steps, labels: Names) -> list[Flip]:
         return []
     # Either kind needs a dimension with both signs, which rules out most runs cheaply.
     extent = np.minimum(values.max(axis=0), -values.min(axis=0))
+    typical_size = np.median(np.abs(values[:_PROBE_ROWS]), axis=0)
     flips = []
     used: set[int] = set()
     kinds = (("quaternion", 4, 0.4, _quaternion_flips), ("rotation vector", 3, 1.5, _rotation_vector_flips))
@@ -43,6 +46,8 @@ def find_flips(steps: Steps, labels: Names) -> list[Flip]:
             run = slice(start, start + size)
             dimensions = list(range(start, start + size))
             if extent[run].max() < min_extent or not used.isdisjoint(dimensions):
+                continue
+            if typical_size[run].max() > math.pi + _ROUNDING:
                 continue
             # Datasets also give these names to rotation vectors, so only a flip between two frames outweighs them.
             is_named_euler = bool(labels and any(map(is_euler_angle, labels[run])))

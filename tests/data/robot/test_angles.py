@@ -115,6 +115,8 @@ def test_the_angles_key_settles_it(tmp_path):
     assert warnings == ""
     with pytest.raises(JobError, match="`angles` has dimension 3"):
         describe(tmp_path / "b", *vectors, data__sources__0__angles={"state": [3]})
+    with pytest.raises(JobError, match="should be auto, or dimensions as in"):
+        describe(tmp_path / "c", *vectors, data__sources__0__angles=[2])
 
 
 @pytest.mark.parametrize("motion", [SWAY, SIDES])

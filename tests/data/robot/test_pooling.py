@@ -38,6 +38,7 @@ def test_names_put_a_source_in_the_embodiments_order(tmp_path, split, samples):
         (lambda values: values * [1, 1, 1, 100], None, None, "state dimension 3 suggests other units"),
         (lambda values: values[..., SWAP], lambda values: values[..., SWAP], None, "suggest another order"),
         (np.negative, None, None, "in another order or other units"),
+        (lambda values: values + np.array([np.pi, 0, 0, 0]), None, None, "action dimension 0 in another order or"),
         (None, None, ["x", "y", "z", "roll"], "are pooled by position with left_a"),
     ],
 )

@@ -10,6 +10,7 @@ import torch
 
 import raytrain_app
 from raytrain_app.errors import JobError
+from raytrain_app.tasks.policy import UnseenInputWarning
 from tests.support import datasets, videos
 from tests.support.jobs import lines, policy_job, run_engine
 from tests.tasks.policy.robots import EPISODE_LENGTH, episode_columns, train_policy, write_robot
@@ -101,7 +102,8 @@ def test_the_instruction_and_the_history_decide_the_action(tmp_path):
     with_short_history = predict(state=[0], history=[[-1]], text="Put BLUE on red.")
     with_full_history = predict(state=[0], history=[[-1], [-1]], text="put blue on red")
     np.testing.assert_array_equal(with_short_history, with_full_history)
-    assert np.isfinite(predict(state=[0])).all()
+    with pytest.warns(UnseenInputWarning, match="text= is missing"):
+        assert np.isfinite(predict(state=[0])).all()
 
 
 def spot_image(x):
@@ -132,7 +134,8 @@ def test_a_camera_decides_the_action_and_wrong_images_are_refused(tmp_path):
     enlarged = np.stack([spot_image(3), spot_image(15)]).repeat(3, axis=1).repeat(3, axis=2)
     assert predict(state=[[0], [0]], images={"top": enlarged}).ravel() == pytest.approx([3, 15], abs=1.5)
     assert predict(state=[0], images=spot_image(9))[0, 0] == pytest.approx(9, abs=1.5)
-    assert np.isfinite(predict(state=[0], images={"top": None})).all()
+    with pytest.warns(UnseenInputWarning, match="has None for"):
+        assert np.isfinite(predict(state=[0], images={"top": None})).all()
     for images, message in [
         (None, "needs images="),
         ({"side": spot_image(1)}, "no one camera called side"),
