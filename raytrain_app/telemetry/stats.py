@@ -187,9 +187,9 @@ def _ratio_to_baseline(sums: LossSums, metric: Term, schema: MetricSchema) -> fl
     for index in range(len(schema.embodiments)):
         means = {term.name: mean for term, mean in sums.term_means(schema.terms, index).items()}
         baselines = [means.get(f"val/{name}") for name in metric.baselines]
-        # A baseline that is missing or zero cannot be a divisor.
-        usable_baselines = [baseline for baseline in baselines if baseline]
-        if usable_baselines:
+        usable_baselines = [baseline for baseline in baselines if baseline is not None]
+        # A baseline without any error cannot be a divisor, and the other one would flatter the metric.
+        if usable_baselines and all(usable_baselines):
             ratios.append(means.get(metric.name, math.inf) / min(usable_baselines))
     if not ratios:
         return None

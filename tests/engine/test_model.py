@@ -56,8 +56,8 @@ def test_a_new_run_starts_from_earlier_weights_with_a_new_robot(tmp_path):
     second = raytrain_app.load(tmp_path / "second")
     earlier = first.model.state_dict()
     toys.assert_close({name: second.model.state_dict()[name] for name in earlier}, earlier, 1e-7)
-    # The robot keeps all that the first run knew about it, except that each run finds its own mean action.
-    ignored = {"mean_action": None}
+    # The robot keeps all that the first run knew about it, except that each run finds its own baselines and summaries.
+    ignored = dict.fromkeys(["mean_action", "held", "held_by", "state_summary", "action_summary"])
     assert second.meta["data"]["robots"]["bot"] | ignored == first.meta["data"]["robots"]["bot"] | ignored
     assert second.predict(embodiment="wide", state=[0.0] * 6).shape == (4, 5)
     assert "New layers: heads.robot_wide" in (tmp_path / "second/messages.txt").read_text()
