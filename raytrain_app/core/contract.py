@@ -10,7 +10,7 @@ import random
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -23,10 +23,14 @@ from raytrain_app.config.schema import TaskSettings
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.notes import Note
+from raytrain_app.core.preview import preview_model
 from raytrain_app.core.spec import DataSpec, Layout
 from raytrain_app.errors import JobError
+from raytrain_app.integrations.recognition import is_fine_tuned, may_use_library
 from raytrain_app.utils import hashing
 
+# This is the learning rate of a job that trains pretrained weights and does not set `optim.lr`.
+FINE_TUNING_LR = 5e-5
 # The engine itself logs `val/NAME` for these names, so a task's metric cannot have one of them.
 _RESERVED_METRIC_NAMES = {"loss", "samples", "samples_dropped"}
 # A uniform number is made from this many random bits. float32 holds them exactly, even after a half is added.
@@ -134,6 +138,8 @@ class Samples(Mapping[str, Tensor]):
         self._columns = {name: self.move(values) for name, values in batch.inputs.items()}
         self.masks = {kind: self.move(mask) for kind, mask in batch.masks.items()}
         self.noise = Noise(batch.tags["key"], device)
+        # These are the sums of `Task.batch_statistics` over the global batch. They are None if this is all of it.
+        self.statistics: np.ndarray | None = None
 
     @cached_property
     def embodiment(self) -> Tensor:
@@ -169,6 +175,17 @@ class Samples(Mapping[str, Tensor]):
         return len(self._columns)
 
 
+@dataclass(frozen=True)
+class SettingDefaults:
+    """The values that a task chooses for `task` keys that a job leaves null. They are written into the stored job."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    # A correction among these may also change what the sources are read as.
+    notes: Sequence[Note] = ()
+    # This is true if a run that began without these values must go on without them.
+    new_runs_only: bool = False
+
+
 class Task(ABC):
     """Defines what is learnt: the data that is read, the model and the losses.
 
@@ -198,12 +215,41 @@ class Task(ABC):
         """Returns the learning rate of a job that does not set `optim.lr`."""
         return 1e-3
 
+    @classmethod
+    def default_settings(cls, settings: Any) -> SettingDefaults:
+        """Returns the settings that follow from the job's model. It is called once, before `layout`."""
+        return SettingDefaults()
+
+    def is_fine_tuning(self) -> bool:
+        """Returns whether `task.model` trains pretrained Hugging Face weights, which need a lower learning rate."""
+        if not self.settings.model:
+            return False
+        named = import_object(self.settings.model, "task.model")
+        if isinstance(named, nn.Module):
+            return is_fine_tuned(named)
+        if not may_use_library(named):
+            return False
+        model = preview_model(*self.model_factory())
+        return model is not None and is_fine_tuned(model)
+
     @abstractmethod
     def losses(self, model: nn.Module, samples: Samples) -> Mapping[str, Tensor]:
         """Returns one unreduced loss per token for each term: a tensor `[B, ...]`, shaped like its kind's mask.
 
         When `samples.validating` is true, it also returns each metric in the same form, as `val/NAME`.
         """
+
+    def batch_statistics_size(self, model: nn.Module) -> int:
+        """Returns the length of `batch_statistics`. It is 0 unless a loss depends on the whole global batch."""
+        return 0
+
+    def batch_statistics(self, model: nn.Module, samples: Samples) -> Tensor:
+        """Returns a vector of sums over these samples, such as counts. It is called without gradients.
+
+        Before a training step's first backward pass, the engine adds these up over all micro-batches and workers.
+        `losses` finds the totals in `samples.statistics`.
+        """
+        raise NotImplementedError
 
     def predict(self, model: nn.Module, **inputs: Any) -> Any:
         """Implements `raytrain_app.load(...).predict`."""
@@ -236,6 +282,10 @@ class Task(ABC):
         """Builds the model that an export's weights are loaded into. `description` is from `describe_model`."""
         return self.build_model()
 
+    def settings_for_evaluation(self) -> dict[str, Any]:
+        """Returns the `task` keys with which `eval` must read data for the export that `rebuild_model` was given."""
+        return {}
+
     def model_factory(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """Returns the callable that builds the model, and its keyword arguments."""
         reference = self.settings.model
@@ -254,6 +304,8 @@ class Task(ABC):
             model = factory(**arguments)
         except (TypeError, ValueError) as error:
             raise JobError(f"task.model raised {type(error).__name__}: {error}. Check task.model_args.") from error
+        except OSError as error:
+            raise JobError(f"task.model could not read what it builds the model from: {error}") from error
         if not isinstance(model, nn.Module):
             raise JobError(f"task.model returned {type(model).__name__}. It must return a torch.nn.Module.")
         while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):

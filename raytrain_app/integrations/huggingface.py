@@ -19,9 +19,32 @@ def import_transformers(key: str) -> Any:
 def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any:
     """Calls `transformers.{auto_class}.from_pretrained`. A failure becomes a JobError that names `key`."""
     loader = getattr(import_transformers(key), auto_class)
+    if options.pop("trust_remote_code", False):
+        raise JobError(
+            f"{key}: code from {name} is never run, whatever trust_remote_code says. Load it in a factory of your own."
+        )
     try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        first_line, _, _ = str(error).partition("\n")
-        reason = first_line[:_MAX_REASON_LENGTH]
-        raise JobError(f"{key}: cannot load {name} ({reason}). Give a Hugging Face name or a model's folder.") from None
+        loaded = loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        # A damaged file or a wrong option raises an exception of whichever library met it.
+        advice = "Give a Hugging Face name or a model's folder."
+        if not isinstance(error, OSError) and options.keys() - {"dtype"}:
+            advice = "Check task.model_args."
+        raise JobError(f"{key}: cannot load {name} ({describe_failure(error)}). {advice}") from None
+    # From a folder that holds only a model, transformers builds a tokenizer that encodes every text as nothing.
+    if auto_class == "AutoTokenizer" and len(loaded) <= len(loaded.all_special_ids):
+        raise JobError(f"{key}: {name} holds no tokenizer. Set {key} to one that fits the model.")
+    return loaded
+
+
+def find_file(name: str, file_name: str, key: str) -> str | None:
+    """Returns the local path of a file of a model's folder or Hub repository, or None if it has no such file."""
+    try:
+        return import_transformers(key).utils.cached_file(name, file_name)
+    except OSError:
+        return None
+
+
+def describe_failure(error: Exception) -> str:
+    """Returns the start of an exception's message, on one line."""
+    return " ".join(str(error).split())[:_MAX_REASON_LENGTH]

@@ -1,0 +1,132 @@
+"""Finds the Hugging Face models inside any module, however it was built or wrapped.
+
+Nothing here imports a Hugging Face library. A module that holds one of their models has already imported it.
+"""
+
+import inspect
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+_LIBRARIES = ("transformers", "diffusers")
+_IMPORT_STATEMENT = re.compile(r"^\s*(from|import) (transformers|diffusers|peft)\b", re.MULTILINE)
+
+
+def is_library_imported() -> bool:
+    return any(library in sys.modules for library in _LIBRARIES)
+
+
+def may_use_library(factory: Any) -> bool:
+    """Returns whether a model factory could return Hugging Face weights, without calling it.
+
+    A factory may import the library only when it is called. So this also reads the factory's own module, and the
+    modules that it takes names from.
+    """
+    if is_library_imported():
+        return True
+    home = inspect.getmodule(factory)
+    if home is None or not hasattr(home, "__file__"):
+        # A notebook has no source to read.
+        return True
+    modules = {home, *(inspect.getmodule(value) for value in vars(home).values() if _is_definition(value))}
+    for module in modules:
+        with suppress(OSError, TypeError):
+            if module is not None and _IMPORT_STATEMENT.search(inspect.getsource(module)):
+                return True
+    return False
+
+
+def _is_definition(value: Any) -> bool:
+    return inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value)
+
+
+def transformers_models(model: nn.Module) -> list[Any]:
+    """Returns the transformers models in a module, each before those that it contains."""
+    return [module for module in model.modules() if _derives_from(module, "transformers", "PreTrainedModel")]
+
+
+def language_model(model: nn.Module) -> Any:
+    """Returns the transformers model that reads the tokens, or None. One that can generate is preferred."""
+    candidates = [each for each in transformers_models(model) if _token_embedding(each) is not None]
+    generators = [each for each in candidates if each.can_generate()]
+    return next(iter(generators or candidates), None)
+
+
+def vocabulary_size(model: nn.Module) -> int | None:
+    """Returns the size of the largest embedding table that token ids could index, or None if there is no table."""
+    library_models = transformers_models(model)
+    inner_modules = {module for each in library_models for module in each.modules()}
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inner_modules]
+    sizes = [table.num_embeddings for table in tables]
+    # Of a transformers model only the token table counts, since its table of positions may be the larger.
+    sizes += [len(table.weight) for table in map(_token_embedding, library_models) if table is not None]
+    return max(sizes, default=None)
+
+
+def virtual_token_count(model: nn.Module) -> int:
+    """Returns the number of learnt tokens that peft's prompt learning puts before each sequence."""
+    for peft_model in _peft_models(model):
+        if peft_model.active_peft_config.is_prompt_learning:
+            return peft_model.active_peft_config.num_virtual_tokens
+    return 0
+
+
+def pretrained_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the parameters that `from_pretrained` loaded, in transformers or in diffusers."""
+    # transformers marks each parameter that it loads, which tells a backbone from the fresh head beside it.
+    parameters = {parameter for parameter in model.parameters() if getattr(parameter, "_is_hf_initialized", False)}
+    for module in transformers_models(model):
+        # A deep copy loses those marks, but keeps this attribute, which only a loaded model has.
+        if "_weight_conversions" in vars(module) and parameters.isdisjoint(module.parameters()):
+            parameters.update(module.parameters())
+    for module in model.modules():
+        config: Any = module.config if _derives_from(module, "diffusers", "ModelMixin") else {}
+        if config.get("_name_or_path"):
+            # A model that has only the configuration of a pretrained one stays on the meta device, if built there.
+            parameters.update(parameter for parameter in module.parameters() if not parameter.is_meta)
+    return parameters
+
+
+def is_fine_tuned(model: nn.Module) -> bool:
+    """Returns whether training changes pretrained weights, directly or through peft's adapters."""
+    pretrained = pretrained_parameters(model)
+    if any(parameter.requires_grad for parameter in pretrained):
+        return True
+    for module in model.modules():
+        is_adapted = hasattr(module, "peft_config") and not pretrained.isdisjoint(module.parameters())
+        if is_adapted and any(parameter.requires_grad for parameter in module.parameters()):
+            return True
+    return False
+
+
+def takes_labels(model: nn.Module) -> bool:
+    """Returns whether the model's `forward` has a parameter called `labels`."""
+    # This is the module inside the wrapper that `torch.compile` returns.
+    model = getattr(model, "_orig_mod", model)
+    try:
+        return "labels" in inspect.signature(model.forward).parameters
+    except ValueError:
+        # A scripted module has no signature to inspect.
+        return False
+
+
+def _peft_models(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if _derives_from(module, "peft", "PeftModel")]
+
+
+def _token_embedding(model: Any) -> Any:
+    """Returns a transformers model's table of token embeddings, or None if it reads something other than tokens."""
+    try:
+        layer = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+    # peft may have wrapped the table.
+    modules = layer.modules() if isinstance(layer, nn.Module) else ()
+    return next((module for module in modules if isinstance(module, nn.Embedding)), None)
+
+
+def _derives_from(value: object, library: str, class_name: str) -> bool:
+    return any(cls.__name__ == class_name and cls.__module__.startswith(f"{library}.") for cls in type(value).__mro__)
