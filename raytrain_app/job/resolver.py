@@ -13,7 +13,7 @@ from raytrain_app.config.jobfile import validate
 from raytrain_app.config.references import is_reference
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Job, Source, Train, replace_keys
-from raytrain_app.core.contract import terms_and_metrics
+from raytrain_app.core.contract import FINE_TUNING_LR, Task, terms_and_metrics
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.formats.reader import Executor
@@ -23,6 +23,7 @@ from raytrain_app.data.source import PreparedSource
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.export import find_export, read_meta
+from raytrain_app.job import defaults
 from raytrain_app.job.identity import run_identity
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.runfolder.record import RunRecord, training_settings
@@ -55,17 +56,22 @@ class JobResolver:
 
     def __init__(self, job: Job, for_training: bool = True) -> None:
         task_class, settings = find_task(job.task)
-        job = replace_keys(job, {"task": settings.model_dump(mode="json")})
-        if job.optim.lr is None:
-            job = replace_keys(job, {"optim.lr": task_class.default_lr(settings)})
-        # These are about the defaults that were just chosen.
-        self._job_notes: list[Note] = []
         job = _with_full_paths(job)
+        # These are about the defaults that are chosen. A model that is only scored keeps the settings that it had.
+        self._job_notes = defaults.fill_in_settings(job, task_class, settings) if for_training else []
+        job = replace_keys(job, {"task": settings.model_dump(mode="json")})
+        self._task_class = task_class
+        # The settings may remember what they found out about the model, which then need not be built again.
+        self._settings = settings
+        self._task_lr = task_class.default_lr(settings)
+        self._rate_depends_on_model = for_training and defaults.rate_depends_on_model(task_class, settings)
+        if job.optim.lr is None and not self._rate_depends_on_model:
+            job = replace_keys(job, {"optim.lr": self._task_lr})
         self._cache = cache_location(job)
         self._layout = task_class.layout(settings)
         self._preparers = [self._open_source(position, source) for position, source in enumerate(job.data.sources)]
         self._prepared: list[PreparedSource] = []
-        # This job has the defaults that are known before any row is read.
+        # This job has the defaults that are known before any row is read. `resolve` may add the learning rate.
         self.job = replace_keys(job, {"data.sources": [preparer.source for preparer in self._preparers]})
         self.bytes_to_read = sum(preparer.bytes_to_read for preparer in self._preparers)
         _check_sources(self.job.data.sources, for_training)
@@ -86,28 +92,47 @@ class JobResolver:
         return replace(run_identity(self.job, self._prepared), corrected_keys=self._corrected_keys())
 
     def settings(self) -> Fingerprint:
-        """Returns what must also be the same for a finished run to be this job's result. Call `prepare` first."""
-        return training_settings(self.job, self._corrected_keys())
+        """Returns what must also be the same for a finished run to be this job's result. Call `resolve` first."""
+        job = replace_keys(self.job, {"optim.lr": self._task_lr}) if self.job.optim.lr is None else self.job
+        return training_settings(job, self._corrected_keys())
 
     def resolve_run(self, record: RunRecord) -> ResolvedJob:
         """Resolves the job for a run's folder, whether the run is new or resumes. Call `prepare` first."""
+        has_task_lr = self.job.optim.lr == self._task_lr
         resolved = self.resolve(record.resumed_spec(self.identity()))
+        may_keep_wrong_rate = record.is_version_1 and has_task_lr and self._rate_depends_on_model
+        if may_keep_wrong_rate and self._build_task(resolved.mixture.spec).is_fine_tuning():
+            resolved = replace(resolved, notes=[*resolved.notes, defaults.stored_rate_note(self._task_lr)])
         return replace(resolved, resumes_version_1=record.is_version_1)
 
     def resolve(self, resumed_spec: DataSpec | None = None) -> ResolvedJob:
         """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
         earlier_spec = resumed_spec or self._init_from_spec()
         mixture = Mixture(self._prepared, self._layout, earlier_spec, adapt_robots=resumed_spec is None)
+
+        # These two calls raise for a wrong reference, model argument or metric name, without building the model.
+        task = self._build_task(mixture.spec)
+        task.model_factory()
+        terms_and_metrics(task)
+        if self.job.optim.lr is None:
+            self._choose_learning_rate(task)
+
         source_rows = [len(source.training) for source in self._prepared]
         stored_config = replace_keys(self.job, {"train": _with_step_counts(self.job.train, sum(source_rows))})
         config = _with_remaining_defaults(stored_config, source_rows)
-        resolved = ResolvedJob(config=config, stored_config=stored_config, mixture=mixture)
+        notes = [*self._notes(), *mixture.notes, *task.job_notes()]
+        return ResolvedJob(config=config, stored_config=stored_config, mixture=mixture, notes=notes)
 
-        # These two calls raise for a wrong reference, model argument or metric name, without building the model.
-        task = resolved.build_task()
-        task.model_factory()
-        terms_and_metrics(task)
-        return replace(resolved, notes=[*self._notes(), *mixture.notes, *task.job_notes()])
+    def _build_task(self, spec: DataSpec) -> Task:
+        return self._task_class(self._settings.model_copy(deep=True), spec)
+
+    def _choose_learning_rate(self, task: Task) -> None:
+        """The model's factory may need facts about the data, so this cannot be done any sooner."""
+        lr = self._task_lr
+        if task.is_fine_tuning():
+            lr = FINE_TUNING_LR
+            self._job_notes.append(defaults.rate_correction(self._task_lr))
+        self.job = replace_keys(self.job, {"optim.lr": lr})
 
     def _notes(self) -> list[Note]:
         """Returns the notes that are known once the rows have been read."""
@@ -149,6 +174,7 @@ class JobResolver:
             raise JobError(f"run.init_from: {error}") from None
         if meta["task"]["use"] != self.job.task["use"]:
             return None
+        self._job_notes += defaults.init_from_notes(self._settings, meta["task"])
         return DataSpec.model_validate(meta["data"])
 
 

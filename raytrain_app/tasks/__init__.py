@@ -1,7 +1,7 @@
 """The built-in tasks, and `find_task`, which turns a job's `task.use` into a class.
 
 Each task is a subclass of `core.contract.Task`. Start with `supervised`, which is the shortest. The others are
-`diffusion`, `causal_lm` and the package `policy`. They use three helper modules:
+`diffusion` and the packages `causal_lm` and `policy`. They use three helper modules:
 
 - `losses` finds the loss or metric that a job names, and makes it return one value per element.
 - `gaussian` holds the arithmetic of denoising diffusion.

@@ -1,0 +1,79 @@
+"""The defaults that depend on a job's model: some of the task's settings, and the learning rate."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from raytrain_app.config import yamltext
+from raytrain_app.config.schema import Job, TaskSettings
+from raytrain_app.core.contract import FINE_TUNING_LR, Task
+from raytrain_app.core.notes import Note, correction
+from raytrain_app.tasks import BUILT_IN
+from raytrain_app.tasks.causal_lm import CausalSettings
+from raytrain_app.utils.storage import Location
+from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
+
+
+def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -> list[Note]:
+    """Writes the task's own choices into `settings`, and returns the notes about them."""
+    defaults = task_class.default_settings(settings)
+    if defaults.new_runs_only and _began_without(job, defaults.values):
+        return []
+    for key, value in defaults.values.items():
+        setattr(settings, key, value)
+    content_keys = [f"data.sources.{position}.content" for position in range(len(job.data.sources))]
+    notes = []
+    for note in defaults.notes:
+        changes_rows = note.is_correction and bool(defaults.values)
+        notes.append(replace(note, changed_keys=(*note.changed_keys, *content_keys)) if changes_rows else note)
+    return notes
+
+
+def _began_without(job: Job, values: Mapping[str, Any]) -> bool:
+    """Returns whether the job's folder holds a run in which these task keys are null."""
+    if not job.run.name:
+        return False
+    file = Location.of(job.run.storage) / job.run.name / "config.yaml"
+    try:
+        stored_task = yamltext.parse(file.read_bytes(), str(file))["task"]
+        return all(stored_task.get(key) is None for key in values)
+    except (OSError, ValueError, KeyError, TypeError):
+        # There is no such run, or its folder has a fault that is reported when the folder is opened.
+        return False
+
+
+def rate_depends_on_model(task_class: type[Task], settings: TaskSettings) -> bool:
+    """Returns whether pretrained weights in the model would lower the default rate. A user's own default stands."""
+    owner = next(cls for cls in task_class.__mro__ if "default_lr" in vars(cls))
+    is_built_in = owner in (Task, *BUILT_IN.values())
+    return is_built_in and bool(settings.model) and task_class.default_lr(settings) > FINE_TUNING_LR
+
+
+def rate_correction(task_lr: float) -> Note:
+    return correction(
+        f"task.model trains pretrained weights, so the default optim.lr is {FINE_TUNING_LR:g} and not {task_lr:g}.",
+        "optim.lr",
+    )
+
+
+def stored_rate_note(task_lr: float) -> Note:
+    """A run's config.yaml has its default rate written out, so running that file again keeps the rate."""
+    return correction(
+        f"task.model trains pretrained weights, for which the default optim.lr is {FINE_TUNING_LR:g}. "
+        f"This job has the earlier default of {task_lr:g} written out, and keeps it unless you change optim.lr."
+    )
+
+
+def init_from_notes(settings: TaskSettings, earlier_task: Mapping[str, Any]) -> list[Note]:
+    """Warns if only one of this job and the run that it starts from has bytes as its tokens."""
+    if not isinstance(settings, CausalSettings):
+        return []
+    earlier = CausalSettings.model_construct(model=earlier_task.get("model"), tokenizer=earlier_task.get("tokenizer"))
+    if (earlier.tokenizer_name == BYTE_TOKENIZER) == (settings.tokenizer_name == BYTE_TOKENIZER):
+        return []
+    return [
+        Note(
+            f"run.init_from was trained with the tokenizer {earlier.tokenizer_name}, and this job has "
+            f"{settings.tokenizer_name}, which gives a text other ids. Set task.tokenizer to keep the earlier one."
+        )
+    ]
