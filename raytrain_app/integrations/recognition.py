@@ -102,6 +102,11 @@ def is_fine_tuned(model: nn.Module) -> bool:
     return False
 
 
+def has_load_balancing_loss(model: Any) -> bool:
+    """Returns whether transformers has such a loss for this architecture. Some have only a coefficient for one."""
+    return any(hasattr(inspect.getmodule(cls), "load_balancing_loss_func") for cls in type(model).__mro__)
+
+
 def takes_labels(model: nn.Module) -> bool:
     """Returns whether the model's `forward` has a parameter called `labels`."""
     # This is the module inside the wrapper that `torch.compile` returns.

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import tokenizers
 import torch
@@ -12,6 +13,7 @@ from raytrain_app.core.contract import Samples
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.model import build_model
 from raytrain_app.job.resolver import resolve
+from tests.released import support as released
 from tests.support.jobs import table_job
 
 WORDS = ["<pad>", "<s>", "</s>", "<end>", "user", "assistant", *(f"w{number}" for number in range(58))]
@@ -137,3 +139,9 @@ def from_config(folder):
 
 def unnamed(vocab_size, **settings):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE | settings | {"vocab_size": vocab_size}))
+
+
+def train_here(job, on_warning=lambda text: None):
+    """Trains or resumes a run in this process, which has already imported transformers. Returns the run's folder."""
+    with mock.patch.object(released, "on_ranks", lambda world_size, train: [train(0)]):
+        return released.train_without_ray(job.model_dump(), {"run.name": "run"}, on_warning=on_warning)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import raytrain_app
 from raytrain_app.job.resolver import resolve
-from tests.support import toys
+from tests.support import pretrained, toys
 from tests.support.jobs import SGD, run_engine, table_job
 from tests.support.language import plain_language_loop, uneven_rows
 
@@ -65,3 +65,16 @@ def test_distilgpt2s_tokenizer_and_context_length_apply_to_the_data(tmp_path):
     path.write_text(json.dumps({"input_ids": [0] * 1025}))
     with pytest.raises(raytrain_app.JobError, match="1025 tokens, and the model takes 1024"):
         resolve(job)
+
+
+def test_a_factory_that_returns_distilgpt2_gets_its_tokenizer_rate_and_loss(tmp_path):
+    job = pretrained.text_job(tmp_path, pretrained.factory(pretrained.plain, NAME), [{"text": "Hello world"}])
+    resolved = resolve(job)
+    assert resolved.config.task["tokenizer"] == NAME
+    assert resolved.config.optim.lr == 5e-5
+    assert resolved.warnings == []
+    assert pretrained.model_warnings(job) == []
+    task, model, batch = pretrained.first_step(job)
+    input_ids = torch.tensor([[15496, 995, 50256]])
+    expected = model(input_ids, labels=input_ids).loss.item()
+    assert pretrained.mean_loss(task, model, batch).item() == pytest.approx(expected, abs=1e-5)

@@ -45,13 +45,15 @@ class AuxiliaryLosses:
         language_model = recognition.language_model(model)
         config = None if language_model is None else language_model.config.get_text_config()
         owners = [language_model, config]
-        self.router_coefficient = _first_value(owners, _ROUTER_COEFFICIENT_NAMES)
-        self.z_coefficient = _first_value(owners, _Z_COEFFICIENT_NAMES)
-        self.is_router_configured = bool(self.router_coefficient and getattr(config, "output_router_logits", False))
         self._top_k = int(_first_value(owners, _TOP_K_NAMES))
         self._expert_count = int(_first_value(owners, _EXPERT_COUNT_NAMES))
+        # The dense members of a family have the coefficient in their configuration too.
+        self.router_coefficient = _first_value(owners, _ROUTER_COEFFICIENT_NAMES) if self._expert_count > 1 else 0
+        self.z_coefficient = _first_value(owners, _Z_COEFFICIENT_NAMES)
+        self.has_router_loss = bool(self.router_coefficient) and recognition.has_load_balancing_loss(language_model)
+        self.is_router_configured = self.has_router_loss and bool(getattr(config, "output_router_logits", False))
         self._recorder = _RouterRecorder()
-        if self.router_coefficient:
+        if self.has_router_loss:
             # A wrapper may return bare logits, and peft skips the hooks of the outermost transformers model.
             for module in recognition.transformers_models(language_model):
                 module.register_forward_hook(self._recorder.record)
@@ -64,7 +66,7 @@ class AuxiliaryLosses:
     def statistics_size(self) -> int:
         if self.is_router_configured:
             return _CHOICES.start + self._expert_count
-        return _CHOICES.start if self.z_coefficient and not self.router_coefficient else 0
+        return _CHOICES.start if self.z_coefficient and not self.has_router_loss else 0
 
     def pop_router_logits(self) -> Sequence[Tensor]:
         """Returns the router logits of the model's last call, and lets go of their graph."""

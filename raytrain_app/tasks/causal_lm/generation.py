@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from raytrain_app.core.contract import Noise
-from raytrain_app.errors import JobError
+from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.integrations.huggingface import describe_failure
 from raytrain_app.tasks.causal_lm.forward import ModelCaller
 
+_INPUT_NAMES = ("input_ids", "text", "messages", "max_new_tokens", "temperature", "seed")
 
-def check_options(max_new_tokens: Any, temperature: Any, seed: Any) -> None:
+
+def check_options(max_new_tokens: Any, temperature: Any, seed: Any, unknown_names: Collection[str]) -> None:
+    if unknown_names:
+        name = min(unknown_names)
+        raise JobError(f"predict has no input called {name}. {suggest_nearest(name, _INPUT_NAMES)}")
     if not _is_whole_number(max_new_tokens) or max_new_tokens < 0:
         raise JobError(f"max_new_tokens is {max_new_tokens!r}. It must be a whole number, 0 or more.")
     is_number = isinstance(temperature, Real | Tensor)

@@ -139,10 +139,12 @@ def _loss_notes(caller: ModelCaller, input_ids: Tensor, forward: Forward, depend
         )
         return
     if auxiliary.router_coefficient and not forward.router_logits:
+        advice = "This architecture has no such loss of the usual form. Set"
+        if auxiliary.has_router_loss and not auxiliary.is_router_configured:
+            advice = "To train on it, set `output_router_logits: true`. To go without it, set"
         yield Note(
             f"The model's load-balancing loss has a coefficient of {auxiliary.router_coefficient:g}, but is not "
-            "trained on, because the model returns no router logits. Set `output_router_logits: true` in "
-            "task.model_args or in its configuration, or set router_aux_loss_coef to 0."
+            f"trained on. {advice} router_aux_loss_coef to 0, in task.model_args or in the model's configuration."
         )
     if forward.router_logits and not auxiliary.is_router_configured:
         yield Note(

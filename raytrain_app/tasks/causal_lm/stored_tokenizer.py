@@ -15,7 +15,8 @@ def pack_tokenizer(name: str) -> str | None:
         return None
     try:
         return tokenizer_files.pack(name)
-    except JobError:
+    except Exception:
+        # This must not cost a run its export. `predict` warns if it has to use a tokenizer that was not stored.
         return None
 
 

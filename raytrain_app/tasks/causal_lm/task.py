@@ -169,7 +169,7 @@ class CausalTask(Task):
         is_token = samples.move(token_mask(samples.host))
         return caller.auxiliary.statistics(choices, is_token, samples.masks["foundation"])
 
-    def predict(  # type: ignore[override]
+    def predict(
         self,
         model: nn.Module,
         *,
@@ -179,12 +179,13 @@ class CausalTask(Task):
         max_new_tokens: int = 32,
         temperature: float = 0.0,
         seed: int | None = None,
+        **unknown: Any,
     ) -> list[int] | str:
         """Returns the ids that follow `input_ids`, the text that follows `text`, or the answer to `messages`.
 
         Temperature 0 is greedy.
         """
-        generation.check_options(max_new_tokens, temperature, seed)
+        generation.check_options(max_new_tokens, temperature, seed, unknown_names=unknown)
         prompt_count = sum(each is not None for each in (input_ids, text, messages))
         if prompt_count > 1 or not isinstance(text, str | None):
             raise JobError(_PROMPT_ADVICE)

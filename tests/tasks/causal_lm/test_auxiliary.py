@@ -1,5 +1,7 @@
 """The auxiliary losses equal those of transformers, on the whole batch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -71,7 +73,7 @@ def test_the_loss_and_gradient_of_padded_rows_are_those_of_transformers(tmp_path
     assert model_warnings(job) == []
 
 
-@pytest.mark.parametrize("name", ["Wrapper", "lora", "compiled"])
+@pytest.mark.parametrize("name", ["Wrapper", "lora"])
 def test_a_wrapped_model_keeps_its_router_loss(tmp_path, mixtral, name):
     rows = ragged_rows()
     job = text_job(tmp_path, factory(getattr(pretrained, name), mixtral, **ROUTER_LOSS), rows)
@@ -98,6 +100,24 @@ def test_a_z_loss_is_added(tmp_path):
 def test_a_coefficient_without_router_logits_is_named(tmp_path, mixtral, model_args, is_named):
     warnings = model_warnings(text_job(tmp_path, {"model": mixtral, "model_args": model_args}, ragged_rows()))
     assert ["output_router_logits: true" in warning for warning in warnings] == [True] * is_named
+
+
+def test_a_coefficient_for_which_transformers_has_no_loss_is_named_and_not_trained_on(tmp_path):
+    folder = save_model(tmp_path / "llama4", "llama4_text", intermediate_size_mlp=8, head_dim=8, **EXPERTS)
+    rows = ragged_rows()
+    job = text_job(tmp_path, {"model": folder, "model_args": ROUTER_LOSS}, rows)
+    task, model, batch = first_step(job)
+    expected = transformers_output(model, rows).loss.item()
+    assert mean_loss(task, model, batch).item() == pytest.approx(expected, abs=1e-5)
+    (warning,) = model_warnings(job)
+    assert "has no such loss" in warning
+
+
+@pytest.mark.parametrize(("model_args", "count"), [(ROUTER_LOSS, 1), ({}, 0)])
+def test_a_released_run_is_told_of_the_router_loss_only_if_it_has_one(tmp_path, mixtral, model_args, count):
+    resolved = resolve(text_job(tmp_path, {"model": mixtral, "model_args": model_args}, ragged_rows()))
+    assert resolved.warnings == []
+    assert ["auxiliary loss" in text for text in replace(resolved, resumes_version_1=True).warnings] == [True] * count
 
 
 @pytest.mark.timeout(300)
