@@ -120,6 +120,24 @@ def test_a_released_run_is_told_of_the_router_loss_only_if_it_has_one(tmp_path, 
     assert ["auxiliary loss" in text for text in replace(resolved, resumes_version_1=True).warnings] == [True] * count
 
 
+class Cramped(pretrained.Wrapper):
+    """Runs out of memory on more than two rows, so the pass that counts the experts' choices fails first."""
+
+    def forward(self, input_ids):
+        if self.training and len(input_ids) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(input_ids)
+
+
+def test_running_out_of_memory_while_counting_is_recovered_from(tmp_path, mixtral):
+    rows = ragged_rows(count=8)
+    task = {"model": f"{__name__}:Cramped", "model_args": {"folder": mixtral} | ROUTER_LOSS}
+    run = pretrained.train_here(text_job(tmp_path, task, rows, {"train.steps": 1, "train.micro_batch_size": 4}))
+    expected = transformers_output(pretrained.plain(mixtral, **ROUTER_LOSS), rows).loss.item()
+    assert lines(run / "metrics.jsonl")[-1]["train/loss"] == pytest.approx(expected, abs=1e-5)
+    assert [incident["kind"] for incident in lines(run / "incidents.jsonl")] == ["oom"]
+
+
 @pytest.mark.timeout(300)
 def test_workers_micro_batches_faults_and_a_resume_leave_the_whole_batchs_loss(tmp_path, mixtral):
     rows = ragged_rows(count=8)
