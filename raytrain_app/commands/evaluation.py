@@ -48,6 +48,7 @@ def evaluate(
     job = _read_stored_job(export, overrides)
     device = local_device(job.scaling)
     exported = load(str(export), weights=weights, device=str(device))
+    job = replace_keys(job, {"task": job.task | exported.task.settings_for_evaluation()})
     resolved = _resolve_for_model(job, DataSpec.model_validate(exported.meta["data"]), console)
     for warning in warnings_of(resolved.mixture.notes, with_corrections=exported.meta["format_version"] == 1):
         console.warn(warning)

@@ -54,6 +54,8 @@ class TaskRunner:
         self.term_weights = np.array([term.weight for term in self.terms])
         # This is how far the current micro-batch has come, so that an exception can be attributed to a phase.
         self.phase = "transfer"
+        # These are the sums of the task's batch statistics over the step's global batch, if it needs them.
+        self.statistics: np.ndarray | None = None
         self._is_trained_term = self.term_weights != 0
         self._precision = precision
         self._is_compiled = False
@@ -89,6 +91,7 @@ class TaskRunner:
         self.fault_injector.maybe_raise("transfer", batch)
         validating = active_terms is None
         samples = Samples(batch, self.device, validating, self.prefetcher.pop(batch))
+        samples.statistics = None if validating else self.statistics
 
         self.phase = "forward"
         with self._precision.autocast():
@@ -102,6 +105,14 @@ class TaskRunner:
                 term_sum = term_sum.detach()
             term_sums.append(term_sum)
         return self.fault_injector.corrupt_losses(batch, torch.stack(term_sums, dim=1))
+
+    @torch.no_grad()
+    def compute_statistics(self, batch: Batch) -> np.ndarray:
+        """Returns the task's batch statistics, with the same dropout that `compute_losses` will draw."""
+        self._seed(int(batch.tags["key"][0]))
+        self.phase = "forward"
+        with self._precision.autocast():
+            return self.task.batch_statistics(self.model, Samples(batch, self.device)).cpu().numpy()
 
     def compile(self, backend: str) -> None:
         self.model.compile(backend=backend)

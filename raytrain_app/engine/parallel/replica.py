@@ -16,6 +16,7 @@ from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.memory import free_unused_memory, split_into_micro_batches
 from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.statistics import share_batch_statistics
 from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner
 
 
@@ -75,8 +76,8 @@ class Replica:
         self._is_reducer_prepared = False
 
         losses: list[Tensor] = []
-        errors: list[MicroBatchError] = []
-        for index, micro_batch_rows in enumerate(micro_batches):
+        errors = share_batch_statistics(self.task_runner, self._group, self.buffers, batch, micro_batches)
+        for index, micro_batch_rows in enumerate([] if errors else micro_batches):
             is_last = index == len(micro_batches) - 1
             losses_or_error = self._run_micro_batch(batch, micro_batch_rows, loss_factors, reduce_gradients=is_last)
             if isinstance(losses_or_error, Tensor):
