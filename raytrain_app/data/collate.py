@@ -31,6 +31,9 @@ def _element_mask(inputs: Arrays, tokens: Tokens) -> np.ndarray:
     """Returns which elements of the token column count. The user's mask may cover only the leading dimensions."""
     values = inputs[tokens.column]
     leading_mask = inputs[tokens.mask] > 0 if tokens.mask in inputs else np.ones(len(values), bool)
+    if leading_mask.ndim > values.ndim:
+        # The mask is a grey image, and the class ids that it covers have no axis of channels.
+        leading_mask = leading_mask[:, 0]
     trailing_axes = (1,) * (values.ndim - leading_mask.ndim)
     mask = np.broadcast_to(leading_mask.reshape(leading_mask.shape + trailing_axes), values.shape).copy()
     if tokens.ignore is not None:

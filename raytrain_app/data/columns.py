@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, Column, Robot, Table
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import RAGGED, length_column
 from raytrain_app.errors import JobError, format_list
+
+_IMAGE_AXES = 3
 
 
 def chunk_columns(layout: Chunks, robots: Sequence[Robot]) -> dict[str, Column]:
@@ -40,8 +43,23 @@ def table_columns(sources: Sequence[PreparedSource], layout: Table) -> dict[str,
     """Returns a table's columns, which all the sources must have in the same shapes."""
     names = sorted({name for source in sources for name in source.store.input_names})
     columns = {name: _common_column(name, sources) for name in names}
-    _check_mask_shapes(columns, layout)
+    check_mask_shapes(columns, layout)
     return columns
+
+
+def mixed_range_notes(sources: Sequence[PreparedSource]) -> list[Note]:
+    """Names each column of images that holds bytes in one source and floats in another, as decoded images are."""
+    notes = []
+    for name in sources[0].store.input_names:
+        source_by_dtype = {source.store.columns[name].dtype: source.name for source in sources}
+        is_image = len(sources[0].store.columns[name].shape) == _IMAGE_AXES
+        if is_image and {"uint8", "float32"} <= source_by_dtype.keys():
+            text = (
+                f"{name} holds bytes from 0 to 255 in {source_by_dtype['uint8']} and floats in "
+                f"{source_by_dtype['float32']}. Arrays are not scaled, so give both sources the same range."
+            )
+            notes.append(Note(text))
+    return notes
 
 
 def _common_column(name: str, sources: Sequence[PreparedSource]) -> Column:
@@ -64,13 +82,16 @@ def _common_column(name: str, sources: Sequence[PreparedSource]) -> Column:
     return Column(shape=sources[0].store.columns[name].shape, dtype=dtype)
 
 
-def _check_mask_shapes(columns: dict[str, Column], layout: Table) -> None:
+def check_mask_shapes(columns: dict[str, Column], layout: Table) -> None:
     for tokens in layout.tokens.values():
         if tokens.mask not in columns:
             continue
         mask_shape = columns[tokens.mask].shape
         values_shape = columns[tokens.column].shape
-        if mask_shape != values_shape[: len(mask_shape)]:
+        # A grey image has one channel, and masks all the channels of a colour image.
+        is_grey_image = len(mask_shape) == _IMAGE_AXES and mask_shape == (1, *values_shape[-2:])
+        covers_image = is_grey_image and len(values_shape) <= _IMAGE_AXES
+        if mask_shape != values_shape[: len(mask_shape)] and not covers_image:
             raise JobError(
                 f"{tokens.mask} has shape {list(mask_shape)} and {tokens.column} has shape {list(values_shape)}. "
                 "Give the mask that shape, or its leading dimensions."

@@ -2,9 +2,10 @@
 
 `tables` has the reader for every task that reads rows. It works in two stages.
 
-1. `files`, `json_lines`, `images` and `objects` divide a source into `RowReader`s. Each returns some rows as an Arrow
-   table, in the `Rows` of `records`.
-2. `tables` converts those rows to dense columns, or `sequences` converts them to token sequences.
+1. `selection` chooses the files. `files`, `json_lines`, `npz`, `images` and `objects` divide a source into
+   `RowReader`s. Each returns some rows as an Arrow table, in the `Rows` of `records`.
+2. `dense` converts those rows to dense columns, or `sequences` converts them to token sequences. `dense` checks its
+   columns with `column_doubts`, and hands those of images to `image_columns`, which uses `image_decoding`.
 
 `lerobot` has the reader for robots' data. `lerobot_meta` finds the episodes for it, and `video` decodes camera frames.
 Both readers use `parquet` to open Parquet files and to convert Arrow columns to NumPy.

@@ -1,23 +1,24 @@
 """Finds a source's table files, and divides each into `RowReader`s that can run independently.
 
-Parquet and `.npz` files are read here, and JSON in `json_lines`.
+Parquet files are read here, JSON in `json_lines`, and `.npz` files in `npz`.
 """
 
 import glob
 import re
-import zipfile
-import zlib
+from collections import Counter
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import PurePosixPath
 
-import numpy as np
 import pyarrow as pa
 
 from raytrain_app.data.formats.json_lines import json_row_readers
-from raytrain_app.data.formats.parquet import LFS_HEADER_BYTES, open_parquet, refuse_lfs_pointer
+from raytrain_app.data.formats.npz import read_npz
+from raytrain_app.data.formats.parquet import open_parquet
+from raytrain_app.data.formats.ranges import RangeReader
 from raytrain_app.data.formats.reader import READ_TASK_BYTES
-from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, numpy_to_arrow
+from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
@@ -28,6 +29,8 @@ _JSON_SUFFIXES = (".json", ".json.gz")
 _UNSUPPORTED_SUFFIXES = (".csv", ".tsv", ".txt", ".pt", ".pkl", ".npy")
 # This matches hidden files and folders, and the folders such as _temporary where Spark and Delta keep their own files.
 _HIDDEN_PATH = re.compile(r"/\.|/_[^/]*/")
+# Each part of a row group is read from the group's start, so its decoded images are divided into few, large parts.
+_PARQUET_PART_BYTES = 256 << 20
 
 
 def is_glob(location: Location) -> bool:
@@ -35,13 +38,18 @@ def is_glob(location: Location) -> bool:
     return glob.has_magic(location.path) and not location.exists()
 
 
+def base_folder(location: Location) -> Location:
+    """Returns the start of a glob, up to its first wildcard. Any other path is returned as it is."""
+    while is_glob(location):
+        location = location.parent
+    return location
+
+
 def list_files(location: Location) -> list[Location]:
     """Returns the file itself, or else the files below a folder or matching a glob, without the hidden ones."""
     if location.is_file():
         return [location]
-    folder = location
-    while is_glob(folder):
-        folder = folder.parent
+    folder = base_folder(location)
     files = folder.files() if folder == location else _expand_glob(location, folder)
     # Only the path below the folder is tested, because the user may well name a folder that is itself hidden.
     return [file for file in files if not _HIDDEN_PATH.search(file.path[len(folder.path) :])]
@@ -52,44 +60,52 @@ def _expand_glob(pattern: Location, folder: Location) -> list[Location]:
     if pattern.is_local:
         matches = [Location.of(path) for path in sorted(glob.glob(pattern.path, recursive=True))]
         return [match for match in matches if match.is_file()]
-    # `PurePosixPath.match` takes `**` for exactly one folder, so a second pattern lets it stand for none.
-    patterns = {"/" + pattern.path, "/" + pattern.path.replace("**/", "")}
-    files = []
-    for file in folder.files():
-        path = PurePosixPath("/", file.path)
-        if any(path.match(candidate) for candidate in patterns):
-            files.append(file)
-    return files
+    pattern_parts = pattern.path.split("/")
+    return [file for file in folder.files() if _matches(file.path.split("/"), pattern_parts)]
 
 
-def select_tables(files: list[Location], location: Location) -> list[Location]:
-    """Returns the files that are tables, sorted by path. Only a glob may choose tables of several formats."""
-    groups = []
-    for suffixes in (_PARQUET_SUFFIXES, _JSON_LINES_SUFFIXES, _NPZ_SUFFIXES):
-        if group := with_suffix(files, suffixes):
-            groups.append(group)
-    if not groups:
+def _matches(parts: list[str], pattern_parts: list[str]) -> bool:
+    """Matches a path as `glob` does on a local disk, where `**` stands for any number of folders."""
+    if not parts or not pattern_parts:
+        return not parts and not pattern_parts
+    if pattern_parts[0] == "**":
+        is_last = len(pattern_parts) == 1
+        return is_last or _matches(parts, pattern_parts[1:]) or _matches(parts[1:], pattern_parts)
+    return fnmatchcase(parts[0], pattern_parts[0]) and _matches(parts[1:], pattern_parts[1:])
+
+
+def missed_by_release(location: Location, files: list[Location]) -> list[Location]:
+    """Returns the files that the release of format version 1 did not find, because its `**` was at most one folder."""
+    if location.is_local or "**" not in location.path:
+        return []
+    patterns = ("/" + location.path, "/" + location.path.replace("**/", ""))
+    return [file for file in files if not any(map(PurePosixPath("/", file.path).match, patterns))]
+
+
+def tables_by_format(files: list[Location]) -> list[list[Location]]:
+    """Returns the files that are tables, as a list for each format that has any."""
+    groups = [with_suffix(files, suffixes) for suffixes in (_PARQUET_SUFFIXES, _JSON_LINES_SUFFIXES, _NPZ_SUFFIXES)]
+    if not any(groups):
         # A `.json` file counts only on its own. Beside other tables, it is taken to be their description.
-        groups.append(with_suffix(files, _JSON_SUFFIXES))
-    if len(groups) > 1 and not is_glob(location):
-        examples = " and ".join(group[0].name for group in groups)
-        raise JobError(
-            f"{location} has tables in several formats, such as {examples}. Choose with a glob, as in /*.parquet."
-        )
-    return sorted((file for group in groups for file in group), key=str)
+        groups = [with_suffix(files, _JSON_SUFFIXES)]
+    return [group for group in groups if group]
+
+
+def is_json(file: Location) -> bool:
+    return file.name.lower().endswith(_JSON_LINES_SUFFIXES + _JSON_SUFFIXES)
 
 
 def with_suffix(files: list[Location], suffixes: tuple[str, ...]) -> list[Location]:
     """Returns the files whose names end in one of the suffixes, in upper or lower case."""
-    return [file for file in files if file.name.lower().endswith(suffixes)]
+    return [file for file in files if file.path.lower().endswith(suffixes)]
 
 
 def file_row_readers(file: Location) -> Iterator[RowReader]:
     """Divides a table file into readers of consecutive rows. A file with an unknown suffix is tried as Parquet."""
     name = file.name.lower()
     if name.endswith(_NPZ_SUFFIXES):
-        yield partial(_read_npz, file)
-    elif name.endswith(_JSON_LINES_SUFFIXES + _JSON_SUFFIXES):
+        yield partial(read_npz, file)
+    elif is_json(file):
         yield from json_row_readers(file, bytes_per_reader=READ_TASK_BYTES)
     elif name.endswith(_UNSUPPORTED_SUFFIXES):
         raise JobError(f"{file} is not a format that is read. Save it as Parquet, JSON Lines or .npz.")
@@ -111,7 +127,8 @@ def _parquet_row_readers(file: Location) -> Iterator[RowReader]:
         pending_bytes += row_group.total_byte_size
         is_last = number == len(row_groups) - 1
         if pending_rows and (pending_bytes >= READ_TASK_BYTES or is_last):
-            yield partial(_read_row_groups, file, pending_groups, first_row)
+            read = partial(_read_row_groups, file, pending_groups, first_row)
+            yield RangeReader(read, range(first_row, first_row + pending_rows), part_bytes=_PARQUET_PART_BYTES)
             first_row += pending_rows
             pending_groups = []
             pending_rows = 0
@@ -119,31 +136,25 @@ def _parquet_row_readers(file: Location) -> Iterator[RowReader]:
 
 
 def _read_row_groups(
-    file: Location, row_groups: list[int], first_row: int, column_filter: ColumnFilter, max_rows: int | None
+    file: Location, row_groups: list[int], first_row: int, rows: range, column_filter: ColumnFilter
 ) -> Rows:
+    """Reads `rows`, which are numbered through the file. `first_row` is the number of the row groups' first row."""
     with open_parquet(file) as parquet:
         all_column_names = parquet.schema_arrow.names
         columns = [name for name in all_column_names if column_filter(name)]
-        if max_rows:
-            batches = parquet.iter_batches(batch_size=max_rows, row_groups=row_groups, columns=columns)
-            table = pa.Table.from_batches([next(batches)])
-        else:
-            table = parquet.read_row_groups(row_groups, columns)
-    row_numbers = range(first_row, first_row + len(table))
-    return Rows(table=table, origin=file, row_names=row_numbers, all_column_names=all_column_names)
-
-
-def _read_npz(file: Location, column_filter: ColumnFilter, max_rows: int | None) -> Rows:
-    with file.open() as stream:
-        refuse_lfs_pointer(file, stream.read(LFS_HEADER_BYTES))
-        stream.seek(0)
-        try:
-            archive = np.lib.npyio.NpzFile(stream, allow_pickle=False)
-            arrays = {name: np.atleast_1d(archive[name]) for name in archive.files if column_filter(name)}
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise JobError(f"{file} cannot be read ({error}). Write it with numpy.savez, from plain arrays.") from None
-    if len({len(values) for values in arrays.values()}) > 1:
-        lengths = ", ".join(f"{len(values)} in {name}" for name, values in arrays.items())
-        raise JobError(f"{file} has arrays of different lengths: {lengths}. Give each a row per sample.")
-    table = pa.table({name: numpy_to_arrow(values[:max_rows]) for name, values in arrays.items()})
-    return Rows(table=table, origin=file, row_names=range(len(table)), all_column_names=archive.files)
+        for name, count in Counter(columns).items():
+            if count > 1:
+                raise JobError(f"{file} has {count} columns called {name}. Rename or remove all but one.")
+        batches = []
+        batch_start = first_row
+        for batch in parquet.iter_batches(batch_size=len(rows), row_groups=row_groups, columns=columns):
+            if batch_start + len(batch) > rows.start:
+                batches.append(batch.slice(max(0, rows.start - batch_start)))
+            batch_start += len(batch)
+            if batch_start >= rows.stop:
+                break
+        if batch_start < rows.stop:
+            raise JobError(f"{file} has fewer rows than it declares. Download or write it again.")
+        table = pa.Table.from_batches(batches).slice(0, len(rows))
+        table = table.replace_schema_metadata(parquet.schema_arrow.metadata)
+    return Rows(table=table, origin=file, row_names=rows, all_column_names=all_column_names)

@@ -36,7 +36,10 @@ def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
         with file.open() as stream:
             refuse_lfs_pointer(file, stream.read(LFS_HEADER_BYTES))
             yield pq.ParquetFile(stream, page_checksum_verification=True)
-    except (OSError, pa.ArrowException) as error:
+    except MemoryError:
+        # Arrow's own MemoryError is an ArrowException too, but says nothing about the file.
+        raise
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         first_line, _, _ = str(error).partition("\n")
         # Arrow goes on with "Either the file is corrupted or this is not a parquet file", which would repeat ours.
         reason, _, _ = first_line.partition(". Either")
@@ -119,7 +122,11 @@ def _nulls_are_nans(values: pa.Array, table: pa.Table) -> bool:
 
 
 def _most_common(lengths: np.ndarray) -> int:
-    return int(np.bincount(lengths, minlength=1).argmax())
+    if not len(lengths) or lengths.min() == lengths.max():
+        return int(lengths.max(initial=0))
+    # `bincount` would need a counter for every length up to the longest, which may be hundreds of millions.
+    distinct, counts = np.unique(lengths, return_counts=True)
+    return int(distinct[counts.argmax()])
 
 
 def _tensor_shape(field: pa.Field) -> tuple[int, ...] | None:

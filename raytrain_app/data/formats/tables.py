@@ -1,28 +1,31 @@
 """The reader for any source of rows. It converts them to the columns that the task's layout asks for."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Sequences, Table
-from raytrain_app.data.formats import files, images
+from raytrain_app.data.findings import Finding, with_findings
+from raytrain_app.data.formats import files
+from raytrain_app.data.formats.dense import DenseConverter
+from raytrain_app.data.formats.images import group_images
+from raytrain_app.data.formats.memory import check_row_bytes, explain_memory_errors
 from raytrain_app.data.formats.objects import dataset_row_readers
-from raytrain_app.data.formats.parquet import as_float32, is_numeric, to_dense
-from raytrain_app.data.formats.reader import MAX_ROW_BYTES, ReadTask
+from raytrain_app.data.formats.ranges import ObjectRows, RangeReader, slice_rows
+from raytrain_app.data.formats.reader import READ_TASK_BYTES, ReadTask
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, RowReader, Rows
+from raytrain_app.data.formats.selection import choose_files
 from raytrain_app.data.formats.sequences import SequenceConverter, is_sequence_column
-from raytrain_app.errors import JobError, format_list
+from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 # A source's head is this many of its first rows. They set the columns and the shapes that all the others must have.
-_HEAD_ROWS = 16
+HEAD_ROWS = 16
 
-_Converter = Callable[[Rows], Arrays]
+Converter = Callable[[Rows], Arrays]
 
 
 class TableReader:
@@ -35,39 +38,51 @@ class TableReader:
             raise JobError(f"{location} is a LeRobot dataset, and this task reads tables. Set task.use to policy.")
         self._location = location
         self._layout = layout
-        all_files = files.list_files(location)
-        table_files = all_files if location.is_file() else files.select_tables(all_files, location)
-        image_files = images.select_images(all_files) if isinstance(layout, Table) else []
-        # A table beside many images is taken to be only their description.
-        self._reads_images = len(image_files) > len(table_files)
-        self.files = image_files if self._reads_images else table_files
-        if not self.files:
+        chosen = choose_files(location, image_columns=layout.columns if isinstance(layout, Table) else None)
+        if not chosen.files:
             raise JobError(f"{location} has no Parquet, JSON Lines, .npz or image files. Correct this source's `path`.")
+        self.files = chosen.files
+        self._findings = list(chosen.findings)
+        self._image_folder = None
+        if chosen.are_images and isinstance(layout, Table):
+            self._image_folder = group_images(location, chosen.files, layout.columns, partial(is_used_column, layout))
+            self._findings += self._image_folder.findings
+        if faults := chosen.faults + (self._image_folder.faults if self._image_folder else []):
+            others = f" `raytrain inspect` lists all {len(faults):,} faults." if len(faults) > 1 else ""
+            raise JobError(faults[0] + others)
         self.settings = asdict(layout)
+        # The findings are cached with the rows, and depend on files that are not read. Images are paired by their path.
+        self.settings["source"] = [location.path, *(asdict(finding) for finding in self._findings)]
 
     def read_tasks(self) -> list[ReadTask]:
-        return list(_read_tasks(self._row_readers(), self._layout, origin=self._location))
+        try:
+            tasks = list(_read_tasks(self._row_readers(), self._layout, origin=self._location))
+        except JobError as error:
+            # The files that were passed over may be the ones that the user meant.
+            doubts = [finding.text for finding in self._findings if not finding.is_correction]
+            raise JobError("\n".join([str(error), *doubts])) from None
+        return [partial(_run_with_findings, tasks[0], self._findings), *tasks[1:]]
 
     def _row_readers(self) -> Iterator[RowReader]:
-        if self._reads_images and isinstance(self._layout, Table):
-            yield from images.image_row_readers(
-                self._location,
-                self.files,
-                required_columns=self._layout.columns,
-                column_filter=partial(_is_used_column, self._layout),
-            )
+        if self._image_folder is not None:
+            yield self._image_folder.reader()
             return
         for file in self.files:
             yield from files.file_row_readers(file)
 
 
+def _run_with_findings(task: ReadTask, findings: list[Finding]) -> Arrays:
+    return with_findings(task(), findings)
+
+
 def dataset_read_tasks(dataset: Any, name: str, layout: Table | Sequences) -> Iterator[ReadTask]:
     """Yields the tasks that read a Python dataset. It is lazy, so that a Ray dataset is never all in memory."""
     columns = ("input_ids", "labels") if isinstance(layout, Sequences) else (*layout.columns, *layout.optional)
-    return _read_tasks(dataset_row_readers(dataset, name, columns), layout, origin=name)
+    decodes_images = isinstance(layout, Table) and not layout.released_images
+    return _read_tasks(dataset_row_readers(dataset, name, columns, decodes_images), layout, origin=name)
 
 
-def _is_used_column(layout: Table | Sequences, name: str) -> bool:
+def is_used_column(layout: Table | Sequences, name: str) -> bool:
     if name in LABEL_COLUMNS:
         return True
     if isinstance(layout, Sequences):
@@ -78,26 +93,41 @@ def _is_used_column(layout: Table | Sequences, name: str) -> bool:
 
 def _read_tasks(row_readers: Iterator[RowReader], layout: Table | Sequences, origin: object) -> Iterator[ReadTask]:
     """Checks the source's head, and yields a task for each reader from the first that has rows."""
-    column_filter = partial(_is_used_column, layout)
-    for first_reader in row_readers:
-        head = first_reader(column_filter, _HEAD_ROWS)
-        if head.all_column_names and not _is_empty(head):
-            break
-    else:
-        raise JobError(f"{origin} has no rows. Write some, or remove this source.")
-
-    converter = _build_converter(head, layout)
-    # The head is converted here, so that a wrong column or size shows before any cluster starts.
-    row_bytes = sum(values[:1].nbytes for values in converter(head).values())
-    if row_bytes > MAX_ROW_BYTES:
-        raise JobError(
-            f"A row of {origin} takes {row_bytes >> 20:,} MiB, over the limit of {MAX_ROW_BYTES >> 20:,}. Split it."
-        )
+    column_filter = partial(is_used_column, layout)
+    with explain_memory_errors(origin):
+        for first_reader in row_readers:
+            head = first_reader(column_filter, HEAD_ROWS)
+            if head.all_column_names and not is_empty(head):
+                break
+        else:
+            raise JobError(f"{origin} has no rows. Write some, or remove this source.")
+        converter = build_converter(head, layout, first_reader)
+        _check_head(head, converter, origin)
     for row_reader in itertools.chain([first_reader], row_readers):
-        yield partial(_read_block, row_reader, column_filter, converter)
+        for part in split_for_images(row_reader, converter):
+            yield partial(_read_block, part, column_filter, converter, origin)
 
 
-def _is_empty(rows: Rows) -> bool:
+def _check_head(head: Rows, converter: Converter, origin: object) -> None:
+    """Converts the head, so that a wrong column or size shows before any cluster starts."""
+    if image_bytes := _image_bytes(converter):
+        head = slice_rows(head, 0, max(1, READ_TASK_BYTES // image_bytes))
+    check_row_bytes(sum(values[:1].nbytes for values in converter(head).values()), origin)
+
+
+def split_for_images(row_reader: RowReader, converter: Converter) -> Iterable[RowReader]:
+    """Divides a reader, so that the images of each part fit in memory once they are decoded."""
+    image_bytes = _image_bytes(converter)
+    if image_bytes and isinstance(row_reader, RangeReader):
+        return row_reader.split(image_bytes)
+    return [row_reader]
+
+
+def _image_bytes(converter: Converter) -> int:
+    return converter.image_bytes if isinstance(converter, DenseConverter) else 0
+
+
+def is_empty(rows: Rows) -> bool:
     """Returns whether there are no rows.
 
     A table also has a length of 0 if the filter rejected every one of its columns. That does not count as empty, so
@@ -107,58 +137,17 @@ def _is_empty(rows: Rows) -> bool:
     return len(rows.table) == 0 and not all_columns_rejected
 
 
-def _build_converter(head: Rows, layout: Table | Sequences) -> _Converter:
+def build_converter(head: Rows, layout: Table | Sequences, first_reader: RowReader) -> Converter:
     if isinstance(layout, Sequences):
         return SequenceConverter.from_head(head, layout)
-    return _DenseConverter.from_head(head, layout)
+    converter = DenseConverter.from_head(head, layout)
+    return converter.with_later_colours(partial(first_reader, partial(is_used_column, layout)))
 
 
-def _read_block(row_reader: RowReader, column_filter: ColumnFilter, converter: _Converter) -> Arrays:
-    rows = row_reader(column_filter, None)
-    if _is_empty(rows):
-        return {}
-    return converter(rows) | {"#embodiment": rows.labels("embodiment"), "#mode": rows.labels("mode")}
-
-
-@dataclass(frozen=True)
-class _DenseConverter:
-    """Converts rows to one array for each column, with the same shape in every row."""
-
-    shapes: dict[str, tuple[int, ...]]
-
-    @classmethod
-    def from_head(cls, head: Rows, layout: Table) -> "_DenseConverter":
-        """Returns a converter for the required columns and for the optional ones that the source's first rows have."""
-        names = {*layout.columns, *head.table.column_names}.difference(LABEL_COLUMNS)
-        return cls({name: _numeric_column(head, name).shape[1:] for name in sorted(names)})
-
-    def __call__(self, rows: Rows) -> Arrays:
-        if new_columns := set(rows.table.column_names).difference(self.shapes, LABEL_COLUMNS):
-            raise JobError(
-                f"{rows.origin} has {min(new_columns)}, which the source's first rows lack. Give it to them too."
-            )
-        return {name: _as_stored_dtype(_numeric_column(rows, name, shape)) for name, shape in self.shapes.items()}
-
-
-def _as_stored_dtype(values: np.ndarray) -> np.ndarray:
-    """Floats become float32 and integers int64. Booleans, and the bytes that images are made of, stay small."""
-    if values.dtype.kind == "f":
-        return as_float32(values)
-    if values.dtype in (np.bool_, np.uint8):
-        return values
-    return values.astype(np.int64)
-
-
-def _numeric_column(rows: Rows, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Returns a column as a dense array, or raises if it is missing, empty, uneven or not numeric."""
-    if name not in rows.table.column_names:
-        raise JobError(
-            f"{rows.origin} has no column {name}. Add it, or rename one of: {format_list(rows.all_column_names)}."
-        )
-    data_type = rows.table.schema.field(name).type
-    if not is_numeric(data_type):
-        raise rows.error(0, f"{name} holds {data_type}, and must hold numbers or lists of them")
-    values = to_dense(rows.table, name, origin=rows.origin, row_names=rows.row_names, shape=shape)
-    if not values.size:
-        raise rows.error(0, f"{name} is empty")
-    return values
+def _read_block(row_reader: RowReader, column_filter: ColumnFilter, converter: Converter, origin: object) -> Arrays:
+    with explain_memory_errors(origin):
+        rows = row_reader(column_filter, None)
+        if is_empty(rows):
+            return {}
+        block = converter(rows) | {"#embodiment": rows.labels("embodiment"), "#mode": rows.labels("mode")}
+    return with_findings(block, rows.findings if isinstance(rows, ObjectRows) else ())

@@ -74,6 +74,6 @@ def test_bad_rows_are_named(tmp_path, bad_columns, message):
 
 
 def test_a_row_over_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.tables.MAX_ROW_BYTES", 20)
+    monkeypatch.setattr("raytrain_app.data.formats.memory.MAX_ROW_BYTES", 20)
     with pytest.raises(JobError, match="over the limit"):
         JobResolver(table_job(datasets.table(tmp_path / "t.parquet")))

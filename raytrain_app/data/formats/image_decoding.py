@@ -1,0 +1,233 @@
+"""The one decoder of a table's images, whether they are files, bytes in a column or Pillow's objects.
+
+`open_image` decodes an image and turns it upright. `to_unit_range` then gives its values, and `conversion_losses`
+says what those values leave out.
+"""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
+
+from raytrain_app.data.formats.parquet import refuse_lfs_pointer
+from raytrain_app.data.formats.reader import MAX_ROW_BYTES
+from raytrain_app.utils.storage import Location
+
+MAX_8_BIT = 255
+MAX_16_BIT = 65535
+
+_FLOAT32_BYTES = 4
+_GREY_MODES = ("1", "L", "LA")
+_ALPHA_MODES = ("RGBA", "LA", "PA")
+_UPRIGHT = 1
+# These are values of TIFF's tags.
+_TIFF_SIGNED = 2
+_TIFF_SEPARATE_PLANES = 2
+_TIFF_WHITE_IS_ZERO = 0
+# A colour profile matters if converting it to sRGB moves some colour by more than this many of the 255 levels.
+_MAX_PROFILE_SHIFT = 8
+_MAX_REASON_LENGTH = 120
+
+
+class UnreadableImage(Exception):
+    """The message completes a sentence that starts with the image's name."""
+
+
+@dataclass(frozen=True)
+class OpenedImage:
+    """A decoded, upright image that still has the mode of its file."""
+
+    image: Image.Image
+    # This is the EXIF orientation that has been applied.
+    orientation: int
+    # What decoding has lost. Each text completes a sentence that starts with "Images".
+    losses: tuple[str, ...]
+
+
+ImageSource = Location | bytes | OpenedImage
+
+
+def open_image(source: ImageSource | Image.Image) -> OpenedImage:
+    """Decodes an image, or raises `UnreadableImage`. The result does not share its pixels with `source`."""
+    if isinstance(source, OpenedImage):
+        return source
+    if isinstance(source, Location):
+        file = source
+        source = file.read_bytes()
+        refuse_lfs_pointer(file, source)
+    with _pillow_errors():
+        if isinstance(source, Image.Image):
+            return _load(source)
+        opened = _load(Image.open(io.BytesIO(source)))
+        if _is_damaged(source):
+            loss = "are cut short or fail their checksum, so their pixels may be wrong. Replace them."
+            return replace(opened, losses=(*opened.losses, loss))
+        return opened
+
+
+def is_colour(source: ImageSource) -> bool:
+    """Returns whether the image has three channels, without decoding it. A broken image counts as grey."""
+    if isinstance(source, OpenedImage):
+        return _channel_count(source.image) > 1
+    with suppress(UnreadableImage), _pillow_errors():
+        stream = source.open() if isinstance(source, Location) else io.BytesIO(source)
+        with stream:
+            return _channel_count(Image.open(stream)) > 1
+    return False
+
+
+def is_wide(image: Image.Image) -> bool:
+    """Pillow's modes I and F hold wide integers and floats, which a conversion would cut to 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def with_mode(image: Image.Image, mode: str | None) -> Image.Image:
+    if mode is None:
+        return image
+    with _pillow_errors():
+        return image.convert(mode)
+
+
+def pixel_values(image: Image.Image) -> np.ndarray:
+    """Returns `[channels, height, width]` in the file's own units, with one channel or with RGB."""
+    with _pillow_errors():
+        if not is_wide(image):
+            image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def to_unit_range(pixels: np.ndarray) -> np.ndarray:
+    """Scales the result of `pixel_values` to float32 from -1 to 1. A floating-point image keeps its own values."""
+    values = pixels.astype(np.float32)
+    if pixels.dtype.kind != "f":
+        values /= (MAX_8_BIT if pixels.dtype == np.uint8 else MAX_16_BIT) / 2
+        values -= 1
+    return values
+
+
+def conversion_losses(image: Image.Image, pixels: np.ndarray) -> Iterator[str]:
+    """Yields what `to_unit_range` loses or distorts. Each text completes a sentence that starts with "Images"."""
+    if _is_transparent(image):
+        yield (
+            "have transparent pixels. The transparency is dropped, which uncovers whatever colour is stored there. "
+            "Flatten them onto a background, or store RGBA arrays."
+        )
+    if image.mode == "CMYK":
+        yield "are CMYK, and are converted to RGB without a colour profile, which shifts colours. Save them as RGB."
+    elif len(pixels) > 1 and (profile := image.info.get("icc_profile")) and _differs_from_srgb(profile):
+        yield "have a colour profile that is not sRGB. It is not applied, which shifts colours. Convert them to sRGB."
+    if image.mode == "F" and (np.abs(pixels[np.isfinite(pixels)]) > 1).any():
+        yield "hold floats beyond -1 to 1. Floats are not scaled, so scale them yourself if the model needs that."
+    if image.mode == "I" and (pixels.min() < 0 or pixels.max() > MAX_16_BIT):
+        yield (
+            f"hold integers outside 0 to {MAX_16_BIT:,}. They are scaled as 16-bit values, so they end up beyond "
+            "-1 to 1. Scale them yourself, and save them as floats."
+        )
+
+
+@contextmanager
+def _pillow_errors() -> Iterator[None]:
+    """Pillow's plugins raise nearly every type of exception for a damaged file, from SyntaxError to struct.error."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (UnreadableImage, MemoryError, ConnectionError):
+        raise
+    except Image.UnidentifiedImageError:
+        raise UnreadableImage("is not a readable image (its format is not one that Pillow knows)") from None
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"[:_MAX_REASON_LENGTH]
+        raise UnreadableImage(f"is not a readable image ({reason})") from None
+
+
+def _channel_count(image: Image.Image) -> int:
+    return 1 if is_wide(image) or image.mode in _GREY_MODES else 3
+
+
+def _load(image: Image.Image) -> OpenedImage:
+    decoded_bytes = _FLOAT32_BYTES * _channel_count(image) * image.width * image.height
+    if decoded_bytes > MAX_ROW_BYTES:
+        raise UnreadableImage(
+            f"has {image.width:,} x {image.height:,} pixels, which would take {decoded_bytes >> 20:,} MiB, "
+            f"over the limit of {MAX_ROW_BYTES >> 20:,}"
+        )
+    # The header must be examined first, because loading the pixels discards part of it.
+    losses = tuple(_header_losses(image))
+    orientation = image.getexif().get(ExifTags.Base.Orientation) or _UPRIGHT
+    return OpenedImage(ImageOps.exif_transpose(image), orientation=orientation, losses=losses)
+
+
+def _header_losses(image: Image.Image) -> Iterator[str]:
+    """Yields what Pillow leaves out of this file. Raises for a file whose values Pillow would scramble."""
+    tags: Any = getattr(image, "tag_v2", {})
+    tiff_bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (8,))
+    is_cut_to_8_bits = not is_wide(image) and (max(tiff_bits) > 8 or _has_16_bit_samples(image))
+    is_planar = tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == _TIFF_SEPARATE_PLANES
+    if is_cut_to_8_bits and is_planar and image.info.get("compression") == "raw":
+        raise UnreadableImage("is a 16-bit TIFF with a plane for each colour, which Pillow misreads")
+    if is_cut_to_8_bits:
+        yield "have 16 bits for each colour, of which only the upper 8 are read. Store arrays to keep all 16."
+    if len(tiff_bits) > len(image.getbands()):
+        yield "have extra bands, which are not read. Store arrays to keep them."
+    if image.mode == "L" and _TIFF_SIGNED in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()):
+        yield "hold signed bytes, and negative values are read as bright ones. Save them as unsigned."
+    if is_wide(image) and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _TIFF_WHITE_IS_ZERO:
+        yield "declare that 0 is white, and are read with 0 as black. Invert them, and save them with 0 as black."
+    # A phone's JPEG is often an MPO file, whose further frames are only previews or depth maps.
+    if image.format != "MPO" and getattr(image, "is_animated", False) and image.tell() == 0:
+        yield "have several frames or pages, of which only the first is read. Save each as a file, or store arrays."
+
+
+def _has_16_bit_samples(image: Image.Image) -> bool:
+    """Pillow gives such a colour image an 8-bit mode, so only the arguments for its decoder show the depth."""
+    for codec, _, _, arguments in getattr(image, "tile", ()):
+        if image.format == "PNG" and ";16" in arguments:
+            return True
+        if codec.startswith("ppm") and isinstance(arguments, tuple) and arguments[-1] > MAX_8_BIT:
+            return True
+    return False
+
+
+def _is_damaged(data: bytes) -> bool:
+    """Finds the damage that does not stop Pillow from returning pixels."""
+    # Some libraries set this flag when they are imported. Pillow then fills in the missing part of a file.
+    tolerates_truncation = ImageFile.LOAD_TRUNCATED_IMAGES
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
+    try:
+        with _pillow_errors():
+            # Only this call compares a PNG's pixel data with its checksums.
+            Image.open(io.BytesIO(data)).verify()
+            if tolerates_truncation:
+                Image.open(io.BytesIO(data)).load()
+    except UnreadableImage:
+        return True
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = tolerates_truncation
+    return False
+
+
+def _is_transparent(image: Image.Image) -> bool:
+    if is_wide(image) or (image.mode not in _ALPHA_MODES and "transparency" not in image.info):
+        return False
+    with _pillow_errors():
+        return bool(np.asarray(image.convert("RGBA").getchannel("A")).min() < MAX_8_BIT)
+
+
+@lru_cache
+def _differs_from_srgb(profile: bytes) -> bool:
+    """Compares colours and not names, because sRGB profiles go by many names. A broken profile says nothing."""
+    levels = np.linspace(0, MAX_8_BIT, 6).astype(np.uint8)
+    colours = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(1, -1, 3)
+    try:
+        converted = ImageCms.profileToProfile(
+            Image.fromarray(colours), io.BytesIO(profile), ImageCms.createProfile("sRGB")
+        )
+    except ImageCms.PyCMSError:
+        return False
+    return bool(np.abs(np.asarray(converted, int) - colours).max() > _MAX_PROFILE_SHIFT)
