@@ -1,0 +1,52 @@
+"""Weights that were trained on Pillow's own arrays keep getting them."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+
+from raytrain_app import load
+from raytrain_app.commands.evaluation import evaluate
+from raytrain_app.config import live
+from raytrain_app.telemetry.console import Console
+from tests.data.formats.sources import source_job
+from tests.released.support import train_without_ray
+from tests.support.images import photo
+from tests.support.jobs import exported
+
+
+def train(tmp_path, dataset, steps, world_size=1):
+    warnings = []
+    job = source_job(tmp_path, "live:mine", "supervised", model_args={"width": 8, "depth": 1})
+    overrides = {"train.steps": steps, "optim.schedule": "constant", "optim.warmup_steps": 0}
+    with live.registered({"live:mine": dataset}):
+        return train_without_ray(job, overrides, world_size, on_warning=warnings.append), "\n".join(warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["RGB", "P"])
+def test_a_released_run_keeps_its_layout(tmp_path, mode):
+    images = [(photo(seed).convert(mode), float(seed)) for seed in range(20)]
+    # The release read an image as this array.
+    arrays = [(np.asarray(image), target) for image, target in images]
+    reference, _ = train(tmp_path / "reference", arrays, steps=6)
+    folder, _ = train(tmp_path, arrays, steps=2)
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+
+    _, warnings = train(tmp_path, images, steps=4)
+    kept = f"trained on x as uint8 {list(arrays[0][0].shape)}"
+    assert "Changed since this run began" in warnings
+    assert kept in warnings
+    # The run is now of the current format, and must still keep the layout.
+    _, warnings = train(tmp_path, images, steps=6)
+    assert kept in warnings
+    for name, weights in exported(reference).items():
+        assert weights.equal(exported(folder)[name])
+
+    assert load(folder).predict(x=images[0][0]) == load(folder).predict(x=arrays[0][0])
+    output = io.StringIO()
+    with live.registered({"live:mine": images}):
+        evaluate(str(folder), {}, weights=None, console=Console(output))
+    assert kept in output.getvalue()
