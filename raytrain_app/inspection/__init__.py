@@ -3,6 +3,9 @@
 Start at `inspect` below, which hands a dataset to `robot` if it is a LeRobot folder, and otherwise to `table`.
 `robot` reads the data files through `scan`, checks their values with `columns`, and checks each camera with `camera`.
 All of them print what they find straight to the console.
+
+`table` picks a task with `task_choice`, and reads the files through `parts`. `summary` describes their columns, `trial`
+runs training's converters on them, and `chats` checks rows of messages. What they find is gathered in `faults`.
 """
 
 import yaml
@@ -23,21 +26,29 @@ _UNLIMITED_WIDTH = 2**30
 def inspect(path: str, console: Console) -> None:
     """Describes a dataset, and prints an entry for `data.sources` that names it.
 
-    A fault in the data is a warning. Only a dataset that cannot be opened at all raises `JobError`.
+    A fault in the data is a warning, and no entry is printed if no job could use the data. Only a dataset that cannot
+    be opened at all raises `JobError`.
     """
     source_entry = {"path": path}
     try:
         location = _locate_dataset(path)
-        is_lerobot = not location.is_file() and (location / "meta").exists()
-        if is_lerobot:
+        if _is_lerobot(location):
             source_entry |= inspect_robot(location, console)
-        else:
-            inspect_table(location, console)
+        elif not inspect_table(location, console):
+            console.info("\nNo job can use this dataset as it is. Mend the faults above, and inspect it again.")
+            return
     except OSError as error:
         raise JobError(f"Cannot read {path}: {error}. Check your access to it.") from None
     entry_yaml = yaml.safe_dump(source_entry, default_flow_style=True, sort_keys=False, width=_UNLIMITED_WIDTH)
     console.info("\nFor data.sources:", style="bold")
     console.info(f"- {entry_yaml.strip()}")
+
+
+def _is_lerobot(location: Location) -> bool:
+    """A robot's dataset may have lost its info.json, and a folder of images may have a `meta` of its own."""
+    if location.is_file() or not (location / "meta").exists():
+        return False
+    return any((location / name).exists() for name in ("meta/info.json", "data", "videos"))
 
 
 def _locate_dataset(path: str) -> Location:

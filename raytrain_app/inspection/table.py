@@ -1,92 +1,95 @@
-"""Inspects a dataset that is not a robot's: tables in any format that training reads, or folders of images."""
+"""Inspects a dataset that is not a robot's: tables in any format that training reads, or folders of images.
 
-import itertools
-from dataclasses import dataclass, field
+It chooses the built-in task that suits the columns, and then runs training's own readers and converters for that task.
+What they accept here, `raytrain check` accepts too.
+"""
 
-import numpy as np
-import pyarrow as pa
+from functools import partial
 
-from raytrain_app.data.formats import files, images
-from raytrain_app.data.formats.parquet import is_numeric, to_dense
-from raytrain_app.data.formats.records import Rows
-from raytrain_app.errors import JobError
+from raytrain_app.core.spec import Table
+from raytrain_app.data.formats.files import base_folder
+from raytrain_app.data.formats.images import files_by_subfolder, group_images, image_reader
+from raytrain_app.data.formats.memory import explain_memory_errors
+from raytrain_app.data.formats.selection import ChosenFiles, choose_files
+from raytrain_app.data.formats.tables import is_used_column
+from raytrain_app.errors import JobError, format_list
+from raytrain_app.inspection.faults import FaultList
+from raytrain_app.inspection.parts import first_column_names, read_parts
+from raytrain_app.inspection.summary import TableSummary
+from raytrain_app.inspection.task_choice import TaskChoice, choose_task
+from raytrain_app.inspection.trial import Trial
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
 
 
-@dataclass
-class _NonfiniteRows:
-    """The rows in which a column has NaN or infinity. `first_row` counts through all of the files."""
+def inspect_table(location: Location, console: Console) -> bool:
+    """Prints the columns and the faults of the tables or images at `location`. Returns whether a job can use them."""
+    chosen = choose_files(location, image_columns=["target"])
+    if not chosen.files:
+        hints = "".join(f"\n{finding.text}" for finding in chosen.findings)
+        raise JobError(f"{location} has no meta/info.json, tables or images. Give the folder that holds them.{hints}")
+    faults = FaultList()
+    faults.add_all("files", chosen.faults)
+    faults.add_findings(chosen.findings)
+    inspect_files = _inspect_images if chosen.are_images else _inspect_tables
+    task = inspect_files(location, chosen, faults, console)
 
-    first_row: int
-    count: int = 0
-
-
-@dataclass
-class _TableSummary:
-    """Summarises the columns of tables that are added a part at a time."""
-
-    row_count: int = 0
-    # The descriptions of each column's type. There are several if the type differs between parts.
-    column_types: dict[str, set[str]] = field(default_factory=dict)
-    nonfinite_rows: dict[str, _NonfiniteRows] = field(default_factory=dict)
-
-    def add(self, rows: Rows) -> None:
-        for column in rows.table.schema:
-            self._add_column(rows, column)
-        self.row_count += len(rows.table)
-
-    def _add_column(self, rows: Rows, column: pa.Field) -> None:
-        types = self.column_types.setdefault(column.name, set())
-        if not is_numeric(column.type):
-            types.add(str(column.type))
-            return
-        try:
-            values = to_dense(rows.table, column.name, rows.origin, rows.row_names)
-        except JobError as error:
-            # One example of an uneven row is enough. The advice is left out, since a job may not use this column.
-            if not any(description.startswith("uneven") for description in types):
-                problem = str(error).removesuffix(" Repair or remove that row.")
-                types.add(f"uneven ({problem})")
-            return
-        types.add(f"{values.dtype} {list(values.shape[1:])}")
-        self._count_nonfinite_rows(column.name, values)
-
-    def _count_nonfinite_rows(self, name: str, values: np.ndarray) -> None:
-        axes_within_row = tuple(range(1, values.ndim))
-        is_finite = np.isfinite(values.astype(np.float64)).all(axis=axes_within_row)
-        positions = np.flatnonzero(~is_finite)
-        if not len(positions):
-            return
-        if name not in self.nonfinite_rows:
-            self.nonfinite_rows[name] = _NonfiniteRows(first_row=self.row_count + int(positions[0]))
-        self.nonfinite_rows[name].count += len(positions)
+    faults.show(console)
+    if not faults:
+        console.info(f"\n{task.advice}")
+    return not faults
 
 
-def inspect_table(location: Location, console: Console) -> None:
-    """Prints the columns of the tables at `location`. If it has more images than tables, it counts those instead."""
-    all_files = files.list_files(location)
-    table_files = all_files if location.is_file() else files.select_tables(all_files, location)
-    image_files = images.select_images(all_files)
-    if len(image_files) > len(table_files):
-        for folder, folder_files in itertools.groupby(image_files, key=lambda file: file.parent):
-            console.info(f"{folder}: {len(list(folder_files)):,} images")
-        return
-    if not table_files:
-        raise JobError(f"{location} has no meta/info.json, tables or images. Give the folder that holds them.")
+def _inspect_tables(location: Location, chosen: ChosenFiles, faults: FaultList, console: Console) -> TaskChoice:
+    task = choose_task(first_column_names(chosen.files))
+    summary = TableSummary()
+    trial = Trial(task, faults)
+    for file in chosen.files:
+        for part in read_parts(file, task.reads, faults):
+            with explain_memory_errors(file):
+                summary.add(part)
+            trial.add(part)
+    if not summary.column_names and faults:
+        raise JobError(f"{location} cannot be opened:\n{faults}")
 
-    summary = _TableSummary()
-    for file in table_files:
-        for read_rows in files.file_row_readers(file):
-            # The arguments ask for every column and set no limit on the rows.
-            summary.add(read_rows(lambda name: True, None))
+    noun = "files" if len(chosen.files) > 1 else "file"
+    console.info(f"{location}: {summary.row_count:,} rows in {len(chosen.files):,} {noun}")
+    for line in summary.describe_columns():
+        console.info(f"  {line}")
+    faults.add_findings(summary.findings(task.reads))
+    if not summary.row_count:
+        faults.add("files", f"{location} has no rows. Write some.")
+    elif task.name is None:
+        faults.add("columns", f"{task.advice} The columns are: {format_list(summary.column_names)}.")
+    trial.finish()
+    return task
 
-    noun = "files" if len(table_files) > 1 else "file"
-    console.info(f"{location}: {summary.row_count:,} rows in {len(table_files):,} {noun}")
-    for name, types in summary.column_types.items():
-        console.info(f"  {name}: {' or '.join(sorted(types))}")
-    for name, nonfinite in summary.nonfinite_rows.items():
-        console.warn(
-            f"{name}: NaN or infinity in {nonfinite.count:,} rows, first in row {nonfinite.first_row}. "
-            "Training drops and names them."
-        )
+
+def _inspect_images(location: Location, chosen: ChosenFiles, faults: FaultList, console: Console) -> TaskChoice:
+    root = base_folder(location)
+    subfolders = files_by_subfolder(root, chosen.files)
+    folder_lines = [f"{root / name if name else root}: {len(files):,} images" for name, files in subfolders.items()]
+    for line in FaultList.capped(folder_lines, total=len(folder_lines), noun="folders"):
+        console.info(line)
+
+    task = choose_task(["x", "target"] if "x" in subfolders else ["target"])
+    assert isinstance(task.layout, Table), "both tasks read tables"
+    folder = group_images(location, chosen.files, task.layout.columns, partial(is_used_column, task.layout))
+    faults.add_all("files", folder.faults)
+    faults.add_findings(folder.findings)
+    trial = Trial(task, faults)
+    if folder.rows:
+        trial.add_images(folder.reader())
+    trial.finish()
+
+    if folder.faults:
+        # Images that belong to no row are decoded too, so that mending the folder uncovers no further fault.
+        files_in_rows = {file for row in folder.rows for file in row.values()}
+        loose_rows = [{"target": file} for file in chosen.files if file not in files_in_rows]
+        if loose_rows:
+            loose_trial = Trial(
+                choose_task(["target"]), faults, subject="the unpaired images" if folder.rows else "the images"
+            )
+            loose_trial.add_images(image_reader(root, loose_rows))
+            loose_trial.finish()
+    return task
