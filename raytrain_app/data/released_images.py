@@ -30,7 +30,8 @@ def with_trained_image_layout(
         if not corrections or not names:
             continue
         try:
-            released = read_again(position, replace(layout, released_images=True))
+            # Without `noised`, the user is not advised to give images where they already do.
+            released = read_again(position, replace(layout, released_images=True, noised=()))
         except JobError:
             # The release could not read this source, so the weights come from another.
             continue
