@@ -121,7 +121,10 @@ def _resolve_for_model(job: Job, trained_spec: DataSpec, console: Console) -> Re
     resolver.prepare(run_in_process, console.info_throttled)
     robots = trained_spec.robots
     if not robots:
-        return resolver.resolve(trained_spec)
+        resolved = resolver.resolve(trained_spec)
+        for warning in resolved.warnings:
+            console.warn(warning)
+        return resolved
 
     for source in resolver.job.data.sources:
         if source.embodiment not in robots:

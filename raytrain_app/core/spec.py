@@ -68,11 +68,15 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Table:
-    """The layout of a table, whose columns reach the task unchanged. The `optional` columns may be absent."""
+    """The layout of a table, whose numbers reach the task unchanged. The `optional` columns may be absent."""
 
     columns: tuple[str, ...]
     tokens: Mapping[str, Tokens]
     optional: tuple[str, ...] = ()
+    # The task adds unit noise to these columns, so it needs their channels first and their values near -1 to 1.
+    noised: tuple[str, ...] = ()
+    # This reads images as the release of format version 1 did. It is set only for weights that were trained so.
+    released_images: bool = False
 
 
 @dataclass(frozen=True)

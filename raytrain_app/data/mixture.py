@@ -9,7 +9,7 @@ from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, DataSpec, Layout, Robot, Sequences
 from raytrain_app.data.collate import collate_table
 from raytrain_app.data.collate_sequences import collate_sequences
-from raytrain_app.data.columns import chunk_columns, sequence_columns, table_columns
+from raytrain_app.data.columns import chunk_columns, mixed_range_notes, sequence_columns, table_columns
 from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.robot.cameras import describe_bad_frames
 from raytrain_app.data.robot.chunks import collate_chunks
@@ -101,6 +101,7 @@ class Mixture:
             vocabulary = max(1 + self._max_token_id(), earlier_spec.vocabulary)
         else:
             columns = table_columns(self.sources, self.layout)
+            self.notes += mixed_range_notes(self.sources)
         return DataSpec(
             sources=[source.name for source in self.sources],
             embodiments=_unique([*earlier_spec.embodiments, *embodiments]),

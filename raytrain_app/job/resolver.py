@@ -15,10 +15,11 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Job, Source, Train, replace_keys
 from raytrain_app.core.contract import FINE_TUNING_LR, Task, terms_and_metrics
 from raytrain_app.core.notes import Note
-from raytrain_app.core.spec import DataSpec
+from raytrain_app.core.spec import DataSpec, Layout
 from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.prepare import DatasetPreparer, FilePreparer, ProgressFn, run_in_process
+from raytrain_app.data.released_images import with_trained_image_layout
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
@@ -69,7 +70,9 @@ class JobResolver:
             job = replace_keys(job, {"optim.lr": self._task_lr})
         self._cache = cache_location(job)
         self._layout = task_class.layout(settings)
-        self._preparers = [self._open_source(position, source) for position, source in enumerate(job.data.sources)]
+        self._preparers = [
+            self._open_source(position, source, self._layout) for position, source in enumerate(job.data.sources)
+        ]
         self._prepared: list[PreparedSource] = []
         # This job has the defaults that are known before any row is read. `resolve` may add the learning rate.
         self.job = replace_keys(job, {"data.sources": [preparer.source for preparer in self._preparers]})
@@ -108,7 +111,8 @@ class JobResolver:
     def resolve(self, resumed_spec: DataSpec | None = None) -> ResolvedJob:
         """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
         earlier_spec = resumed_spec or self._init_from_spec()
-        mixture = Mixture(self._prepared, self._layout, earlier_spec, adapt_robots=resumed_spec is None)
+        sources = with_trained_image_layout(self._prepared, self._layout, earlier_spec, self._read_again)
+        mixture = Mixture(sources, self._layout, earlier_spec, adapt_robots=resumed_spec is None)
 
         # These two calls raise for a wrong reference, model argument or metric name, without building the model.
         task = self._build_task(mixture.spec)
@@ -120,7 +124,7 @@ class JobResolver:
         source_rows = [len(source.training) for source in self._prepared]
         stored_config = replace_keys(self.job, {"train": _with_step_counts(self.job.train, sum(source_rows))})
         config = _with_remaining_defaults(stored_config, source_rows)
-        notes = [*self._notes(), *mixture.notes, *task.job_notes()]
+        notes = [*self._notes(sources), *mixture.notes, *task.job_notes()]
         return ResolvedJob(config=config, stored_config=stored_config, mixture=mixture, notes=notes)
 
     def _build_task(self, spec: DataSpec) -> Task:
@@ -134,10 +138,14 @@ class JobResolver:
             self._job_notes.append(defaults.rate_correction(self._task_lr))
         self.job = replace_keys(self.job, {"optim.lr": lr})
 
-    def _notes(self) -> list[Note]:
+    def _read_again(self, position: int, layout: Layout) -> PreparedSource:
+        preparer = self._open_source(position, self.job.data.sources[position], layout)
+        return preparer.prepare(run_in_process, validation_fraction=0, on_progress=_ignore_progress)
+
+    def _notes(self, sources: list[PreparedSource]) -> list[Note]:
         """Returns the notes that are known once the rows have been read."""
         notes = list(self._job_notes)
-        for position, source in enumerate(self._prepared):
+        for position, source in enumerate(sources):
             # A correction to the reading of a source may change its checksums.
             checksum_keys = (f"data.sources.{position}.content", f"data.sources.{position}.cameras")
             for note in source.notes:
@@ -146,18 +154,18 @@ class JobResolver:
         return notes
 
     def _corrected_keys(self) -> frozenset[str]:
-        return frozenset(key for note in self._notes() for key in note.changed_keys)
+        return frozenset(key for note in self._notes(self._prepared) for key in note.changed_keys)
 
-    def _open_source(self, position: int, source: Source) -> FilePreparer | DatasetPreparer:
+    def _open_source(self, position: int, source: Source, layout: Layout) -> FilePreparer | DatasetPreparer:
         try:
             if source.path.startswith(demo.PREFIX):
                 location = demo_dataset(source.path, self._cache)
             elif is_reference(source.path) and not os.path.exists(source.path):
-                return DatasetPreparer(source, self._layout, self._cache)
+                return DatasetPreparer(source, layout, self._cache)
             else:
                 location = Location.of(source.path)
                 source = replace_keys(source, {"path": submission.portable_path(location)})
-            return FilePreparer(source, location, self._layout, self._cache)
+            return FilePreparer(source, location, layout, self._cache)
         except JobError as error:
             raise JobError(f"data.sources.{position}: {error}") from None
         except OSError as error:

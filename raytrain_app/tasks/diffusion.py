@@ -94,7 +94,8 @@ class DiffusionTask(Task):
 
     @classmethod
     def layout(cls, settings: DiffusionSettings) -> Table:
-        return Table(columns=("target",), tokens={"target": Tokens("target", mask="loss_mask")}, optional=("x",))
+        tokens = {"target": Tokens("target", mask="loss_mask")}
+        return Table(columns=("target",), tokens=tokens, optional=("x",), noised=("target",))
 
     def offered_arguments(self) -> dict[str, Any]:
         columns = self.data.columns

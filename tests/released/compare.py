@@ -54,7 +54,7 @@ def assert_same_result(released, folder, tolerance):
             torch.testing.assert_close(weights, load_file(file), rtol=tolerance, atol=tolerance)
     assert_kept(steady_metrics(released), steady_metrics(folder), tolerance)
     assert_kept(_incidents(released), _incidents(folder))
-    assert_kept(_summary(released), _summary(folder), tolerance)
+    assert_kept(_summary(released) | {"format_version": 2}, _summary(folder), tolerance)
 
 
 def _incidents(folder):

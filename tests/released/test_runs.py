@@ -91,7 +91,7 @@ def test_an_interrupted_run_refuses_another_job(copy):
 
 @pytest.mark.slow
 @every_task
-def test_an_interrupted_run_resumes_to_the_same_result_in_the_same_format(copy, task):
+def test_an_interrupted_run_resumes_to_the_same_result_and_keeps_every_stored_key(copy, task):
     config, overrides = copy.job(f"interrupted/{task}")
     released = copy.root / "finished" / task
     earlier_rows = config.with_name("metrics.jsonl").read_text()
@@ -104,7 +104,12 @@ def test_an_interrupted_run_resumes_to_the_same_result_in_the_same_format(copy, 
     if task == "policy":
         del was["eval.json"]
         was |= {name: each for name, each in layout(FIXTURES / "interrupted/policy").items() if "checkpoints" in name}
+    for name in ("run.json", "summary.json", "final/meta.json"):
+        was[name]["format_version"] = 2
     now = layout(folder)
+    # A `best/` is replaced only by a better model.
+    is_best_new = read_json(folder / "best/meta.json")["step"] > STOPPED_AT
+    was["best/meta.json"]["format_version"] = 2 if is_best_new else 1
     assert now.keys() == was.keys()
     assert_kept(was, now)
     if task != "policy":

@@ -100,7 +100,8 @@ def _label_text(column_name: str, value: Any) -> str:
 
 def numpy_to_arrow(values: np.ndarray) -> pa.Array:
     """Returns an array of `[rows, ...]` as an Arrow column of nested fixed-size lists."""
-    if values.dtype.kind == "f":
+    # Doubles stay as they are, so that the converter can tell what float32 loses of them.
+    if values.dtype.kind == "f" and values.dtype.itemsize != np.dtype(np.float64).itemsize:
         values = as_float32(values)
     # Arrow accepts only this machine's byte order.
     native_values = values.astype(values.dtype.newbyteorder("="))
