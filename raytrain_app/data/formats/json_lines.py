@@ -9,6 +9,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,11 +27,16 @@ _GZIP_MAGIC = b"\x1f\x8b"
 # These may stand between objects: white space, commas, a byte-order mark, DOS's end-of-file mark, and the record
 # separator of JSON text sequences.
 _SEPARATORS = " \t\n,\ufeff\x1a\x1e"
+# No JSON value holds a closing brace that an opening one follows on a later line, so that is a gap between two rows.
+_ROW_GAP = re.compile(rb"\}[ \t\r]*\n\s*\{")
+# With a comma, it could also be a gap in a list within a row. It counts only if the file's first line is a whole row.
+_ROW_GAP_OR_COMMA = re.compile(rb"\}[ \t]*,?[ \t\r]*\n\s*\{")
+_SEARCH_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class _Segment:
-    """Some whole lines of a file. Rows are numbered from 0 and lines from 1. By default it is the whole file."""
+    """Some whole rows of a file. Rows are numbered from 0 and lines from 1. By default it is the whole file."""
 
     file: Location
     offset: int = 0
@@ -40,7 +46,7 @@ class _Segment:
 
 
 def json_row_readers(file: Location, bytes_per_reader: int) -> Iterator[RowReader]:
-    """Divides a file into readers. Only plain UTF-8 with one object to a line can be cut, so any other gets one."""
+    """Divides a file into readers. Only plain UTF-8 with one object after another can be cut, so any other gets one."""
     with file.open() as stream:
         header = stream.read(_HEADER_BYTES)
         refuse_lfs_pointer(file, header)
@@ -49,27 +55,47 @@ def json_row_readers(file: Location, bytes_per_reader: int) -> Iterator[RowReade
             yield partial(_read_segment, _Segment(file))
             return
         stream.seek(0)
-        for segment in _cut_at_line_ends(file, io.BufferedReader(stream), bytes_per_reader):
+        for segment in _cut_between_rows(file, io.BufferedReader(stream), bytes_per_reader):
             yield partial(_read_segment, segment)
 
 
-def _cut_at_line_ends(file: Location, stream: io.BufferedReader, segment_bytes: int) -> Iterator[_Segment]:
-    """Yields segments of about `segment_bytes`, and leaves out those that have only blank lines."""
+def _cut_between_rows(file: Location, stream: io.BufferedReader, segment_bytes: int) -> Iterator[_Segment]:
+    """Yields segments of whole rows, each of about `segment_bytes`."""
+    row_gap = _ROW_GAP_OR_COMMA if _is_row_and_comma(stream.readline(MAX_ROW_BYTES)) else _ROW_GAP
+    stream.seek(0)
     offset = 0
     row = 0
     line = 1
     while data := stream.read(segment_bytes):
-        if not data.endswith(b"\n"):
-            data += stream.readline(MAX_ROW_BYTES)
-        if len(data) == segment_bytes + MAX_ROW_BYTES:
-            long_line = line + data.count(b"\n", 0, segment_bytes)
+        rest = _read_to_next_row(stream, row_gap)
+        if len(rest) >= MAX_ROW_BYTES:
+            long_line = line + data.count(b"\n")
             raise JobError(f"{file}, line {long_line}, is over {MAX_ROW_BYTES >> 20:,} MiB. Put one row on each line.")
-        row_count = sum(1 for text in data.split(b"\n") if text.strip())
-        if row_count:
-            yield _Segment(file, offset=offset, size=len(data), first_row=row, first_line=line)
+        data += rest
+        yield _Segment(file, offset=offset, size=len(data), first_row=row, first_line=line)
         offset += len(data)
-        row += row_count
+        row += 1 + len(row_gap.findall(data))
         line += data.count(b"\n")
+        stream.seek(offset)
+
+
+def _is_row_and_comma(line: bytes) -> bool:
+    text = line.strip()
+    try:
+        return text.endswith(b",") and isinstance(json.loads(text[:-1]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _read_to_next_row(stream: io.BufferedReader, row_gap: re.Pattern[bytes]) -> bytes:
+    """Returns the bytes up to where the next row starts or the file ends. It gives up after `MAX_ROW_BYTES`."""
+    data = b""
+    # Each round doubles the data, so that searching it all again stays cheap.
+    while len(data) < MAX_ROW_BYTES and (more := stream.read(max(_SEARCH_BYTES, len(data)))):
+        data += more
+        if gap := row_gap.search(data):
+            return data[: gap.end() - 1]
+    return data
 
 
 def _read_segment(segment: _Segment, column_filter: ColumnFilter, max_rows: int | None) -> Rows:
