@@ -1,12 +1,21 @@
-"""Token sequences with very uneven masks, and a plain PyTorch loop to compare the engine with."""
+"""Rows of text and of token ids, a small tokenizer, and a plain PyTorch loop to compare the engine with."""
+
+import json
 
 import numpy as np
 import torch
 
+from raytrain_app.data.collate_sequences import collate_sequences
 from raytrain_app.data.plan import DataShard
 from raytrain_app.job.resolver import resolve
+from tests.support.jobs import table_job
 
 IGNORE_INDEX = -100
+WORDS = ["<unk>", "<s>", "</s>", "system:", "user:", "assistant:", "tool:", *"abcdefgh"]
+CHAT_TEMPLATE = (
+    "<s>{% for message in messages %} {{ message.role }}: {{ message.content }} </s>{% endfor %}"
+    "{% if add_generation_prompt %} assistant:{% endif %}"
+)
 
 
 def uneven_rows(count, vocabulary):
@@ -52,3 +61,53 @@ def _token_losses(model, row):
         if target != IGNORE_INDEX and not is_masked:
             losses.append(-log_probabilities[position, target])
     return losses
+
+
+def save_tokenizer(folder, words=WORDS, chat_template=CHAT_TEMPLATE, adds="<s> $A", **special_tokens):
+    """Saves and returns a tokenizer of whole words. Like Llama's, it puts `<s>` first, and it pads with `</s>`."""
+    import tokenizers
+    import transformers
+
+    vocabulary = {word: token_id for token_id, word in enumerate(words)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=[("<s>", 1), ("</s>", 2)])
+    special_tokens = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"} | special_tokens
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special_tokens)
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def conversation(*contents):
+    """Returns messages that alternate between the user and the assistant."""
+    return [{"role": ("user", "assistant")[turn % 2], "content": content} for turn, content in enumerate(contents)]
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(json.dumps(row) for row in rows))
+    return path
+
+
+def text_job(path, overrides=None, **task):
+    """Returns a job that trains a tiny transformer on all the rows of a file."""
+    task = {"use": "causal_lm", "model_args": {"width": 16, "depth": 1}} | task
+    return table_job(path, {"task": task, "data.validation": 0, "train.batch_size": 4} | (overrides or {}))
+
+
+def prepare_rows(folder, rows, **task):
+    """Writes the rows as JSON Lines, and resolves a job that reads them."""
+    return resolve(text_job(write_rows(folder / "t.jsonl", rows), **task))
+
+
+def stored_rows(resolved):
+    """Returns the first source's rows as a task gets them, but with `labels` in the unshifted form of transformers."""
+    store = resolved.mixture.sources[0].store
+    batch = collate_sequences(store, np.arange(store.rows), resolved.mixture.spec)
+    rows = []
+    for index, length in enumerate(batch.lengths["inputs/input_ids"]):
+        row = {name: values[index, :length].tolist() for name, values in batch.inputs.items()}
+        *labels, last_target = row.pop("shift_labels")
+        assert last_target == IGNORE_INDEX
+        rows.append(row | {"labels": [IGNORE_INDEX, *labels]})
+    return rows

@@ -1,19 +1,23 @@
 """Rows that have been read but not yet converted, as an Arrow table that knows where each row came from."""
 
+import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raytrain_app.data.formats.parquet import RowNames, as_float32, row_error
+from raytrain_app.data.formats.parquet import RowNames, as_float32, is_list, row_error
 from raytrain_app.errors import JobError
 
 # These optional columns label a row for the statistics, and are not inputs of the task.
 LABEL_COLUMNS = ("embodiment", "domain_id", "mode")
+
+# These columns hold text or conversations. Their structure may differ from row to row, which Arrow cannot express.
+TEXT_COLUMNS = ("text", "prompt", "completion", "messages", "conversations", "tools", "chat_template_kwargs")
 
 # These are the ids of NVIDIA Cosmos's embodiments, so that its `domain_id` columns give the same metric keys here.
 _COSMOS_DOMAINS = {
@@ -57,6 +61,23 @@ class Rows:
     row_names: RowNames
     # The columns before filtering, so that an error can offer them.
     all_column_names: Sequence[str]
+    # The values of those `TEXT_COLUMNS` that came as Python objects. The table has empty strings in their place.
+    objects: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    def python_values(self, name: str) -> list[Any]:
+        """Returns each row's value in a column as strings, lists and dicts. They are all None without that column."""
+        if name in self.objects:
+            return self.objects[name]
+        if name not in self.table.column_names:
+            return [None] * len(self.table)
+        column = self.table[name]
+        values = []
+        for position, scalar in enumerate(column):
+            try:
+                values.append(_from_arrow(scalar.as_py(), column.type))
+            except ValueError as error:
+                raise self.error(position, f"{name} cannot be decoded ({error})") from None
+        return values
 
     def error(self, position: int, problem: str) -> JobError:
         """Returns an error that names the row at this position of `table`."""
@@ -98,6 +119,41 @@ def _label_text(column_name: str, value: Any) -> str:
     return " ".join(words)
 
 
+def _from_arrow(value: Any, data_type: pa.DataType) -> Any:
+    """Decodes the parts of a value that Arrow hands over as JSON text, as bytes or as pairs of a key and a value."""
+    if value is None:
+        return None
+    if getattr(data_type, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if pa.types.is_struct(data_type):
+        return {child.name: _from_arrow(value[child.name], child.type) for child in data_type}
+    if pa.types.is_map(data_type):
+        return {key: _from_arrow(item, data_type.item_type) for key, item in value}
+    if is_list(data_type):
+        return [_from_arrow(item, data_type.value_type) for item in value]
+    return value.decode() if isinstance(value, bytes) else _without_arrays(value)
+
+
+def _without_arrays(value: Any) -> Any:
+    """Turns NumPy arrays and tuples at any depth into lists."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_arrays(item) for item in value]
+    return value
+
+
+def _holds_text(value: Any) -> bool:
+    """Returns whether the value is a string or a dict, or a list that starts with one."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "OU"
+    if isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, str | Mapping)
+
+
 def numpy_to_arrow(values: np.ndarray) -> pa.Array:
     """Returns an array of `[rows, ...]` as an Arrow column of nested fixed-size lists."""
     # Doubles stay as they are, so that the converter can tell what float32 loses of them.
@@ -117,12 +173,17 @@ def rows_from_records(
     """Builds a table from one dict for each row. A key that a row lacks becomes a null."""
     all_column_names = list(dict.fromkeys(name for record in records for name in record))
     columns = {}
+    objects = {}
     for name in all_column_names:
         if not column_filter(name):
             continue
         values = [record.get(name) for record in records]
+        if name in TEXT_COLUMNS and any(_holds_text(value) for value in values):
+            objects[name] = _without_arrays(values)
+            values = [""] * len(records)
         columns[name] = _build_column(name, values, origin=origin, row_names=row_names)
-    return Rows(table=pa.table(columns), origin=origin, row_names=row_names, all_column_names=all_column_names)
+    table = pa.table(columns)
+    return Rows(table=table, origin=origin, row_names=row_names, all_column_names=all_column_names, objects=objects)
 
 
 def _build_column(name: str, values: list[Any], origin: object, row_names: RowNames) -> pa.Array:

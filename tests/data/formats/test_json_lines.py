@@ -21,6 +21,8 @@ SAVED_AS = {
     "trailing commas": ",\n".join([*LINES, ""]).encode(),
     "one array": json.dumps(ROWS, indent=2).encode(),
     "indented": "\n".join(json.dumps(row, indent=1, sort_keys=True) for row in ROWS).encode(),
+    "broken over lines": CLEAN.replace(", ", ",\n").encode(),
+    "lists of objects": CLEAN.replace("{", '{"note": [{"a": 1},\n{"a": 2}], ').encode(),
     "whole floats as integers": CLEAN.replace(".0", "").encode(),
     "other fields": "\n".join(json.dumps(row) for row in ROWS_WITH_NOTES).encode(),
     "stray spaces, other accents": CLEAN.replace('"é"', '" e\u0301\u2028"').encode(),
