@@ -35,6 +35,9 @@ def build_token_row(record: Record, trains_on_answers: bool, warn: WarnFn) -> To
     """Applies all of a row's labels, masks and boundaries."""
     _check_columns(record)
     input_ids = record["input_ids"]
+    if "attention_mask" in record and (record["attention_mask"] == 1).all():
+        # Most masks say nothing, and such a row is converted several times faster without one.
+        record = {name: values for name, values in record.items() if name != "attention_mask"}
     targets = labelled_targets(record)
     if trains_on_answers:
         targets = _keep_answers(record, targets, warn)

@@ -102,6 +102,21 @@ def test_suspect_rows_are_counted(tmp_path, rows, warning):
     assert corrections(resolved) == []
 
 
+@pytest.mark.parametrize(
+    ("row", "is_changed"),
+    [
+        ({"input_ids": [*IDS, 9]}, True),
+        ({"text": "abcd"}, True),
+        ({"text": "abc"}, False),
+        ({"input_ids": [*IDS, 9], "labels": [*IDS, X]}, False),
+        ({"input_ids": [*IDS, 9], "shift_labels": [6, 7, 2, 9]}, False),
+    ],
+)
+def test_a_cut_is_a_correction_only_if_the_release_trained_on_the_token_beyond_it(tmp_path, row, is_changed):
+    texts = corrections(prepare_rows(tmp_path, [row], max_length=4))
+    assert ["beyond the cut" in text for text in texts] == [True] * is_changed
+
+
 def test_train_on_all_counts_the_prompt_but_not_the_padding(tmp_path):
     rows = [LEFT | {"completion_mask": [0, 0, 0, 0, 1, 1]}]
     path = write_rows(tmp_path / "t.jsonl", rows)
