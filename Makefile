@@ -28,9 +28,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The tests of a pretrained model use this one, and skip without it.
+# Some tests use this model and this tokenizer with its chat template, and skip without them.
 models: install
 	$(BIN)/hf download distilbert/distilgpt2 config.json model.safetensors tokenizer.json tokenizer_config.json >/dev/null
+	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct config.json tokenizer.json tokenizer_config.json >/dev/null
 
 install: $(VENV)/.installed-dev
 

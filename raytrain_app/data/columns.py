@@ -36,6 +36,9 @@ def sequence_columns(sources: Sequence[PreparedSource]) -> dict[str, Column]:
                 name = stored_name.removesuffix(RAGGED)
                 max_length = source.store.max_value(length_column(stored_name))
                 max_lengths[name] = max(max_lengths.get(name, 1), max_length)
+    if "position_ids" in max_lengths:
+        # Rows with plain positions store none, but every row of a batch has them.
+        max_lengths["position_ids"] = max_lengths["input_ids"]
     return {name: Column(shape=(length,), dtype="int64") for name, length in max_lengths.items()}
 
 

@@ -8,7 +8,7 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, DataSpec, Layout, Robot, Sequences
 from raytrain_app.data.collate import collate_table
-from raytrain_app.data.collate_sequences import collate_sequences
+from raytrain_app.data.collate_sequences import check_has_targets, collate_sequences
 from raytrain_app.data.columns import chunk_columns, mixed_range_notes, sequence_columns, table_columns
 from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.robot.cameras import describe_bad_frames
@@ -70,7 +70,7 @@ class Mixture:
             )
             batch.tags["text"] = self._text_ids[source_id][batch.tags["text"]]
         elif isinstance(self.layout, Sequences):
-            batch = collate_sequences(source.store, rows, self.spec)
+            batch = collate_sequences(source.store, rows, self.spec, context_length=self.layout.longest)
         else:
             batch = collate_table(source.store, rows, self.layout, self.spec)
         batch.tags["source"] = indices.source
@@ -97,6 +97,7 @@ class Mixture:
             modes = list(self.layout.modes)
             columns = chunk_columns(self.layout, list(robots.values()))
         elif isinstance(self.layout, Sequences):
+            check_has_targets(self.sources)
             columns = sequence_columns(self.sources)
             vocabulary = max(1 + self._max_token_id(), earlier_spec.vocabulary)
         else:

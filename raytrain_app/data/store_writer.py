@@ -31,6 +31,8 @@ from raytrain_app.utils.storage import Location
 
 _NAME_LENGTH = 32
 _WIDEN_BUFFER_BYTES = 16 << 20
+# This column is left out of a store in which all its rows are empty. Its files come last, so no other file is renamed.
+_OPTIONAL_COLUMN = "position_ids" + RAGGED
 
 
 def write_store(cache: Location, blocks: Iterable[Arrays]) -> Store:
@@ -83,7 +85,7 @@ class _StoreWriter:
     def append(self, block: Arrays) -> None:
         if not block:
             return
-        for name, values in sorted(block.items()):
+        for name, values in sorted(block.items(), key=lambda item: (item[0] == _OPTIONAL_COLUMN, item[0])):
             if name.endswith(RAGGED):
                 self._append_ragged(name, values)
             elif values.dtype.kind in "OU":
@@ -97,6 +99,10 @@ class _StoreWriter:
 
     def finish(self) -> dict[str, Any]:
         """Flushes every column to disk, and returns the manifest."""
+        if self._ragged_sizes.get(_OPTIONAL_COLUMN) == 0:
+            for name in (_OPTIONAL_COLUMN, end_column(_OPTIONAL_COLUMN), length_column(_OPTIONAL_COLUMN)):
+                del self._columns[name]
+                (self._folder / column_file_name(len(self._columns))).unlink()
         return {
             "format_version": FORMAT_VERSION,
             "rows": self._rows,

@@ -20,7 +20,7 @@ def text_row_errors(rows: Rows, columns: Sequence[str]) -> Iterator[JobError]:
         if name not in rows.table.column_names:
             yield JobError(f"{rows.origin} has no column {name}, which the first file has. Give it that column too.")
             continue
-        for position, value in enumerate(rows.table[name].to_pylist()):
+        for position, value in enumerate(rows.python_values(name)):
             is_plain_text = name in PAIR_COLUMNS and isinstance(value, str)
             if not is_plain_text and (problem := _chat_problem(value)):
                 yield rows.error(position, f"{name} {problem}")

@@ -18,7 +18,7 @@ from raytrain_app.data.formats.ranges import ObjectRows, RangeReader, slice_rows
 from raytrain_app.data.formats.reader import READ_TASK_BYTES, ReadTask
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, RowReader, Rows
 from raytrain_app.data.formats.selection import choose_files
-from raytrain_app.data.formats.sequences import SequenceConverter, is_sequence_column
+from raytrain_app.data.formats.sequences import SequenceConverter, is_sequence_column, sequence_settings
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
@@ -50,7 +50,7 @@ class TableReader:
         if faults := chosen.faults + (self._image_folder.faults if self._image_folder else []):
             others = f" `raytrain inspect` lists all {len(faults):,} faults." if len(faults) > 1 else ""
             raise JobError(faults[0] + others)
-        self.settings = asdict(layout)
+        self.settings = sequence_settings(layout) if isinstance(layout, Sequences) else asdict(layout)
         # The findings are cached with the rows, and depend on files that are not read. Images are paired by their path.
         self.settings["source"] = [location.path, *(asdict(finding) for finding in self._findings)]
 
