@@ -1,15 +1,16 @@
 """The training loop. It needs only torch, and reaches the outside world through a `TrainerIO`, so it knows no Ray.
 
-Start at `loop.py`. Its `Trainer` builds all the other parts, and then does this for every batch:
+Start at `loop.py`. Its `Trainer` builds all the other parts, has `probe/` examine the model on a few
+samples, and then does this for every batch:
 
 1. `guard/` takes one step and recovers from its faults. It runs the forward and backward passes through `parallel/`,
    which hands each micro-batch to the `TaskRunner`. If the gradient is sound, `state.py` applies the update.
 2. `meter.py` adds the step to this rank's metrics, with an estimate of its FLOPs from `flops.py`.
 3. When they are due, `validation.py` scores the held-out rows and `checkpoint/` saves the run.
 
-The other modules support these. `model.py` builds the model, `schedules.py` gives the learning rate and the EMA's
-decay, `precision.py` has autocast and the fp16 loss scale, `memory.py` deals with running out of memory, and
-`prefetch.py` copies the next batch to the GPU early.
+The other modules support these. `model.py` builds the model, `modes.py` puts its parts in training mode,
+`schedules.py` gives the learning rate and the EMA's decay, `precision.py` has autocast and the fp16 loss scale,
+`memory.py` deals with running out of memory, and `prefetch.py` copies the next batch to the GPU early.
 
 A "shard" is one rank's part of a global batch, and "rows" are the positions of samples in a shard.
 """

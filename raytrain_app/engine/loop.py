@@ -1,7 +1,8 @@
 """The trainer, which builds the engine's parts and runs the training loop on one rank.
 
-For each batch, the loop takes a guarded step and records it in the meter. It then validates, sends metrics and saves
-a checkpoint, whichever of those are due. The package's docstring says which module does what.
+The trainer first probes the model on a few samples. For each batch, the loop takes a guarded step and records it in
+the meter. It then validates, sends metrics and saves a checkpoint, whichever of those are due. The package's
+docstring says which module does what.
 """
 
 import gc
@@ -16,6 +17,7 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import LossSums
+from raytrain_app.core.notes import warnings_of
 from raytrain_app.engine.checkpoint.saver import Export, Saver
 from raytrain_app.engine.checkpoint.stateful import Merged, PerRank, Stateful
 from raytrain_app.engine.flops import FlopsEstimator
@@ -27,9 +29,12 @@ from raytrain_app.engine.model import build_model, warm_start
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
+from raytrain_app.engine.probe.coverage import GradientCoverage
+from raytrain_app.engine.probe.probe import Probe
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import Signals, TrainerIO
+from raytrain_app.engine.user_errors import summarise_traceback
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.utils.storage import Location
@@ -47,9 +52,10 @@ class Trainer:
         self._io = io
         self.group = Group()
         with self.group.sync_errors("while building the model"):
-            model = build_model(task, config.run.seed, device)
+            self._built = build_model(task, config.run.seed, device)
             self.precision = Precision(config.train, device)
 
+        model = self._built.model
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
         self.task_runner = TaskRunner(
             task=task, model=model, device=device, precision=self.precision, fault_injector=fault_injector
@@ -57,12 +63,14 @@ class Trainer:
         if config.train.compile:
             backend = "inductor" if config.train.compile is True else config.train.compile
             self.task_runner.compile(backend)
-        replica = Replica(self.task_runner, self.group)
+        self._replica = Replica(self.task_runner, self.group)
         self.state = TrainState(model, config, is_fp16=self.precision.name == "fp16")
-        self.step = GuardedStep(replica=replica, state=self.state, settings=config.guard, group=self.group)
+        self.step = GuardedStep(replica=self._replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
-        self._flops = FlopsEstimator(replica, config, self.precision.name)
+        self._flops = FlopsEstimator(self._replica, config, self.precision.name)
         self._limits = DropLimits(config.guard)
+        # Warnings about the model are sent at once, and do not wait for the next logged step.
+        self._has_model_warnings = False
 
         # These names are the keys of the checkpoint's entries, so they must not change.
         parts: dict[str, Stateful] = {
@@ -114,9 +122,13 @@ class Trainer:
 
     def _train(self) -> None:
         train = self._config.train
+        coverage = None
         for batch, next_batch in _with_next(self._io.batches(self.state.step)):
+            if coverage is None:
+                coverage = self._probe_model([batch] if next_batch is None else [batch, next_batch])
             self.meter.record_time("data_wait")
-            signals = self._take_step(batch, next_batch).signals
+            result = self._take_step(batch, next_batch)
+            signals = result.signals
 
             step = self.state.step
             is_last = step == train.steps
@@ -124,10 +136,11 @@ class Trainer:
             should_log = is_last or _is_due(step, train.log_every)
             should_stop = is_last or signals.stop
             should_save = should_stop or signals.save or _is_due(step, self._config.checkpoint.every)
+            self._warn_of_model(coverage.record_step(batch, result, is_last=should_stop or next_batch is None))
 
             validation = self._validate() if should_validate else None
             # A checkpoint holds no incidents or warnings, so they are sent before each one.
-            if should_log or should_save or validation is not None:
+            if should_log or should_save or validation is not None or self._has_model_warnings:
                 self._send_metrics(close_window=should_log, validation=validation)
             if should_save:
                 self._saver.save_checkpoint(step)
@@ -135,11 +148,45 @@ class Trainer:
             if should_stop:
                 return
 
+    def _probe_model(self, batches: list[Batch]) -> GradientCoverage:
+        """Examines the model before the attempt's first step, and returns the check that goes on during the steps."""
+        probe = Probe(
+            self._replica,
+            self._built.modes,
+            self.group,
+            micro_batch_size=self.state.micro_batch.size(),
+            validates=self._io.validation is not None,
+        )
+        notes, refusal, trace = probe.run(batches)
+        self._warn_of_model(warnings_of([*self._built.notes, *notes], with_corrections=self._io.resumes_version_1))
+        # A run that has begun can always be resumed, so it gets a warning in place of a refusal.
+        is_fresh = self.state.step == 0
+        if refusal and is_fresh:
+            raise JobError(refusal)
+        if refusal:
+            self._warn_of_model([f"This run resumes, but a new one would be refused. {refusal}"])
+        return GradientCoverage(self._replica, self._config, self.group, trace=trace, may_refuse=is_fresh)
+
+    def _warn_of_model(self, warnings: list[str]) -> None:
+        """Queues warnings that all ranks have. A step's metrics are published only if every rank sends them."""
+        for warning in warnings:
+            self._has_model_warnings = True
+            if self.group.rank == 0:
+                self.meter.warn(warning)
+
     def _take_step(self, batch: Batch, next_batch: Batch | None) -> StepResult:
         """Takes one guarded step, records it, and checks that the run is still within the guard's limits."""
         save, stop = self._io.poll_signals()
         signals = Signals(save=save or self._saver.is_checkpoint_due(), stop=stop)
-        result = self.step(batch, signals, next_batch)
+        try:
+            result = self.step(batch, signals, next_batch)
+        except RunFailed as error:
+            is_injected = any(fault.kind == "error" for fault in self._config.guard.faults)
+            if self.state.step > 1 or is_injected:
+                raise
+            # A model that fails on its very first batch does not fit the job.
+            summary = summarise_traceback(str(error))
+            raise JobError(f"The first step raised {summary}\nCheck task.model against the data.") from error
 
         flops = self._flops.estimate(batch, result, warn=self.meter.warn)
         self.meter.record_step(self.state.step, batch, result, flops=flops)
@@ -153,6 +200,7 @@ class Trainer:
         metrics = self.meter.collect_metrics(self.state, close_window, validation)
         metrics.peak_flops = self._flops.peak_flops
         self._io.send_metrics(metrics)
+        self._has_model_warnings = False
 
     def _validate(self) -> LossSums | None:
         """Scores the validation set with the EMA weights. Returns this rank's sums, or None if nothing is held out."""

@@ -1,12 +1,19 @@
 """Building the model, refusing one that the guarded step cannot serve, and loading an earlier run's weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_app.core.contract import Task, seed_everything
+from raytrain_app.core.notes import Note
+from raytrain_app.engine.memory import is_oom
+from raytrain_app.engine.modes import TrainingModes
+from raytrain_app.engine.parallel.group import RankError
+from raytrain_app.engine.user_errors import summarise_traceback
 from raytrain_app.errors import JobError, format_differences, format_list
 from raytrain_app.export import find_export, read_meta, read_weights
 from raytrain_app.utils.storage import Location
@@ -16,22 +23,35 @@ _SHARDED_CLASS_NAMES = {"FullyShardedDataParallel", "FSDPModule", "DTensor", "Sh
 _MAX_LISTED_LAYERS = 6
 
 
-def build_model(task: Task, seed: int, device: torch.device) -> nn.Module:
-    """Returns the task's model on the device, in fp32 and in training mode."""
+class BuiltModel(NamedTuple):
+    """A model that is ready to train, and what the user must be told about it."""
+
+    model: nn.Module
+    modes: TrainingModes
+    notes: list[Note]
+
+
+def build_model(task: Task, seed: int, device: torch.device) -> BuiltModel:
+    """Builds the task's model on the device, in fp32, with every part that trains in training mode."""
     seed_everything(seed)
     torch.cuda.manual_seed_all(seed)
-    model = task.build_model()
-    # Pretrained models come in eval mode. If only some submodules are in it, the factory meant that, and they stay so.
-    if not model.training:
-        model.train()
+    with _as_job_error():
+        model = task.build_model()
     for name, module in model.named_modules():
         reason = _why_unsupported(module)
         if reason:
             raise JobError(f"task.model: {name or 'the model'} {reason}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise JobError("task.model has no parameter to train. Unfreeze some, or register them on the module.")
-    # Master weights narrower than fp32 would round small updates away.
-    return model.to(device).float()
+        raise JobError(
+            "task.model has no parameter to train. Unfreeze some, or register them on the module. "
+            "Integer and quantised parameters cannot be trained."
+        )
+    notes = _narrowing_notes(model)
+    with _as_job_error():
+        modes = TrainingModes(model)
+        modes.apply()
+        # Master weights narrower than fp32 would round small updates away.
+        return BuiltModel(model.to(device).float(), modes, notes)
 
 
 def warm_start(model: nn.Module, folder: Location, embodiment_count: int) -> str:
@@ -62,6 +82,34 @@ def warm_start(model: nn.Module, folder: Location, embodiment_count: int) -> str
     new_layers = _format_layers(name for name in new_weights if name not in old_weights)
     unused_layers = _format_layers(name for name in old_weights if name not in new_weights)
     return f"Started from the weights in {export}. New layers: {new_layers}. Left out: {unused_layers}."
+
+
+@contextmanager
+def _as_job_error() -> Iterator[None]:
+    """Turns an exception from the user's code into a JobError, unless it is about the machine and not the job."""
+    try:
+        yield
+    except JobError:
+        raise
+    except Exception as error:
+        failure = RankError.from_exception(error)
+        if failure.is_transient or is_oom(error):
+            raise
+        raise JobError(
+            f"task.model raised {summarise_traceback(failure.text)}\nCheck task.model and task.model_args."
+        ) from error
+
+
+def _narrowing_notes(model: nn.Module) -> list[Note]:
+    """Warns of float64 parameters. A float64 buffer is usually just a table that came from NumPy."""
+    names = [name for name, parameter in model.named_parameters() if parameter.dtype == torch.float64]
+    if not names:
+        return []
+    text = (
+        f"task.model has float64 parameters, which are trained and saved in float32: {_format_layers(names)}. "
+        "No train.precision keeps float64. Build the model in float32."
+    )
+    return [Note(text)]
 
 
 def _has_row_count(tensor: Tensor, row_count: int) -> bool:
@@ -101,6 +149,12 @@ def _why_unsupported(module: nn.Module) -> str | None:
         return "has sparse gradients. Build it with sparse=False"
     if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
         return "is lazy, so its shape is not known yet. Give it its input size"
+    if any(tensor.is_meta for tensor in (*parameters, *module.buffers(recurse=False))):
+        return "is on the meta device, so it has no values. Build it on the CPU, without a device_map"
+    if any(parameter.is_complex() and parameter.requires_grad for parameter in parameters):
+        return "has a complex parameter, which cannot be trained. Store it as real pairs, and use torch.view_as_complex"
+    if type(module).__module__.startswith("torch.ao.nn.quantized"):
+        return "is quantised, so it can be neither trained nor saved. Return the model from before its quantisation"
     return None
 
 

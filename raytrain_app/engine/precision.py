@@ -25,6 +25,8 @@ class Precision:
 
     def __init__(self, settings: Train, device: torch.device) -> None:
         self.name = _choose_precision(settings.precision, device)
+        # This is true if all arithmetic is in full fp32.
+        self.is_exact = self.name == "fp32" and not (device.type == "cuda" and settings.tf32)
         self._device_type = device.type
         if device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = settings.tf32

@@ -48,6 +48,7 @@ class TaskRunner:
         self.task = task
         self.model = model
         self.device = device
+        self.precision = precision
         self.fault_injector = fault_injector
         self.prefetcher = DevicePrefetcher(device)
         self.terms = terms_and_metrics(task)
@@ -57,7 +58,6 @@ class TaskRunner:
         # These are the sums of the task's batch statistics over the step's global batch, if it needs them.
         self.statistics: np.ndarray | None = None
         self._is_trained_term = self.term_weights != 0
-        self._precision = precision
         self._is_compiled = False
 
     def count_tokens(self, batch: Batch, *, validating: bool = False) -> np.ndarray:
@@ -80,13 +80,13 @@ class TaskRunner:
         weights = np.zeros(len(global_tokens))
         return np.divide(self.term_weights, global_tokens, out=weights, where=global_tokens > 0)
 
-    def compute_losses(self, batch: Batch, active_terms: np.ndarray | None = None) -> Tensor:
+    def compute_losses(self, batch: Batch, active_terms: np.ndarray | None = None, seed: int | None = None) -> Tensor:
         """Runs the forward pass, and returns each sample's summed losses as `[rows, terms]` in fp32.
 
         For training, `active_terms` flags the terms that need a gradient, and the others are detached. Leaving it out
-        means that this is validation.
+        means that this is validation. The model's own randomness follows the first sample's key, or else `seed`.
         """
-        self._seed(int(batch.tags["key"][0]))
+        self._seed(int(batch.tags["key"][0]) if seed is None else seed)
         self.phase = "transfer"
         self.fault_injector.maybe_raise("transfer", batch)
         validating = active_terms is None
@@ -94,7 +94,7 @@ class TaskRunner:
         samples.statistics = None if validating else self.statistics
 
         self.phase = "forward"
-        with self._precision.autocast():
+        with self.precision.autocast():
             token_losses = self.task.losses(self.model, samples)
         self.fault_injector.maybe_raise("forward", batch)
 
@@ -138,10 +138,13 @@ class TaskRunner:
             torch.cuda.default_generators[self.device.index or 0].manual_seed(key)
 
     def _sum_term(self, term: Term, token_losses: Mapping[str, Tensor], samples: Samples) -> Tensor:
-        """Returns each sample's sum of one term's losses. It is zero if the task has rightly left the term out."""
+        """Returns each sample's sum of one term's losses. The task may rightly have left the term out."""
         batch = samples.host
         if term.name in token_losses:
             return _masked_sum(term, token_losses[term.name], mask=samples.masks.get(term.kind), batch=batch)
+        if term.optional and term.is_metric and samples.validating:
+            # Validation counts no tokens for a metric that is not finite, which tells it apart from a true zero.
+            return torch.full((len(batch),), math.nan, device=self.device)
         if term.optional or (term.is_metric and not samples.validating):
             return torch.zeros(len(batch), device=self.device)
         raise JobError(f"The task declares the term {term.name}, but returned only: {format_list(token_losses)}.")

@@ -1,11 +1,9 @@
 """Validation of one rank's rows. It runs no collective, so each rank recovers from its faults by itself."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import numpy as np
 import torch
-from torch import nn
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples
@@ -13,6 +11,7 @@ from raytrain_app.core.metrics import LossSums
 from raytrain_app.engine.guard.recovery import Event
 from raytrain_app.engine.memory import free_unused_memory, halve, split_into_micro_batches
 from raytrain_app.engine.meter import Meter
+from raytrain_app.engine.modes import eval_mode
 from raytrain_app.engine.task_runner import MAX_DETAIL_LENGTH, MicroBatchError, TaskRunner, find_nonfinite_inputs
 
 _MAX_IMAGE_SAMPLES = 4
@@ -32,7 +31,7 @@ def validate(
     """
     sums = meter.new_loss_sums()
     needs_image = make_image
-    with _eval_mode(task_runner.model):
+    with eval_mode(task_runner.model):
         for batch in batches:
             batch = task_runner.fault_injector.begin_validation(step, batch)
             scorer = _BatchScorer(task_runner, batch, micro_batch_size=micro_batch_size, sums=sums)
@@ -133,20 +132,6 @@ class _BatchScorer:
 
     def _record_event(self, kind: str, action: str, rows: np.ndarray, detail: str = "") -> None:
         self.events.append(Event(kind=kind, action=action, phase="validation", rows=rows, detail=detail))
-
-
-@contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
-    """Puts the model in eval mode, and afterwards gives each submodule the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        # Some layers do more in `train()` than set their flag, so restoring the flags is not enough.
-        model.train()
-        for module, was_training in modes:
-            module.training = was_training
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from raytrain_app.engine.model import build_model
 from raytrain_app.errors import JobError
 from tests.support import datasets, toys
 from tests.support.jobs import policy_job, run_engine
+from tests.support.probing import FunctionTask, train
 from tests.support.ranks import on_ranks
 
 
@@ -17,6 +18,21 @@ def sharded():
     from torch.distributed.fsdp import fully_shard
 
     return fully_shard(nn.Linear(4, 4))
+
+
+def complex_layer():
+    return nn.Linear(2, 2, dtype=torch.cfloat)
+
+
+def broken_factory():
+    raise KeyError("width")
+
+
+def test_float64_is_not_narrowed_in_silence():
+    run = train(FunctionTask(lambda: nn.Linear(4, 5).double()), steps=1)
+    (warning,) = run.warnings
+    assert "float64" in warning
+    assert run.model.weight.dtype == torch.float32
 
 
 def test_a_sharded_model_is_refused_at_the_start():
@@ -36,6 +52,10 @@ def test_a_sharded_model_is_refused_at_the_start():
         ("torch.nn:LazyLinear", {"out_features": 2}, "lazy"),
         ("torch.nn:Embedding", {"num_embeddings": 2, "embedding_dim": 2, "sparse": True}, "sparse"),
         ("torch.nn:Tanh", {}, "no parameter"),
+        (f"{__name__}:complex_layer", {}, "complex parameter"),
+        ("torch.nn:Linear", {"in_features": 2, "out_features": 2, "device": "meta"}, "meta device"),
+        ("torch.ao.nn.quantized:Quantize", {"scale": 1, "zero_point": 0, "dtype": None}, "is quantised"),
+        (f"{__name__}:broken_factory", {}, r"task.model raised KeyError: 'width'\n.*test_model.py"),
         ("builtins:dict", {}, "must return a torch.nn.Module"),
     ],
 )

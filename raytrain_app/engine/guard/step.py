@@ -56,6 +56,8 @@ class StepResult:
     detail: str = ""
     # This is the size that fitted in this rank's memory.
     micro_batch_size: int | None = None
+    # This flags each trained parameter that any rank's loss reached. It is None if no backward pass was healthy.
+    used_parameters: np.ndarray | None = None
 
 
 class GuardedStep:
@@ -156,7 +158,9 @@ class GuardedStep:
         if not status.used_parameters.any():
             # The loss reached no parameter on any rank, so there is no gradient to apply.
             self._replica.buffers.restore()
-            return self._end_without_update(recovery, counts, status.signals)
+            step_result = self._end_without_update(recovery, counts, status.signals)
+            step_result.used_parameters = status.used_parameters
+            return step_result
 
         # Each rank has updated its buffers from its own samples. One rank's are copied to keep the replicas identical.
         self._group.broadcast(self._replica.buffers.persistent(), source=status.first_rank_with_rows)
@@ -178,6 +182,7 @@ class GuardedStep:
             signals=status.signals,
             grad_norm=status.grad_norm,
             micro_batch_size=recovery.micro_batch_size,
+            used_parameters=status.used_parameters,
         )
 
     def _end_without_update(self, recovery: Recovery, counts: GlobalCounts, signals: Signals) -> StepResult:

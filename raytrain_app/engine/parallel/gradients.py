@@ -37,8 +37,8 @@ class GradientReducer:
         self._parameters = list(parameters)
         # The reduction divides the sum over the ranks by this. A caller that wants the sum multiplies its loss by it.
         self.divisor = group.world_size
-        # This flags the parameters that any backward pass of this round has reached.
-        self._is_used = np.zeros(len(parameters), bool)
+        # This counts the gradients that each parameter has been given in this round.
+        self.gradient_counts = np.zeros(len(parameters), np.int64)
         # These are the indices of the parameters whose gradients DDP is still waiting for.
         self._pending: set[int] = set()
         # Only `finalize_backward` gives this extra parameter a gradient. DDP therefore always finishes there, and
@@ -74,7 +74,7 @@ class GradientReducer:
             # DDP copies each new gradient over its tensor in `gradients`. That saves zeroing it and adding to it.
             for parameter in self._parameters:
                 parameter.grad = None
-        self._is_used[:] = False
+        self.gradient_counts[:] = 0
 
     def prepare_for_backward(self) -> None:
         """Has DDP reduce the gradients during the next backward pass."""
@@ -87,8 +87,8 @@ class GradientReducer:
 
         A rank waits here until the other ranks have their gradients too.
         """
-        # The zero gradients below fire the hooks as well, so the flags are copied first.
-        is_used = self._is_used.copy()
+        # The zero gradients below fire the hooks as well, so the flags are taken first.
+        is_used = self.gradient_counts > 0
         if self._ddp is None:
             return is_used
         missing = []
@@ -106,7 +106,7 @@ class GradientReducer:
         return torch.stack(torch._foreach_norm(self.gradients)).square().sum()
 
     def _on_gradient(self, index: int, _parameter: Tensor) -> None:
-        self._is_used[index] = True
+        self.gradient_counts[index] += 1
         self._pending.discard(index)
 
     def _fix_bucket_order(self) -> None:

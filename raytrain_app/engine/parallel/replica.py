@@ -46,13 +46,17 @@ class Replica:
 
     def __init__(self, task_runner: TaskRunner, group: Group) -> None:
         model = task_runner.model
-        trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         frozen_parameters = [parameter.detach() for parameter in model.parameters() if not parameter.requires_grad]
         self.task_runner = task_runner
         self.buffers = Buffers(model)
-        self.reducer = GradientReducer(trained_parameters, group)
+        self.reducer = GradientReducer(self.trained_parameters, group)
         self._group = group
         self._is_reducer_prepared = False
+        # A reentrant checkpoint runs a backward pass of its own, so a parameter may get its gradient in several parts.
+        # DDP takes the first part for the whole, so the reduction must then wait for the end of the backward pass.
+        # The collectives stay the same, so the ranks need not agree on this. It is None until a graph has been seen.
+        self._is_reentrant: bool | None = None
         # DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model.
         group.broadcast([*frozen_parameters, *self.buffers.persistent()])
 
@@ -89,7 +93,7 @@ class Replica:
             if losses_or_error.failure is not None or len(micro_batch_rows) > 1:
                 break
 
-        # A rank that failed early, or has no rows, must still take part in the reduction.
+        # A rank that failed early, has no rows or has a reentrant model must still take part in the reduction.
         if not self._is_reducer_prepared:
             self.reducer.prepare_for_backward()
         if errors:
@@ -110,6 +114,9 @@ class Replica:
             losses_or_error = self._run_micro_batch(batch, rows, token_weights * loss_scale, reduce_gradients=False)
         if isinstance(losses_or_error, Tensor):
             result = self._read_from_device([losses_or_error], loss_scale)
+            result.used_parameters = self.reducer.gradient_counts > 0
+            if (self.reducer.gradient_counts > 1).any():
+                self._is_reentrant = True
         else:
             free_unused_memory(self.task_runner.device)
             result = BackwardResult(losses=np.zeros((0, len(token_weights))), errors=[losses_or_error])
@@ -130,7 +137,9 @@ class Replica:
             self.task_runner.phase = "backward"
             if losses.requires_grad:
                 grad_output = to_device(loss_factors.astype(np.float32), losses.device).expand_as(losses)
-                if reduce_gradients:
+                if self._is_reentrant is None:
+                    self._is_reentrant = _has_reentrant_checkpoint(losses)
+                if reduce_gradients and not self._is_reentrant:
                     self.reducer.prepare_for_backward()
                     self._is_reducer_prepared = True
                 losses.backward(grad_output)
@@ -165,6 +174,21 @@ class Replica:
         host_losses = values[1:].reshape(-1, len(self.task_runner.terms))
         grad_norm = math.sqrt(host_squared_norm) / loss_scale if np.isfinite(host_squared_norm) else math.inf
         return BackwardResult(losses=host_losses, grad_norm=grad_norm)
+
+
+def _has_reentrant_checkpoint(losses: Tensor) -> bool:
+    """Searches the autograd graph for the node of a reentrant checkpoint. The other kind adds no node."""
+    pending = [losses.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        if "Checkpoint" in node.name():
+            return True
+        seen.add(node)
+        pending.extend(next_node for next_node, _ in node.next_functions)
+    return False
 
 
 def _timestamp(device: torch.device) -> Any:

@@ -1,0 +1,121 @@
+"""The probe leaves no trace, survives bad samples, and reports on every rank."""
+
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from raytrain_app.core.notes import Note
+from raytrain_app.engine.probe.probe import Probe, ProbeResult
+from raytrain_app.errors import JobError, RunFailed
+from tests.support import toys
+from tests.support.probing import FunctionTask, make_batch, train
+from tests.support.ranks import on_ranks
+
+
+class Restless(nn.Module):
+    """Changes every kind of state in each forward pass, in either mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(0.2))
+        self.codes = nn.Embedding(3, 5, max_norm=0.5)
+        self.centre = nn.Parameter(torch.zeros(5), requires_grad=False)
+        self.register_buffer("total", torch.zeros(5), persistent=False)
+        self.plain = torch.zeros(5)
+        self.history = []
+        self.calls = 0
+        self.torch_generator = torch.Generator().manual_seed(1)
+        self.numpy_generator = np.random.default_rng(1)
+
+    def forward(self, x):
+        hidden = self.layers(x) + self.codes(torch.tensor(self.calls % 3))
+        mean = hidden.detach().mean(dim=0)
+        self.calls += 1
+        self.history.append(mean)
+        self.centre.data.lerp_(mean, 0.1)
+        self.total = self.total + mean
+        self.plain += mean
+        noise = torch.rand(5, generator=self.torch_generator) + self.numpy_generator.random() + random.random()
+        return hidden + 0.01 * (self.centre + self.total + self.plain + noise + len(self.history))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_run_is_bit_identical_without_the_probe(precision):
+    faults = [{"kind": "oom", "step": 1}, {"kind": "nonfinite_loss", "step": 2}]
+    sections = {"train": {"precision": precision, "loss_scale": 8}, "guard": {"faults": faults}}
+    probed = train(FunctionTask(Restless), **sections)
+    with mock.patch.object(Probe, "run", return_value=ProbeResult(notes=[], refusal=None, trace=None)):
+        plain = train(FunctionTask(Restless), **sections)
+    toys.assert_identical(toys.weights_of(probed.trainer), toys.weights_of(plain.trainer))
+    assert probed.model.calls == plain.model.calls
+    assert probed.trainer.meter.counts["guard_retried/oom"] == 1
+    assert not probed.warnings
+
+
+class Reports(FunctionTask):
+    """Obeys the fault codes, and says how its `model_notes` was called."""
+
+    def __init__(self):
+        super().__init__(lambda: nn.Linear(4, 5), self.loss_of)
+
+    @staticmethod
+    def loss_of(model, samples):
+        return toys.spoil(model(samples["x"][:, 1:]), code=samples["x"][:, 0]).square().mean(dim=1)
+
+    def model_notes(self, model, samples):
+        is_finite = bool(self.loss_of(model, samples).isfinite().all())
+        return [Note(f"finite {is_finite}, training {model.training}, gradients {torch.is_grad_enabled()}")]
+
+
+@pytest.mark.parametrize("code", [toys.NAN_INPUT, toys.NAN_LOSS, toys.NAN_GRAD, toys.HUGE_FORWARD, toys.HUGE_BACKWARD])
+def test_the_task_is_asked_about_sound_samples(code):
+    run = train(Reports(), steps=1, batch_fn=lambda step: make_batch(step, codes={0: code, 5: code}))
+    assert run.warnings == ["finite True, training False, gradients False"]
+    assert run.trainer.meter.counts["guard/samples_dropped"] == 2
+
+
+def test_a_model_that_takes_only_its_own_batch_size_trains():
+    def loss_of(model, samples):
+        return model(samples["x"][:, 1:].reshape(12, 4)).square().mean(dim=1)
+
+    run = train(FunctionTask(lambda: nn.Linear(4, 5), loss_of))
+    assert run.trainer.state.updates == 3
+    assert not run.warnings
+
+
+class Refuses(Reports):
+    def model_notes(self, model, samples):
+        raise JobError("This model cannot be meant.")
+
+
+@pytest.mark.slow
+def test_a_refusal_reaches_ranks_with_empty_shards():
+    def run_rank(rank):
+        train(Refuses(), batch_fn=lambda step: toys.deal(make_batch(step, size=1), rank, 2))
+
+    for result in on_ranks(2, run_rank, may_fail=True):
+        assert result.type is JobError
+        assert result.message == "This model cannot be meant."
+
+
+def test_a_run_that_has_begun_resumes_with_a_warning(tmp_path):
+    train(Reports(), steps=1, folder=tmp_path)
+    (warning,) = train(Refuses(), steps=2, folder=tmp_path).warnings
+    assert "This model cannot be meant." in warning
+
+
+@pytest.mark.parametrize(("failing_step", "error_type"), [(0, JobError), (1, RunFailed)])
+def test_an_exception_is_a_job_error_only_in_the_first_step(failing_step, error_type):
+    def loss_of(model, samples):
+        if samples.host.tags["index"][0] // 1000 == failing_step:
+            raise KeyError("no such joint")
+        return Reports.loss_of(model, samples)
+
+    with pytest.raises(error_type, match="KeyError: 'no such joint'") as caught:
+        train(FunctionTask(lambda: nn.Linear(4, 5), loss_of))
+    assert "test_probe.py" in str(caught.value)
+    assert ("Traceback" in str(caught.value)) == (error_type is RunFailed)
