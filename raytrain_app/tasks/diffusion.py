@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from raytrain_app.config.schema import NonNegative, Positive, Text
 from raytrain_app.core.contract import Noise, Samples, Task
 from raytrain_app.core.metrics import Term
+from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec, Table, Tokens
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.models.denoiser import Denoiser
-from raytrain_app.tasks.checks import as_batch, optional_kwarg, shaped_like
+from raytrain_app.tasks.checks import as_batch, ignored_input_notes, optional_kwarg, shaped_like
 from raytrain_app.tasks.gaussian import (
     NUM_TRAIN_TIMESTEPS,
     Gaussian,
@@ -28,6 +29,7 @@ from raytrain_app.tasks.gaussian import (
     sampling_timesteps,
     unsqueeze_like,
 )
+from raytrain_app.tasks.loss_checks import loss_notes
 from raytrain_app.tasks.losses import ScoredSettings, find_loss, find_metrics
 
 # Each objective has these samplers, of which the first is its default.
@@ -118,6 +120,40 @@ class DiffusionTask(Task):
                 losses[f"val/{name}"] = metric_fn(predict_x0(), x0, mask)
         return losses
 
+    def job_notes(self) -> list[Note]:
+        settings = self.settings
+        notes = []
+        if settings.objective == "flow" and settings.noise_schedule != "linear":
+            notes.append(Note("task.noise_schedule has no effect with task.objective: flow. Remove it, or use ddpm."))
+        if not settings.loss and settings.loss_weight != 1:
+            notes.append(Note("task.loss_weight has no effect without task.loss. Remove it, or name a loss."))
+        if settings.loss and settings.loss_weight == 0:
+            notes.append(Note("task.loss has no effect on training, because task.loss_weight is 0."))
+        return notes
+
+    def model_notes(self, model: nn.Module, samples: Samples) -> list[Note]:
+        if type(self).losses is not DiffusionTask.losses:
+            # A subclass may call the model in another way.
+            return []
+        x0 = samples["target"].float()
+        time = samples.noise.uniform()
+        eps = samples.noise.normal(*x0.shape[1:])
+        x_t = torch.lerp(x0, eps, unsqueeze_like(time, x0))
+        t = NUM_TRAIN_TIMESTEPS * time if self.settings.objective == "flow" else discrete_timesteps(time)
+        condition = samples.get("x")
+        if condition is not None and condition.dtype == torch.uint8:
+            # The conversion in `_call_model` would count as a use.
+            condition = condition.float()
+
+        def call_model(t: Tensor, conditioned: Tensor | None) -> Tensor:
+            return self._call_model(model, x_t.clone(), t, conditioned).prediction
+
+        notes = ignored_input_notes(call_model, {"t": t, "conditioned": condition})
+        for loss_fn in (self._custom_loss_fn, *self._metric_fns.values()):
+            # The noised target stands in for a prediction of the clean one.
+            notes += loss_notes(loss_fn, x_t, x0)
+        return notes
+
     def predict(  # type: ignore[override]
         self,
         model: nn.Module,
@@ -143,6 +179,8 @@ class DiffusionTask(Task):
         has_condition = x is not None
         if has_condition != is_conditional or (has_condition and count is not None):
             raise JobError("Pass x to a conditional model, and only there. Pass count only to an unconditional one.")
+        if count is not None and not (isinstance(count, int | np.integer) and count >= 0):
+            raise JobError(f"count is {count!r}. Pass a whole number of samples.")
 
         device = next(model.parameters()).device
         if has_condition:
@@ -151,7 +189,9 @@ class DiffusionTask(Task):
         else:
             condition = None
             is_single = count is None
-            batch_size = count or 1
+            batch_size = 1 if count is None else count
+        if batch_size == 0:
+            return np.zeros((0, *self.data.columns["target"].shape), np.float32)
         noise = Noise.seeded(seed, batch_size, device)
         generated = self._sample(model, condition, noise, sampler=sampler, steps=steps).cpu().numpy()
         return generated[0] if is_single else generated

@@ -51,7 +51,13 @@ def find_loss(name: str, key: str) -> Loss:
         raise JobError(f"{key}: there is no loss called {name}. {suggestion}")
     loss_fn = import_object(name, key)
     if isinstance(loss_fn, type):
-        loss_fn = loss_fn()
+        try:
+            loss_fn = loss_fn()
+        except Exception as error:
+            raise JobError(
+                f"{key}: {name}() raised {type(error).__name__}: {error}. Name an instance, or a class that needs no "
+                "arguments."
+            ) from error
     if not callable(loss_fn):
         raise JobError(f"{key}: {name} is not callable. Name a function or a module class of (prediction, target).")
     return UserLoss(loss_fn, key)
@@ -74,16 +80,16 @@ class UserLoss:
 
     def __init__(self, loss: Callable[..., Tensor], key: str) -> None:
         self.ignore_index: int | None = _read_option(loss, "ignore_index")
-        self._loss_fn = _without_mean_reduction(loss)
-        self._key = key
+        self.function = _without_mean_reduction(loss)
+        self.key = key
         # These two are found out by calling the loss, and are remembered so that no failed attempt is repeated.
         self._returns_batch_mean = False
         self._supports_vmap = True
 
     def __call__(self, prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         """Returns values shaped like the target. A mean is repeated for each element that it covers."""
-        if isinstance(self._loss_fn, nn.Module):
-            self._loss_fn.to(target.device)
+        if isinstance(self.function, nn.Module):
+            self.function.to(target.device)
         if isinstance(prediction, Tensor) and prediction.is_floating_point():
             prediction = prediction.float()
             # An integer target holds classes. The prediction then holds their scores, and may have another shape.
@@ -104,7 +110,7 @@ class UserLoss:
         # Masked class scores were not replaced above, so a mean over them would include the masked ones.
         if values.shape != target.shape[: values.ndim] or (is_mean_over_mask and not has_target_shape):
             raise JobError(
-                f"{self._key} returned shape {list(values.shape)} for a target of shape {list(target.shape)}. Return a "
+                f"{self.key} returned shape {list(values.shape)} for a target of shape {list(target.shape)}. Return a "
                 "value per element or, unless classes are masked, a mean per sample or over the batch."
             )
         if mask is not None and is_mean_over_mask:
@@ -117,9 +123,9 @@ class UserLoss:
     def _compute(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Calls the loss, and returns at least one value for each sample."""
         if not self._returns_batch_mean:
-            values = self._loss_fn(prediction, target)
+            values = self.function(prediction, target)
             if not isinstance(values, Tensor):
-                raise JobError(f"{self._key} returned {type(values).__name__}. It must return a tensor.")
+                raise JobError(f"{self.key} returned {type(values).__name__}. It must return a tensor.")
             if values.ndim > 0:
                 return values
             self._returns_batch_mean = True
@@ -129,7 +135,7 @@ class UserLoss:
         """Calls the loss on each sample as a batch of one. It uses `vmap` if it can, and a loop otherwise."""
         if self._supports_vmap:
             try:
-                return torch.vmap(self._loss_fn, randomness="different")(prediction[:, None], target[:, None])
+                return torch.vmap(self.function, randomness="different")(prediction[:, None], target[:, None])
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError):
@@ -137,7 +143,7 @@ class UserLoss:
                 self._supports_vmap = False
         values = []
         for sample_prediction, sample_target in zip(prediction.split(1), target.split(1), strict=True):
-            values.append(self._loss_fn(sample_prediction, sample_target))
+            values.append(self.function(sample_prediction, sample_target))
         return torch.stack(values)
 
 
