@@ -171,11 +171,12 @@ class TrainState:
     def _load_model(self, state_dict: Mapping[str, Any]) -> None:
         stored_parameters: dict[str, Tensor] = {}
         stored_buffers: list[tuple[BufferSlot, Tensor]] = []
+        modules = dict(self.model.named_modules())
         for key, tensor in state_dict.items():
             if not key.startswith("model/"):
                 continue
             name = key.removeprefix("model/")
-            slot = self._find_buffer(name)
+            slot = _find_buffer(modules, name)
             if slot is None:
                 stored_parameters[name] = tensor
             else:
@@ -211,14 +212,14 @@ class TrainState:
     def _named_trained_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self.model.named_parameters() if parameter.requires_grad]
 
-    def _find_buffer(self, name: str) -> BufferSlot | None:
-        """Returns the slot of the buffer with this dotted name, even if it holds None, or None if there is no slot."""
-        module_name, _, buffer_name = name.rpartition(".")
-        try:
-            module = self.model.get_submodule(module_name)
-        except AttributeError:
-            return None
-        return BufferSlot(module, buffer_name) if buffer_name in module._buffers else None
+
+def _find_buffer(modules: Mapping[str, nn.Module], name: str) -> BufferSlot | None:
+    """Returns the slot of the buffer with this dotted name, even if it holds None, or None if there is no slot."""
+    module_name, _, buffer_name = name.rpartition(".")
+    module = modules.get(module_name)
+    if module is None or buffer_name not in module._buffers:
+        return None
+    return BufferSlot(module, buffer_name)
 
 
 def _shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:

@@ -35,6 +35,18 @@ def test_float64_is_not_narrowed_in_silence():
     assert run.model.weight.dtype == torch.float32
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_trains_and_resumes_like_the_plain_one(tmp_path):
+    def plain():
+        return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5)).eval()
+
+    task = FunctionTask(lambda: torch.jit.script(plain()))
+    train(task, steps=1, folder=tmp_path)
+    resumed = train(task, steps=3, folder=tmp_path)
+    assert not resumed.warnings
+    toys.assert_close(resumed.model.state_dict(), train(FunctionTask(plain), steps=3).model.state_dict())
+
+
 def test_a_sharded_model_is_refused_at_the_start():
     def build(rank):
         task = toys.ToyTask(TaskSettings(use="toy", model=f"{__name__}:sharded"), toys.SPEC)

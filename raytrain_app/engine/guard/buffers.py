@@ -34,7 +34,8 @@ class Buffers:
     """All buffers of a model, such as BatchNorm's running statistics."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [BufferSlot(module, name) for module in model.modules() for name in module._buffers]
+        # A scripted module's `_buffers` is no dict, and can be iterated only through its methods.
+        self._slots = [BufferSlot(module, name) for module in model.modules() for name, _ in module._buffers.items()]
         self._persistent_slots = [slot for slot in self._slots if slot.is_persistent]
         # A buffer that starts with infinities in it, such as an attention mask, is meant to have them.
         self._finite_slots = [slot for slot in self._persistent_slots if _is_finite_float(slot.get())]

@@ -174,13 +174,13 @@ class Probe:
             return []
 
     def _trace(self, batch: Batch) -> Trace | None:
-        """Traces a training pass, with fewer samples if it fails. It takes more memory than the passes before it."""
-        size = min(len(batch), self._micro_batch_size or len(batch))
-        while size:
-            trace = trace_training_pass(self._replica, batch.take(slice(size)))
+        """Traces a training pass over the two samples that BatchNorm needs. After a failure, it tries others."""
+        rows = np.arange(len(batch))
+        size = min(_MIN_ROWS, self._micro_batch_size or _MIN_ROWS)
+        for trial_rows in (rows[:size], rows[size : 2 * size], rows[-1:]):
+            trace = trace_training_pass(self._replica, batch.take(trial_rows)) if len(trial_rows) else None
             if trace is not None:
                 return trace
-            size //= 2
         return None
 
     def _freeze_teachers(self, batch: Batch, trace: Trace | None, snapshot: Snapshot) -> None:

@@ -81,7 +81,8 @@ class Snapshot:
 
     def _save_leaf(self, value: Any) -> None:
         if isinstance(value, torch.Generator | np.random.RandomState):
-            self._restore_fns.append(partial(value.set_state, value.get_state()))
+            generator: Any = value
+            self._restore_fns.append(partial(generator.set_state, generator.get_state()))
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             self._restore_fns.append(partial(value.setstate, value.getstate()))
         elif isinstance(value, np.random.Generator):
