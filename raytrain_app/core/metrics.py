@@ -105,8 +105,8 @@ class LossSums:
         token_counts = self.tokens[rows].sum(axis=0)
         means = {}
         for term, loss_sum, token_count in zip(terms, loss_sums, token_counts, strict=True):
-            # The engine records zeros for an optional term that the task did not return.
-            is_omitted = term.optional and loss_sum == 0
+            # The engine records zeros for an optional loss term that the task did not return.
+            is_omitted = term.optional and not term.is_metric and loss_sum == 0
             if token_count and not is_omitted:
                 means[term] = float(loss_sum / token_count)
         return means
