@@ -36,6 +36,8 @@ class Preflight:
     def __init__(self, sweep: Sweep, job: Mapping[str, Any]) -> None:
         # The first of these is the baseline, in which every swept key has its first value.
         self.variants: list[JobVariant] = []
+        # `prepare` collects the warnings of the jobs that it resolves. The same one may come from several of them.
+        self.warnings: list[str] = []
         baseline_values = {key: dimension.probe_values()[0] for key, dimension in sweep.space.items()}
         typed_space = dict(sweep.space)
         for key, dimension in sweep.space.items():
@@ -70,6 +72,7 @@ class Preflight:
                 # The baseline has no such error, so this key's value is the cause.
                 raise JobError(f"space.{variant.key}: {error}") from None
             require_metric(self.sweep.metric, resolved)
+            self.warnings += resolved.warnings
         return job_identity | _sweep_identity(self.sweep)
 
     def _prepare_baseline(self, executor: Executor, on_progress: ProgressFn) -> Fingerprint:
@@ -78,6 +81,7 @@ class Preflight:
         resolver.prepare(executor, on_progress)
         resolved = resolver.resolve()
         require_metric(self.sweep.metric, resolved)
+        self.warnings += resolved.warnings
         run_length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
         return resolver.identity() | resolver.settings() | run_length
 

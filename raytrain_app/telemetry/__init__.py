@@ -4,7 +4,8 @@ Start at `publisher`. The monitor actor hands it every rank's `RankMetrics`, and
 
 - `stats` reduces the ranks' sums to that row. `timing` adds each rank's use of time, and `ofu` adds GPU utilisation.
 - `jsonl` appends to metrics.jsonl and incidents.jsonl, and rolls them back after a restart.
-- `progress` holds the state that must survive a restart of the monitor or the driver, and computes goodput.
+- `progress` holds the state that must survive a restart of the monitor or the driver, such as the run's warnings,
+  and computes goodput.
 - `wandb_sink` sends the rows to wandb, and `console` prints for the user.
 - `scores` formats eval.json, and `report` renders report.html from the files in the run's folder.
 

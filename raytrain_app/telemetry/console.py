@@ -4,7 +4,7 @@ Errors from writing are suppressed throughout, because a closed terminal or pipe
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TextIO
@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raytrain_app.telemetry.progress import Progress
+from raytrain_app.telemetry.publisher import Message
 from raytrain_app.telemetry.stats import Row, with_prefix
 
 # Progress lines and throttled lines are printed at most this often.
@@ -27,6 +28,8 @@ class Console:
     """Writes lines to a stream, and copies each with its time to the run's log file."""
 
     def __init__(self, stream: TextIO) -> None:
+        # These are the texts that `warn_once` has printed, in order.
+        self.warnings: list[str] = []
         self._log_file: TextIO | None = None
         self._unlogged_lines: list[str] = []
         self._bar: Live | None = None
@@ -64,7 +67,24 @@ class Console:
             self.info(text)
 
     def warn(self, text: str) -> None:
-        self.info(f"warning: {text}", style="yellow")
+        """Prints a warning as one line, so that a search for `warning:` finds all of it."""
+        self.info(f"warning: {as_one_line(text)}", style="yellow")
+
+    def warn_once(self, text: str) -> None:
+        """Prints a warning, unless this method has already printed the same one."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.warn(text)
+
+    def show_messages(self, messages: Iterable[Message]) -> None:
+        """Prints what a publisher has queued."""
+        for message in messages:
+            if message.is_shown_once:
+                self.warn_once(message.text)
+            elif message.is_warning:
+                self.warn(message.text)
+            else:
+                self.info(message.text)
 
     def log(self, text: str) -> None:
         """Writes a line to the log file without printing it."""
@@ -122,6 +142,12 @@ class Console:
             totals.append(f"goodput {summary['goodput']:.0%}")
         self.info(f"{summary['status'].capitalize()} at step {summary['steps']:,}: {', '.join(totals)}.", style="bold")
 
+    def print_warning_count(self, count: int) -> None:
+        """Reminds the user of warnings, which have scrolled out of sight by the end of a run."""
+        if count:
+            noun = "warning" if count == 1 else "warnings"
+            self.info(f"This run has {count:,} {noun}. See the top of its report.", style="yellow")
+
     def _throttle_has_expired(self) -> bool:
         return time.monotonic() - self._last_throttled_at >= _THROTTLE_S
 
@@ -147,6 +173,12 @@ class Console:
 def format_number(value: float | None) -> str:
     """Returns four significant digits, or a dash for a missing value."""
     return "-" if value is None else f"{value:.4g}"
+
+
+def as_one_line(text: str) -> str:
+    """Joins the lines of a text with spaces, and escapes its other control characters."""
+    lines = [line.strip() for line in text.split("\n")]
+    return _escape_unprintable(" ".join(line for line in lines if line))
 
 
 def _embodiment_table(progress: Progress) -> list[list[str]]:

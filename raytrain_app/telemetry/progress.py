@@ -1,6 +1,7 @@
 """The state that must survive a restart of the monitor or of the driver. It is stored in the run's folder."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from raytrain_app.telemetry.stats import Row, with_prefix
 FILE = ".progress.json"
 FORMAT_VERSION = 1
 _MAX_RETIRED_ATTEMPTS = 51
+_MAX_RUN_WARNINGS = 500
 
 # The key under which the file stores each field of `Progress`, where that is not the field's name.
 _STORED_KEYS = {
@@ -26,6 +28,8 @@ _STORED_KEYS = {
 }
 # Format version 1 has this key, but no field holds it. It is written as 0 and ignored on reading.
 _UNUSED_KEY = "failures"
+# The file has these keys only if they hold something.
+_OPTIONAL_KEYS = ("job_warnings", "run_warnings")
 
 
 @dataclass
@@ -49,6 +53,10 @@ class Progress:
     # The `worker_lost` incidents that a restart has followed, until they are written to incidents.jsonl.
     unwritten_failures: list[dict[str, Any]] = field(default_factory=list)
     restarts: int = 0
+    # The warnings about the job and its data. Each start of a driver replaces them, because the job may have changed.
+    job_warnings: list[str] = field(default_factory=list)
+    # The warnings about what has been trained so far, by topic. They stay when the run resumes.
+    run_warnings: dict[str, str] = field(default_factory=dict)
 
     # The remaining fields are for goodput. Rank 0 counts these seconds, and they roll back with the checkpoint.
     seconds_by_activity: Row = field(default_factory=dict)
@@ -78,9 +86,29 @@ class Progress:
     def save(self, folder: Path) -> None:
         """Replaces the file atomically, so that a crash cannot leave half of it."""
         stored = {_stored_key(name): value for name, value in asdict(self).items()}
+        stored = {key: value for key, value in stored.items() if value or key not in _OPTIONAL_KEYS}
         partial_file = folder / f"{FILE}.partial"
         partial_file.write_text(json.dumps({"format_version": FORMAT_VERSION, **stored, _UNUSED_KEY: 0}))
         partial_file.replace(folder / FILE)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys([*self.job_warnings, *self.run_warnings.values()]))
+
+    def start_job(self, warnings: Sequence[str], corrections: Sequence[str]) -> None:
+        """Takes the warnings with which a driver starts. Those that are `corrections` stay with the run for good."""
+        if not self.step:
+            # Nothing has been trained, and the folder may have been taken over by another job.
+            self.run_warnings = {}
+        self.job_warnings = [warning for warning in warnings if warning not in corrections]
+        for correction in corrections:
+            self.add_warning(topic=correction, text=correction)
+
+    def add_warning(self, topic: str, text: str) -> None:
+        """Keeps a warning for the summary and the report, unless there is already one about `topic`."""
+        if len(self.run_warnings) < _MAX_RUN_WARNINGS:
+            # The dict is replaced and not changed, because another thread may be saving it.
+            self.run_warnings = self.run_warnings | {topic: self.run_warnings.get(topic, text)}
 
     def start_attempt(self, attempt: Attempt) -> None:
         """Goes back to the step from which `attempt` starts, and counts the time since that step as undone."""
@@ -134,6 +162,7 @@ class Progress:
             "goodput": latest.get("goodput"),
             "badput": with_prefix("badput/", latest),
             "best/val_loss": latest.get("best/val_loss"),
+            "warnings": self.warnings,
         }
 
 

@@ -2,7 +2,7 @@
 
 A step is published when the metrics of all ranks have arrived. Its row goes to metrics.jsonl, its incidents go to
 incidents.jsonl, and what the user should know is queued for the driver's console. When the workers restart from a
-checkpoint, both files are rolled back to the checkpoint's step.
+checkpoint, both files are rolled back to the checkpoint's step. Warnings are kept in the run's `Progress`.
 """
 
 import io
@@ -34,6 +34,8 @@ class Message(NamedTuple):
 
     text: str
     is_warning: bool
+    # A publisher that replaces a dead one repeats its warnings. The console shows these only the first time.
+    is_shown_once: bool = False
 
 
 def read_metrics(run: Location) -> Iterator[Row]:
@@ -75,6 +77,7 @@ class Publisher:
         self._needs_rollback = True
         self._incident_counts: Counter[tuple[str, str]] = Counter()
         self._warned_topics: set[str] = set()
+        self._has_unsaved_warnings = False
 
     def record_metrics(self, attempt: Attempt, rank_metrics: Sequence[RankMetrics]) -> None:
         """Keeps metrics until `publish` writes them.
@@ -86,6 +89,9 @@ class Publisher:
         if attempt.id != self.progress.attempt:
             self._start_attempt(attempt)
         for metrics in rank_metrics:
+            # Warnings do not wait for the other ranks, because a run that fails may never publish their step.
+            for warning in metrics.warnings:
+                self.warn_once(topic=warning, text=warning)
             if metrics.step > self.progress.step:
                 metrics_by_rank = self._pending.setdefault(metrics.step, {})
                 metrics_by_rank.setdefault(metrics.rank, metrics)
@@ -104,7 +110,7 @@ class Publisher:
         )
         self.progress.pending_failure = asdict(incident)
         workers = "the workers" if rank is None else f"rank {rank}"
-        self.warn(f"Lost {workers} after step {step:,}: {detail}")
+        self._show_warning(f"Lost {workers} after step {step:,}: {detail}")
         self._save_progress()
 
     def publish(self) -> None:
@@ -124,6 +130,7 @@ class Publisher:
             )
         if self.progress.step != previous_step:
             self._pending = {step: by_rank for step, by_rank in self._pending.items() if step > self.progress.step}
+        if self.progress.step != previous_step or self._has_unsaved_warnings:
             self._save_progress()
 
     def close(self) -> None:
@@ -140,14 +147,16 @@ class Publisher:
         self._save_progress()
 
     def warn(self, text: str) -> None:
-        """Queues a warning for the console. Any thread may call it."""
-        self.messages.append(Message(text, is_warning=True))
+        """Queues a warning for the console, and keeps it for the report. Any thread may call it."""
+        self._keep_warning(topic=text, text=text)
+        self._show_warning(text)
 
     def warn_once(self, topic: str, text: str) -> None:
-        """Queues a warning, unless there has already been one about `topic`."""
+        """Does what `warn` does, unless there has already been one about `topic`."""
         if topic not in self._warned_topics:
             self._warned_topics.add(topic)
-            self.warn(text)
+            self._keep_warning(topic, text)
+            self.messages.append(Message(text, is_warning=True, is_shown_once=True))
 
     def take_messages(self) -> list[Message]:
         """Removes the queued messages and returns them, oldest first."""
@@ -157,7 +166,16 @@ class Publisher:
     def _info(self, text: str) -> None:
         self.messages.append(Message(text, is_warning=False))
 
+    def _show_warning(self, text: str) -> None:
+        """Only queues the warning. That is enough for an incident, which has its own file and part of the report."""
+        self.messages.append(Message(text, is_warning=True))
+
+    def _keep_warning(self, topic: str, text: str) -> None:
+        self.progress.add_warning(topic, text)
+        self._has_unsaved_warnings = True
+
     def _save_progress(self) -> None:
+        self._has_unsaved_warnings = False
         try:
             self.progress.save(self._folder)
         except OSError as error:
@@ -211,9 +229,6 @@ class Publisher:
 
         for incident in incidents:
             self._warn_of_incident(incident)
-        for metrics in rank_metrics:
-            for warning in metrics.warnings:
-                self.warn_once(topic=warning, text=warning)
         if "val/loss" in row:
             remark = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""
             self._info(f"step {rank_zero.step:,}: val/loss {row['val/loss']:.4g}{remark}")
@@ -235,6 +250,6 @@ class Publisher:
         count = self._incident_counts[key]
         is_power_of_ten = str(count).rstrip("0") == "1"
         if count <= _INCIDENTS_ALWAYS_SHOWN:
-            self.warn(incident.describe())
+            self._show_warning(incident.describe())
         elif is_power_of_ten:
-            self.warn(f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS_FILE}")
+            self._show_warning(f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS_FILE}")

@@ -171,7 +171,7 @@ class WandbSink:
     def log_summary(self, summary: Mapping[str, Any]) -> None:
         """Copies the flat entries of summary.json to the run's summary. Its status decides the run's exit code."""
         self._training_failed = summary.get("status") == "failed"
-        flat_entries = {key: value for key, value in summary.items() if not isinstance(value, dict)}
+        flat_entries = {key: value for key, value in summary.items() if not isinstance(value, dict | list)}
         self._enqueue(lambda run: run.summary.update(flat_entries))
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.job.resolver import resolve
 from raytrain_app.sweeps.file import read_sweep
 from raytrain_app.sweeps.preflight import Preflight
@@ -58,6 +59,15 @@ def test_one_key_at_a_time_differs_from_the_baseline(write_sweep):
     preflight = Preflight(parsed.sweep, parsed.job)
     probed = [(variant.key, variant.job.optim.lr, variant.job.run.seed) for variant in preflight.variants]
     assert probed == [("optim.lr", 0.1, 3), ("optim.lr", 0.2, 3), ("run.seed", 0.1, 8)]
+
+
+def test_the_jobs_warnings_are_known_before_the_first_trial(write_sweep):
+    write_sweep("space: {optim.lr: {grid: [0.1, 0.2]}}")
+    parsed = read_sweep("sweep.yaml", overrides={"data.sources.0.episodes": [1]})
+    preflight = Preflight(parsed.sweep, parsed.job)
+    preflight.prepare(run_in_process)
+    (warning,) = preflight.warnings
+    assert warning.startswith("data.sources.0.episodes has no effect")
 
 
 def test_the_metrics_on_offer_are_in_a_real_runs_last_row(tmp_path):

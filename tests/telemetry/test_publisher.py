@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from raytrain_app.core.metrics import Attempt, Incident, LossSums, RankMetrics, Term
+from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import Message, Publisher
 from raytrain_app.telemetry.stats import MetricSchema
 from tests.support.jobs import lines
@@ -118,3 +119,37 @@ def test_messages_are_taken_once_and_in_order(tmp_path):
         Message("Lost rank 1 after step 0: died", is_warning=True),
     ]
     assert publisher.take_messages() == []
+
+
+def test_a_warning_is_kept_once_through_ranks_restarts_and_resumes(tmp_path):
+    def warn_on_all_ranks(publisher, attempt):
+        for rank in (0, 1):
+            metrics = replace(make_metrics(attempt.step + 1, rank, delay_s=0), warnings=["No gradient."])
+            publisher.record_metrics(attempt, [metrics])
+        publisher.publish()
+
+    publisher = make_publisher(tmp_path)
+    warn_on_all_ranks(publisher, FIRST_ATTEMPT)
+    publisher.record_worker_failure(rank=1, detail="died")
+    warn_on_all_ranks(publisher, replace(FIRST_ATTEMPT, id="second"))
+    assert [message.text for message in publisher.messages].count("No gradient.") == 1
+
+    warn_on_all_ranks(make_publisher(tmp_path), replace(FIRST_ATTEMPT, id="third", step=1))
+    assert Progress.load(tmp_path).summary("finished")["warnings"] == ["No gradient."]
+
+
+def test_a_warning_is_kept_although_its_step_is_never_published(tmp_path):
+    publisher = make_publisher(tmp_path)
+    publisher.record_metrics(FIRST_ATTEMPT, [RankMetrics(step=0, rank=0, world_size=2, warnings=["No gradient."])])
+    publisher.publish()
+    assert Progress.load(tmp_path).warnings == ["No gradient."]
+
+
+def test_a_resumed_run_forgets_the_warnings_of_the_earlier_job_and_keeps_the_others():
+    progress = Progress()
+    progress.start_job(["Too short.", "Changed."], corrections=["Changed."])
+    progress.add_warning("straggler 1", "It took 3 s.")
+    progress.step = 10
+    progress.start_job(["Idle."], corrections=[])
+    progress.add_warning("straggler 1", "It took 4 s.")
+    assert progress.warnings == ["Idle.", "Changed.", "It took 3 s."]

@@ -117,7 +117,7 @@ class _Launch:
         for line in job.describe_sources():
             console.info(line)
         for warning in job.warnings:
-            console.warn(warning)
+            console.warn_once(warning)
         if demand is None:
             demand = self._connect(folder)
         self._stack.enter_context(connection.default_environment(ray_train_environment(demand)))
@@ -151,7 +151,7 @@ class _Launch:
         self._stack.enter_context(connection.connected(self._address, min_cpus))
         # `ray.init` has replaced the signal handlers with its own.
         self._stack.enter_context(self._options.signals.handlers_installed())
-        return local or joined_demand(self._job.scaling, self._console.warn, self._options.concurrent_runs)
+        return local or joined_demand(self._job.scaling, self._console.warn_once, self._options.concurrent_runs)
 
     def _close_log(self, folder: OpenRunFolder, earlier_log_size: int) -> None:
         if self._was_already_finished:

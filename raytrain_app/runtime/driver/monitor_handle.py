@@ -1,6 +1,5 @@
 """Starts the monitor actor, and brings its messages and its progress to the console."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +11,6 @@ from raytrain_app.runfolder.mirror import LocalMirror
 from raytrain_app.runtime.monitor.actor import ConsoleUpdate, FinalState, start_monitor
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import Progress
-from raytrain_app.telemetry.publisher import Message
 from raytrain_app.telemetry.wandb_sink import WandbRun
 
 _UPDATE_TIMEOUT_S = 0.25
@@ -49,7 +47,7 @@ class MonitorHandle:
         except RayError:
             return FinalState(Progress.load(self._mirror.local), messages=[], wandb_url=None)
         self._receive_update()
-        self._show_messages(final_state.messages)
+        self._console.show_messages(final_state.messages)
         self._console.show_progress(final_state.progress.latest, self._total_steps)
         return final_state
 
@@ -65,13 +63,6 @@ class MonitorHandle:
             self._pending_update = None
             with suppress(RayError):
                 update = ray.get(call)
-                self._show_messages(update.messages)
+                self._console.show_messages(update.messages)
                 return update
         return None
-
-    def _show_messages(self, messages: Iterable[Message]) -> None:
-        for message in messages:
-            if message.is_warning:
-                self._console.warn(message.text)
-            else:
-                self._console.info(message.text)

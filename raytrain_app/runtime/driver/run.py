@@ -5,11 +5,13 @@ import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from raytrain_app.commands import evaluation
 from raytrain_app.commands.reporting import write_report
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.references import search_path
+from raytrain_app.core.notes import warnings_of
 from raytrain_app.errors import Interrupted, JobError, RunFailed
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror
@@ -22,6 +24,7 @@ from raytrain_app.runtime.driver.supervisor import Supervisor
 from raytrain_app.runtime.worker.train_fn import WorkerArgs, pack_live_objects
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
+from raytrain_app.telemetry.progress import FILE as PROGRESS_FILE
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.utils import submission
 from raytrain_app.utils.storage import Location
@@ -96,9 +99,14 @@ class RunDriver:
         if not folder.record.driver_crashed:
             # The time since a deliberate stop does not count against goodput.
             progress.last_sent_at = None
+        doubts = warnings_of(self._job.notes)
+        corrections = [warning for warning in self._job.warnings if warning not in doubts]
+        progress.start_job(self._console.warnings, corrections)
         try:
             folder.record.write_start(self._job.stored_config, identity, self._job.mixture.spec)
             progress.save(folder.mirror.local)
+            # `raytrain report` can then show the warnings before the monitor's first upload.
+            folder.mirror.upload([PROGRESS_FILE])
         except OSError as error:
             message = f"Cannot write to {folder.location}: {error}. Free some space, or change run.storage."
             raise JobError(message) from None
@@ -161,7 +169,8 @@ class RunDriver:
 
         console.print_summary(final_state.progress, summary)
         if status == "finished":
-            self._score_model()
+            self._score_model(summary)
+        console.print_warning_count(len(summary["warnings"]))
         self._write_report()
         if error:
             console.log(f"Error: {error}")
@@ -169,13 +178,18 @@ class RunDriver:
             console.info(f"wandb: {final_state.wandb_url}")
         console.info(f"Run folder: {self._folder.location}", "bold")
 
-    def _score_model(self) -> None:
+    def _score_model(self, summary: dict[str, Any]) -> None:
+        """Scores a policy. If that fails, a warning is added to `summary`, which is then written again."""
         try:
             results = evaluation.evaluate_finished_run(self._job, self._folder.location)
             if results:
                 scores.print_scores(results, self._console)
         except Exception as error:
-            self._console.warn(f"Cannot try the model here: {type(error).__name__}: {error}. Run `raytrain eval`.")
+            warning = f"Cannot try the model here: {type(error).__name__}: {error}. Run `raytrain eval`."
+            self._console.warn(warning)
+            summary["warnings"].append(warning)
+            with suppress(OSError):
+                self._folder.record.write_summary(summary)
 
     def _write_report(self) -> None:
         try:

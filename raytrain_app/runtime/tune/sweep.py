@@ -85,6 +85,8 @@ class _SweepDriver:
             if not is_small:
                 console.info("Preparing the data.")
                 trial_log.write_start(self._preflight.prepare(run_with_ray_data, console.info_throttled))
+            for warning in self._preflight.warnings:
+                console.warn_once(warning)
             self._run_trials(trial_log)
         self._show_results(trial_log)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from raytrain_app.telemetry import scores
+from raytrain_app.telemetry.console import as_one_line
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import SAMPLES_IMAGE_FILE
 from raytrain_app.telemetry.report.charts import data_uri, line_chart
@@ -45,6 +46,8 @@ def render(folder: Path, name: str) -> str:
         name=name,
         summary=summary,
         outcome=_describe_outcome(summary),
+        # A summary of format version 1 has no warnings.
+        warnings=[as_one_line(warning) for warning in summary.get("warnings", [])],
         latest=history.latest,
         embodiments=embodiments,
         **_score_sections(folder),

@@ -67,6 +67,7 @@ def job(folder, bucket):
         "task.model": "my_model:Net",
         "scaling.workers": 2,
         "scaling.gpu": False,
+        "train.loss_scale": 8,
     }
     job = table_job(folder / "set/t.parquet", TRAINING | DISTURBANCES | settings)
     return read_job(job.model_dump(), {"data.sources.0.path": bucket("set/t.parquet")})
@@ -160,6 +161,16 @@ def test_each_failure_is_an_incident_and_a_restart(finished):
     assert "Lost rank 0" in finished.output
     assert "no progress for 10 s" in hung_worker["detail"]
     assert summary(finished.run)["restarts"] == 3
+
+
+def test_warnings_are_shown_once_and_outlive_restarts_and_drivers(finished):
+    idle_setting = "train.loss_scale has no effect, because train.precision is not fp16."
+    warnings = summary(finished.run)["warnings"]
+    assert finished.output.count(f"warning: {idle_setting}\n") == 1
+    assert warnings.count(idle_setting) == 1
+    assert any("Logging offline" in warning for warning in warnings)
+    assert f"This run has {len(warnings)} warnings." in finished.output
+    assert idle_setting in (finished.run / "report.html").read_text()
 
 
 def test_goodput_and_badput_account_for_all_the_time(finished):

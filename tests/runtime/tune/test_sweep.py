@@ -47,7 +47,7 @@ def job_in(folder, overrides=None):
 def sweep(tmp_path_factory):
     """A sweep on a local Ray, which is killed as its second trial starts and is then run again."""
     folder = tmp_path_factory.mktemp("sweep")
-    write_job(folder, job_in(folder, {"task.model_args.pause": 0.08}))
+    write_job(folder, job_in(folder, {"task.model_args.pause": 0.08, "train.loss_scale": 8}))
     (folder / "sweep.yaml").write_text(SWEEP)
     sweep = SimpleNamespace(folder=folder / "runs/rates")
 
@@ -76,6 +76,13 @@ def is_monitor(process):
 def test_a_killed_sweep_resumes_and_leaves_its_finished_trial_alone(sweep):
     assert "2 of 3 trials to run" in sweep.output
     assert modification_times(sweep.folder / "trial-001") == sweep.first_trials_files
+
+
+def test_the_jobs_warning_is_shown_once_and_stored_with_each_trial(sweep):
+    before_trials, after = sweep.output.split("trials to run")
+    assert before_trials.count("warning: train.loss_scale has no effect") == 1
+    assert "train.loss_scale has no effect" not in after
+    assert summary(sweep.folder / "trial-001")["warnings"][0].startswith("train.loss_scale has no effect")
 
 
 def test_asha_stops_a_poor_trial_and_another_diverges(sweep):

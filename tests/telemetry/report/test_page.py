@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from raytrain_app.cli import main
 from raytrain_app.config.jobfile import dump_job
+from raytrain_app.telemetry.progress import Progress
 from tests.support import datasets, toys
 from tests.support.jobs import lines, run_engine, table_job
 
@@ -78,6 +79,19 @@ def test_a_run_that_failed_before_its_first_step_shows_its_error(run_folder):
     page = render_page(run_folder)
     assert "The run failed after no steps" in page.text
     assert "in <module>" in page.text
+    assert "Warnings" not in page.text
+
+
+@pytest.mark.parametrize("status", ["running", "failed"])
+def test_warnings_stand_first_and_are_escaped(run_folder, status):
+    progress = Progress(job_warnings=["<script>x</script> has no\n effect\x1b."], run_warnings={"slow": "It is slow."})
+    progress.save(run_folder)
+    if status != "running":
+        (run_folder / "summary.json").write_text(json.dumps(progress.summary(status)))
+    page = render_page(run_folder)
+    assert "script" not in page.tags
+    in_order = ["Warnings", "<script>x</script> has no effect\\x1b.", "It is slow.", "Incidents"]
+    assert sorted(in_order, key=page.text.index) == in_order
 
 
 def test_a_folder_without_a_run_is_refused(tmp_path):
