@@ -1,9 +1,10 @@
-"""The commands that run in one process, without a cluster. `cli` parses their arguments.
+"""The commands that need no cluster. `cli` parses their arguments.
 
-- `check` is `raytrain check`. It takes one training step, so it is also the shortest example of running the engine.
+- `check` is `raytrain check`. `run_folder_check` looks at the run's folder for it, and `dry_run` tries the job on
+  two ranks.
 - `evaluation` is `raytrain eval`. `eval_results` builds the `eval.json` that it writes.
 - `reporting` is `raytrain report`.
-- `device` chooses the device for the first two.
+- `device` chooses the device for `evaluation`.
 
 At the end of a run, the driver also calls `evaluation` and `reporting`.
 """

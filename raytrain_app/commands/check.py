@@ -1,88 +1,92 @@
-"""`raytrain check` resolves a job, prepares its data and takes one training step, all in this process."""
+"""`raytrain check` resolves a job, looks at its run's folder, and gives the job a dry run on two ranks."""
 
-from itertools import islice
+import atexit
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 
-from raytrain_app.commands.device import local_device
-from raytrain_app.config.schema import Job, Scaling, replace_keys
-from raytrain_app.data.plan import DataShard
-from raytrain_app.engine.loop import Trainer
-from raytrain_app.engine.trainer_io import TrainerIO
-from raytrain_app.engine.validation import validate
-from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.job.resolved import ResolvedJob
-from raytrain_app.job.resolver import resolve
+from raytrain_app.commands import run_folder_check
+from raytrain_app.commands.dry_run.driver import DryRunDriver, StoredRun
+from raytrain_app.commands.dry_run.placement import usable_gpus
+from raytrain_app.commands.dry_run.ranks import start_ranks
+from raytrain_app.config.schema import Job
+from raytrain_app.data.prepare import run_in_process
+from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import JobResolver, run_name
 from raytrain_app.telemetry.console import Console
+from raytrain_app.utils.storage import Location
 
-_FIRST_STEP = 1
+_STDOUT_FD = 1
+_STDERR_FD = 2
 
 
 def check(job: Job, console: Console) -> Job:
-    """Returns the job as a run would store it, or raises JobError. It writes nothing but the prepared data."""
-    resolved = resolve(job, console.info_throttled)
-    for line in resolved.describe_sources():
-        console.info(line)
-    for warning in resolved.warnings:
-        console.warn(warning)
-    _take_first_step(resolved, console)
+    """Returns the job as a run would store it, or raises JobError. It leaves nothing behind but the prepared data."""
+    with _stdout_to_stderr(), start_ranks() as ranks:
+        missing_gpus = _check_gpus(job)
+        resolver = JobResolver(job)
+        resolver.prepare(run_in_process, console.info_throttled)
+        folder = Location.of(resolver.job.run.storage) / run_name(job)
+        record = run_folder_check.read_record(folder)
+        resolved = resolver.resolve_run(record)
+        is_finished = record.is_finished(resolver.settings(), resolved.config.train.steps)
+
+        for line in resolved.describe_sources():
+            console.info(line)
+        for warning in resolved.warnings:
+            console.warn_once(warning)
+        stored_run = None
+        if is_finished:
+            console.info(
+                f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on."
+            )
+        elif run_folder_check.has_checkpoint(folder) or (folder / "final").exists():
+            console.info(f"Training would resume the run in {folder}.")
+            stored_run = StoredRun(folder, record.id)
+
+        DryRunDriver(resolved, ranks, console, stored_run).run()
+        if missing_gpus:
+            console.info(f"Not tried: the job's GPUs. {missing_gpus} It can train only on a cluster that has them.")
     return resolved.stored_config
 
 
-def _take_first_step(resolved: ResolvedJob, console: Console) -> None:
-    """Trains on rank 0's shard of the first batch, validates on one batch, and says how that went."""
-    # No faults are injected, and a bad sample is dropped alone, so that only a real problem can skip the step.
-    config = replace_keys(resolved.config, {"guard.faults": [], "guard.policy": "drop_samples"})
-    shard = DataShard(rank=0, world_size=_smallest_world_size(config.scaling))
-    batch = next(iter(resolved.training_batches(shard, steps_taken=0)))
-    device = local_device(config.scaling)
-    io = TrainerIO(lambda steps_taken: [batch])
-    try:
-        trainer = Trainer(resolved.build_task(), config, device, io)
-        result = trainer.step(batch)
-        _validate_one_batch(trainer, resolved, shard)
-    except RunFailed as error:
-        raise JobError(_summarise_traceback(str(error))) from error
-    if result.action == "skipped":
-        raise JobError(f"The first step was skipped, for {result.cause}. Check the data and the model. {result.detail}")
-
-    trainer.meter.record_step(_FIRST_STEP, batch, result)
-    metrics = trainer.meter.collect_metrics(trainer.state, close_window=True)
-    for incident in metrics.incidents:
-        console.warn(incident.describe())
-    loss = None if metrics.train is None else metrics.train.loss(trainer.task_runner.terms)
-    loss_text = "no tokens" if loss is None else f"loss {loss:.4g}"
-    num_parameters = sum(parameter.numel() for parameter in trainer.state.parameters)
-    console.info(f"One step of {len(batch)} samples ran on {device}, with {num_parameters:,} parameters: {loss_text}.")
-
-
-def _smallest_world_size(scaling: Scaling) -> int:
-    """The fewest workers have the largest shards, so this is the case that needs the most memory."""
-    if scaling.workers == "auto":
-        return 1
+def _check_gpus(job: Job) -> str | None:
+    """Returns a sentence if this machine has too few GPUs. Raises JobError if the job is bound to this machine."""
+    scaling = job.scaling
+    gpus = usable_gpus(job)
+    uses_gpus = gpus > 0 if scaling.gpu == "auto" else scaling.gpu
     if isinstance(scaling.workers, list):
-        return min(scaling.workers)
-    return scaling.workers
+        needed = min(scaling.workers)
+    else:
+        needed = 1 if scaling.workers == "auto" else scaling.workers
+    if not uses_gpus or needed <= gpus:
+        return None
+
+    noun = "GPUs" if needed > 1 else "GPU"
+    shortage = f"The job needs {needed} {noun}, and this machine has {gpus}."
+    # With any other address, or with none, the job may be meant for a cluster.
+    if os.environ.get("RAY_ADDRESS") == "local":
+        fix = f"Set scaling.workers to {gpus}" if gpus else "Add a GPU"
+        raise JobError(f"{shortage} {fix}, or set scaling.gpu=false.")
+    return shortage
 
 
-def _validate_one_batch(trainer: Trainer, resolved: ResolvedJob, shard: DataShard) -> None:
-    """Makes a broken metric fail here, and not at the run's first validation."""
-    batches = resolved.validation_batches(shard)
-    if batches is None:
-        return
-    first_batch = islice(batches, 1)
-    with trainer.group.sync_errors("in validation"):
-        micro_batch_size = trainer.state.micro_batch.size()
-        validate(trainer.task_runner, first_batch, _FIRST_STEP, micro_batch_size, meter=trainer.meter)
-
-
-def _summarise_traceback(traceback: str) -> str:
-    """Returns a message with the exception, and with the innermost frame that is in the user's own code."""
-    lines = traceback.splitlines()
-    # The frames of a traceback are indented, so the last line that is not indented holds the exception.
-    unindented_lines = [line for line in lines if line and not line.startswith(" ")]
-    exception = unindented_lines[-1] if unindented_lines else ""
-
-    all_frames = [line.strip() for line in lines if line.startswith('  File "')]
-    user_frames = [frame for frame in all_frames if "/torch/" not in frame and "/raytrain_app/" not in frame]
-    frames = user_frames or all_frames
-    innermost_frame = frames[-1] if frames else ""
-    return f"A trial step raised {exception}\n  {innermost_frame}\nCheck task.model against the data."
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keeps what the user's code prints out of the job file, whether it prints from Python, from C or from a child."""
+    sys.stdout.flush()
+    original = os.dup(_STDOUT_FD)
+    os.dup2(_STDERR_FD, _STDOUT_FD)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        # Text that is still in a buffer would reach the real stdout later.
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(original, _STDOUT_FD)
+        os.close(original)
+        # Exit handlers run in reverse order, so this one comes before those of the user's code and of its Ray.
+        atexit.register(os.dup2, _STDERR_FD, _STDOUT_FD)

@@ -1,0 +1,73 @@
+"""Loads an export as `raytrain_app.load` does, and compares it with the model that was trained."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_app.commands.dry_run.batches import DryRunBatches
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.contract import Samples, seed_everything
+from raytrain_app.engine.loop import Trainer
+from raytrain_app.errors import JobError, format_list
+from raytrain_app.inference import load
+
+_MAX_ROWS = 4
+# The two models do the same arithmetic, so this allows only for kernels that are not deterministic.
+_RELATIVE_TOLERANCE = 1e-3
+_ABSOLUTE_TOLERANCE = 1e-5
+
+
+def verify_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> str | None:
+    """Raises JobError if the export gives other losses than the model. Returns the reason if that cannot be told."""
+    task_runner = trainer.task_runner
+    trained_model = trainer.state.model.eval()
+    loaded_model = load(folder, device=str(task_runner.device)).model
+    batch = batches.example_rows(min(_MAX_ROWS, trainer.state.micro_batch.size() or _MAX_ROWS))
+
+    with trainer.state.use_ema_weights(), task_runner.eager_mode():
+        try:
+            expected = _losses(trainer, trained_model, batch)
+            repeated = _losses(trainer, trained_model, batch)
+        except Exception as error:
+            # A run never makes this call, so it may be one that the model rightly does not support.
+            return f"in evaluation mode, on {len(batch)} samples, the model raised {type(error).__name__}"
+        if not _are_close(expected, repeated):
+            return "the model gives other outputs at each call"
+        if _are_close(expected, _losses(trainer, loaded_model, batch)):
+            return None
+
+    lost_buffers = _differing_buffers(trained_model, loaded_model)
+    if lost_buffers:
+        cause = f"The export lacks the values of these buffers: {format_list(lost_buffers)}. Make them persistent."
+    else:
+        cause = "Some of its state is not in its state_dict. Keep that in a buffer, a parameter or get_extra_state."
+    raise JobError(f"task.model: the exported model gives other outputs than the trained one. {cause}")
+
+
+@torch.no_grad()
+def _losses(trainer: Trainer, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    """Returns the loss of every token. Unlike a prediction, every task can give that for a batch of its data."""
+    task_runner = trainer.task_runner
+    seed_everything(0)
+    torch.cuda.manual_seed_all(0)
+    with trainer.precision.autocast():
+        losses = task_runner.task.losses(model, Samples(batch, task_runner.device))
+    return {term.name: losses[term.name].float() for term in task_runner.terms if term.name in losses}
+
+
+def _are_close(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
+    try:
+        torch.testing.assert_close(first, second, rtol=_RELATIVE_TOLERANCE, atol=_ABSOLUTE_TOLERANCE, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def _differing_buffers(trained_model: nn.Module, loaded_model: nn.Module) -> list[str]:
+    loaded_buffers = dict(loaded_model.named_buffers())
+    names = []
+    for name, buffer in trained_model.named_buffers():
+        if name not in loaded_buffers or not torch.equal(buffer, loaded_buffers[name]):
+            names.append(name)
+    return names

@@ -1,0 +1,200 @@
+"""The functions that the driver calls in the ranks, in the order in which it calls them."""
+
+import gc
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from raytrain_app.commands import evaluation
+from raytrain_app.commands.dry_run.batches import DryRunBatches
+from raytrain_app.commands.dry_run.exports import verify_export
+from raytrain_app.commands.dry_run.placement import ModelSize, Placement
+from raytrain_app.commands.dry_run.ranks import Rank
+from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.config.schema import Checkpoint, replace_keys
+from raytrain_app.core.batch import Batch
+from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.trainer_io import Signals, TrainerIO
+from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.utils.storage import Location
+
+# The driver has its own deadline, which must come first.
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """What the ranks need to train."""
+
+    job: ResolvedJob
+    batches: DryRunBatches
+    placement: Placement
+    # This is the run's folder inside the temporary one.
+    folder: Path
+    # A run that resumes does not read `run.init_from` again, and that folder may be gone.
+    has_stored_checkpoint: bool
+
+    @property
+    def config(self) -> ResolvedConfig:
+        """The job, cut down to the dry run's steps."""
+        changes = {
+            "train.steps": self.batches.last_step,
+            "train.validate_every": self.batches.validation_step,
+            "train.log_every": 1,
+            "checkpoint": Checkpoint(every_minutes=None, keep=1),
+            # No faults are injected, and a bad sample is dropped alone, so that only a real problem can skip a step.
+            "guard.faults": [],
+            "guard.policy": "drop_samples",
+        }
+        if self.has_stored_checkpoint:
+            changes["run.init_from"] = None
+        return replace_keys(self.job.config, changes)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    model_size: ModelSize
+    free_gpu_bytes: int
+
+
+def measure(rank: Rank, job: ResolvedJob, gpus: int) -> Measurement | None:
+    """Imports the user's code in every rank, and builds the model in rank 0 alone, to learn whether two would fit."""
+    rank.enter_stage("while building the model")
+    # A model may ask for its rank, so there is a process group, as there is for a single worker of a real run.
+    with _process_group(dist.HashStore(), "gloo", rank=0, world_size=1):
+        task = job.build_task()
+        task.model_factory()
+        if rank.number != 0:
+            return None
+        parameters = list(task.build_model().parameters())
+    # A lazy parameter has no size. The trainer refuses it, with a message of its own.
+    parameters = [parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)]
+    size = ModelSize(
+        trained=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        frozen=sum(parameter.numel() for parameter in parameters if not parameter.requires_grad),
+    )
+    free_gpu_bytes = 0
+    if gpus:
+        free_gpu_bytes, _ = torch.cuda.mem_get_info(0)
+    return Measurement(size, free_gpu_bytes)
+
+
+def join_group(rank: Rank, placement: Placement) -> None:
+    rank.enter_stage("while connecting to the other rank")
+    torch.set_num_threads(max(1, torch.get_num_threads() // placement.world_size))
+    device = torch.device(placement.devices[rank.number])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store = dist.FileStore(str(rank.folder / "store"), placement.world_size)
+    _init_process_group(store, placement.backend, rank=rank.number, world_size=placement.world_size)
+
+
+def load_stored_run(rank: Rank, dry_run: DryRun, folder: Location, run_id: str) -> list[str]:
+    """Builds a trainer on the run's real folder, which only reads its checkpoint. Returns the warnings from that."""
+    rank.enter_stage(f"while loading the checkpoint in {folder}")
+    job = dry_run.job
+    io = TrainerIO(lambda steps_taken: [], folder=folder, run_id=run_id, resumes_version_1=job.resumes_version_1)
+    trainer = _build_trainer(rank, dry_run, replace_keys(job.config, {"guard.faults": []}), io)
+    return trainer.meter.collect_metrics(trainer.state, close_window=False).warnings
+
+
+def train_to_checkpoint(rank: Rank, dry_run: DryRun) -> int:
+    """Trains, validates, and stops with a checkpoint. Returns the number of trained parameters."""
+    rank.enter_stage("while building the model")
+    if dry_run.has_stored_checkpoint:
+        _free_earlier_trainer()
+    io = _trainer_io(rank, dry_run)
+    if dry_run.batches.validates:
+        io.validation = partial(_validation_batches, rank, dry_run)
+    trainer = _build_trainer(rank, dry_run, dry_run.config, io)
+    io.poll_signals = partial(_begin_step, rank, trainer, stop_step=dry_run.batches.checkpoint_step)
+    trainer.run()
+    return sum(parameter.numel() for parameter in trainer.state.parameters)
+
+
+def resume_and_export(rank: Rank, dry_run: DryRun) -> str | None:
+    """Resumes with a new model, takes the last step, and verifies the export. Rank 0 returns what it could not try."""
+    rank.enter_stage("while resuming from a checkpoint")
+    _free_earlier_trainer()
+    io = _trainer_io(rank, dry_run)
+    trainer = _build_trainer(rank, dry_run, dry_run.config, io)
+    io.poll_signals = partial(_begin_step, rank, trainer, stop_step=None)
+    trainer.run()
+    if rank.number != 0:
+        return None
+    rank.enter_stage("while loading the export")
+    return verify_export(trainer, dry_run.batches, dry_run.folder / "final")
+
+
+def score_export(rank: Rank, dry_run: DryRun) -> str | None:
+    """Scores a policy as the end of a run does. A failure is only a warning there, and is returned as one here."""
+    rank.enter_stage("while scoring the export")
+    try:
+        evaluation.evaluate_finished_run(dry_run.job, Location.of(dry_run.folder))
+    except Exception as error:
+        return f"The finished run will have no scores, because scoring raised {type(error).__name__}: {error}"
+    return None
+
+
+def _trainer_io(rank: Rank, dry_run: DryRun) -> TrainerIO:
+    return TrainerIO(
+        batches=partial(dry_run.batches.training, rank.number),
+        send_metrics=rank.send_metrics,
+        folder=Location.of(dry_run.folder),
+        resumes_version_1=dry_run.job.resumes_version_1,
+    )
+
+
+def _validation_batches(rank: Rank, dry_run: DryRun) -> Iterator[Batch]:
+    for batch in dry_run.batches.validation(rank.number):
+        # This is sent for each batch, because it also shows that the rank is making progress.
+        rank.enter_stage("in the validation")
+        yield batch
+
+
+def _build_trainer(rank: Rank, dry_run: DryRun, config: ResolvedConfig, io: TrainerIO) -> Trainer:
+    device = torch.device(dry_run.placement.devices[rank.number])
+    return Trainer(dry_run.job.build_task(), config, device, io)
+
+
+def _free_earlier_trainer() -> None:
+    """A trainer freezes the objects that exist once it is built, so its memory is never collected otherwise."""
+    gc.unfreeze()
+    gc.collect()
+
+
+def _begin_step(rank: Rank, trainer: Trainer, stop_step: int | None) -> Signals:
+    step = trainer.state.step + 1
+    rank.enter_stage(f"at step {step}")
+    return Signals(save=False, stop=step == stop_step)
+
+
+@contextmanager
+def _process_group(store: dist.Store, backend: str, *, rank: int, world_size: int) -> Iterator[None]:
+    _init_process_group(store, backend, rank=rank, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _init_process_group(store: dist.Store, backend: str, *, rank: int, world_size: int) -> None:
+    """Joins the group on the loopback interface, and sets the variables that Ray Train sets for a worker."""
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=loopback,
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_COLLECTIVE_TIMEOUT)
