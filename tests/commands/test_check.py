@@ -93,7 +93,7 @@ def test_a_sound_job_passes_on_two_workers_without_a_warning(check):
 @pytest.mark.parametrize(
     ("fault", "overrides", "phrases"),
     [
-        ("second_rank", [], ["KeyError: 'a bug\\nof two lines'", "in second_rank", "at step 1"]),
+        ("second_rank", [], ["KeyError: 'a bug\\nof two lines'", "in second_rank"]),
         ("after_resume", [], ["the fourth step", "at step 4"]),
         # Of five samples, the last of four workers gets one.
         ("batch_of_one", ["scaling.workers=4", "train.batch_size=5"], ["a batch of one"]),

@@ -95,6 +95,9 @@ class DryRunDriver:
         self._metrics.append(metrics)
         # The times of a few steps on a shared machine say nothing about stragglers, and without them none is named.
         metrics.seconds = {}
+        if metrics.step > self._dry_run.batches.checkpoint_step:
+            # The steps before the resume have given the model's warnings. One step is too few to judge it again.
+            metrics.warnings = []
         if self._placement.shares_gpu:
             # A real worker has a GPU to itself, so it may not have to split these batches.
             metrics.incidents = [incident for incident in metrics.incidents if not _is_retried_oom(incident)]

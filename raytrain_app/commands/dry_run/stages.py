@@ -115,8 +115,7 @@ def train_to_checkpoint(rank: Rank, dry_run: DryRun) -> int:
     if dry_run.batches.validates:
         io.validation = partial(_validation_batches, rank, dry_run)
     trainer = _build_trainer(rank, dry_run, dry_run.config, io)
-    io.poll_signals = partial(_begin_step, rank, trainer, stop_step=dry_run.batches.checkpoint_step)
-    trainer.run()
+    _train(rank, trainer, io, stop_step=dry_run.batches.checkpoint_step)
     return sum(parameter.numel() for parameter in trainer.state.parameters)
 
 
@@ -126,8 +125,7 @@ def resume_and_export(rank: Rank, dry_run: DryRun) -> str | None:
     _free_earlier_trainer()
     io = _trainer_io(rank, dry_run)
     trainer = _build_trainer(rank, dry_run, dry_run.config, io)
-    io.poll_signals = partial(_begin_step, rank, trainer, stop_step=None)
-    trainer.run()
+    _train(rank, trainer, io, stop_step=None)
     if rank.number != 0:
         return None
     rank.enter_stage("while loading the export")
@@ -171,10 +169,18 @@ def _free_earlier_trainer() -> None:
     gc.collect()
 
 
-def _begin_step(rank: Rank, trainer: Trainer, stop_step: int | None) -> Signals:
-    step = trainer.state.step + 1
-    rank.enter_stage(f"at step {step}")
-    return Signals(save=False, stop=step == stop_step)
+def _train(rank: Rank, trainer: Trainer, io: TrainerIO, stop_step: int | None) -> None:
+    """Runs the trainer to its last step, or to `stop_step`, and announces each step."""
+
+    def begin_step() -> Signals:
+        step = trainer.state.step + 1
+        rank.enter_stage(f"at step {step}")
+        return Signals(save=False, stop=step == stop_step)
+
+    io.poll_signals = begin_step
+    # Whatever the trainer does ahead of its first step counts as a part of that step.
+    begin_step()
+    trainer.run()
 
 
 @contextmanager
