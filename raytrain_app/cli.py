@@ -53,14 +53,18 @@ def train(job: str, overrides: tuple[str, ...]) -> None:
 @_job_argument
 @_overrides_argument
 def check(job: str, overrides: tuple[str, ...]) -> None:
-    """Check a job and its data, run one step, and print the resolved job."""
+    """Check a job and its data, try it on two workers, and print the resolved job."""
     with _exit_on_error():
         from raytrain_app.config import yamltext
         from raytrain_app.config.jobfile import parse_overrides, read_job
 
         parsed_job = read_job(job, parse_overrides(overrides))
-        from raytrain_app.commands.check import check
-        from raytrain_app.telemetry.console import Console
+        with imports.paused_gc():
+            # DDP and the optimiser import this on first use. The ranks are forked from here, and so inherit it.
+            import torch._dynamo  # noqa: F401
+
+            from raytrain_app.commands.check import check
+            from raytrain_app.telemetry.console import Console
 
         # Messages go to stderr, so that stdout is a job file.
         with _keep_ray_on_loopback(parsed_job):

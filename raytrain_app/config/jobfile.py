@@ -42,6 +42,9 @@ def apply_overrides(job: JobLike, overrides: Mapping[str, Any]) -> dict[str, Any
         _set_dotted_key(raw, "train.epochs", value=None)
     if overrides.get("train.epochs") is not None:
         _set_dotted_key(raw, "train.steps", value=None)
+    # An override of the number of workers replaces the number that the file gives for `auto`.
+    if overrides.get("scaling.workers", "auto") != "auto" and isinstance(raw.get("scaling"), dict):
+        raw["scaling"].pop("cpu_workers", None)
     for key, value in overrides.items():
         _set_dotted_key(raw, key, _plain_copy(value))
     remember_secrets(raw)

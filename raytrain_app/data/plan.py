@@ -65,6 +65,11 @@ class TrainingPlan:
     def global_batch_size(self, batch_number: int) -> int:
         return self._batch_size
 
+    def samples_by_source(self, batches: int) -> list[int]:
+        """Returns how many samples each source supplies to the first `batches` batches."""
+        total_samples = np.array([batches * self._batch_size], object)
+        return [int(quota[0]) for quota in _quotas(total_samples, self._weights)]
+
     def indices(self, start: int, stop: int, shard: DataShard) -> SampleIndices:
         """Returns a rank's samples of the batches in `range(start, stop)`. The first batch of a run is number 0."""
         batch_numbers = np.arange(start, stop)

@@ -26,6 +26,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.export import find_export, read_meta
 from raytrain_app.job import defaults
 from raytrain_app.job.identity import run_identity
+from raytrain_app.job.idle_settings import idle_setting_notes
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.runfolder.record import RunRecord, training_settings
 from raytrain_app.tasks import find_task
@@ -124,8 +125,10 @@ class JobResolver:
         source_rows = [len(source.training) for source in self._prepared]
         stored_config = replace_keys(self.job, {"train": _with_step_counts(self.job.train, sum(source_rows))})
         config = _with_remaining_defaults(stored_config, source_rows)
-        notes = [*self._notes(sources), *mixture.notes, *task.job_notes()]
-        return ResolvedJob(config=config, stored_config=stored_config, mixture=mixture, notes=notes)
+        resolved = ResolvedJob(config=config, stored_config=stored_config, mixture=mixture)
+        default_train = _with_step_counts(replace_keys(self.job.train, {"validate_every": None}), sum(source_rows))
+        idle_notes = idle_setting_notes(resolved, default_validate_every=default_train.validate_every)
+        return replace(resolved, notes=[*self._notes(sources), *mixture.notes, *task.job_notes(), *idle_notes])
 
     def _build_task(self, spec: DataSpec) -> Task:
         return self._task_class(self._settings.model_copy(deep=True), spec)
