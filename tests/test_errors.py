@@ -1,5 +1,6 @@
 """Bad input ends in a message and not in a traceback, and no message repeats a secret."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,9 +9,13 @@ from click.testing import CliRunner
 
 import raytrain_app
 from raytrain_app.cli import main
+from raytrain_app.config.jobfile import read_job
+from raytrain_app.job.resolver import resolve
 from raytrain_app.redaction import redact, secret_keys
+from raytrain_app.telemetry.wandb_sink import WandbRun
 from raytrain_app.utils.storage import Location
 from tests.released.release import FIXTURES
+from tests.released.support import train_without_ray
 from tests.support import datasets
 
 SECRET = "wJalrXUtnFEMI"
@@ -118,7 +123,7 @@ USER_CODE = {
         "    def layout(cls, settings):\n"
         "        return {}['columns']\n",
         "task.use=broken_task:Mine",
-        "layout raised KeyError: 'columns'",
+        "line 5, in layout",
     ),
     "exiting_rows": ("def rows():\n    raise SystemExit(0)\n", "data.sources.0.path=exiting_rows:rows", "line 2"),
     "huge_rows": (
@@ -161,3 +166,30 @@ def test_a_local_ray_that_does_not_start(raytrain, monkeypatch):
     result = raytrain("train", "job.yaml")
     assert result.exit_code == 1
     assert "Cannot start a local Ray: The current node timed out" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_secret_in_the_job_is_named_and_shown_nowhere(raytrain, tmp_path):
+    (tmp_path / "gated.py").write_text("import torch\ndef build(token):\n    return token and torch.nn.Linear(5, 2)\n")
+    overrides = {"task.model": "gated:build", "task.model_args.token": SECRET}
+    result = raytrain("check", "job.yaml", *(f"{key}={value}" for key, value in overrides.items()))
+    assert result.exit_code == 0, result.stderr
+    assert "warning: task.model_args.token looks like a secret" in result.stderr
+    assert SECRET not in result.output
+
+    job = read_job("job.yaml", overrides | {"run.name": "gated", "train.steps": 2})
+    assert SECRET not in str(WandbRun.from_job(resolve(job).stored_config, run_id="id", epochs=1).config)
+    run = train_without_ray(job.model_dump(mode="json"), {})
+    assert raytrain("report", str(run)).exit_code == 0
+    report = (run / "report.html").read_text()
+    assert "token: ***" in report
+    assert SECRET not in report
+
+
+@pytest.mark.parametrize("name", ["summary.json", "metrics.jsonl", "incidents.jsonl", "eval.json"])
+def test_a_report_on_damaged_files_is_refused(raytrain, tmp_path, name):
+    shutil.copytree(FIXTURES / "finished/supervised", tmp_path / "run")
+    (tmp_path / "run" / name).write_text("[1]\n")
+    result = raytrain("report", "run")
+    assert result.exit_code == 2
+    assert "is damaged" in result.stderr

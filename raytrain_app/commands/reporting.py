@@ -30,3 +30,9 @@ def report(path: str) -> Location:
             return write_report(mirror)
     except OSError as error:
         raise JobError(f"Cannot write the report in {folder}: {error}. Check your access to it.") from None
+    except JobError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        # The page is made from nothing but the folder's files.
+        message = f"A file in {folder} is damaged, or not raytrain's ({type(error).__name__}: {error}). Restore it."
+        raise JobError(message) from None

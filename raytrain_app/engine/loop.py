@@ -34,9 +34,9 @@ from raytrain_app.engine.probe.probe import Probe
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import Signals, TrainerIO
-from raytrain_app.engine.user_errors import summarise_traceback
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.export import has_version_1_export
 from raytrain_app.utils.storage import Location
 
 
@@ -110,6 +110,8 @@ class Trainer:
             step = self.state.step
             if step > self._config.train.steps:
                 raise JobError(f"This run is already at step {step}. Raise train.steps, or use a new run.name.")
+            if self._io.has_corrected_data:
+                self._forget_best_of_version_1()
             return f"Resumed from the checkpoint at step {step:,}."
 
         if not self._config.run.init_from:
@@ -119,6 +121,13 @@ class Trainer:
             message = warm_start(self.state.model, folder, embodiment_count=len(self._task.data.embodiments))
         self.state.reset_ema()
         return message
+
+    def _forget_best_of_version_1(self) -> None:
+        """A validation loss on data that was misread cannot be compared with those to come."""
+        assert self._io.folder is not None, "only a run with a folder can resume"
+        with self.group.sync_errors("while reading best/"):
+            if self.state.best is not None and has_version_1_export(self._io.folder / "best"):
+                self.state.best = None
 
     def _train(self) -> None:
         train = self._config.train
@@ -178,15 +187,7 @@ class Trainer:
         """Takes one guarded step, records it, and checks that the run is still within the guard's limits."""
         save, stop = self._io.poll_signals()
         signals = Signals(save=save or self._saver.is_checkpoint_due(), stop=stop)
-        try:
-            result = self.step(batch, signals, next_batch)
-        except RunFailed as error:
-            is_injected = any(fault.kind == "error" for fault in self._config.guard.faults)
-            if self.state.step > 1 or is_injected:
-                raise
-            # A model that fails on its very first batch does not fit the job.
-            summary = summarise_traceback(str(error))
-            raise JobError(f"The first step raised {summary}\nCheck task.model against the data.") from error
+        result = self.step(batch, signals, next_batch)
 
         flops = self._flops.estimate(batch, result, warn=self.meter.warn)
         self.meter.record_step(self.state.step, batch, result, flops=flops)

@@ -13,10 +13,10 @@ from raytrain_app.core.notes import Note
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.modes import TrainingModes
 from raytrain_app.engine.parallel.group import RankError
-from raytrain_app.engine.user_errors import summarise_traceback
 from raytrain_app.errors import JobError, format_differences, format_list
 from raytrain_app.export import find_export, read_meta, read_weights
 from raytrain_app.utils.storage import Location
+from raytrain_app.utils.user_code import summarise_traceback
 
 # These classes are matched by name, so that their modules need not be imported.
 _SHARDED_CLASS_NAMES = {"FullyShardedDataParallel", "FSDPModule", "DTensor", "ShardedTensor"}

@@ -111,7 +111,7 @@ class TaskRunner:
         """Returns the task's batch statistics, with the same dropout that `compute_losses` will draw."""
         self._seed(int(batch.tags["key"][0]))
         self.phase = "forward"
-        with self._precision.autocast():
+        with self.precision.autocast():
             return self.task.batch_statistics(self.model, Samples(batch, self.device)).cpu().numpy()
 
     def compile(self, backend: str) -> None:

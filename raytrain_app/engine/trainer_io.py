@@ -37,6 +37,8 @@ class TrainerIO:
     run_id: str = ""
     # The user of a run of format version 1 must be told of the corrections that apply to its model.
     resumes_version_1: bool = False
+    # This is true if such a run goes on with other data than it began with.
+    has_corrected_data: bool = False
     # The trainer calls this before each step. A signal on any one rank applies to all of them.
     poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
     # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.

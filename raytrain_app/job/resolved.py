@@ -33,6 +33,8 @@ class ResolvedJob:
     notes: Sequence[Note] = ()
     # This is true if the job continues a run of format version 1, whose user must be told of corrections.
     resumes_version_1: bool = False
+    # This is true if a correction has changed that run's data.
+    has_corrected_data: bool = False
 
     @property
     def warnings(self) -> list[str]:

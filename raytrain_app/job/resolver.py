@@ -14,7 +14,7 @@ from raytrain_app.config.references import is_reference
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Job, Source, Train, replace_keys
 from raytrain_app.core.contract import FINE_TUNING_LR, Task, terms_and_metrics
-from raytrain_app.core.notes import Note
+from raytrain_app.core.notes import Note, correction
 from raytrain_app.core.spec import DataSpec, Layout
 from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.mixture import Mixture
@@ -28,6 +28,7 @@ from raytrain_app.job import defaults
 from raytrain_app.job.identity import run_identity
 from raytrain_app.job.idle_settings import idle_setting_notes
 from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.redaction import secret_keys
 from raytrain_app.runfolder.record import RunRecord, training_settings
 from raytrain_app.tasks import find_task
 from raytrain_app.utils import submission
@@ -107,7 +108,11 @@ class JobResolver:
         may_keep_wrong_rate = record.is_version_1 and has_task_lr and self._rate_depends_on_model
         if may_keep_wrong_rate and self._build_task(resolved.mixture.spec).is_fine_tuning():
             resolved = replace(resolved, notes=[*resolved.notes, defaults.stored_rate_note(self._task_lr)])
-        return replace(resolved, resumes_version_1=record.is_version_1)
+        has_corrected_data = record.has_other_data(self.identity())
+        if has_corrected_data:
+            text = "The losses from here on cannot be compared with the earlier ones, so best/ is chosen afresh."
+            resolved = replace(resolved, notes=[*resolved.notes, correction(text)])
+        return replace(resolved, resumes_version_1=record.is_version_1, has_corrected_data=has_corrected_data)
 
     def resolve(self, resumed_spec: DataSpec | None = None) -> ResolvedJob:
         """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
@@ -128,7 +133,8 @@ class JobResolver:
         resolved = ResolvedJob(config=config, stored_config=stored_config, mixture=mixture)
         default_train = _with_step_counts(replace_keys(self.job.train, {"validate_every": None}), sum(source_rows))
         idle_notes = idle_setting_notes(resolved, default_validate_every=default_train.validate_every)
-        return replace(resolved, notes=[*self._notes(sources), *mixture.notes, *task.job_notes(), *idle_notes])
+        notes = [*self._notes(sources), *mixture.notes, *task.job_notes(), *idle_notes, *_secret_notes(self.job)]
+        return replace(resolved, notes=notes)
 
     def _build_task(self, spec: DataSpec) -> Task:
         return self._task_class(self._settings.model_copy(deep=True), spec)
@@ -213,6 +219,13 @@ def _with_full_paths(job: Job) -> Job:
     if job.data.cache:
         paths["data.cache"] = submission.durable_path(job.data.cache, "data.cache")
     return replace_keys(job, paths)
+
+
+def _secret_notes(job: Job) -> list[Note]:
+    advice = "so it is stored in the run's folder and may be in its exports. Put it in the environment instead."
+    return [
+        Note(f"{key} looks like a secret. It is part of the job, {advice}") for key in secret_keys(job.model_dump())
+    ]
 
 
 def _check_sources(sources: list[Source], for_training: bool) -> None:

@@ -64,6 +64,12 @@ class RunRecord:
             )
         return DataSpec.model_validate(self._stored["data"])
 
+    def has_other_data(self, identity: Fingerprint) -> bool:
+        """Returns whether a source's checksum is not the stored one. Only a correction lets such a run resume."""
+        stored = self._stored.get("identity", {})
+        source_keys = [key for key in stored if key.endswith((".content", ".cameras"))]
+        return any(stored[key] != identity.values.get(key) for key in source_keys)
+
     def is_finished(self, settings: Fingerprint, steps: int) -> bool:
         """Returns whether the stored run has finished at least `steps` steps. `settings` is from `training_settings`.
 

@@ -16,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from raytrain_app.redaction import redact
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import Message
 from raytrain_app.telemetry.stats import Row, with_prefix
@@ -50,7 +51,7 @@ class Console:
 
     def info(self, text: str, style: str = "") -> None:
         """Prints and logs a line. `style` is one of rich's styles, and applies only on a terminal."""
-        text = _escape_unprintable(text)
+        text = _escape_unprintable(redact(text))
         with suppress(OSError, ValueError):
             if self._rich.is_terminal:
                 self._rich.print(Text(text, style))
@@ -72,6 +73,7 @@ class Console:
 
     def warn_once(self, text: str) -> None:
         """Prints a warning, unless this method has already printed the same one."""
+        text = redact(text)
         if text not in self.warnings:
             self.warnings.append(text)
             self.warn(text)

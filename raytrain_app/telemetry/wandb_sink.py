@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from raytrain_app.config.schema import Job
+from raytrain_app.redaction import redact_values
 from raytrain_app.telemetry.stats import Row
 
 _MAX_INCIDENTS = 5000
@@ -57,8 +58,8 @@ class WandbRun:
             project=job.wandb.project,
             id=run_id,
             name=job.run.name,
-            config=job.model_dump(mode="json") | _dashboard_config(job, epochs),
-            user_config=job.wandb.config,
+            config=redact_values(job.model_dump(mode="json") | _dashboard_config(job, epochs)),
+            user_config=redact_values(job.wandb.config),
             log_artifacts=job.wandb.log_artifacts,
             environment=environment,
             group=job.wandb.group,

@@ -1,17 +1,60 @@
-"""Turns an exception from the user's own code into a message that says where it was raised."""
+"""Describes an exception from the user's own code by its message and one frame, in place of a traceback."""
 
+import re
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from raytrain_app.errors import JobError, RunFailed
 
-_LIBRARY_FOLDERS = [
-    Path(__file__).parents[1],
-    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-]
+# Python's tracebacks and faulthandler's dumps both give a frame in this form.
+_FRAME = re.compile(r'^  File "(?P<path>.+)", line \d+.*$', re.MULTILINE)
+_PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
+_MAX_EXCEPTION_LENGTH = 600
+
+
+class Frame(NamedTuple):
+    # This is the frame's line in the traceback, with its indent.
+    text: str
+    path: str
+
+    @property
+    def is_installed(self) -> bool:
+        return "/site-packages/" in self.path or "/dist-packages/" in self.path
+
+    @property
+    def is_framework(self) -> bool:
+        """Whether the frame is in this package, torch or Python. A frozen or compiled module has no full path."""
+        is_standard_library = self.path.startswith(_STANDARD_LIBRARY) and not self.is_installed
+        is_in_file = Path(self.path).is_absolute()
+        return is_standard_library or not is_in_file or self.path.startswith(_PACKAGE_FOLDER) or "/torch/" in self.path
+
+
+def parse_frames(text: str) -> list[Frame]:
+    """Returns the frames of a formatted traceback or stack dump, in its order."""
+    return [Frame(text=match[0], path=match["path"]) for match in _FRAME.finditer(text)]
+
+
+def most_telling_frame(innermost_first: Sequence[Frame]) -> Frame:
+    """Prefers the user's own files to an installed model library, and that to torch and this package."""
+    return min(innermost_first, key=lambda frame: (frame.is_framework, frame.is_installed))
+
+
+def summarise_traceback(text: str) -> str:
+    """Returns the last exception of a formatted traceback, and on a further line its most telling frame."""
+    frames = parse_frames(text)
+    if not frames:
+        return text
+    # The innermost frame's source follows it, indented. The exception begins at the first line that is not.
+    _, _, after_frames = text.rpartition(frames[-1].text)
+    exception = re.split(r"\n(?=\S)", after_frames, maxsplit=1)[-1].rstrip()
+    if len(exception) > _MAX_EXCEPTION_LENGTH:
+        exception = f"{exception[:_MAX_EXCEPTION_LENGTH]} ..."
+    return f"{exception}\n{most_telling_frame(frames[::-1]).text}"
 
 
 @contextmanager
@@ -22,18 +65,7 @@ def explain_user_errors() -> Iterator[None]:
     except (JobError, RunFailed):
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        user_frames = [frame for frame in frames if _is_user_file(frame.filename)]
-        if not user_frames:
+        text = "".join(traceback.format_exception(error, chain=False))
+        if all(frame.is_framework or frame.is_installed for frame in parse_frames(text)):
             raise
-        frame = user_frames[-1]
-        place = f"{frame.filename}, line {frame.lineno}"
-        raise JobError(f"{frame.name} raised {type(error).__name__}: {error} ({place}). Fix that code.") from error
-
-
-def _is_user_file(file_name: str) -> bool:
-    path = Path(file_name)
-    # Frozen and compiled modules give a name that is not a full path.
-    if not path.is_absolute() or "site-packages" in path.parts:
-        return False
-    return not any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+        raise JobError(f"The job's code raised {summarise_traceback(text)}") from error

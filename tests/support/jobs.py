@@ -91,6 +91,7 @@ def trainer_io(resolved, shard, folder, run_id=""):
         folder=Location.of(folder),
         run_id=run_id,
         resumes_version_1=resolved.resumes_version_1,
+        has_corrected_data=resolved.has_corrected_data,
     )
 
 

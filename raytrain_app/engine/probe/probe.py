@@ -152,8 +152,7 @@ class Probe:
         if findings.refusal or len(batch) < _MIN_ROWS or uses_batch_statistics(self._model):
             return
         # A task may have the engine sum statistics over the whole global batch, and its loss then depends on them.
-        statistics_size = getattr(self._task_runner.task, "batch_statistics_size", None)
-        has_batch_statistics = statistics_size is not None and statistics_size(self._model) > 0
+        has_batch_statistics = self._task_runner.task.batch_statistics_size(self._model) > 0
         names = [] if has_batch_statistics else self._dependent_terms(batch, validating=False)
         if not names and self._validates and self._task_runner.task.metrics:
             names = self._dependent_terms(batch, validating=True)

@@ -1,5 +1,6 @@
 """The training function that `TorchTrainer` runs on every worker."""
 
+import logging
 import os
 import pickle
 import time
@@ -37,6 +38,9 @@ from raytrain_app.runtime.worker.watchdog import Watchdog
 from raytrain_app.telemetry.stats import with_prefix
 from raytrain_app.utils import imports
 from raytrain_app.utils.storage import Location
+from raytrain_app.utils.user_code import parse_frames, summarise_traceback
+
+logger = logging.getLogger(__name__)
 
 _MAX_LOADING_TASKS = 4
 _HANG_POST_TIMEOUT_S = 5
@@ -141,6 +145,7 @@ class _Worker:
             folder=self._args.folder,
             run_id=self._args.run_id,
             resumes_version_1=self._args.job.resumes_version_1,
+            has_corrected_data=self._args.job.has_corrected_data,
             poll_signals=self._poll_signals,
             flush_metrics=self._monitor.flush_metrics,
             on_checkpoint=self._reporter.on_checkpoint,
@@ -153,7 +158,17 @@ class _Worker:
             self._stop_request = StopRequest(self._args.control_actor, attempt.id)
         self._monitor.start(attempt)
         self._reporter.start()
-        return trainer.run()
+        try:
+            return trainer.run()
+        except RunFailed as error:
+            if trainer.state.step > 1 or not parse_frames(str(error)):
+                raise
+            # A model that fails on its very first batch does not fit the job, and one frame shows where.
+            logger.error("%s", error)
+            heading, _, _ = str(error).partition("\n")
+            raise RunFailed(
+                f"{heading} {summarise_traceback(str(error))}\nCheck task.model against the data. log.txt has the rest."
+            ) from None
 
     def _check_storage(self) -> None:
         """A path that the driver can see may not be mounted on this node."""

@@ -197,7 +197,9 @@ class CausalTask(Task):
             stop_ids = self._end_of_turn_ids
         else:
             # Some tokenizers make a start token of the empty text, which is prompt enough.
-            prompt = self._tokenizer.encode(text or "")
+            # An export of format version 1 stores nothing for `predict`, and keeps a start token that is doubled.
+            encode = self._tokenizer.encode_row if self._exported else self._tokenizer.encode
+            prompt = encode(text or "")
             stop_ids = [] if text is None else [self._tokenizer.eos_token_id]
         if not prompt:
             raise JobError(_PROMPT_ADVICE)

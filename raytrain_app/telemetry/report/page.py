@@ -7,6 +7,8 @@ from typing import Any
 
 import jinja2
 
+from raytrain_app.config import yamltext
+from raytrain_app.redaction import redact, remember_secrets
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import as_one_line
 from raytrain_app.telemetry.progress import Progress
@@ -59,8 +61,14 @@ def render(folder: Path, name: str) -> str:
         **_gpu_section(history),
         incident_counts=history.incident_counts.most_common(),
         drop_counts=history.drop_counts.most_common(_MAX_DROPPED_SAMPLES_LISTED),
-        job_yaml=job_file.read_text(encoding="utf-8") if job_file.exists() else "",
+        job_yaml=_without_secrets(job_file) if job_file.exists() else "",
     )
+
+
+def _without_secrets(job_file: Path) -> str:
+    text = job_file.read_text(encoding="utf-8")
+    remember_secrets(yamltext.parse(text, origin=job_file.name))
+    return redact(text)
 
 
 def _load_template() -> jinja2.Template:

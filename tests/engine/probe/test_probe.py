@@ -108,14 +108,13 @@ def test_a_run_that_has_begun_resumes_with_a_warning(tmp_path):
     assert "This model cannot be meant." in warning
 
 
-@pytest.mark.parametrize(("failing_step", "error_type"), [(0, JobError), (1, RunFailed)])
-def test_an_exception_is_a_job_error_only_in_the_first_step(failing_step, error_type):
+@pytest.mark.parametrize("failing_step", [0, 1])
+def test_an_exception_is_left_for_the_step_to_report(failing_step):
     def loss_of(model, samples):
         if samples.host.tags["index"][0] // 1000 == failing_step:
             raise KeyError("no such joint")
         return Reports.loss_of(model, samples)
 
-    with pytest.raises(error_type, match="KeyError: 'no such joint'") as caught:
+    with pytest.raises(RunFailed, match="KeyError: 'no such joint'") as caught:
         train(FunctionTask(lambda: nn.Linear(4, 5), loss_of))
-    assert "test_probe.py" in str(caught.value)
-    assert ("Traceback" in str(caught.value)) == (error_type is RunFailed)
+    assert f"at step {failing_step + 1}" in str(caught.value)

@@ -18,9 +18,9 @@ def test_an_error_in_the_users_code_is_shown_and_not_retried(cluster, tmp_path):
     path = datasets.table(tmp_path / "t.parquet")
     write_job(tmp_path, table_job(path, SETTINGS | {"scaling.workers": 2, "task.model_args.raise_in_training": True}))
 
-    output = run_command(tmp_path, "train", "job.yaml", status=2)
+    output = run_command(tmp_path, "train", "job.yaml", status=1)
 
-    assert "The first step raised KeyError" in output
+    assert "Rank 0 failed at step 1: KeyError" in output
     assert "Traceback" not in output
     assert "a bug in the user's model" in output
     assert "toys.py" in output
