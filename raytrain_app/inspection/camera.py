@@ -1,177 +1,176 @@
-"""Inspects one camera of a LeRobot dataset, whose frames are in video files or embedded in the data files."""
+"""Inspects one camera of a LeRobot dataset, by reading it with the code that preparation uses."""
 
-import itertools
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from PIL import Image
-
+from raytrain_app.data.findings import Finding, FindingCollector, with_findings
 from raytrain_app.data.formats import video
-from raytrain_app.data.formats.lerobot_meta import Episode, Metadata
+from raytrain_app.data.formats.camera_frames import EncodedFrame, EpisodeVideo, FrameReader, clip_window, whole_episodes
+from raytrain_app.data.formats.lerobot_meta import Metadata
+from raytrain_app.data.formats.lerobot_rows import DataFile, EpisodeRows, read_episode_rows
+from raytrain_app.data.formats.video_alignment import NO_FRAME
+from raytrain_app.data.formats.video_clips import Clip, ClipFinder
 from raytrain_app.data.robot.statistics import format_ranges
 from raytrain_app.errors import JobError
 from raytrain_app.telemetry.console import Console
-from raytrain_app.utils import image_ops
 
-# Frames are decoded from at most this many episodes, which are evenly spaced.
-_MAX_EPISODES_CHECKED = 100
-# A camera may give black frames while it starts up, so an episode counts as black only if this many are.
-_START_FRAMES = 30
-# Frames are shrunk to this size before they are tested for being black.
+# About this many frames are decoded, from evenly spaced episodes. The other videos are read but not decoded.
+_MAX_FRAMES_DECODED = 20_000
+_MAX_ERRORS_LISTED = 10
 _THUMBNAIL_SIZE = 32
 
 
-@dataclass
-class _FrameCheck:
-    """What decoding the start of some episodes has shown. Episodes are given by their numbers."""
-
-    episodes_checked: int
-    # Each codec and frame size that was seen, as in "h264 640x480".
-    formats: set[str] = field(default_factory=set)
-    black_episodes: list[int] = field(default_factory=list)
-    # These episodes have fewer frames of video than rows of data.
-    short_episodes: list[int] = field(default_factory=list)
-    has_unreadable_episode: bool = False
+def describe_findings(findings: Iterable[Finding]) -> list[str]:
+    """Returns the warnings that a new run would show for these findings."""
+    collector = FindingCollector()
+    list(collector.strip([with_findings({}, findings)]))
+    return [finding.to_note().text for finding in collector.findings if not finding.is_correction]
 
 
-class _ClipInfo(NamedTuple):
-    """An episode's codec and its number of frames. `frames` is 0 if the file does not say."""
-
-    codec: str
-    frames: int
-
-
-def inspect_camera(metadata: Metadata, camera: str, episode_lengths: Mapping[int, int], console: Console) -> bool:
+def inspect_camera(metadata: Metadata, camera: str, files: Sequence[DataFile], console: Console) -> bool:
     """Prints a camera's format and its faults, and returns whether it is worth training on.
 
-    `episode_lengths` has the number of rows in each episode whose data could be read. Other episodes are not checked.
+    `files` has the episodes whose rows could be read. Other episodes are not checked.
     """
     try:
-        return _CameraInspector(metadata, camera, episode_lengths=episode_lengths, console=console).run()
+        return _CameraInspector(metadata, camera, console).run(files)
     except JobError as error:
         console.warn(f"{camera}: {error}")
         return False
 
 
 class _CameraInspector:
-    """Holds what all the steps of `inspect_camera` need."""
+    """Gathers what a camera's frames show. Episodes are given by their numbers."""
 
-    def __init__(self, metadata: Metadata, camera: str, episode_lengths: Mapping[int, int], console: Console) -> None:
+    def __init__(self, metadata: Metadata, camera: str, console: Console) -> None:
         self._metadata = metadata
         self._camera = camera
-        self._episode_lengths = episode_lengths
         self._console = console
-        self._is_video = metadata.cameras[camera]["dtype"] == "video"
+        self._reader = FrameReader.of(metadata, camera, _THUMBNAIL_SIZE)
+        self._read_header = functools.cache(video.read_header)
+        self._frame_times = functools.lru_cache(maxsize=1)(video.frame_times)
+        # Each codec and frame size that was seen, as in "h264 640x480".
+        self._formats: set[str] = set()
+        self._findings: list[Finding] = []
+        self._errors: list[str] = []
+        self._checked_episodes: set[int] = set()
+        self._decoded_episodes: set[int] = set()
+        # These episodes have rows without a frame.
+        self._short_episodes: set[int] = set()
+        self._frame_count = 0
+        self._black_count = 0
 
-    def run(self) -> bool:
-        episodes = [episode for episode in self._metadata.episodes if episode.number in self._episode_lengths]
-        episodes = self._episodes_with_video(episodes) if self._is_video else _first_episode_of_each_file(episodes)
-        if not episodes:
-            return False
-        stride = math.ceil(len(episodes) / _MAX_EPISODES_CHECKED)
-        check = self._check_episodes(episodes[::stride])
-        self._print_check(check)
-        is_always_black = len(check.black_episodes) == check.episodes_checked
-        return not check.has_unreadable_episode and not is_always_black
+    def run(self, files: Sequence[DataFile]) -> bool:
+        episodes = whole_episodes(files)
+        if self._metadata.cameras[self._camera]["dtype"] == "video":
+            episodes = self._check_videos(episodes)
+            if not episodes:
+                return False
+        else:
+            self._check_embedded(files[:: _stride(episodes)])
+        self._print(episode_count=len(episodes))
+        return not self._errors and self._black_count < self._frame_count
 
-    def _episodes_with_video(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Returns the episodes whose video file exists, and warns of the others."""
-        files = {episode.number: self._metadata.clip(episode, self._camera).file for episode in episodes}
-        existing_files = {file for file in set(files.values()) if file.is_file()}
+    def _check_videos(self, episodes: list[EpisodeRows]) -> list[EpisodeRows]:
+        """Checks the episodes that have a video and returns them. It warns of the others."""
+        finder = ClipFinder(self._metadata, self._camera)
+        all_files = finder.files(None)
+        existing_files = {file for file in all_files if file.is_file()}
         if not existing_files:
-            first_file = files[episodes[0].number]
-            self._console.warn(f"{self._camera} is declared, but its video is missing, as at {first_file}.")
+            self._console.warn(f"{self._camera} is declared, but its video is missing, as at {all_files[0]}.")
             return []
         video.require_av()
-        missing_episodes = [number for number, file in files.items() if file not in existing_files]
+        plan = finder.find({rows.episode.number: len(rows.frames) for rows in episodes})
+        for warning in describe_findings(plan.findings):
+            self._console.warn(f"{self._camera}: {warning}")
+        clips = {number: clip for number, clip in plan.clips.items() if clip.file in existing_files}
+        missing_episodes = [rows.episode.number for rows in episodes if rows.episode.number not in clips]
         if missing_episodes:
             self._console.warn(
                 f"{self._camera}: video is missing for {len(missing_episodes)} of {len(episodes)} episodes: "
                 f"{format_ranges(missing_episodes)}. Their frames are masked."
             )
-        return [episode for episode in episodes if files[episode.number] in existing_files]
 
-    def _check_episodes(self, episodes: Sequence[Episode]) -> _FrameCheck:
-        """Decodes the start of each episode. It warns only of the first one that cannot be read."""
-        check = _FrameCheck(episodes_checked=len(episodes))
-        for episode in episodes:
-            try:
-                self._check_episode(episode, check)
-            except JobError as error:
-                if not check.has_unreadable_episode:
-                    self._console.warn(f"{self._camera}: {error}")
-                check.has_unreadable_episode = True
-        return check
+        episodes = [rows for rows in episodes if rows.episode.number in clips]
+        stride = _stride(episodes)
+        for position, rows in enumerate(episodes):
+            check = self._align_only if position % stride else self._decode
+            with self._collecting_errors():
+                check(rows, clips[rows.episode.number])
+        return episodes
 
-    def _check_episode(self, episode: Episode, check: _FrameCheck) -> None:
-        """Adds what one episode shows to `check`."""
-        frames = itertools.islice(self._decode_frames(episode), _START_FRAMES)
-        first_frame = next(frames, None)
-        if first_frame is None or all(map(_is_black, itertools.chain([first_frame], frames))):
-            check.black_episodes.append(episode.number)
-        clip_info = self._clip_info(episode)
-        if first_frame is not None:
-            check.formats.add(f"{clip_info.codec} {first_frame.width}x{first_frame.height}")
-        if 0 < clip_info.frames < self._episode_lengths[episode.number]:
-            check.short_episodes.append(episode.number)
+    def _decode(self, rows: EpisodeRows, clip: Clip) -> None:
+        frames, findings = self._reader.read_videos([EpisodeVideo(rows, clip, listed_times=None)])
+        self._findings += findings
+        self._add_frames(rows, frames, codec=self._read_header(clip.file).codec)
 
-    def _decode_frames(self, episode: Episode) -> Iterator[Image.Image]:
-        if self._is_video:
-            return video.decode_clip(self._metadata.clip(episode, self._camera))
-        images = video.embedded_images(self._metadata.root, episode.file, self._camera)
-        return (image for image in images if image is not None)
+    def _align_only(self, rows: EpisodeRows, clip: Clip) -> None:
+        period = self._read_header(clip.file).period
+        times = self._frame_times(clip.file)
+        start, end = clip_window(clip, period)
+        alignment = self._reader.align(rows, clip, times[(times >= start) & (times < end)], period)
+        self._findings += alignment.findings
+        self._checked_episodes.add(rows.episode.number)
+        if (alignment.positions == NO_FRAME).any():
+            self._short_episodes.add(rows.episode.number)
 
-    def _clip_info(self, episode: Episode) -> _ClipInfo:
-        if not self._is_video:
-            return _ClipInfo(codec="embedded images", frames=self._episode_lengths[episode.number])
-        clip = self._metadata.clip(episode, self._camera)
-        with video.open_video(clip.file) as stream:
-            codec = stream.codec_context.codec.canonical_name
-            fps = float(stream.guessed_rate or 0)
-            if not fps:
-                return _ClipInfo(codec, frames=0)
-            # The file may end before the clip is said to.
-            end_frame = min(stream.frames, clip.end * fps)
-            return _ClipInfo(codec, frames=round(end_frame - clip.start * fps))
+    def _check_embedded(self, files: Sequence[DataFile]) -> None:
+        for file in files:
+            frames, findings = self._reader.read_embedded(file, on_error=self._errors.append)
+            self._findings += findings
+            start = 0
+            for rows in read_episode_rows(file):
+                self._add_frames(rows, frames[start : start + len(rows.frames)], codec="embedded images")
+                start += len(rows.frames)
 
-    def _print_check(self, check: _FrameCheck) -> None:
-        formats = ", ".join(sorted(check.formats)) if check.formats else "nothing readable"
-        self._console.info(f"  {self._camera}: {formats}")
+    @contextmanager
+    def _collecting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except JobError as error:
+            self._errors.append(str(error))
 
-        declared_codec = self._declared_codec()
-        if declared_codec and check.formats:
-            codec_matches = any(video_format.startswith(declared_codec) for video_format in check.formats)
-            if not codec_matches:
-                self._console.warn(f"{self._camera} is declared as {declared_codec}. Its real codec is used.")
+    def _add_frames(self, rows: EpisodeRows, frames: Sequence[EncodedFrame], codec: str) -> None:
+        present_frames = [frame for frame in frames if frame.jpeg]
+        self._checked_episodes.add(rows.episode.number)
+        self._decoded_episodes.add(rows.episode.number)
+        if len(present_frames) < len(frames):
+            self._short_episodes.add(rows.episode.number)
+        self._frame_count += len(present_frames)
+        self._black_count += sum(frame.is_black for frame in present_frames)
+        self._formats |= {f"{codec} {width}x{height}" for width, height in {frame.size for frame in present_frames}}
 
-        episodes_by_fault = {
-            "is black at the start": check.black_episodes,
-            "has fewer frames than there are rows": check.short_episodes,
-        }
-        for fault, episodes in episodes_by_fault.items():
-            if episodes:
-                self._console.warn(
-                    f"{self._camera} {fault} in {len(episodes)} of {check.episodes_checked} episodes looked at: "
-                    f"{format_ranges(episodes)}."
-                )
+    def _print(self, episode_count: int) -> None:
+        camera = self._camera
+        formats = ", ".join(sorted(self._formats)) or "nothing readable"
+        is_sampled = len(self._decoded_episodes) < episode_count and not self._errors
+        extent = f" (decoded in {len(self._decoded_episodes)} of {episode_count} episodes)" if is_sampled else ""
+        self._console.info(f"  {camera}: {formats}{extent}")
 
-    def _declared_codec(self) -> str | None:
-        """Returns the codec that info.json gives. Datasets keep it under one of two keys."""
-        feature = self._metadata.cameras[self._camera]
-        video_info = feature.get("info") or feature.get("video_info")
-        if isinstance(video_info, dict) and video_info.get("video.codec"):
-            return str(video_info["video.codec"])
-        return None
+        errors = list(dict.fromkeys(self._errors))
+        for error in errors[:_MAX_ERRORS_LISTED]:
+            self._console.warn(f"{camera}: {error}")
+        if len(errors) > _MAX_ERRORS_LISTED:
+            self._console.warn(f"{camera} has {len(errors) - _MAX_ERRORS_LISTED:,} more such faults.")
+        for warning in describe_findings(self._findings):
+            self._console.warn(f"{camera}: {warning}")
 
-
-def _first_episode_of_each_file(episodes: Sequence[Episode]) -> list[Episode]:
-    """Embedded images are read from the start of a data file, so only a file's first episode can be checked."""
-    # The episodes are taken in reverse, so that an earlier one replaces a later one of the same file.
-    episodes_by_file = {episode.file: episode for episode in reversed(episodes)}
-    return list(reversed(episodes_by_file.values()))
+        is_video = self._metadata.cameras[camera]["dtype"] == "video"
+        declared_codec = self._metadata.camera_property(camera, "codec")
+        if is_video and declared_codec and self._formats:
+            codec = video.canonical_codec(str(declared_codec))
+            if not any(video_format.startswith(codec) for video_format in self._formats):
+                self._console.warn(f"{camera} is declared as {declared_codec}. Its real codec is used.")
+        if self._black_count:
+            self._console.warn(f"{camera} is black in {self._black_count:,} of {self._frame_count:,} frames looked at.")
+        if self._short_episodes:
+            self._console.warn(
+                f"{camera} has fewer frames than there are rows in {len(self._short_episodes)} of "
+                f"{len(self._checked_episodes)} episodes looked at: {format_ranges(sorted(self._short_episodes))}."
+            )
 
 
-def _is_black(frame: Image.Image) -> bool:
-    return image_ops.is_black(image_ops.resize_to_square(frame, _THUMBNAIL_SIZE))
+def _stride(episodes: Sequence[EpisodeRows]) -> int:
+    return max(1, math.ceil(sum(len(rows.frames) for rows in episodes) / _MAX_FRAMES_DECODED))

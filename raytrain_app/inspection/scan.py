@@ -1,25 +1,32 @@
 """Reads the data files of a LeRobot dataset, and gathers what the inspection needs to know about them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from raytrain_app.data.formats.lerobot import BOOKKEEPING_COLUMNS, DataFile, LeRobotReader, read_file
+from raytrain_app.data.findings import Finding
+from raytrain_app.data.formats.lerobot import BOOKKEEPING_COLUMNS, LeRobotReader, check_widths
+from raytrain_app.data.formats.lerobot_doubts import in_seconds
+from raytrain_app.data.formats.lerobot_rows import DataFile, EpisodeRows, read_file
 from raytrain_app.data.formats.parquet import is_numeric, open_parquet
+from raytrain_app.data.formats.reader import MAX_WIDTH
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.columns import ColumnSummary
+from raytrain_app.utils.storage import Location
 
 # The column that each of these keys of a source names by default.
 DEFAULT_COLUMNS = {"state": "observation.state", "action": "action"}
 
 
 class DatasetScan:
-    """The result of going through every data file. A file that cannot be read costs only its own episodes."""
+    """The result of going through every data file. A fault costs only the episodes that have it."""
 
     def __init__(self, reader: LeRobotReader) -> None:
         # The number of frames in each episode that was read, by the episode's number.
-        self.episode_lengths: dict[int, int] = {}
+        self.episode_lengths: Counter[int] = Counter()
+        # The files with just the episodes that were read.
+        self.files: list[DataFile] = []
         self.columns: dict[str, ColumnSummary] = defaultdict(ColumnSummary)
         self.column_widths: dict[str, int] = {}
         # The bookkeeping columns, such as `timestamp`, that at least one file lacks.
@@ -27,57 +34,75 @@ class DatasetScan:
         self.instructions: set[str] = set()
         # The largest difference between a frame's timestamp and its frame number / fps.
         self.max_drift_s = 0.0
-        # There is a message for each file that could not be read.
-        self.errors: list[str] = []
+        # What preparation would warn of.
+        self.findings: list[Finding] = list(reader.findings)
+        # For each episode that cannot be read, a message that says why.
+        self.errors = dict(reader.index.errors)
         self._reader = reader
+
+        locations = dict.fromkeys(file.location for file in reader.data_files)
+        self._numeric_columns = {location: _numeric_columns(location) for location in locations}
+        default_names = set(DEFAULT_COLUMNS.values())
+        self._has_default_columns = any(default_names <= set(names) for names in self._numeric_columns.values())
         for file in reader.data_files:
-            try:
-                self._scan_file(file)
-            except JobError as error:
-                self.errors.append(str(error))
+            self._scan_or_split(file)
+        # An episode that is spread over several files may have failed in only one of them.
+        for number in self.errors:
+            del self.episode_lengths[number]
+        self.files = [file for file in map(self._without_failed_episodes, self.files) if file.episodes]
+
+    def _without_failed_episodes(self, file: DataFile) -> DataFile:
+        episodes = [episode for episode in file.episodes if episode.number not in self.errors]
+        earlier_rows = file.earlier_rows if episodes[:1] == file.episodes[:1] else 0
+        return replace(file, episodes=episodes, earlier_rows=earlier_rows)
+
+    def _scan_or_split(self, file: DataFile) -> None:
+        """If the episodes cannot be read together, it tries each half of them, to find all that are at fault."""
+        try:
+            self._scan_file(file)
+        except JobError as error:
+            middle = len(file.episodes) // 2
+            if not middle:
+                self.errors[file.episodes[0].number] = str(error)
+                return
+            self._scan_or_split(replace(file, episodes=file.episodes[:middle]))
+            self._scan_or_split(replace(file, episodes=file.episodes[middle:], earlier_rows=0))
 
     def _scan_file(self, file: DataFile) -> None:
-        with open_parquet(file.location) as parquet:
-            numeric_columns = [field.name for field in parquet.schema_arrow if is_numeric(field.type)]
-        self.missing_columns |= set(BOOKKEEPING_COLUMNS) - set(numeric_columns)
-        columns, tags = read_file(file, {"": _columns_to_read(file, numeric_columns)})
-        episodes = tags["#episode"]
-        frames = tags["#frame"]
-        timestamps = columns.pop("timestamp", None)
-        if not len(episodes):
-            return
-
-        self._check_widths(file, columns)
-        for name, values in columns.items():
-            self.columns[name].add(values, describe_row=lambda row: f"episode {episodes[row]} frame {frames[row]}")
-        self.episode_lengths |= Counter(episodes.tolist())
-        self.instructions |= {self._reader.texts[code] for code in np.unique(tags["#text"])}
+        numeric_columns = self._numeric_columns[file.location]
         fps = self._reader.metadata.fps
-        if timestamps is not None and fps:
-            offsets_s = timestamps[:, 0] - frames / fps
-            self.max_drift_s = max(self.max_drift_s, _max_drift_s(offsets_s, episodes))
+        contents = read_file(file, {"": self._columns_to_read(file, numeric_columns)}, fps)
+        widths = {name: values.shape[1] for name, values in contents.columns.items()} | self.column_widths
+        check_widths(file, contents.columns, widths)
+        if self._has_default_columns and max(widths.values()) > MAX_WIDTH:
+            raise JobError(f"{file.location} has a state or an action of over {MAX_WIDTH:,} values.")
 
-    def _check_widths(self, file: DataFile, columns: Mapping[str, np.ndarray]) -> None:
-        """Records each column's width, and raises if an earlier file had another."""
-        for name, values in columns.items():
-            width = values.shape[1]
-            earlier_width = self.column_widths.setdefault(name, width)
-            if width != earlier_width:
-                raise JobError(
-                    f"{file.location}: {name} has {width} values, and {earlier_width} in earlier "
-                    "episodes. Make another source of such episodes."
-                )
+        episodes = contents.tags["#episode"]
+        frames = contents.tags["#frame"]
+        for name, values in contents.columns.items():
+            self.columns[name].add(values, describe_row=lambda row: f"episode {episodes[row]} frame {frames[row]}")
+        self.files.append(file)
+        self.column_widths = widths
+        self.missing_columns |= set(BOOKKEEPING_COLUMNS) - set(numeric_columns)
+        self.episode_lengths.update(episodes.tolist())
+        self.instructions |= {self._reader.texts[code] for code in np.unique(contents.tags["#text"])}
+        self.findings += contents.findings
+        if fps:
+            self.max_drift_s = max(self.max_drift_s, *(_max_drift_s(rows, fps) for rows in contents.episodes))
+
+    def _columns_to_read(self, file: DataFile, numeric_columns: list[str]) -> list[str]:
+        """Returns the default state and action columns, or every candidate if no file has both."""
+        if not self._has_default_columns:
+            return [name for name in numeric_columns if name not in BOOKKEEPING_COLUMNS and _is_readable(file, name)]
+        for name in DEFAULT_COLUMNS.values():
+            if name not in numeric_columns:
+                raise JobError(f"{file.location} has no numeric column {name}, which other files have.")
+        return list(DEFAULT_COLUMNS.values())
 
 
-def _columns_to_read(file: DataFile, numeric_columns: list[str]) -> list[str]:
-    """Returns the default state and action columns, or every candidate if the file lacks one, and the timestamps."""
-    if all(name in numeric_columns for name in DEFAULT_COLUMNS.values()):
-        names = list(DEFAULT_COLUMNS.values())
-    else:
-        names = [name for name in numeric_columns if name not in BOOKKEEPING_COLUMNS and _is_readable(file, name)]
-    if "timestamp" in numeric_columns and _is_readable(file, "timestamp"):
-        names.append("timestamp")
-    return names
+def _numeric_columns(file: Location) -> list[str]:
+    with open_parquet(file) as parquet:
+        return [field.name for field in parquet.schema_arrow if is_numeric(field.type)]
 
 
 def _is_readable(file: DataFile, column: str) -> bool:
@@ -89,12 +114,9 @@ def _is_readable(file: DataFile, column: str) -> bool:
     return True
 
 
-def _max_drift_s(offsets_s: np.ndarray, episodes: np.ndarray) -> float:
-    """Returns the most by which a row's offset differs from that of its episode's first row.
-
-    The first row is the reference because an episode's timestamps need not start from zero.
-    """
-    first_rows = np.searchsorted(episodes, episodes)
-    drift_s = offsets_s - offsets_s[first_rows]
-    finite_drift_s = drift_s[np.isfinite(drift_s)]
-    return float(np.abs(finite_drift_s).max(initial=0))
+def _max_drift_s(rows: EpisodeRows, fps: float) -> float:
+    """The episode's first row is the reference, because its timestamps need not start from zero."""
+    seconds = in_seconds(rows.timestamps, expected_period=1 / fps)
+    offsets_s = (rows.timestamps if seconds is None else seconds) - rows.frames / fps
+    offsets_s = offsets_s[np.isfinite(offsets_s)]
+    return float(np.abs(offsets_s - offsets_s[:1]).max(initial=0))

@@ -1,88 +1,101 @@
 """The reader for a LeRobot folder. It reads states and actions from the folder as it is, in their own units."""
 
-import itertools
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import numpy as np
-import pyarrow as pa
 
 from raytrain_app.config.schema import Source
 from raytrain_app.core.batch import Arrays
-from raytrain_app.data.formats.lerobot_meta import Episode, Metadata, read_metadata
-from raytrain_app.data.formats.parquet import as_float32, is_numeric, open_parquet, to_dense
+from raytrain_app.data.findings import Finding, with_findings
+from raytrain_app.data.formats.lerobot_doubts import Instructions
+from raytrain_app.data.formats.lerobot_index import EpisodeFinder, EpisodeIndex
+from raytrain_app.data.formats.lerobot_meta import read_metadata
+from raytrain_app.data.formats.lerobot_rows import DataFile, VectorColumns, read_file
+from raytrain_app.data.formats.parquet import is_numeric, open_parquet
 from raytrain_app.data.formats.reader import MAX_WIDTH, READ_TASK_BYTES, ReadTask
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
 
 # LeRobot adds these columns to every dataset. They are neither states nor actions.
 BOOKKEEPING_COLUMNS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-_INDEX_COLUMNS = ("episode_index", "frame_index", "task_index")
 _SCHEMA_CHECK_THREADS = 16
 # Files are grouped into tasks by this estimate, because their size on disk may be mostly embedded images.
 _ESTIMATED_ROW_BYTES = 512
 
-# For each vector, such as `state`, the columns that are concatenated to form it.
-VectorColumns = dict[str, list[str]]
-
-
-@dataclass(frozen=True)
-class DataFile:
-    """One Parquet file of a dataset, and those of its episodes that the source uses."""
-
-    location: Location
-    episodes: list[Episode]
-    # In v3.0 a file holds many episodes, and the source may use only some of them.
-    may_hold_other_episodes: bool
-    # The position in the reader's `texts` of each instruction, by its text and also by its `task_index`.
-    text_codes: Mapping[int | str, int]
-
-    def used_rows(self) -> np.ndarray:
-        """Returns the numbers of the file's rows that the source uses, in order of episode and frame."""
-        return np.concatenate(_rows_by_episode(self, _read_table(self, names=[])))
-
-
-class FileContents(NamedTuple):
-    """The rows that a source uses of one file."""
-
-    # Each column is float32, with the shape `[rows, width]`.
-    columns: Arrays
-    tags: Arrays
-
 
 class LeRobotReader:
-    """The `Reader` for a LeRobot folder. `data_files` has the data files, and `texts` the distinct instructions."""
+    """The `Reader` for a LeRobot folder. `texts` has the distinct instructions.
+
+    `index` and `data_files` open the data files, so a cached source does not touch them.
+    """
 
     def __init__(self, root: Location, source: Source) -> None:
         metadata = read_metadata(root)
-        episodes = _select_episodes(metadata, source.episodes)
+        self._finder = EpisodeFinder(metadata, source.episodes)
         self.metadata = metadata
         self.embodiment = metadata.robot_type
-        self.texts = list(dict.fromkeys([*metadata.texts.values(), *(episode.text for episode in episodes)]))
-        text_codes = _text_codes(self.texts, metadata)
-        self.data_files = [
-            DataFile(location, list(group), may_hold_other_episodes=metadata.version == "v3.0", text_codes=text_codes)
-            for location, group in itertools.groupby(episodes, key=lambda episode: episode.file)
-        ]
+        episode_texts = [episode.text for episode in self._finder.listed_episodes]
+        if self._finder.needs_unlisted_episodes:
+            episode_texts.append("")
+        self.texts = list(dict.fromkeys([*metadata.texts.values(), *episode_texts]))
+        self._instructions = Instructions(
+            code_by_text={text: code for code, text in enumerate(self.texts)},
+            text_by_task_index=metadata.texts,
+            taken_from=source.instructions,
+        )
         self._vectors = {"state": source.state, "action": source.action}
-        self.files = [*metadata.files, *(file.location for file in self.data_files)]
-        episode_numbers = None if source.episodes is None else sorted(set(source.episodes))
-        self.settings = [self._vectors, episode_numbers]
+        self.files = [*metadata.files, *self._finder.files]
+        self.episode_numbers = None if source.episodes is None else sorted(set(source.episodes))
+        self.settings = [self._vectors, self.episode_numbers, source.instructions]
+
+    @cached_property
+    def index(self) -> EpisodeIndex:
+        return self._finder.find()
+
+    @cached_property
+    def data_files(self) -> list[DataFile]:
+        """The files with the episodes that were found, in order of episode and frame. A file may come several times."""
+        files: list[DataFile] = []
+        for episode, pieces in self.index.found:
+            earlier_rows = 0
+            for piece in pieces:
+                if files and files[-1].location == piece.file and not earlier_rows:
+                    files[-1].episodes.append(episode)
+                else:
+                    files.append(DataFile(piece.file, [episode], piece.shares_file, self._instructions, earlier_rows))
+                earlier_rows += piece.row_count
+        return files
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is doubtful about the metadata and about the places of the episodes."""
+        return [*self.metadata.findings, *self.index.findings]
 
     def read_tasks(self) -> list[ReadTask]:
+        self._check_episodes()
         with ThreadPoolExecutor(_SCHEMA_CHECK_THREADS) as pool:
             row_counts = list(pool.map(self._check_schema, self.data_files))
-        widths = self._column_widths(row_counts)
+        widths = self._column_widths()
 
         files_by_task: dict[int, list[DataFile]] = {}
         total_bytes = 0
         for file, row_count in zip(self.data_files, row_counts, strict=True):
             total_bytes += row_count * _ESTIMATED_ROW_BYTES
             files_by_task.setdefault(total_bytes // READ_TASK_BYTES, []).append(file)
-        return [partial(_read_block, files, self._vectors, widths) for files in files_by_task.values()]
+        tasks: list[ReadTask] = []
+        for files in files_by_task.values():
+            findings = [] if tasks else self.findings
+            tasks.append(partial(_read_block, files, self._vectors, widths, fps=self.metadata.fps, findings=findings))
+        return tasks
+
+    def _check_episodes(self) -> None:
+        errors = self.index.errors
+        if errors:
+            others = f" Episodes {format_list(errors, 8)} cannot be read." if len(errors) > 1 else ""
+            raise JobError(next(iter(errors.values())) + others)
+        if not self.index.found:
+            raise JobError(f"{self.metadata.root} has no episodes, or only empty ones. Record or download them again.")
 
     def _check_schema(self, file: DataFile) -> int:
         """Raises unless the file has every column of the state and the action. Returns its number of rows."""
@@ -99,14 +112,9 @@ class LeRobotReader:
                     )
         return row_count
 
-    def _column_widths(self, row_counts: list[int]) -> dict[str, int]:
-        """Returns each column's width in the first file that has rows. The other files must have the same."""
-        nonempty_files = [file for file, row_count in zip(self.data_files, row_counts, strict=True) if row_count]
-        if not nonempty_files:
-            raise JobError(
-                f"{self.data_files[0].location} and the other episodes are empty. Record or download them again."
-            )
-        first_file = nonempty_files[0]
+    def _column_widths(self) -> dict[str, int]:
+        """Returns each column's width in the first file. The other files must have the same."""
+        first_file = self.data_files[0]
         widths = {name: values.shape[1] for name, values in read_file(first_file, self._vectors).columns.items()}
         max_width = max(widths.values())
         if max_width > MAX_WIDTH:
@@ -117,139 +125,27 @@ class LeRobotReader:
         return widths
 
 
-def _select_episodes(metadata: Metadata, numbers: list[int] | None) -> list[Episode]:
-    """Returns the episodes with these numbers, in the dataset's order. None stands for all of them."""
-    if not numbers:
-        return metadata.episodes
-    selected = set(numbers)
-    absent = sorted(selected - {episode.number for episode in metadata.episodes})
-    if absent:
-        raise JobError(
-            f"{metadata.root} has no episode {format_list(absent, 5)}. "
-            f"Set `episodes` to numbers from {metadata.episodes[0].number} to {metadata.episodes[-1].number}."
-        )
-    return [episode for episode in metadata.episodes if episode.number in selected]
-
-
-def _text_codes(texts: list[str], metadata: Metadata) -> dict[int | str, int]:
-    codes: dict[int | str, int] = {text: code for code, text in enumerate(texts)}
-    for task_index, text in metadata.texts.items():
-        # A task without text gets no code, so that its frames fall back on their episode's instruction.
-        if text:
-            codes[task_index] = codes[text]
-    return codes
-
-
-def _read_block(files: list[DataFile], vectors: VectorColumns, widths: dict[str, int]) -> Arrays:
-    """Reads some files into one block, with the columns of each vector concatenated."""
+def _read_block(
+    files: list[DataFile], vectors: VectorColumns, widths: dict[str, int], fps: float | None, findings: list[Finding]
+) -> Arrays:
+    """Reads some files into one block, with the columns of each vector concatenated. It also carries `findings`."""
     blocks = []
+    findings = list(findings)
     for file in files:
-        columns, tags = read_file(file, vectors)
-        if not len(tags["#index"]):
-            continue
-        _check_widths(file, columns, widths)
+        contents = read_file(file, vectors, fps)
+        check_widths(file, contents.columns, widths)
         block = {}
         for vector, names in vectors.items():
-            block[vector] = np.hstack([columns[name] for name in names])
-        blocks.append(block | tags)
-    if not blocks:
-        return {}
-    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+            block[vector] = np.hstack([contents.columns[name] for name in names])
+        blocks.append(block | contents.tags)
+        findings += contents.findings
+    return with_findings({name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}, findings)
 
 
-def _check_widths(file: DataFile, columns: Arrays, widths: dict[str, int]) -> None:
+def check_widths(file: DataFile, columns: Arrays, widths: dict[str, int]) -> None:
     for name, values in columns.items():
         if values.shape[1] != widths[name]:
             raise JobError(
                 f"{file.location}: {name} has {values.shape[1]} values, and {widths[name]} in earlier episodes. "
                 "Make two sources of this folder with `episodes`, each with its own `embodiment`."
             )
-
-
-def read_file(file: DataFile, vectors: VectorColumns) -> FileContents:
-    """Reads the columns of the vectors, in order of episode and frame. Other columns may hold images or pickles."""
-    names = list(dict.fromkeys(itertools.chain.from_iterable(vectors.values())))
-    table = _read_table(file, names)
-    rows_by_episode = _rows_by_episode(file, table)
-    rows = np.concatenate(rows_by_episode)
-    table = table.take(rows)
-
-    # NumPy cannot infer the width of an array that has no rows.
-    width = -1 if len(rows) else 0
-    columns = {}
-    for name in names:
-        values = to_dense(table, name, origin=file.location, row_names=rows)
-        columns[name] = as_float32(values).reshape(len(rows), width)
-
-    lengths = [len(episode_rows) for episode_rows in rows_by_episode]
-    positions_in_episode = np.concatenate([np.arange(length) for length in lengths])
-    episode_text_codes = np.array([file.text_codes[episode.text] for episode in file.episodes], np.int32)
-    tags = {
-        "#text": _frame_text_codes(file, table, rows, default=np.repeat(episode_text_codes, lengths)),
-        "#frame": _frame_numbers(file, table, rows, positions_in_episode=positions_in_episode),
-        "#episode": np.repeat([episode.number for episode in file.episodes], lengths),
-        "#index": np.repeat([episode.first_index for episode in file.episodes], lengths) + positions_in_episode,
-    }
-    return FileContents(columns=columns, tags=tags)
-
-
-def _frame_text_codes(file: DataFile, table: pa.Table, rows: np.ndarray, default: np.ndarray) -> np.ndarray:
-    """Returns the code of each frame's instruction by its `task_index`, or from `default` where that gives none."""
-    if not len(rows) or "task_index" not in table.column_names:
-        return default
-    if not is_numeric(table["task_index"].type) or table["task_index"].null_count:
-        return default
-    values = to_dense(table, "task_index", origin=file.location, row_names=rows)
-    # If a frame lists several tasks, the first counts.
-    task_indices = values.reshape(len(rows), -1)[:, 0]
-    distinct_indices, inverse = np.unique(task_indices, return_inverse=True)
-    distinct_codes = np.array([file.text_codes.get(index, -1) for index in distinct_indices.tolist()], np.int32)
-    codes = distinct_codes[inverse]
-    return np.where(codes >= 0, codes, default)
-
-
-def _frame_numbers(file: DataFile, table: pa.Table, rows: np.ndarray, positions_in_episode: np.ndarray) -> np.ndarray:
-    """Returns the file's own `frame_index` if it is usable, since it shows where rows were cut. Else it counts rows."""
-    if "frame_index" not in table.column_names:
-        return positions_in_episode
-    numbers = to_dense(table, "frame_index", origin=file.location, row_names=rows).reshape(-1).astype(np.int64)
-    is_rising = np.diff(numbers, prepend=-1) > 0
-    starts_episode = positions_in_episode == 0
-    is_usable = (is_rising | starts_episode).all() and (numbers >= 0).all()
-    return numbers if is_usable else positions_in_episode
-
-
-def _read_table(file: DataFile, names: list[str]) -> pa.Table:
-    """Reads the named columns, and those of the index columns that the file has."""
-    with open_parquet(file.location) as parquet:
-        index_names = [name for name in _INDEX_COLUMNS if name in parquet.schema_arrow.names]
-        return parquet.read(list(dict.fromkeys(names + index_names)))
-
-
-def _rows_by_episode(file: DataFile, table: pa.Table) -> list[np.ndarray]:
-    """Returns the table's rows for each of `file.episodes`, in order of frame."""
-    if "frame_index" in table.column_names:
-        rows = np.argsort(_index_column(file, table, "frame_index"), kind="stable")
-    else:
-        rows = np.arange(len(table))
-    if not file.may_hold_other_episodes:
-        return [rows]
-    if "episode_index" not in table.column_names:
-        raise JobError(f"{file.location} has no episode_index column to tell its episodes apart. Write it again.")
-
-    # A stable sort by episode keeps each episode's rows in order of frame.
-    episode_numbers = _index_column(file, table, "episode_index")[rows]
-    order = np.argsort(episode_numbers, kind="stable")
-    rows = rows[order]
-    episode_numbers = episode_numbers[order]
-    rows_by_episode = []
-    for episode in file.episodes:
-        start, stop = np.searchsorted(episode_numbers, [episode.number, episode.number + 1])
-        if episode.declared_length and start == stop:
-            raise JobError(f"{file.location} lacks episode {episode.number}. Download it again, or set `episodes`.")
-        rows_by_episode.append(rows[start:stop])
-    return rows_by_episode
-
-
-def _index_column(file: DataFile, table: pa.Table, name: str) -> np.ndarray:
-    return to_dense(table, name, origin=file.location, row_names=range(len(table))).reshape(-1)

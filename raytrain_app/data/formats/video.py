@@ -1,27 +1,48 @@
-"""Decodes a camera's frames, from a video or from images that are embedded in a Parquet file."""
+"""Opens a camera's videos, and decodes their frames. Times are in seconds from a video's first frame."""
 
-import io
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
-from raytrain_app.data.formats.lerobot_meta import Clip, path_in_dataset
-from raytrain_app.data.formats.parquet import LFS_HEADER_BYTES, open_parquet, refuse_lfs_pointer
+from raytrain_app.data.formats.camera_pictures import DepthError, Picture, as_picture
+from raytrain_app.data.formats.parquet import LFS_HEADER_BYTES, refuse_lfs_pointer
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 # Only these containers are opened. Others, such as playlists, could make FFmpeg open further files and addresses.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "none"}
-_IMAGE_FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF"]
 _MIN_AV_VERSION = 18
 _DEFAULT_FPS = 30
 # When a seek lands too late, the next goes back this many seconds, and each further one this many times as far.
 _FIRST_SEEK_MARGIN_S = 1.0
 _SEEK_MARGIN_GROWTH = 4
-_EMBEDDED_IMAGES_PER_READ = 32
+# These are FFmpeg's numbers for the transfer functions PQ and HLG.
+_HDR_TRANSFERS = (16, 18)
+_HDR = "The video has a high dynamic range and is not tone-mapped, so it looks flat. Encode it as ordinary 8-bit video."
+# What a display matrix does to a frame, by the signs of the matrix's upper left four entries.
+_TURN_BY_SIGNS = {
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+class VideoHeader(NamedTuple):
+    """What a video says of itself."""
+
+    codec: str
+    # The nominal time from one frame to the next.
+    period: float
+    frame_count: int
+    duration: float
 
 
 def require_av() -> Any:
@@ -43,8 +64,11 @@ def open_video(file: Location) -> Iterator[Any]:
         refuse_lfs_pointer(file, data.read(LFS_HEADER_BYTES))
         data.seek(0)
         try:
-            with av.open(data, "r", container_options=_CONTAINER_OPTIONS) as container:
-                yield container.streams.video[0]
+            with av.open(data, "r", container_options=_CONTAINER_OPTIONS, metadata_errors="ignore") as container:
+                stream = container.streams.video[0]
+                if stream.codec_context is None:
+                    raise JobError(f"{file} has a codec that PyAV cannot decode. Encode it again as H.264 or AV1.")
+                yield stream
         except (av.FFmpegError, IndexError) as error:
             reason = getattr(error, "strerror", "it has no video")
             raise JobError(
@@ -52,24 +76,82 @@ def open_video(file: Location) -> Iterator[Any]:
             ) from None
 
 
-def decode_clip(clip: Clip) -> Iterator[Image.Image]:
-    """Yields every frame of a clip. Timestamps serve only to find its start and its end, and callers count the rest."""
+def read_header(file: Location) -> VideoHeader:
+    with open_video(file) as stream:
+        codec = stream.codec_context.codec.canonical_name
+        period = nominal_period(stream)
+        if stream.frames and stream.duration:
+            return VideoHeader(codec, period, stream.frames, duration=float(stream.duration * stream.time_base))
+    # Matroska files and fragmented MP4 files do not count their frames.
+    times = frame_times(file)
+    return VideoHeader(codec, period, frame_count=len(times), duration=float(times.max(initial=0)) + period)
+
+
+def canonical_codec(name: str) -> str:
+    """Returns the codec that an encoder such as `libx264` writes, or any other name as it is."""
+    with suppress(ValueError):
+        return require_av().Codec(name, "w").canonical_name
+    return name
+
+
+def nominal_period(stream: Any) -> float:
+    return 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_FPS)
+
+
+def frame_times(file: Location) -> np.ndarray:
+    """Returns the time of every frame that is shown, in order. It reads the whole file, but decodes nothing."""
+    with open_video(file) as stream:
+        # An edit list marks the frames that it hides as discarded.
+        packets = (packet for packet in stream.container.demux(stream) if packet.size and not packet.is_discard)
+        ticks = np.sort([(packet.dts if packet.pts is None else packet.pts) or 0 for packet in packets])
+        return (ticks - (stream.start_time or 0)) * float(stream.time_base)
+
+
+def decode_frames(stream: Any, start: float, end: float, is_depth_map: bool) -> Iterator[tuple[float, Picture]]:
+    """Yields the time and the picture of every frame from `start` up to `end`, turned as a player shows it."""
     # PyAV's shared converter keeps threads, which deadlock the child of any later fork. This one uses none.
     converter = require_av().video.reformatter.VideoReformatter()
-    with open_video(clip.file) as stream:
-        # Several clips are decoded side by side, so each gets one thread.
-        stream.codec_context.thread_count = 1
-        fps = float(stream.guessed_rate or stream.average_rate or _DEFAULT_FPS)
-        # Both ends move back by half a frame, so that rounding in the timestamps cannot gain or lose a frame.
-        half_period = 0.5 / fps
-        start = clip.start - half_period
-        end = clip.end - half_period
-        for time, frame in _seek_and_decode(stream, start, period=2 * half_period):
-            if time >= end:
-                return
-            if time >= start:
-                rgb_frame = converter.reformat(frame, format="rgb24", threads=1)
-                yield Image.fromarray(rgb_frame.to_ndarray())
+    # Several clips are decoded side by side, so each gets one thread.
+    stream.codec_context.thread_count = 1
+    style = None
+    for time, frame in _seek_and_decode(stream, start, period=nominal_period(stream)):
+        if time >= end:
+            return
+        if time < start:
+            continue
+        style = style or _frame_style(frame, is_depth_map)
+        # The converter follows the colour range and the matrix that the frame is tagged with.
+        pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        image = Image.fromarray(pixels)
+        losses = style.losses
+        if style.has_alpha:
+            with_alpha = converter.reformat(frame, format="rgba", threads=1).to_ndarray()
+            losses += as_picture(Image.fromarray(with_alpha)).losses
+        if style.turn is not None:
+            image = image.transpose(style.turn)
+        yield time, Picture(image, losses, is_turned=style.turn is not None)
+
+
+class _FrameStyle(NamedTuple):
+    """What all the frames of a clip have in common."""
+
+    turn: Image.Transpose | None
+    has_alpha: bool
+    losses: tuple[str, ...]
+
+
+def _frame_style(frame: Any, is_depth_map: bool) -> _FrameStyle:
+    """Raises for frames that hold measurements, which 8 bits cannot keep. Colour loses little in 8 bits."""
+    colours = [component for component in frame.format.components if not component.is_alpha]
+    bits = max(component.bits for component in colours)
+    if bits > 8 and (is_depth_map or len(colours) == 1):
+        raise DepthError(f"{bits}-bit values ({frame.format.name})")
+    turn = None
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
+        turn = _TURN_BY_SIGNS.get(tuple(np.sign(entries).tolist()))
+    has_alpha = len(colours) < len(frame.format.components)
+    return _FrameStyle(turn, has_alpha, losses=(_HDR,) if frame.color_trc in _HDR_TRANSFERS else ())
 
 
 def _seek_and_decode(stream: Any, start: float, period: float) -> Iterator[tuple[float, Any]]:
@@ -101,29 +183,3 @@ def _decode_with_times(stream: Any, first_pts: int) -> Iterator[tuple[float, Any
     for frame in stream.container.decode(stream):
         pts = frame.pts or 0
         yield float((pts - first_pts) * stream.time_base), frame
-
-
-def embedded_images(root: Location, file: Location, camera: str) -> Iterator[Image.Image | None]:
-    """Yields an image for each row of a Parquet file, or None where the row has none."""
-    with open_parquet(file) as parquet:
-        if camera not in parquet.schema_arrow.names:
-            yield from itertools.repeat(None, parquet.metadata.num_rows)
-            return
-        batches = parquet.iter_batches(batch_size=_EMBEDDED_IMAGES_PER_READ, columns=[camera])
-        cells = itertools.chain.from_iterable(batch[camera].to_pylist() for batch in batches)
-        for row, cell in enumerate(cells):
-            data = _image_bytes(root, cell)
-            try:
-                yield Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS).convert("RGB") if data else None
-            except (OSError, TypeError, ValueError, Image.DecompressionBombError):
-                raise JobError(f"{file}, row {row}: {camera} is not an image. Repair it, or set it to null.") from None
-
-
-def _image_bytes(root: Location, cell: Any) -> Any:
-    """Returns a cell's encoded image. A cell holds the bytes, a path within the dataset, or a dict with either."""
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    if not isinstance(cell, str):
-        return cell
-    image_file = path_in_dataset(root, cell)
-    return image_file.read_bytes() if image_file.is_file() else None

@@ -1,0 +1,153 @@
+"""Turns a camera's pictures into upright 8-bit RGB, and says what that loses. It reads those in Parquet files too."""
+
+import io
+import itertools
+import math
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from raytrain_app.data.formats.lerobot_paths import path_in_dataset
+from raytrain_app.data.formats.parquet import open_parquet, refuse_lfs_pointer
+from raytrain_app.errors import JobError
+from raytrain_app.utils.storage import Location
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+_IMAGE_FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF"]
+_IMAGES_PER_READ = 32
+_CHANNEL_COUNTS = (1, 3, 4)
+_MAX_LEVEL = 255
+# EXIF's orientation 1 is upright, and these are turned or mirrored.
+_TURNED_ORIENTATIONS = range(2, 9)
+# Pillow raises all of these for one damaged file or another.
+_DECODING_ERRORS = (OSError, TypeError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_ALPHA = "Its pictures have an alpha channel that is not opaque. Only their colours are used."
+
+# Takes the message about a picture that cannot be read. Preparation raises it, and `inspect` lists it and goes on.
+ErrorFn = Callable[[str], None]
+
+
+class DepthError(Exception):
+    """A picture holds measurements that 8 bits cannot keep. The message says what kind of values they are."""
+
+
+class Picture(NamedTuple):
+    """A frame as upright 8-bit RGB."""
+
+    image: Image.Image
+    # A sentence about each thing that the conversion lost.
+    losses: tuple[str, ...] = ()
+    # Its file said to turn or to mirror it.
+    is_turned: bool = False
+    # Its path was only a file's name, and it was found in LeRobot's folder for the episode.
+    was_searched_for: bool = False
+
+
+def as_picture(image: Image.Image) -> Picture:
+    """Raises `DepthError` where Pillow's own conversion would clip or round the values."""
+    is_turned = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_ORIENTATIONS
+    if is_turned:
+        # Pillow turns a TIFF file while it loads it, and then removes the tag.
+        image.load()
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_ORIENTATIONS
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = Image.fromarray(_as_levels(np.asarray(image)))
+    losses: tuple[str, ...] = ()
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if np.asarray(image.getchannel("A")).min() < _MAX_LEVEL:
+            losses = (_ALPHA,)
+    return Picture(image.convert("RGB"), losses, is_turned=is_turned)
+
+
+def _as_levels(values: np.ndarray) -> np.ndarray:
+    """Returns the values as uint8, if that changes none of them."""
+    if ((values >= 0) & (values <= _MAX_LEVEL) & (values == values.round())).all():
+        return values.astype(np.uint8)
+    finite_values = values[np.isfinite(values)]
+    if not finite_values.size:
+        raise DepthError("values that are not finite")
+    raise DepthError(f"{values.dtype.name} values from {finite_values.min():.6g} to {finite_values.max():.6g}")
+
+
+@dataclass(frozen=True)
+class EmbeddedCamera:
+    """A camera whose column holds encoded images, their paths, dicts with either, or arrays of pixels."""
+
+    root: Location
+    key: str
+    # The shape that info.json declares. Only pixels that are stored flat need it.
+    shape: tuple[int, ...]
+
+    def read(
+        self, file: Location, episode_by_row: Mapping[int, int], on_error: ErrorFn
+    ) -> Iterator[tuple[int, Picture | None]]:
+        """Yields each of the given rows of a file with its picture, or with None if it has none that can be read."""
+        with open_parquet(file) as parquet:
+            if self.key not in parquet.schema_arrow.names:
+                yield from zip(episode_by_row, itertools.repeat(None))
+                return
+            batches = parquet.iter_batches(batch_size=_IMAGES_PER_READ, columns=[self.key])
+            cells = itertools.chain.from_iterable(batch[self.key] for batch in batches)
+            for row, cell in enumerate(itertools.islice(cells, max(episode_by_row, default=-1) + 1)):
+                if row not in episode_by_row:
+                    continue
+                picture = None
+                try:
+                    picture = self._picture(cell.as_py(), episode=episode_by_row[row])
+                except JobError as error:
+                    on_error(str(error))
+                except _DECODING_ERRORS:
+                    on_error(f"{file}, row {row}: {self.key} is not an image. Repair it, or set it to null.")
+                yield row, picture
+
+    def _picture(self, cell: Any, episode: int) -> Picture | None:
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if not cell:
+            return None
+        if isinstance(cell, str):
+            return self._picture_at(cell, episode)
+        if isinstance(cell, list):
+            return self._picture_of_pixels(np.array(cell))
+        try:
+            image = Image.open(io.BytesIO(cell), formats=_IMAGE_FORMATS)
+        except Image.UnidentifiedImageError:
+            return self._picture_of_pixels(np.frombuffer(cell, np.uint8))
+        return as_picture(image)
+
+    def _picture_at(self, path: str, episode: int) -> Picture | None:
+        """LeRobot writes images to images/, and records their absolute paths or only their names."""
+        if posixpath.isabs(path) and "/images/" in path:
+            path = path[path.rindex("/images/") + 1 :]
+        paths = [path]
+        if "/" not in path:
+            paths += [f"images/{self.key}/episode{separator}{episode:06d}/{path}" for separator in "_-"]
+        for candidate in paths:
+            file = path_in_dataset(self.root, candidate)
+            if file.is_file():
+                data = file.read_bytes()
+                refuse_lfs_pointer(file, data)
+                picture = as_picture(Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)) if data else None
+                return picture and picture._replace(was_searched_for=candidate != path)
+        return None
+
+    def _picture_of_pixels(self, pixels: np.ndarray) -> Picture:
+        """The channels may come first or last, and colours may run from 0 to 255 or from 0 to 1."""
+        if pixels.ndim == 1 and pixels.size == math.prod(self.shape):
+            pixels = pixels.reshape(self.shape)
+        if pixels.ndim == 2:
+            pixels = pixels[..., None]
+        if pixels.ndim == 3 and pixels.shape[-1] not in _CHANNEL_COUNTS:
+            pixels = pixels.transpose(1, 2, 0)
+        if pixels.ndim != 3 or pixels.shape[-1] not in _CHANNEL_COUNTS or not pixels.size:
+            raise ValueError("The array is not shaped like a picture.")
+        is_grey = pixels.shape[-1] == 1
+        if pixels.dtype.kind == "f" and not is_grey and 0 <= pixels.min() <= pixels.max() <= 1:
+            pixels = (pixels * _MAX_LEVEL).round()
+        return as_picture(Image.fromarray(_as_levels(pixels[..., 0] if is_grey else pixels)))
