@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from raytrain_app.data.findings import Finding, FindingCollector, with_findings
 from raytrain_app.data.formats import video
 from raytrain_app.data.formats.camera_frames import EncodedFrame, EpisodeVideo, FrameReader, clip_window, whole_episodes
+from raytrain_app.data.formats.joined_videos import Clip
 from raytrain_app.data.formats.lerobot_meta import Metadata
 from raytrain_app.data.formats.lerobot_rows import DataFile, EpisodeRows, read_episode_rows
 from raytrain_app.data.formats.video_alignment import NO_FRAME
-from raytrain_app.data.formats.video_clips import Clip, ClipFinder
+from raytrain_app.data.formats.video_clips import ClipFinder
 from raytrain_app.data.robot.statistics import format_ranges
 from raytrain_app.errors import JobError
 from raytrain_app.telemetry.console import Console

@@ -1,15 +1,42 @@
 """Resizes and encodes camera frames. Preparation and inference resize them with the same function."""
 
 import io
+import struct
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 _JPEG_QUALITY = 92
 # This is Pillow's value for 4:4:4, which keeps colour at full resolution.
 _NO_CHROMA_SUBSAMPLING = 0
 # A video codec adds noise, so the pixels of a black frame are not exactly zero.
 _MAX_BLACK_LEVEL = 16
+_TURN_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def exif_turn(image: Image.Image) -> Image.Transpose | None:
+    """Returns what makes a loaded image upright, if its EXIF orientation says that it is not.
+
+    Pillow's `exif_transpose` does not say whether it turned the image, and fails on damage in any other tag.
+    """
+    try:
+        return _TURN_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):
+        return None
+
+
+def upright(image: Image.Image) -> Image.Image:
+    image.load()
+    turn = exif_turn(image)
+    return image if turn is None else image.transpose(turn)
 
 
 def resize_to_square(image: Image.Image, size: int) -> Image.Image:

@@ -3,6 +3,7 @@
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -12,6 +13,9 @@ from PIL import Image
 from tests.support import datasets
 
 ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "mpeg4": "mpeg4"}
+# These are FFmpeg's numbers for a colour matrix and a colour range.
+BT709 = 1
+FULL_RANGE = 2
 _BITS = 12
 
 
@@ -31,25 +35,36 @@ def number_in(image):
     return sum(int(image[0, size // 3, (2 * bit + 1) * size // (2 * _BITS)] > 127) << bit for bit in range(_BITS))
 
 
-def write_video(path, images, codec="h264", fps=10):
-    """Encodes on a thread of its own.
+def write_video(path, images, codec="h264", fps=10, ticks=None, pixel_format="yuv420p", set_up=lambda stream: None):
+    """Encodes on a thread of its own. `ticks` are the frames' times in periods, and `set_up` may change the stream.
 
     Run as root, SVT-AV1 gives the thread that calls it real-time priority. Every process that this thread started
     later would inherit that, and two such ranks can starve the whole machine.
     """
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(_encode, path, images, codec, fps).result()
+        thread.submit(_encode, path, images, codec, fps, ticks, pixel_format, set_up).result()
 
 
-def _encode(path, images, codec, fps):
+def _encode(path, images, codec, fps, ticks, pixel_format, set_up):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(
             ENCODERS[codec], fps, options={"g": "4", "bf": "2"} if codec != "av1" else {"g": "4"}
         )
-        stream.height, stream.width, stream.pix_fmt = *images[0].shape[:2], "yuv420p"
-        for image in images:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
+        stream.height, stream.width = images[0].shape[:2]
+        stream.pix_fmt = pixel_format
+        set_up(stream)
+        colours = {
+            "dst_colorspace": "ITU709" if stream.codec_context.colorspace == BT709 else None,
+            "dst_color_range": stream.codec_context.color_range,
+        }
+        for tick, image in zip(ticks or range(len(images)), images, strict=True):
+            frame = av.VideoFrame.from_ndarray(image, "rgb24")
+            if colours["dst_colorspace"]:
+                frame = frame.reformat(format=pixel_format, threads=1, **colours)
+            frame.pts = tick
+            frame.time_base = 1 / Fraction(fps)
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats import video
 from raytrain_app.data.formats.camera_pictures import DepthError, EmbeddedCamera, ErrorFn, Picture
+from raytrain_app.data.formats.joined_videos import Clip
 from raytrain_app.data.formats.lerobot_meta import Metadata, declared_shape
 from raytrain_app.data.formats.lerobot_rows import DataFile, EpisodeRows, read_episode_rows
 from raytrain_app.data.formats.video_alignment import NO_FRAME, Alignment, align, positions_in_version_1
-from raytrain_app.data.formats.video_clips import Clip
 from raytrain_app.errors import JobError
 from raytrain_app.utils import image_ops
 from raytrain_app.utils.storage import Location

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from raytrain_app.data.formats.lerobot_paths import path_in_dataset
 from raytrain_app.data.formats.parquet import open_parquet, refuse_lfs_pointer
 from raytrain_app.errors import JobError
+from raytrain_app.utils import image_ops
 from raytrain_app.utils.storage import Location
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
@@ -21,8 +22,6 @@ _IMAGE_FORMATS = ["PNG", "JPEG", "WEBP", "BMP", "TIFF"]
 _IMAGES_PER_READ = 32
 _CHANNEL_COUNTS = (1, 3, 4)
 _MAX_LEVEL = 255
-# EXIF's orientation 1 is upright, and these are turned or mirrored.
-_TURNED_ORIENTATIONS = range(2, 9)
 # Pillow raises all of these for one damaged file or another.
 _DECODING_ERRORS = (OSError, TypeError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _ALPHA = "Its pictures have an alpha channel that is not opaque. Only their colours are used."
@@ -49,12 +48,11 @@ class Picture(NamedTuple):
 
 def as_picture(image: Image.Image) -> Picture:
     """Raises `DepthError` where Pillow's own conversion would clip or round the values."""
-    is_turned = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_ORIENTATIONS
-    if is_turned:
-        # Pillow turns a TIFF file while it loads it, and then removes the tag.
-        image.load()
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_ORIENTATIONS
-        image = ImageOps.exif_transpose(image)
+    # Pillow turns a TIFF file by itself while it loads it, and then removes the tag.
+    image.load()
+    turn = image_ops.exif_turn(image)
+    if turn is not None:
+        image = image.transpose(turn)
     if image.mode == "F" or image.mode.startswith("I"):
         image = Image.fromarray(_as_levels(np.asarray(image)))
     losses: tuple[str, ...] = ()
@@ -62,7 +60,7 @@ def as_picture(image: Image.Image) -> Picture:
         image = image.convert("RGBA")
         if np.asarray(image.getchannel("A")).min() < _MAX_LEVEL:
             losses = (_ALPHA,)
-    return Picture(image.convert("RGB"), losses, is_turned=is_turned)
+    return Picture(image.convert("RGB"), losses, is_turned=turn is not None)
 
 
 def _as_levels(values: np.ndarray) -> np.ndarray:

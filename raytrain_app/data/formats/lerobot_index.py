@@ -155,8 +155,8 @@ class EpisodeFinder:
         # Before v3.0, a file's name says which episode it is, and its episode_index column is often stale.
         owners = self._owners.get(file, [])
         named_number = owners[0] if len(owners) == 1 else None
-        if self._metadata.version != "v3.0":
-            named_number = self._number_by_file.get(file) if named_number is None else named_number
+        if not owners and self._metadata.version != "v3.0" and "episode" in self._metadata.data_template:
+            named_number = self._number_by_file.get(file)
         rows_by_number = {}
         try:
             if "episode_index" not in table.column_names:

@@ -1,0 +1,79 @@
+"""`raytrain inspect` on faulty LeRobot folders agrees with preparation, and the entry that it prints works."""
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.inspection.test_inspect import resolve_printed_entry, run_inspect
+from tests.support import datasets, faulty_robots, videos
+from tests.support.faulty_robots import CAMERA
+
+CASES = faulty_robots.STALE_INDEXES | faulty_robots.VIDEOS | faulty_robots.PICTURES
+
+
+def assert_agrees_with_preparation(root, storage):
+    """Returns the source that the printed entry gives, and the output."""
+    output = run_inspect(root)
+    (source,) = resolve_printed_entry(output, storage).mixture.sources
+    for note in source.notes:
+        assert note.is_correction or note.text in output
+    assert f"frames: {source.store.rows:,} found" in output
+    return source, output
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_warns_as_preparation_does(tmp_path, name):
+    source, output = assert_agrees_with_preparation(CASES[name].write(tmp_path / "odd"), tmp_path)
+    assert list(source.cameras) == ([] if name in faulty_robots.STALE_INDEXES else [CAMERA])
+    assert ("fewer frames than there are rows" in output) == (None in (CASES[name].frames or []))
+
+
+@pytest.mark.parametrize("name", ["faster and joined", "inclusive end", "dropped frames", "edit list"])
+def test_videos_that_it_does_not_decode_are_judged_in_the_same_way(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("raytrain_app.inspection.camera._MAX_FRAMES_DECODED", 1)
+    _, output = assert_agrees_with_preparation(CASES[name].write(tmp_path / "odd"), tmp_path)
+    assert "decoded in 1 of" in output
+    assert ("has no frame at a row's time" in output) == (None in CASES[name].frames)
+
+
+@pytest.mark.parametrize("name", faulty_robots.DEPTHS)
+def test_it_does_not_recommend_depth(tmp_path, name):
+    source, output = assert_agrees_with_preparation(faulty_robots.DEPTHS[name](tmp_path / "odd"), tmp_path)
+    assert "holds depth" in output
+    assert not source.cameras
+
+
+def test_it_lists_every_bad_episode_of_a_shared_file(tmp_path):
+    def spoil_two_episodes(columns):
+        if columns["episode_index"][0] in (1, 2):
+            columns["action"][1] = None
+        return columns
+
+    root = datasets.lerobot(tmp_path / "odd", faulty_robots.LENGTHS, "v3.0", change=spoil_two_episodes)
+    last_file = faulty_robots.data_file(root, 2)
+    pq.write_table(pq.read_table(last_file).drop_columns("action"), last_file)
+    source, output = assert_agrees_with_preparation(root, tmp_path)
+    assert "file-000.parquet, row 6: action is null" in output
+    assert "file-001.parquet, row 1: action is null" in output
+    assert "file-002.parquet has no numeric column action" in output
+    assert set(source.store.arrays["#episode"]) == {0, 3}
+
+
+def test_it_lists_every_bad_video_and_every_bad_image(tmp_path):
+    filmed = videos.filmed(tmp_path / "filmed")
+    for episode in (0, 2):
+        videos.video_file(filmed, episode).write_bytes(b"not a video")
+    source, output = assert_agrees_with_preparation(filmed, tmp_path)
+    assert output.count("cannot be decoded") == 2
+    assert not source.cameras
+
+    write = faulty_robots.embedded(lambda root, number, pixels: videos.png(pixels)[: 60 if number < 100 else None])
+    source, output = assert_agrees_with_preparation(write(tmp_path / "embedded"), tmp_path)
+    assert output.count("is not an image") == 2
+    assert not source.cameras
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["g1_inspire", "dobot_cr5", "gr1_arms", "koch_screwdriver", "rebot_devarm"])
+def test_real_datasets_raise_no_doubt(robots, tmp_path, name):
+    source, _ = assert_agrees_with_preparation(robots / name, tmp_path)
+    assert not source.notes
