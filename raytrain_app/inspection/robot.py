@@ -123,7 +123,7 @@ def _check_values(metadata: Metadata, scan: DatasetScan, console: Console) -> No
 
 
 def _check_state_and_action(scan: DatasetScan, console: Console) -> dict[str, Any]:
-    """Says which action dimensions will be learnt relative to the state.
+    """Says which action dimensions follow the state.
 
     If the default state or action column is missing, it instead returns an empty key for the user to fill in.
     """
@@ -142,6 +142,6 @@ def _check_state_and_action(scan: DatasetScan, console: Console) -> dict[str, An
         dimensions = tracked_dimensions(states, actions, normalise.fit(actions))
         if dimensions:
             console.info(
-                f"Action dimensions {format_ranges(dimensions)} follow the state's, so they are learnt relative to it."
+                f"Action dimensions {format_ranges(dimensions)} stay close to the same dimensions of the state."
             )
     return {}

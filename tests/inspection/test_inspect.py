@@ -1,7 +1,6 @@
 """Tests `raytrain inspect`."""
 
 import numpy as np
-import pytest
 import yaml
 from click.testing import CliRunner
 
@@ -95,15 +94,3 @@ def test_a_table_has_its_columns_and_faults_listed(tmp_path):
 
 def test_a_path_that_does_not_exist_is_refused(tmp_path):
     assert "does not exist" in run_inspect(tmp_path / "none", exit_code=2)
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("dobot_cr5", "missing for 76 of 81"),
-        ("gr1_arms", "action: dimensions 7-21, 34-43 are constant"),
-        ("rebot_devarm", "none can be held out"),
-    ],
-)
-def test_real_datasets(robots, name, expected):
-    assert expected in run_inspect(robots / name)

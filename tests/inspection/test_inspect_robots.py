@@ -73,7 +73,19 @@ def test_it_lists_every_bad_video_and_every_bad_image(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["g1_inspire", "dobot_cr5", "gr1_arms", "koch_screwdriver", "rebot_devarm"])
-def test_real_datasets_raise_no_doubt(robots, tmp_path, name):
-    source, _ = assert_agrees_with_preparation(robots / name, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("g1_inspire", "missing for 98 of 100"),
+        ("dobot_cr5", "missing for 76 of 81"),
+        ("gr1_arms", "action: dimensions 7-21, 34-43 are constant"),
+        ("koch_screwdriver", "its video is missing"),
+        ("rebot_devarm", "none can be held out"),
+    ],
+)
+def test_real_datasets_raise_no_doubt_in_reading(robots, tmp_path, monkeypatch, name, expected):
+    monkeypatch.setattr("raytrain_app.inspection.camera._MAX_FRAMES_DECODED", 1)
+    source, output = assert_agrees_with_preparation(robots / name, tmp_path)
+    assert expected in output
+    assert "fewer frames" not in output
     assert not source.notes

@@ -121,14 +121,14 @@ def own_videos(ticks, rate=10, frames=range(10), timestamps=None, fps=10, renumb
     return write
 
 
-def joined_videos(files=((0, 1, 2),), counts=(10, 10, 10), rate=10, rows=10, fps=10, **listed):
+def joined_videos(files=((0, 1, 2),), counts=(10, 10, 10), rate=10, rows=10, fps=10, suffix="mp4", **listed):
     """Returns a function that writes three episodes of v3.0. `files` has each video's episodes, which have `counts`
     frames. `listed` replaces columns that say where the clips are, or removes them with None.
     """
 
     def write(root):
         datasets.lerobot(root, [rows] * 3, "v3.0", change=lambda each: each | {"timestamp": np.arange(rows) / fps})
-        template = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+        template = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}." + suffix
         videos.declare(root, CAMERA, video_path=template, fps=fps)
         places = {name: [0] * 3 for name in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")}
         for file_index, episodes in enumerate(files):
@@ -151,10 +151,14 @@ THIRDS = list(range(0, 30, 3))
 MASKED = ("has no frame at a row's time", "frames are missing, and are masked")
 FOUND = ("Their clips were found",)
 DRIFTING = np.array([0.03, 0.12, 0.3, 0.41, 0.6, 0.69, 0.8, 0.97, 1.08, 1.19])
+JITTERY = np.array([0, 10, 17, 27, 33, 43, 53, 66, 80, 90]) / 100
 FAST = {"counts": (30, 30, 30), "rate": 30}
 VIDEOS = {
     "faster": Case(own_videos(range(30), 30), (), True, THIRDS),
     "faster and joined": Case(joined_videos(**FAST), (), True, THIRDS),
+    "Matroska": Case(joined_videos(suffix="mkv", **FAST), (), True, THIRDS),
+    "AVI with B-frames": Case(joined_videos(suffix="avi"), (), True, EVERY),
+    "faster AVI": Case(joined_videos(suffix="avi", **FAST), (), True, THIRDS),
     "29.97": Case(own_videos(range(30), Fraction(30000, 1001)), (), True, THIRDS),
     "25 against 10": Case(own_videos(range(25), 25), (), True, [0, 2, 5, 7, 10, 12, 15, 17, 20, 22]),
     "slower": Case(own_videos(range(5), 5), MASKED, True, [0, None, 1, None, 2, None, 3, None, 4, None]),
@@ -171,6 +175,12 @@ VIDEOS = {
     "wall clock": Case(own_videos(range(10), timestamps=DRIFTING), (), False, EVERY),
     "wall clock and a frame more": Case(
         own_videos(range(11), timestamps=DRIFTING), ("matched by frame number",), False, EVERY
+    ),
+    "variable rate": Case(
+        own_videos([0, 10, 17, 27, 33, 43, 53, 80, 90], 100, timestamps=JITTERY),
+        (*MASKED, "by their timestamps"),
+        True,
+        [0, 10, 17, 27, 33, 43, 53, None, 80, 90],
     ),
     "wrong fps": Case(own_videos(range(30), 30, fps=30), ("do not run at", "by their timestamps"), True, THIRDS),
     "trimmed rows": Case(own_videos(range(30), 30, frames=range(4, 10)), (), True, THIRDS[4:]),

@@ -87,13 +87,18 @@ class JoinedVideos:
         period = self._headers[clip.file].period if clip.file in self._headers else math.inf
         return clip.file == listed_clip.file and abs(clip.start - listed_clip.start) < period / 2
 
+    def is_delayed(self, clip: Clip | None) -> bool:
+        """Format version 1 counted times from the declared start of a video, and not from its first frame."""
+        return clip is not None and clip.file in self._headers and self._headers[clip.file].delay != 0
+
     def times_in(self, clip: Clip | None, used_file: Location | None) -> np.ndarray:
-        """Returns the times of a clip's frames, without one at its end. They are infinite outside `used_file`."""
+        """Returns the times of the frames that format version 1 took for a clip, or infinity if not in `used_file`."""
         if clip is None or clip.file not in self._headers:
             return np.zeros(0)
         times = self._frame_times(clip.file)
-        half_period = self._headers[clip.file].period / 2
-        times = times[(times >= clip.start - half_period) & (times < clip.end - half_period)]
+        header = self._headers[clip.file]
+        shift = header.period / 2 + header.delay
+        times = times[(times >= clip.start - shift) & (times < clip.end - shift)]
         return times if clip.file == used_file else np.full(len(times), np.inf)
 
     def _frame_times(self, file: Location) -> np.ndarray:
@@ -172,7 +177,7 @@ class JoinedVideos:
         for file, numbers in _group_by_file(clips).items():
             slack = _SLACK_FRAMES * self._headers[file].period if file in self._headers else math.inf
             kept: list[int] = []
-            for previous, number in itertools.pairwise([None, *sorted(numbers)]):
+            for previous, number in itertools.pairwise([-1, *sorted(numbers)]):
                 start = clips[number].start
                 follows_on = bool(kept) and previous == kept[-1] and start > clips[kept[-1]].start
                 if follows_on or not any(_covers(clips[other], start, slack) for other in kept):

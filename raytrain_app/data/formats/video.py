@@ -1,5 +1,6 @@
 """Opens a camera's videos, and decodes their frames. Times are in seconds from a video's first frame."""
 
+import heapq
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -43,6 +44,8 @@ class VideoHeader(NamedTuple):
     period: float
     frame_count: int
     duration: float
+    # The first frame comes this long after the start that the stream declares, as in an AVI file with B-frames.
+    delay: float
 
 
 def require_av() -> Any:
@@ -68,6 +71,8 @@ def open_video(file: Location) -> Iterator[Any]:
                 stream = container.streams.video[0]
                 if stream.codec_context is None:
                     raise JobError(f"{file} has a codec that PyAV cannot decode. Encode it again as H.264 or AV1.")
+                # Several videos are decoded side by side, so each gets one thread.
+                stream.codec_context.thread_count = 1
                 yield stream
         except (av.FFmpegError, IndexError) as error:
             reason = getattr(error, "strerror", "it has no video")
@@ -80,11 +85,16 @@ def read_header(file: Location) -> VideoHeader:
     with open_video(file) as stream:
         codec = stream.codec_context.codec.canonical_name
         period = nominal_period(stream)
+        first_frame = next(stream.container.decode(stream), None)
+        delay = float((_pts(first_frame) - (stream.start_time or 0)) * stream.time_base)
         if stream.frames and stream.duration:
-            return VideoHeader(codec, period, stream.frames, duration=float(stream.duration * stream.time_base))
+            duration = float(stream.duration * stream.time_base)
+            return VideoHeader(codec, period, frame_count=stream.frames, duration=duration, delay=delay)
     # Matroska files and fragmented MP4 files do not count their frames.
     times = frame_times(file)
-    return VideoHeader(codec, period, frame_count=len(times), duration=float(times.max(initial=0)) + period)
+    return VideoHeader(
+        codec, period, frame_count=len(times), duration=float(times.max(initial=0)) + period, delay=delay
+    )
 
 
 def canonical_codec(name: str) -> str:
@@ -103,16 +113,14 @@ def frame_times(file: Location) -> np.ndarray:
     with open_video(file) as stream:
         # An edit list marks the frames that it hides as discarded.
         packets = (packet for packet in stream.container.demux(stream) if packet.size and not packet.is_discard)
-        ticks = np.sort([(packet.dts if packet.pts is None else packet.pts) or 0 for packet in packets])
-        return (ticks - (stream.start_time or 0)) * float(stream.time_base)
+        ticks = np.sort([_packet_time(packet) for packet in packets])
+        return (ticks - ticks[:1]) * float(stream.time_base)
 
 
 def decode_frames(stream: Any, start: float, end: float, is_depth_map: bool) -> Iterator[tuple[float, Picture]]:
     """Yields the time and the picture of every frame from `start` up to `end`, turned as a player shows it."""
     # PyAV's shared converter keeps threads, which deadlock the child of any later fork. This one uses none.
     converter = require_av().video.reformatter.VideoReformatter()
-    # Several clips are decoded side by side, so each gets one thread.
-    stream.codec_context.thread_count = 1
     style = None
     for time, frame in _seek_and_decode(stream, start, period=nominal_period(stream)):
         if time >= end:
@@ -160,13 +168,19 @@ def _seek_and_decode(stream: Any, start: float, period: float) -> Iterator[tuple
     Frames are not stored in the order in which they are shown, so a seek can land too late. It is then tried again
     from further back.
     """
-    first_pts = stream.start_time or 0
+    is_restamped = stream.container.format.name == "avi" and stream.codec_context.has_b_frames
+    frames = _decode_and_restamp(stream) if is_restamped else stream.container.decode(stream)
+    first_frame = next(frames, None)
+    if first_frame is None:
+        return iter(())
+    first_pts = _pts(first_frame)
+    if start <= 0 or is_restamped:
+        return _with_times(stream, itertools.chain([first_frame], frames), first_pts)
     margin = 0.0
     while True:
-        if start > 0:
-            seek_time = max(0, start - margin)
-            stream.container.seek(first_pts + int(seek_time / stream.time_base), stream=stream)
-        timed_frames = _decode_with_times(stream, first_pts)
+        seek_time = max(0, start - margin)
+        stream.container.seek((stream.start_time or 0) + int(seek_time / stream.time_base), stream=stream)
+        timed_frames = _with_times(stream, stream.container.decode(stream), first_pts)
         can_go_further_back = margin < start
         if not can_go_further_back:
             return timed_frames
@@ -178,8 +192,27 @@ def _seek_and_decode(stream: Any, start: float, period: float) -> Iterator[tuple
         margin = max(_FIRST_SEEK_MARGIN_S, _SEEK_MARGIN_GROWTH * margin)
 
 
-def _decode_with_times(stream: Any, first_pts: int) -> Iterator[tuple[float, Any]]:
-    """Yields the frames from the stream's current position on, each with its time in seconds."""
-    for frame in stream.container.decode(stream):
-        pts = frame.pts or 0
-        yield float((pts - first_pts) * stream.time_base), frame
+def _decode_and_restamp(stream: Any) -> Iterator[Any]:
+    """An AVI file has times only in the order of decoding. Each frame that is shown gets the earliest unused one."""
+    unused_times: list[int] = []
+    for packet in stream.container.demux(stream):
+        if packet.size:
+            heapq.heappush(unused_times, _packet_time(packet))
+        for frame in packet.decode():
+            if unused_times:
+                frame.pts = heapq.heappop(unused_times)
+            yield frame
+
+
+def _packet_time(packet: Any) -> int:
+    return (packet.dts if packet.pts is None else packet.pts) or 0
+
+
+def _with_times(stream: Any, frames: Iterator[Any], first_pts: int) -> Iterator[tuple[float, Any]]:
+    """Yields each frame with its time in seconds."""
+    for frame in frames:
+        yield float((_pts(frame) - first_pts) * stream.time_base), frame
+
+
+def _pts(frame: Any) -> int:
+    return 0 if frame is None else frame.pts or 0

@@ -61,7 +61,7 @@ def align(rows: EpisodeRows, times: np.ndarray, span: float, nominal_period: flo
     example = f"episode {rows.episode.number}"
     if not len(times):
         return Alignment(np.full(row_count, NO_FRAME), [Finding(_MASKED, row_count, example)])
-    # Frames come in the order in which they are shown, but an AVI file stamps them in the order of decoding.
+    # Frames come in the order in which they are shown, even if a faulty writer stamped them in another.
     times = np.sort(times)
     period = _typical_step(times, default=nominal_period)
     inner_count = int((times < span - nominal_period / 2).sum())
@@ -74,7 +74,7 @@ def align(rows: EpisodeRows, times: np.ndarray, span: float, nominal_period: flo
     if abs(times[0]) < _MAX_OFFSET_PERIODS * period:
         times = times - times[0]
     duration = times[max(inner_count, 1) - 1] + period
-    readings = _readings(rows, period, duration, fps)
+    readings = _readings(rows, times, video_period=period, duration=duration, fps=fps)
     # If the video's rate is mislabelled and a frame or some rows are lost, only counting its frames fits.
     counting = _Reading("counting the video's frames", rows.frames * period, period)
     ending_together = [each for each in (*readings, counting) if _ends_with_clip(each, period, duration)]
@@ -111,7 +111,9 @@ def _fits_a_rate(rows: EpisodeRows, period: float, fps: float | None) -> bool:
     return not row_periods or any(_is_same_rate(period, row_period) for row_period in row_periods)
 
 
-def _readings(rows: EpisodeRows, video_period: float, duration: float, fps: float | None) -> list[_Reading]:
+def _readings(
+    rows: EpisodeRows, times: np.ndarray, video_period: float, duration: float, fps: float | None
+) -> list[_Reading]:
     """Returns the ways to tell the rows' times, the likeliest first."""
     row_period = 1 / fps if fps else video_period
     number_times = rows.frames * row_period
@@ -129,7 +131,8 @@ def _readings(rows: EpisodeRows, video_period: float, duration: float, fps: floa
     if not fps:
         return [by_timestamp]
     # A recorder that adds a frame with each row stamps the rows by its wall clock, and the frames by their numbers.
-    if _is_same_rate(video_period, row_period) and not is_on_grid(seconds, row_period):
+    is_stamped_by_number = _is_same_rate(video_period, row_period) and is_on_grid(times, video_period)
+    if is_stamped_by_number and not is_on_grid(seconds, row_period):
         return [by_number, by_timestamp]
     return [by_timestamp, by_number]
 

@@ -33,8 +33,8 @@ class ClipPlan:
     """A camera's clips. An episode without one has its frames masked."""
 
     clips: dict[int, Clip]
-    # For each episode whose clip is not the listed one, the times of the frames in the listed clip. Frames in another
-    # file have an infinite time.
+    # For each episode whose clip is not the one that format version 1 took, the times of the frames in that one.
+    # Frames in another file have an infinite time.
     listed_times: dict[int, np.ndarray]
     findings: list[Finding]
 
@@ -117,7 +117,7 @@ class ClipFinder:
         for number in row_counts:
             clip = clips.get(number)
             listed_clip = self._listed.get(number)
-            if (clip and replace(clip, limit=math.inf)) != listed_clip:
+            if (clip and replace(clip, limit=math.inf)) != listed_clip or videos.is_delayed(clip):
                 listed_times[number] = videos.times_in(listed_clip, used_file=clip.file if clip else None)
         return ClipPlan(clips, listed_times, findings)
 

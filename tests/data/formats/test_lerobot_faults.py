@@ -2,7 +2,9 @@
 
 import io
 import json
+import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageOps
 
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.data.robot.cameras import load_frames
 from raytrain_app.errors import JobError
-from raytrain_app.job.resolver import resolve
+from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.tasks.policy.request import PredictRequest
 from raytrain_app.utils import image_ops
 from tests.data.support import prepare_store
@@ -133,6 +136,17 @@ def test_a_row_gets_the_frame_of_its_time_or_none(tmp_path, name):
     expected = [None if n is None else 100 * episode + n for episode in range(episode_count) for n in case.frames]
     assert numbers_shown(resolved) == expected
     assert_notes(resolved, case)
+
+
+def test_a_correction_lets_the_cameras_of_a_released_run_differ(tmp_path):
+    root = faulty_robots.VIDEOS["inclusive end"].write(tmp_path / "odd")
+    resolver = JobResolver(policy_job(root, data__sources__0__cameras=["top"]))
+    # Ray Data runs the tasks in other processes.
+    resolver.prepare(lambda tasks, local: run_in_process(pickle.loads(pickle.dumps(tasks))))
+    assert "data.sources.0.cameras" in resolver.identity().corrected_keys
+    (warning,) = replace(resolver.resolve(), resumes_version_1=True).warnings
+    assert warning.startswith("Changed since this run began")
+    assert "3 rows, starting with episode 0 frame 9" in warning
 
 
 def test_an_episode_that_is_left_out_lends_no_frame(tmp_path):
