@@ -92,6 +92,7 @@ class Source(Section):
     relative: Literal["auto"] | list[Natural] = "auto"
     angles: Literal["auto"] | Angles = "auto"
     episodes: Annotated[list[Natural], Field(min_length=1)] | None = None
+    instructions: Literal["auto", "task_index", "episode"] = "auto"
     split: Literal["train", "validation"] = "train"
     args: dict[str, Any] = {}
 

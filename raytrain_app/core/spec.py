@@ -120,3 +120,5 @@ class DataSpec(BaseModel, frozen=True):
     robots: dict[str, Robot] = {}
     # This is one more than the highest token id in the data.
     vocabulary: int = 0
+    # This is true if training turned camera frames upright by their EXIF orientation, so `predict` must too.
+    upright_cameras: bool = False

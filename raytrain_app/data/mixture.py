@@ -111,6 +111,7 @@ class Mixture:
             columns=columns,
             robots=robots,
             vocabulary=vocabulary,
+            upright_cameras=any(source.cameras for source in self.sources),
         )
 
     def _labels(self, tag: str) -> list[str]:

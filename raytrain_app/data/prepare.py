@@ -131,8 +131,8 @@ def _check_exists(location: Location) -> None:
 def _refuse_robot_keys(source: Source) -> None:
     if source.cameras or source.stride != 1 or source.relative != "auto":
         raise JobError("`cameras`, `stride` and `relative` are for robots' data. Remove them from this source.")
-    if source.angles != "auto":
-        raise JobError("`angles` is for robots' data. Remove it from this source.")
+    if source.angles != "auto" or source.instructions != "auto":
+        raise JobError("`angles` and `instructions` are for robots' data. Remove them from this source.")
 
 
 def _open_reader(source: Source, location: Location, layout: Layout) -> Reader:

@@ -38,6 +38,8 @@ class Preflight:
         self.variants: list[JobVariant] = []
         # `prepare` collects the warnings of the jobs that it resolves. The same one may come from several of them.
         self.warnings: list[str] = []
+        # These say how the release of format version 1 treated the baseline differently.
+        self.corrections: list[str] = []
         baseline_values = {key: dimension.probe_values()[0] for key, dimension in sweep.space.items()}
         typed_space = dict(sweep.space)
         for key, dimension in sweep.space.items():
@@ -82,6 +84,7 @@ class Preflight:
         resolved = resolver.resolve()
         require_metric(self.sweep.metric, resolved)
         self.warnings += resolved.warnings
+        self.corrections = [note.text for note in resolved.notes if note.is_correction]
         run_length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
         return resolver.identity() | resolver.settings() | run_length
 

@@ -56,7 +56,7 @@ class TrialLog:
         self.folder = folder
         self.records: list[TrialRecord] = []
         self._stored_identity: dict[str, Any] | None = None
-        self.is_version_1 = False
+        self._is_version_1 = False
         if (folder / _SWEEP_FILE).is_file():
             self._load()
         elif holds_other_files(folder):
@@ -68,7 +68,7 @@ class TrialLog:
             is_supported = stored["format_version"] <= FORMAT_VERSION
             if is_supported:
                 self._stored_identity = dict(stored["identity"])
-                self.is_version_1 = stored["format_version"] == 1
+                self._is_version_1 = stored["format_version"] == 1
                 self.records = self._read_trials()
         except (ValueError, KeyError, TypeError):
             message = f"sweep.json or trials.jsonl in {self.folder} is damaged. Restore it, or use a new name."
@@ -82,16 +82,25 @@ class TrialLog:
             return []
         return [TrialRecord(**json.loads(line)) for line in file.read_bytes().splitlines()]
 
+    def is_corrected(self, identity: Fingerprint) -> bool:
+        """Returns whether the stored trials are of this sweep, as the release of format version 1 misread it."""
+        if self._stored_identity is None or not self._is_version_1:
+            return False
+        has_changes = bool(identity.changes_since(self._stored_identity))
+        return has_changes and not identity.changes_since(self._stored_identity, is_version_1=True)
+
     def write_start(self, identity: Fingerprint) -> None:
         """Writes `sweep.json`. Raises JobError if the folder holds the results of a different sweep."""
         stored = self._stored_identity
-        changes = "" if stored is None else identity.changes_since(stored, self.is_version_1)
+        changes = "" if stored is None else identity.changes_since(stored, self._is_version_1)
         if changes:
             # If every trial failed before its first step, nothing is lost by letting the corrected sweep replace them.
             has_results = any(record.steps or record.status != "failed" for record in self.records)
             if has_results:
                 raise JobError(f"{self.folder} holds a different sweep:\n{changes}\nUse a new name.")
             self._delete_trials()
+        elif stored is not None and not self.is_corrected(identity):
+            return
         values = {"format_version": FORMAT_VERSION, "identity": identity.values}
         text = json.dumps(values, indent=1) + "\n"
         (self.folder / _SWEEP_FILE).write_bytes(text.encode())

@@ -169,7 +169,7 @@ def test_the_corrections_to_a_released_run_are_shown(check, monkeypatch):
     run = train_without_ray("job.yaml", {"run.name": "run"})
     record = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(json.dumps(record | {"format_version": 1}))
-    monkeypatch.setattr("raytrain_app.job.resolver.JobResolver._notes", lambda self: [correction("It is read anew.")])
+    monkeypatch.setattr("raytrain_app.job.resolver.JobResolver._notes", lambda *_: [correction("It is read anew.")])
     output = check("run.name=run", "train.steps=30")
     assert warnings_in(output) == ["warning: Changed since this run began: It is read anew."]
 

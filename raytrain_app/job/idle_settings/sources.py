@@ -15,7 +15,7 @@ from raytrain_app.errors import format_list
 from raytrain_app.job.idle_settings.keys import is_changed, no_effect
 from raytrain_app.job.resolved import ResolvedJob
 
-_ROBOT_KEYS = ("state", "action", "episodes", "cameras", "stride", "relative")
+_ROBOT_KEYS = ("state", "action", "episodes", "cameras", "stride", "relative", "angles", "instructions")
 
 
 class _Entry(NamedTuple):

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import Interrupted, JobError, RunFailed
 from raytrain_app.job.resolver import generate_name
@@ -73,7 +74,7 @@ class _SweepDriver:
             mirror = self._stack.enter_context(open_mirror(folder))
             mirror.download([LOG])
             if identity is not None:
-                trial_log.write_start(identity)
+                self._write_start(trial_log, identity)
         except OSError as error:
             raise JobError(f"Cannot use {folder}: {error}. Set run.storage to a place you can write to.") from None
 
@@ -84,11 +85,20 @@ class _SweepDriver:
             self._connect()
             if not is_small:
                 console.info("Preparing the data.")
-                trial_log.write_start(self._preflight.prepare(run_with_ray_data, console.info_throttled))
+                self._write_start(trial_log, self._preflight.prepare(run_with_ray_data, console.info_throttled))
             for warning in self._preflight.warnings:
                 console.warn_once(warning)
             self._run_trials(trial_log)
         self._show_results(trial_log)
+
+    def _write_start(self, trial_log: TrialLog, identity: Fingerprint) -> None:
+        if trial_log.is_corrected(identity):
+            corrections = " ".join(self._preflight.corrections)
+            self._console.warn(
+                f"Changed since this sweep began: {corrections} "
+                "Its earlier trials cannot be compared with later ones. Use a new name to run them all again."
+            )
+        trial_log.write_start(identity)
 
     def _connect(self) -> None:
         """Connects to Ray, and lowers the number of concurrent trials to what the cluster can hold."""

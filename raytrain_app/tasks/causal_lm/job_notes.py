@@ -2,10 +2,6 @@
 
 from collections.abc import Iterator
 
-from torch import nn
-
-from raytrain_app.config import live
-from raytrain_app.config.references import import_object
 from raytrain_app.core.contract import SettingDefaults
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.core.spec import DataSpec
@@ -42,14 +38,6 @@ def job_notes(settings: CausalSettings, data: DataSpec) -> list[Note]:
     texts += _limit_doubts(settings, data)
     texts += _argument_doubts(settings)
     return [*map(Note, texts), *configured_correction(config)]
-
-
-def _unused_by_built_model(settings: CausalSettings) -> Iterator[str]:
-    if not settings.model_args or not settings.model or settings.hub_model:
-        return
-    if isinstance(import_object(settings.model, "task.model"), nn.Module):
-        name = settings.model.removeprefix(live.PREFIX)
-        yield f"task.model_args has no effect, because {name} is already built. Remove it, or give a factory."
 
 
 def _tokenizer_doubts(settings: CausalSettings) -> Iterator[str]:

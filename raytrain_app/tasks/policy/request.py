@@ -171,6 +171,8 @@ class PredictRequest:
         """Checks one camera's frames, and returns them as `[B, 3, size, size]`."""
         if isinstance(values, Image.Image) and values.mode in ("YCbCr", "HSV", "LAB"):
             raise JobError(f"{camera} is an image in the mode {values.mode}. Convert it to RGB.")
+        if isinstance(values, Image.Image) and self._data.upright_cameras:
+            values = image_ops.upright(values)
         array = np.asarray(values) if isinstance(values, Image.Image) else as_array(values)
         frames = array[None] if self.is_single else array
         is_rgb_batch = frames.ndim == 4 and len(frames) == self.batch_size and frames.shape[-1] == 3

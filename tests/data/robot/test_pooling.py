@@ -25,9 +25,9 @@ def test_names_put_a_source_in_the_embodiments_order(tmp_path, split, samples):
     swapped = write(tmp_path / "swapped", SWAP, [f"{name}.pos" for name in SWAPPED_JOINTS])
     expected = resolve(policy_job(first, same, data__sources__1__relative=[2], **keys))
     resolved = resolve(policy_job(first, swapped, data__sources__1__relative=[0], **keys))
-    assert expected.warnings == []
-    assert all("They are read in the order of bot" in warning for warning in resolved.warnings)
-    assert len(resolved.warnings) == 2
+    assert expected.mixture.notes == []
+    assert all("They are read in the order of bot" in note.text for note in resolved.mixture.notes)
+    assert len(resolved.mixture.notes) == 2
     np.testing.assert_equal(samples(resolved).inputs, samples(expected).inputs)
 
 

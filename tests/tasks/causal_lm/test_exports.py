@@ -135,7 +135,8 @@ def test_a_released_run_resumes_with_corrections_and_its_export_keeps_bytes(tmp_
         job = read_job(str(run / "config.yaml"), {"train.steps": 2})
     warnings = []
     train_here(job, warnings.append)
-    tokenizer_warning, rate_warning = warnings
+    tokenizer_warning, rate_warning, best_warning = warnings
+    assert "best/ is chosen afresh" in best_warning
     assert "a tokenizer of its own" in tokenizer_warning
     assert ("written out" in rate_warning) == from_stored_config
     assert read_job(str(run / "config.yaml")).optim.lr == (2e-3 if from_stored_config else 5e-5)
