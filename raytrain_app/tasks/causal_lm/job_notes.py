@@ -30,7 +30,7 @@ def choose_tokenizer(settings: CausalSettings) -> SettingDefaults:
 
 
 def job_notes(settings: CausalSettings, data: DataSpec) -> list[Note]:
-    texts = list(_unused_by_built_model(settings))
+    texts: list[str] = []
     config = settings.model_profile.config
     if config is None:
         return [Note(text) for text in texts]
