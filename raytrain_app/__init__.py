@@ -20,6 +20,7 @@ same layer. The import-linter contracts in pyproject.toml enforce this.
 9.  `utils` holds storage, hashing and other small tools.
 10. `integrations` wraps optional libraries.
 11. `errors` holds the exceptions that end a command.
+12. `redaction` masks secrets in text.
 
 The public names below are imported on first use, so that importing this package loads neither torch nor Ray.
 """
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from raytrain_app.config.schema import TaskSettings
     from raytrain_app.core.contract import Samples, Task
     from raytrain_app.core.metrics import Term
+    from raytrain_app.core.notes import Note
     from raytrain_app.core.spec import Chunks, Sequences, Table, Tokens
     from raytrain_app.core.tokens import count_loss_tokens
     from raytrain_app.errors import JobError, RunFailed
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chunks",
     "JobError",
+    "Note",
     "RunFailed",
     "Samples",
     "Sequences",
@@ -61,6 +64,7 @@ __all__ = [
 _MODULE_BY_NAME = {
     "Chunks": "core.spec",
     "JobError": "errors",
+    "Note": "core.notes",
     "RunFailed": "errors",
     "Samples": "core.contract",
     "Sequences": "core.spec",

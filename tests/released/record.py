@@ -2,8 +2,7 @@
 
 `v1/` was written at commit 82dca5d. Never record it again: it is worth having only because that commit wrote it.
 
-When a stored format gets a new version, check out the release that writes it, set `release.VERSION` to `v2`, and run
-these from the repository's root. Then have the tests run on both folders.
+It was written by these commands, from the repository's root. `record_v2.py` wrote the fixtures of the next version.
 
     python -m tests.released.record runs     # real `raytrain train` and `raytrain sweep` commands, on a local Ray
     python -m tests.released.record values   # no Ray: values.json and interface.json
