@@ -33,25 +33,34 @@ def measure_dependence(caller: ModelCaller, input_ids: Tensor, other_ids: Tensor
     """Probes one sequence, whose logits matter from the position `first` on. `other_ids` differs from it everywhere."""
     length = len(input_ids)
     cuts = [min(first + offset, length - 1) for offset in _CUT_OFFSETS]
-    # The last copy stays as it is. It shows how much the other rows move a row's logits through rounding, as they do
-    # in a mixture of experts.
     original = input_ids.repeat(len(cuts) + 1, 1)
+    # The last copy stays as it is.
     changed = original.clone()
     for row, cut in enumerate(cuts):
         changed[row, cut:] = other_ids[cut:]
 
+    counted_cuts = [cut - first for cut in cuts]
     with _without_constant_parameters(caller.model), _without_tf32():
-        before = _finite_logits(caller, original, first)
         after = _finite_logits(caller, changed, first)
-    movement = (after - before).norm(dim=-1).cpu()
-    noise = _MIN_LEAK_OVER_NOISE * movement[-1].max()
+        # Most models treat all rows of a batch alike, so that the last copy can clear them in this one pass.
+        dependence = _judge(after - after[-1], counted_cuts)
+        if dependence.on_later_tokens:
+            # Each row may have drawn other random numbers, so each is compared with the same row of another pass.
+            dependence = _judge(after - _finite_logits(caller, original, first), counted_cuts)
+    return dependence
 
+
+def _judge(differences: Tensor, cuts: list[int]) -> Dependence:
+    """Takes the change in the logits of each copy, and the position from which that copy's tokens were changed."""
+    movement = differences.norm(dim=-1).cpu()
+    # The unchanged copy shows how much other rows move a row's logits through rounding, as in a mixture of experts.
+    noise = _MIN_LEAK_OVER_NOISE * movement[-1].max()
     leak_count = 0
     sees_own_token = False
     for row, cut in enumerate(cuts):
         threshold = max(_MIN_LEAK * movement[row].max(), noise)
-        leak_count += bool((movement[row, : cut - first] > threshold).any())
-        sees_own_token |= bool(movement[row, cut - first] > threshold)
+        leak_count += bool((movement[row, :cut] > threshold).any())
+        sees_own_token |= bool(movement[row, cut] > threshold)
     # In a single copy, rounding may have tipped a router's choice between two experts.
     return Dependence(on_later_tokens=leak_count > 1, on_own_token=sees_own_token)
 

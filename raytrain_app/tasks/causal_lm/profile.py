@@ -59,11 +59,14 @@ def profile_factory(reference: str, model_args: Mapping[str, Any], vocab_size: i
         except JobError:
             # A subclass of the task may offer more arguments. If it does not, the resolver reports this error.
             return ModelProfile()
+    is_sized_to_data = "vocab_size" in arguments and "vocab_size" not in model_args and not vocab_size
+    if is_sized_to_data and not recognition.may_use_library(factory):
+        # A preview would show nothing, and the first use of the meta device takes over a second.
+        return ModelProfile()
     model = preview_model(factory, arguments)
     if model is None:
         return ModelProfile()
 
-    is_sized_to_data = "vocab_size" in arguments and "vocab_size" not in model_args and not vocab_size
     model_vocab_size = None if is_sized_to_data else recognition.vocabulary_size(model)
     language_model = recognition.language_model(model)
     if language_model is None:
