@@ -1,8 +1,10 @@
 """Loads models, configurations and tokenizers with Hugging Face transformers, which is an optional dependency."""
 
+import os
 from typing import Any
 
 from raytrain_app.errors import JobError
+from raytrain_app.integrations.hub import cached_path
 
 _MAX_REASON_LENGTH = 200
 
@@ -39,6 +41,8 @@ def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any
 
 def find_file(name: str, file_name: str, key: str) -> str | None:
     """Returns the local path of a file of a model's folder or Hub repository, or None if it has no such file."""
+    if not os.path.isdir(name) and (path := cached_path(name, file_name)):
+        return path
     try:
         return import_transformers(key).utils.cached_file(name, file_name)
     except OSError:

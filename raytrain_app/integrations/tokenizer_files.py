@@ -14,6 +14,24 @@ _KEY = "task.tokenizer"
 _FILE_NAMES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _ANSWER = "raytrainanswer"
 
+# These match the files from which transformers builds a tokenizer, and no weights.
+_FILE_PATTERNS = (
+    "config.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "*vocab*",
+    "merges*",
+    "dict.txt",
+    "tekken.json",
+    "chat_template*",
+    "additional_chat_templates/*",
+    "*.model",
+    "*.spm",
+    "*.codes",
+    "*.tiktoken",
+    "*.tokenizer",
+)
+
 
 def has_tokenizer(name: str) -> bool:
     """Returns whether a model's folder or Hub repository holds a tokenizer."""
@@ -34,16 +52,27 @@ def end_of_turn_id(name: str) -> int | None:
     return ids[0] if ids and ids[0] in tokenizer.added_tokens_decoder else None
 
 
+def files_in(folder: Path) -> list[Path]:
+    """Returns the files of the folder that a tokenizer is built from, in a fixed order."""
+    return sorted({file for pattern in _FILE_PATTERNS for file in folder.glob(pattern) if file.is_file()})
+
+
 def pack(name: str) -> str:
     """Returns all of a tokenizer's files as one string. The same tokenizer always gives the same string."""
-    buffer = io.BytesIO()
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(buffer, "w") as archive:
+    if Path(name).is_dir():
+        return _pack_files(Path(name), files_in(Path(name)))
+    with tempfile.TemporaryDirectory() as folder:
         _load(name).save_pretrained(folder)
-        for path in sorted(Path(folder).rglob("*")):
-            if path.is_file():
-                # An entry that is made from a bare name has a fixed date.
-                entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())
-                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
+        return _pack_files(Path(folder), sorted(path for path in Path(folder).rglob("*") if path.is_file()))
+
+
+def _pack_files(folder: Path, paths: list[Path]) -> str:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in paths:
+            # An entry that is made from a bare name has a fixed date.
+            entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())
+            archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
     return base64.b64encode(buffer.getvalue()).decode()
 
 

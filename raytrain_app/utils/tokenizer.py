@@ -10,31 +10,13 @@ from typing import Any
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.hub import tokenizer_revision
 from raytrain_app.integrations.huggingface import from_pretrained
+from raytrain_app.integrations.tokenizer_files import files_in
 from raytrain_app.utils.chat_messages import Chat, parse_messages
 from raytrain_app.utils.chat_template import ChatTemplate
 
 # This is the name of the built-in tokenizer, which needs no download. Its tokens are the bytes of the text in UTF-8.
 BYTE_TOKENIZER = "bytes"
 _NUM_BYTE_VALUES = 256
-_MAX_REASON_LENGTH = 200
-
-# These match the files from which transformers builds a tokenizer, and no weights.
-_TOKENIZER_FILE_PATTERNS = (
-    "config.json",
-    "tokenizer*",
-    "*tokens*.json",
-    "*vocab*",
-    "merges*",
-    "dict.txt",
-    "tekken.json",
-    "chat_template*",
-    "additional_chat_templates/*",
-    "*.model",
-    "*.spm",
-    "*.codes",
-    "*.tiktoken",
-    "*.tokenizer",
-)
 
 
 class Tokenizer:
@@ -48,7 +30,7 @@ class Tokenizer:
         self.bos_token_id: int | None = None
         self.pad_token_id: int | None = None
         if name != BYTE_TOKENIZER:
-            self._pretrained = _load_pretrained(name)
+            self._pretrained = from_pretrained("AutoTokenizer", name, "task.tokenizer")
             self.eos_token_id = self._pretrained.eos_token_id
             self.bos_token_id = self._pretrained.bos_token_id
             self.pad_token_id = self._pretrained.pad_token_id
@@ -142,26 +124,9 @@ def tokenizer_fingerprint(name: str) -> str:
 
 
 def _hash_tokenizer_files(folder: Path) -> str:
-    files = {file for pattern in _TOKENIZER_FILE_PATTERNS for file in folder.glob(pattern) if file.is_file()}
     digest = hashlib.sha256()
-    for file in sorted(files):
+    for file in files_in(folder):
         digest.update(str(file.relative_to(folder)).encode())
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()
-
-
-def _load_pretrained(name: str) -> Any:
-    advice = "Set task.tokenizer to a Hugging Face name or a tokenizer's folder."
-    try:
-        tokenizer = from_pretrained("AutoTokenizer", name, "task.tokenizer")
-    except JobError:
-        raise
-    except Exception as error:
-        # The tokenizers library raises a bare Exception for a damaged file.
-        reason = f"{type(error).__name__}: {error}"[:_MAX_REASON_LENGTH]
-        raise JobError(f"task.tokenizer: cannot load {name} ({reason}). {advice}") from None
-    # For a model that was saved without its tokenizer, transformers builds one that has only special tokens.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise JobError(f"task.tokenizer: {name} has no vocabulary. {advice}")
-    return tokenizer

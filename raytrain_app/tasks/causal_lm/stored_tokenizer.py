@@ -14,7 +14,7 @@ def pack_tokenizer(name: str) -> str | None:
     if name == BYTE_TOKENIZER:
         return None
     try:
-        return tokenizer_files.pack(name)
+        return tokenizer_files.pack(name) if tokenizer_files.has_tokenizer(name) else None
     except Exception:
         # This must not cost a run its export. `predict` warns if it has to use a tokenizer that was not stored.
         return None

@@ -82,9 +82,6 @@ class CausalTask(Task):
         return job_notes(self.settings, self.data)
 
     def model_notes(self, model: nn.Module, samples: Samples) -> Sequence[Note]:
-        if os.path.isdir(self.settings.tokenizer_name):
-            # The folder could be overwritten before the first export, so the tokenizer is read at the start.
-            _ = self._packed_tokenizer
         has_own_loss = type(self).losses is not CausalTask.losses
         return model_notes(self._caller(model), samples, self.settings, has_own_loss=has_own_loss)
 
@@ -97,6 +94,9 @@ class CausalTask(Task):
         return super().model_factory()
 
     def build_model(self) -> nn.Module:
+        if not self._exported and os.path.isdir(self.settings.tokenizer_name):
+            # The folder could be overwritten before the first export, so the tokenizer is read at the start.
+            _ = self._packed_tokenizer
         model = super().build_model()
         for module in recognition.transformers_models(model):
             module.config.use_cache = False
