@@ -18,6 +18,7 @@ _GENERATION_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _PLACEHOLDER = "\ue000answer\ue001"
 # A template that expects a string prints a list of parts with this in it.
 _PRINTED_PART = re.compile(r"""["']type["']: ?["']text["']""")
+_LAST_WORD = re.compile(r"\S+\Z")
 _MAX_REASON_LENGTH = 200
 
 
@@ -115,7 +116,9 @@ class ChatTemplate:
             start = content.start if start is None else start
             ends = (end, self._end_of_control_token(text, content.end))
             end = min((found for found in ends if found is not None), default=None)
-        if end is None or end < start:
+            if end is None:
+                end = self._end_of_closing_words(chat, turn, text, content.end)
+        if end < start:
             raise AnswersNotFound
         return _Span(start, end)
 
@@ -139,6 +142,13 @@ class ChatTemplate:
         if end_token is None:
             return None
         return len(text) - len(rest.removeprefix(end_token).lstrip("\n"))
+
+    def _end_of_closing_words(self, chat: Chat, turn: int, text: str, content_end: int) -> int:
+        """Returns the end of the whole words that follow a turn's content both in `text` and when it is the last."""
+        so_far = self._try_render(replace(chat, messages=chat.messages[: turn + 1])) or ""
+        shared = text[content_end : common_prefix_length(so_far, text)]
+        # The next turn's header may begin with the same characters as the end of the conversation does.
+        return content_end + len(_LAST_WORD.sub("", shared).rstrip(" "))
 
     def _content_span(self, chat: Chat, turn: int, text: str) -> _Span:
         """Returns the part of `text` that changes when this turn is replaced by a placeholder."""

@@ -13,6 +13,7 @@ from raytrain_app.utils.chat_messages import (
     Message,
     content_texts,
     function_of,
+    holds_messages,
     parse_messages,
     parse_tools,
     parse_variables,
@@ -43,6 +44,8 @@ def encode_chat_completion(
 ) -> Record:
     """Returns the `input_ids` of a prompt and a completion that are conversations, with masks for the answers."""
     prompt = _read_messages(texts, "prompt", warn)
+    if isinstance(texts["completion"], str) and not holds_messages(texts["completion"]):
+        raise ValueError("completion is a string, and must be a list of messages, as prompt is")
     completion = _read_messages(texts, "completion", warn)
     chat = _build_chat(template, [*prompt, *completion], texts, warn)
     input_ids = template.encode(chat)

@@ -101,6 +101,8 @@ def integer_lists(rows: Rows, name: str) -> list[np.ndarray | None]:
     if name not in rows.table.column_names or pa.types.is_null(rows.table[name].type):
         return [None] * len(rows.table)
     column = plain_column(rows.table, name)
+    if _is_batch_of_one(column):
+        column = column.flatten()
     is_flat_list = is_list(column.type) and not is_list(column.type.value_type)
     if not is_flat_list or not is_numeric(column.type):
         raise rows.error(0, f"{name} holds {column.type}, and must be a flat list of whole numbers")
@@ -122,3 +124,10 @@ def integer_lists(rows: Rows, name: str) -> list[np.ndarray | None]:
     for is_null, (start, stop) in zip(column.is_null().to_pylist(), row_bounds, strict=True):
         lists.append(None if is_null else integers[start:stop])
     return lists
+
+
+def _is_batch_of_one(column: pa.Array) -> bool:
+    """Returns whether each row is a list that holds one list, as a tokenizer gives it with `return_tensors`."""
+    if not is_list(column.type) or not is_list(column.type.value_type):
+        return False
+    return bool((column.value_lengths().fill_null(0).to_numpy() == 1).all())

@@ -77,7 +77,8 @@ class RowEncoder:
             return {}
         is_chat = _is_chat(shape, texts)
         for name in sorted(set(texts).difference(shape, _CHAT_OPTIONS if is_chat else ())):
-            if texts[name]:
+            is_copy = name == "prompt" and _repeats_a_message(texts[name], texts[shape[0]])
+            if texts[name] and not is_copy:
                 warn(
                     f"The column {name} is not read, because rows that have it are read from {' and '.join(shape)}. "
                     "Remove the column that is not meant."
@@ -128,6 +129,13 @@ def _is_chat(shape: Shape, texts: Texts) -> bool:
     if shape == _TEXT:
         return isinstance(texts["text"], list) and holds_messages(texts["text"])
     return True
+
+
+def _repeats_a_message(value: Any, messages: Any) -> bool:
+    """Many datasets of conversations have a copy of the first question in a column `prompt`."""
+    return isinstance(messages, list) and any(
+        isinstance(message, Mapping) and message.get("content") == value for message in messages
+    )
 
 
 def _check_string(name: str, value: Any, shape: Shape) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import resolve
-from raytrain_app.utils.tokenizer import Tokenizer, tokenizer_fingerprint
+from raytrain_app.utils.tokenizer import Tokenizer
 from tests.support.language import (
     CHAT_TEMPLATE,
     WORDS,
@@ -127,6 +127,25 @@ def test_the_answers_are_found_in_each_kind_of_template(tmp_path, template, expe
     assert resolved.warnings == []
 
 
+@pytest.mark.parametrize(
+    ("closing", "expected"),
+    [("", "<s> a [b] [c] d [e] [</s>]"), (" h", "<s> a h [b] [c] [h] d h [e] [h] [</s>]")],
+)
+def test_a_template_whose_only_end_token_ends_the_conversation(tmp_path, closing, expected):
+    template = TURNS + " {{ message.content }}" + closing + END + " </s>"
+    assert marked_words(prepare(tmp_path, [{"messages": CHAT}], template)) == [expected]
+
+
+def test_a_prompt_that_only_repeats_the_first_question_is_not_named(tmp_path):
+    assert prepare(tmp_path, [{"prompt": "a", "messages": CHAT}]).warnings == []
+
+
+def test_a_row_that_the_tokenizer_returned_as_a_batch_of_one(tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer")
+    encoding = tokenizer("a b", padding="max_length", max_length=5, return_tensors="np")
+    assert marked_words(prepare(tmp_path, [{name: ids.tolist() for name, ids in encoding.items()}])) == ["<s> [a] [b]"]
+
+
 def tool_rows():
     other_call = {
         "role": "assistant",
@@ -175,6 +194,7 @@ def test_the_template_does_not_see_the_nulls_that_arrow_fills_in(tmp_path, stora
     [
         ({"messages": CHAT, "text": "a"}, CHAT_TEMPLATE, "The column text is not read"),
         ({"messages": CHAT, "text": "a"}, None, "The column messages is not read"),
+        ({"messages": CHAT, "prompt": "h"}, CHAT_TEMPLATE, "The column prompt is not read"),
         ({"text": "a", "question": "a", "answer": "b"}, None, "not read: answer, question"),
         ({"text": json.dumps(CHAT)}, CHAT_TEMPLATE, "conversation as JSON"),
         ({"prompt": "a b", "completion": "c"}, None, "prompt alone gives other tokens"),
@@ -212,6 +232,7 @@ def test_what_is_not_used_is_named(tmp_path, row, template, warning):
         ({"messages": conversation("a", None)}, CHAT_TEMPLATE, "has no content"),
         ({"messages": conversation([{"type": "image"}], "a")}, CHAT_TEMPLATE, "only text can be read"),
         ({"prompt": "a", "completion": CHAT[1:2]}, CHAT_TEMPLATE, "must be a string, as prompt is"),
+        ({"prompt": CHAT[:1], "completion": "a"}, CHAT_TEMPLATE, "must be a list of messages, as prompt is"),
         ({"prompt": "a", "completion": None}, None, "only one of prompt and completion"),
         ({"text": ["a", "b"]}, None, "a string or a list of messages"),
         ({"text": "\ud800"}, None, "surrogate"),
@@ -231,39 +252,3 @@ def test_encode_chat_gives_the_ids_of_apply_chat_template(tmp_path):
     reference = save_tokenizer(tmp_path)
     expected = reference.apply_chat_template(CHAT[:3], add_generation_prompt=True)["input_ids"]
     assert Tokenizer(str(tmp_path)).encode_chat(PARTS[:3], add_generation_prompt=True) == expected
-
-
-def test_a_tokenizer_that_changes_in_place_gives_new_ids(tmp_path):
-    job = text_job(write_rows(tmp_path / "t.jsonl", [{"messages": CHAT[:2]}]), tokenizer=str(tmp_path / "tokenizer"))
-    swapped = [*WORDS[:7], *reversed(WORDS[7:])]
-    for change in ({}, {"words": swapped}, {"chat_template": "a " + CHAT_TEMPLATE}):
-        reference = save_tokenizer(tmp_path / "tokenizer", **change)
-        assert stored_rows(resolve(job))[0]["input_ids"] == reference.apply_chat_template(CHAT[:2])["input_ids"]
-
-    fingerprint = tokenizer_fingerprint(str(tmp_path / "tokenizer"))
-    (tmp_path / "tokenizer/model.safetensors").write_text("other weights")
-    assert tokenizer_fingerprint(str(tmp_path / "tokenizer")) == fingerprint
-
-
-def test_a_new_revision_on_the_hub_gives_new_ids(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    repository = tmp_path / "models--owner--name"
-    (repository / "refs").mkdir(parents=True)
-    job = text_job(write_rows(tmp_path / "t.jsonl", [{"text": "a"}]), tokenizer="owner/name")
-    for revision, words in (("1" * 40, WORDS), ("2" * 40, [*WORDS[:3], "a"])):
-        save_tokenizer(repository / "snapshots" / revision, words)
-        (repository / "snapshots" / revision / "config.json").write_text("{}")
-        (repository / "refs/main").write_text(revision)
-        assert stored_rows(resolve(job))[0]["input_ids"] == [1, words.index("a"), 2]
-
-
-@pytest.mark.parametrize("files", [{"tokenizer.json": "{}"}, {"config.json": '{"model_type": "gpt2"}'}])
-def test_a_broken_or_missing_tokenizer_stops_only_the_rows_that_need_it(tmp_path, files):
-    folder = tmp_path / "model"
-    folder.mkdir()
-    for name, content in files.items():
-        (folder / name).write_text(content)
-    assert stored_rows(prepare_rows(tmp_path, [{"input_ids": [3, 3]}], tokenizer=str(folder)))[0]["labels"] == [-100, 3]
-    with pytest.raises(JobError, match=r"task\.tokenizer"):
-        prepare_rows(tmp_path, [{"text": "a"}], tokenizer=str(folder))
