@@ -107,6 +107,13 @@ def has_load_balancing_loss(model: Any) -> bool:
     return any(hasattr(inspect.getmodule(cls), "load_balancing_loss_func") for cls in type(model).__mro__)
 
 
+def has_reentrant_checkpointing(model: nn.Module) -> bool:
+    """Returns whether transformers runs some layers under a checkpoint whose first pass records no gradients."""
+    layers = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    functions = [getattr(layer, "_gradient_checkpointing_func", None) for layer in layers]
+    return any(getattr(function, "keywords", {}).get("use_reentrant") for function in functions)
+
+
 def takes_labels(model: nn.Module) -> bool:
     """Returns whether the model's `forward` has a parameter called `labels`."""
     # This is the module inside the wrapper that `torch.compile` returns.

@@ -1,32 +1,33 @@
 """The defaults that depend on a job's model: some of the task's settings, and the learning rate."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from raytrain_app.config import yamltext
 from raytrain_app.config.schema import Job, TaskSettings
 from raytrain_app.core.contract import FINE_TUNING_LR, Task
 from raytrain_app.core.notes import Note, correction
+from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
+from raytrain_app.data.source import PreparedSource
 from raytrain_app.tasks import BUILT_IN
 from raytrain_app.tasks.causal_lm import CausalSettings
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
 
 
-def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -> list[Note]:
-    """Writes the task's own choices into `settings`, and returns the notes about them."""
+def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -> frozenset[str]:
+    """Writes the task's own choices into `settings`, and returns their keys. A run of format version 1 has nulls."""
     defaults = task_class.default_settings(settings)
     if defaults.new_runs_only and _began_without(job, defaults.values):
-        return []
+        return frozenset()
     for key, value in defaults.values.items():
         setattr(settings, key, value)
-    content_keys = [f"data.sources.{position}.content" for position in range(len(job.data.sources))]
-    notes = []
-    for note in defaults.notes:
-        changes_rows = note.is_correction and bool(defaults.values)
-        notes.append(replace(note, changed_keys=(*note.changed_keys, *content_keys)) if changes_rows else note)
-    return notes
+    return frozenset(f"task.{key}" for key in defaults.values)
+
+
+def source_notes(source: PreparedSource, chosen_keys: frozenset[str]) -> list[Note]:
+    """Returns a source's notes. Its text was read as bytes by format version 1 only if the job names no tokenizer."""
+    return [note for note in source.notes if note.text != NOT_BYTES or "task.tokenizer" in chosen_keys]
 
 
 def _began_without(job: Job, values: Mapping[str, Any]) -> bool:

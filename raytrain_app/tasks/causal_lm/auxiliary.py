@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.core.notes import Note, correction
 from raytrain_app.integrations import recognition
 
 _ROUTER_COEFFICIENT_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
@@ -24,8 +23,6 @@ _TOP_K_NAMES = ("num_experts_per_tok",)
 _TOKENS = 0
 _TARGETS = 1
 _CHOICES = slice(2, None)
-
-CORRECTION = correction("The training loss includes the model's auxiliary loss, which was left out.")
 
 
 class TokenValues(NamedTuple):
@@ -116,13 +113,6 @@ class AuxiliaryLosses:
         row_sums = torch.where(is_token, losses, 0.0).sum(dim=1, keepdim=True)
         targets_per_token = totals[_TARGETS] / totals[_TOKENS].clamp(min=1)
         return row_sums * targets_per_token / has_target.sum(dim=1, keepdim=True).clamp(min=1)
-
-
-def configured_correction(config: Any) -> list[Note]:
-    """Returns the correction for a model whose configuration asks for an auxiliary loss, and otherwise nothing."""
-    owners = [config.get_text_config()]
-    has_router_loss = _first_value(owners, _ROUTER_COEFFICIENT_NAMES) and _first_value(owners, ["output_router_logits"])
-    return [CORRECTION] if has_router_loss or _first_value(owners, _Z_COEFFICIENT_NAMES) else []
 
 
 class _RouterRecorder:

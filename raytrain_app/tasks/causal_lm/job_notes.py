@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from raytrain_app.core.contract import SettingDefaults
-from raytrain_app.core.notes import Note, correction
+from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
 from raytrain_app.integrations import causal_models, tokenizer_files
-from raytrain_app.tasks.causal_lm.auxiliary import configured_correction
 from raytrain_app.tasks.causal_lm.settings import CausalSettings
 from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
 
@@ -20,24 +19,18 @@ def choose_tokenizer(settings: CausalSettings) -> SettingDefaults:
     own = profile.tokenizer
     if own is None or own == settings.hub_model:
         return SettingDefaults()
-    text = f"task.model has a tokenizer of its own, {own}, which by default encodes any text in place of UTF-8 bytes."
-    notes = [correction(text, "task.tokenizer")]
     if settings.tokenizer is None:
         # Weights that began as random numbers know only the tokens that they have been trained on.
-        return SettingDefaults({"tokenizer": own}, notes, new_runs_only=not profile.is_pretrained)
+        return SettingDefaults({"tokenizer": own}, new_runs_only=not profile.is_pretrained)
     # A run that began with bytes by default may go on with them by name.
-    return SettingDefaults(notes=notes if settings.tokenizer == BYTE_TOKENIZER else [])
+    return SettingDefaults({"tokenizer": BYTE_TOKENIZER} if settings.tokenizer == BYTE_TOKENIZER else {})
 
 
 def job_notes(settings: CausalSettings, data: DataSpec) -> list[Note]:
-    texts: list[str] = []
-    config = settings.model_profile.config
-    if config is None:
-        return [Note(text) for text in texts]
-    texts += _tokenizer_doubts(settings)
-    texts += _limit_doubts(settings, data)
-    texts += _argument_doubts(settings)
-    return [*map(Note, texts), *configured_correction(config)]
+    if settings.model_profile.config is None:
+        return []
+    texts = [*_tokenizer_doubts(settings), *_limit_doubts(settings, data), *_argument_doubts(settings)]
+    return [Note(text) for text in texts]
 
 
 def _tokenizer_doubts(settings: CausalSettings) -> Iterator[str]:

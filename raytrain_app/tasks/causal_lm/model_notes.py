@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from raytrain_app.core.contract import Samples
-from raytrain_app.core.notes import Note
+from raytrain_app.core.notes import Note, correction
 from raytrain_app.core.preview import preserved_generators
 from raytrain_app.core.tokens import IGNORE_INDEX
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.integrations import recognition
 from raytrain_app.integrations.huggingface import describe_failure
-from raytrain_app.tasks.causal_lm.auxiliary import CORRECTION
 from raytrain_app.tasks.causal_lm.causality import PROBE_LENGTH, Dependence, measure_dependence
 from raytrain_app.tasks.causal_lm.forward import Forward, ModelCaller, cross_entropy
 from raytrain_app.tasks.causal_lm.packing import Span, find_sequences
@@ -125,7 +124,7 @@ def _is_encoded_text(ids: np.ndarray, max_length: int | None) -> bool:
 def _loss_notes(caller: ModelCaller, input_ids: Tensor, forward: Forward, dependence: Dependence) -> Iterator[Note]:
     auxiliary = caller.auxiliary
     if forward.router_logits or auxiliary.z_coefficient:
-        yield CORRECTION
+        yield correction("The training loss includes the model's auxiliary loss, which was left out.")
     ignored_names = _reported_losses(forward.output)
     # A transformers model reports its routers' loss even when the coefficient is 0.
     is_switched_off = auxiliary.has_experts and not auxiliary.router_coefficient
@@ -150,6 +149,11 @@ def _loss_notes(caller: ModelCaller, input_ids: Tensor, forward: Forward, depend
         yield Note(
             "The load-balancing loss is taken over each micro-batch, so it depends on the number of workers and on "
             "train.micro_batch_size. Set output_router_logits in the model's configuration to take it over the batch."
+        )
+    if forward.router_logits and recognition.has_reentrant_checkpointing(caller.model):
+        yield Note(
+            "The load-balancing loss is counted but trains nothing, because reentrant gradient checkpointing gives the "
+            "router logits no gradient. Enable checkpointing with use_reentrant=False in task.model."
         )
     if recognition.takes_labels(caller.model) and input_ids.shape[1] > 1:
         yield from _compare_with_own_loss(caller, input_ids, forward, dependence)

@@ -1,6 +1,6 @@
 """The auxiliary losses equal those of transformers, on the whole batch."""
 
-from dataclasses import replace
+import json
 
 import numpy as np
 import pytest
@@ -115,9 +115,27 @@ def test_a_coefficient_for_which_transformers_has_no_loss_is_named_and_not_train
 
 @pytest.mark.parametrize(("model_args", "count"), [(ROUTER_LOSS, 1), ({}, 0)])
 def test_a_released_run_is_told_of_the_router_loss_only_if_it_has_one(tmp_path, mixtral, model_args, count):
-    resolved = resolve(text_job(tmp_path, {"model": mixtral, "model_args": model_args}, ragged_rows()))
-    assert resolved.warnings == []
-    assert ["auxiliary loss" in text for text in replace(resolved, resumes_version_1=True).warnings] == [True] * count
+    job = text_job(tmp_path, {"model": mixtral, "model_args": model_args}, ragged_rows(), {"train.steps": 1})
+    record = pretrained.train_here(job) / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
+    warnings = []
+    pretrained.train_here(replace_keys(job, {"train.steps": 2}), warnings.append)
+    assert ["auxiliary loss" in text for text in warnings if text.startswith("Changed")] == [True] * count
+
+
+def checkpointed(folder, use_reentrant):
+    model = pretrained.plain(folder, **ROUTER_LOSS)
+    model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": use_reentrant})
+    return model
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_that_cuts_off_the_router_loss_is_named(tmp_path, mixtral, use_reentrant):
+    output = checkpointed(mixtral, use_reentrant).train()(torch.tensor([[1, 5, 6]]))
+    assert output.aux_loss.requires_grad != use_reentrant
+    task = {"model": f"{__name__}:checkpointed", "model_args": {"folder": mixtral, "use_reentrant": use_reentrant}}
+    warnings = model_warnings(text_job(tmp_path, task, ragged_rows()))
+    assert ["use_reentrant=False" in warning for warning in warnings] == [True] * use_reentrant
 
 
 class Cramped(pretrained.Wrapper):

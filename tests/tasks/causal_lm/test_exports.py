@@ -19,6 +19,7 @@ from raytrain_app.tasks.causal_lm import CausalTask
 from raytrain_app.telemetry.console import Console
 from tests.support import pretrained
 from tests.support.jobs import lines
+from tests.support.language import write_rows
 from tests.support.pretrained import WORDS, factory, save_model, text_job, train_here
 
 pytestmark = pytest.mark.slow
@@ -103,10 +104,10 @@ def test_an_adapters_folder_trains_its_adapter(tmp_path, name):
     assert len(loaded.predict(input_ids=[5] * 40, max_new_tokens=1)) == 1
 
 
-def released_run(tmp_path, function):
+def released_run(tmp_path, function, rows=ROWS):
     """Returns a job, and its run as format version 1 left it: on bytes, at 2e-3 and with no stored tokenizer."""
     folder = save_model(tmp_path / "llama", vocab_size=300)
-    job = text_job(tmp_path, factory(function, folder), ROWS, ONE_STEP)
+    job = text_job(tmp_path, factory(function, folder), rows, ONE_STEP)
     with (
         mock.patch.object(CausalTask, "default_settings", return_value=SettingDefaults()),
         mock.patch.object(CausalTask, "is_fine_tuning", return_value=False),
@@ -135,12 +136,49 @@ def test_a_released_run_resumes_with_corrections_and_its_export_keeps_bytes(tmp_
         job = read_job(str(run / "config.yaml"), {"train.steps": 2})
     warnings = []
     train_here(job, warnings.append)
-    tokenizer_warning, rate_warning, best_warning = warnings
+    (rate_warning,) = [text for text in warnings if "optim.lr" in text]
+    tokenizer_warning, best_warning = [text for text in warnings if text != rate_warning]
     assert "best/ is chosen afresh" in best_warning
     assert "a tokenizer of its own" in tokenizer_warning
     assert ("written out" in rate_warning) == from_stored_config
     assert read_job(str(run / "config.yaml")).optim.lr == (2e-3 if from_stored_config else 5e-5)
     assert evaluated_loss(run / "earlier") == pytest.approx(byte_loss, abs=1e-6)
+
+
+def test_a_released_run_on_token_ids_is_not_told_of_the_tokenizer_and_keeps_its_rows(tmp_path):
+    rows = [{"input_ids": [1, 5 + number, 2]} for number in range(8)]
+    job, _ = released_run(tmp_path, pretrained.plain, rows)
+    write_rows(tmp_path / "rows.jsonl", rows[::-1])
+    with pytest.raises(JobError, match=r"data\.sources\.0\.content"):
+        train_here(job)
+
+    write_rows(tmp_path / "rows.jsonl", rows)
+    warnings = []
+    train_here(job, warnings.append)
+    (warning,) = warnings
+    assert "optim.lr" in warning
+
+
+def test_a_released_run_may_keep_its_bytes_by_name(tmp_path):
+    job, _ = released_run(tmp_path, pretrained.plain)
+    warnings = []
+    train_here(replace_keys(job, {"task": job.task | {"tokenizer": "bytes"}, "optim.lr": 1e-3}), warnings.append)
+    (warning,) = warnings
+    assert warning.startswith("task.tokenizer is bytes")
+
+
+def test_a_tokenizer_that_is_retrained_during_the_run_is_not_exported(tmp_path):
+    folder = save_model(tmp_path / "llama")
+    losses = CausalTask.losses
+
+    def retrain_then_score(task, model, samples):
+        if model.training:
+            pretrained.save_tokenizer(folder, [*WORDS[:4], *WORDS[:3:-1]])
+        return losses(task, model, samples)
+
+    with mock.patch.object(CausalTask, "losses", retrain_then_score):
+        run = train_here(text_job(tmp_path, {"model": folder}, ROWS, ONE_STEP))
+    assert evaluated_loss(run / "final") == pytest.approx(lines(run / "metrics.jsonl")[-1]["val/loss"], abs=1e-6)
 
 
 def test_a_released_run_from_random_weights_goes_on_with_bytes(tmp_path):

@@ -21,12 +21,12 @@ from raytrain_app.data.formats.sequences.columns import (
     integer_lists,
     significant_unread_columns,
 )
-from raytrain_app.data.formats.sequences.corrections import describe_correction
+from raytrain_app.data.formats.sequences.corrections import NOT_BYTES, describe_correction
 from raytrain_app.data.formats.sequences.shapes import INPUT_IDS, SHAPES, RowEncoder, Shape, Texts
 from raytrain_app.data.formats.sequences.targets import TokenRow, build_token_row
 from raytrain_app.data.store import RAGGED
 from raytrain_app.errors import JobError, format_list
-from raytrain_app.utils.tokenizer import tokenizer_fingerprint
+from raytrain_app.utils.tokenizer import BYTE_TOKENIZER, tokenizer_fingerprint
 
 # Token ids and positions are stored as int32.
 _INT32_LIMIT = 2**31
@@ -99,7 +99,10 @@ class SequenceConverter:
                 column[position] = np.asarray([] if values[name] is None else values[name], np.int32)
             tally.add(position, doubts, correction)
         block = {name + RAGGED: column for name, column in stored.items()}
-        return with_findings(block, [*_column_findings(rows), *tally.findings()])
+        findings = [*_column_findings(rows), *tally.findings()]
+        if self.layout.tokenizer != BYTE_TOKENIZER and any("input_ids" not in record for record in records):
+            findings.append(Finding(NOT_BYTES, is_correction=True))
+        return with_findings(block, findings)
 
     def _check_columns(self, rows: Rows) -> None:
         _check_has_text(rows)

@@ -7,6 +7,11 @@ from raytrain_app.data.formats.sequences.shapes import RowEncoder, Texts
 from raytrain_app.data.formats.sequences.targets import TokenRow, labelled_targets
 
 _CUT = "A row that task.max_length cuts is not trained on the first token beyond the cut."
+# The cache does not know who chose the tokenizer. It keeps this for any text, and `job.defaults` decides if it applies.
+NOT_BYTES = (
+    "task.model has a tokenizer of its own, which encodes this text in place of UTF-8 bytes. "
+    "Set task.tokenizer to bytes to keep those."
+)
 
 
 def describe_correction(
