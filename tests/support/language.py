@@ -41,14 +41,14 @@ def plain_language_loop(model, job, rows):
     for batch in resolve(job).training_batches(DataShard(), 0):
         losses = []
         for index in batch.tags["index"]:
-            losses += _token_losses(model, rows[index])
+            losses += token_losses(model, rows[index])
         optimizer.zero_grad()
         torch.stack(losses).mean().backward()
         optimizer.step()
     return model
 
 
-def _token_losses(model, row):
+def token_losses(model, row):
     """Returns the cross-entropy of each of the row's tokens that counts."""
     output = model(torch.tensor([row["input_ids"]]))
     logits = getattr(output, "logits", output)
