@@ -180,8 +180,6 @@ class SettingDefaults:
     """The values that a task chooses for `task` keys that a job leaves null. They are written into the stored job."""
 
     values: Mapping[str, Any] = field(default_factory=dict)
-    # A correction among these may also change what the sources are read as.
-    notes: Sequence[Note] = ()
     # This is true if a run that began without these values must go on without them.
     new_runs_only: bool = False
 

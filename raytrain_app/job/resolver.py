@@ -60,8 +60,9 @@ class JobResolver:
     def __init__(self, job: Job, for_training: bool = True) -> None:
         task_class, settings = find_task(job.task)
         job = _with_full_paths(job)
-        # These are about the defaults that are chosen. A model that is only scored keeps the settings that it had.
-        self._job_notes = defaults.fill_in_settings(job, task_class, settings) if for_training else []
+        # A model that is only scored keeps the settings that it had.
+        self._chosen_keys = defaults.fill_in_settings(job, task_class, settings) if for_training else frozenset()
+        self._job_notes: list[Note] = []
         job = replace_keys(job, {"task": settings.model_dump(mode="json")})
         self._task_class = task_class
         # The settings may remember what they found out about the model, which then need not be built again.
@@ -157,13 +158,13 @@ class JobResolver:
         for position, source in enumerate(sources):
             # A correction to the reading of a source may change its checksums.
             checksum_keys = (f"data.sources.{position}.content", f"data.sources.{position}.cameras")
-            for note in source.notes:
+            for note in defaults.source_notes(source, self._chosen_keys):
                 changed_keys = checksum_keys if note.is_correction else ()
                 notes.append(replace(note, changed_keys=changed_keys).about(source.name))
         return notes
 
     def _corrected_keys(self) -> frozenset[str]:
-        return frozenset(key for note in self._notes(self._prepared) for key in note.changed_keys)
+        return self._chosen_keys.union(key for note in self._notes(self._prepared) for key in note.changed_keys)
 
     def _open_source(self, position: int, source: Source, layout: Layout) -> FilePreparer | DatasetPreparer:
         try:
