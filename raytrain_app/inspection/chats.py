@@ -1,44 +1,60 @@
-"""Checks the structure of chat rows, and of rows with a prompt and a completion."""
+"""Lets training's own converter read conversations without a model, by standing in for the model's chat template."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
 
-from raytrain_app.data.formats.records import Rows
-from raytrain_app.errors import JobError
+import numpy as np
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-PAIR_COLUMNS = ("prompt", "completion")
-
-# ShareGPT's files use the second name of each pair.
-_ROLE_KEYS = ("role", "from")
-_CONTENT_KEYS = ("content", "value")
+from raytrain_app.utils.chat_messages import Chat, Message, content_texts, function_of
+from raytrain_app.utils.chat_template import ChatTemplate, MarkedIds
+from raytrain_app.utils.tokenizer import BYTE_TOKENIZER, Tokenizer
 
 
-def text_row_errors(rows: Rows, columns: Sequence[str]) -> Iterator[JobError]:
-    """Yields an error for each value of `columns` that no chat template or tokenizer could take."""
-    for name in columns:
-        if name not in rows.table.column_names:
-            yield JobError(f"{rows.origin} has no column {name}, which the first file has. Give it that column too.")
-            continue
-        for position, value in enumerate(rows.python_values(name)):
-            is_plain_text = name in PAIR_COLUMNS and isinstance(value, str)
-            if not is_plain_text and (problem := _chat_problem(value)):
-                yield rows.error(position, f"{name} {problem}")
+class StandInTokenizer(Tokenizer):
+    """The byte tokenizer, with a template that takes every conversation and leaves nothing out."""
+
+    def __init__(self) -> None:
+        super().__init__(BYTE_TOKENIZER)
+        self.has_read_chats = False
+
+    @property
+    def has_chat_template(self) -> bool:
+        return True
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        self.has_read_chats = True
+        return _PlainTemplate(tokenizer=None)
 
 
-def _chat_problem(messages: Any) -> str | None:
-    if messages is None:
-        return "is null"
-    if not isinstance(messages, list):
-        return "is not a list of messages"
-    if not messages:
-        return "has no messages"
-    for number, message in enumerate(messages):
-        if not isinstance(message, dict):
-            return f"has {type(message).__name__} as message {number}, in place of a role and a content"
-        if not any(isinstance(message.get(key), str) for key in _ROLE_KEYS):
-            return f"has no role in message {number}"
-        has_content = any(isinstance(message.get(key), str | list) for key in _CONTENT_KEYS)
-        if not has_content and not message.get("tool_calls"):
-            return f"has no content in message {number}"
-    return None
+class _PlainTemplate(ChatTemplate):
+    """Writes each message as a line, and takes the text's bytes for its tokens."""
+
+    def source(self, chat: Chat) -> str:
+        """A template is taken to use whatever its source names."""
+        return " ".join(["tools", "tool_calls", *chat.variables])
+
+    def adapt(self, chat: Chat) -> Chat:
+        return chat
+
+    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
+        return "".join(map(_render_message, chat.messages))
+
+    def encode(self, chat: Chat, add_generation_prompt: bool = False) -> list[int]:
+        try:
+            return list(self.render(chat).encode())
+        except UnicodeError:
+            raise ValueError("a message holds half of a surrogate pair, which is not a character") from None
+
+    def encode_with_answers(self, chat: Chat) -> MarkedIds:
+        lengths = [len(self.encode(replace(chat, messages=[message]))) for message in chat.messages]
+        is_answer = [message["role"] == "assistant" for message in chat.messages]
+        return MarkedIds(self.encode(chat), np.repeat(is_answer, lengths))
+
+    def ends_with_control_token(self, ids: object) -> bool:
+        return True
+
+
+def _render_message(message: Message) -> str:
+    function_names = [str(function_of(call).get("name")) for call in message.get("tool_calls", ())]
+    return " ".join([message["role"], *content_texts(message), *function_names]) + "\n"

@@ -16,7 +16,7 @@ from raytrain_app.errors import JobError, format_list
 from raytrain_app.inspection.faults import FaultList
 from raytrain_app.inspection.parts import first_column_names, read_parts
 from raytrain_app.inspection.summary import TableSummary
-from raytrain_app.inspection.task_choice import TaskChoice, choose_task
+from raytrain_app.inspection.task_choice import NO_TASK, choose_task
 from raytrain_app.inspection.trial import Trial
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
@@ -32,15 +32,15 @@ def inspect_table(location: Location, console: Console) -> bool:
     faults.add_all("files", chosen.faults)
     faults.add_findings(chosen.findings)
     inspect_files = _inspect_images if chosen.are_images else _inspect_tables
-    task = inspect_files(location, chosen, faults, console)
+    trial = inspect_files(location, chosen, faults, console)
 
     faults.show(console)
     if not faults:
-        console.info(f"\n{task.advice}")
+        console.info(f"\n{trial.advice()}")
     return not faults
 
 
-def _inspect_tables(location: Location, chosen: ChosenFiles, faults: FaultList, console: Console) -> TaskChoice:
+def _inspect_tables(location: Location, chosen: ChosenFiles, faults: FaultList, console: Console) -> Trial:
     task = choose_task(first_column_names(chosen.files))
     summary = TableSummary()
     trial = Trial(task, faults)
@@ -60,12 +60,12 @@ def _inspect_tables(location: Location, chosen: ChosenFiles, faults: FaultList, 
     if not summary.row_count:
         faults.add("files", f"{location} has no rows. Write some.")
     elif task.name is None:
-        faults.add("columns", f"{task.advice} The columns are: {format_list(summary.column_names)}.")
+        faults.add("columns", f"{NO_TASK} The columns are: {format_list(summary.column_names)}.")
     trial.finish()
-    return task
+    return trial
 
 
-def _inspect_images(location: Location, chosen: ChosenFiles, faults: FaultList, console: Console) -> TaskChoice:
+def _inspect_images(location: Location, chosen: ChosenFiles, faults: FaultList, console: Console) -> Trial:
     root = base_folder(location)
     subfolders = files_by_subfolder(root, chosen.files)
     folder_lines = [f"{root / name if name else root}: {len(files):,} images" for name, files in subfolders.items()]
@@ -92,4 +92,4 @@ def _inspect_images(location: Location, chosen: ChosenFiles, faults: FaultList, 
             )
             loose_trial.add_images(image_reader(root, loose_rows))
             loose_trial.finish()
-    return task
+    return trial

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from raytrain_app.core.spec import Column, Sequences, Table
+from raytrain_app.core.tokens import token_masks
 from raytrain_app.data.columns import check_mask_shapes
 from raytrain_app.data.formats.column_doubts import ignored_column_findings, value_findings
 from raytrain_app.data.formats.dense import (
@@ -18,15 +19,19 @@ from raytrain_app.data.formats.dense import (
     numeric_column,
     orientation_findings,
 )
+from raytrain_app.data.formats.files import is_json
 from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn, format_size, is_image_column
 from raytrain_app.data.formats.memory import check_row_bytes, explain_memory_errors
 from raytrain_app.data.formats.ranges import RangeReader, slice_rows
 from raytrain_app.data.formats.records import Rows
+from raytrain_app.data.formats.sequences import SequenceConverter
 from raytrain_app.data.formats.tables import HEAD_ROWS, Converter, build_converter
+from raytrain_app.data.store import RAGGED
 from raytrain_app.errors import JobError, format_list
-from raytrain_app.inspection.chats import text_row_errors
+from raytrain_app.inspection.chats import StandInTokenizer
 from raytrain_app.inspection.faults import FaultList
 from raytrain_app.inspection.task_choice import TaskChoice
+from raytrain_app.utils.storage import Location
 
 # Finding one bad row takes several conversions, so the search in a column ends after this many.
 _MAX_BAD_ROWS = 5000
@@ -51,6 +56,18 @@ class Trial:
         self._images_by_size: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         self._row_count = 0
         self._finite_row_count = 0
+        self._tokenizer = StandInTokenizer()
+        self._has_token_ids = False
+        self._has_targets = False
+
+    def advice(self) -> str:
+        """Returns what a job needs for the rows that have been added."""
+        advice = f"Use these rows with task.use: {self._task.name}"
+        if self._tokenizer.has_read_chats:
+            return f"{advice}, and a task.model that has a chat template. `raytrain check` applies that template."
+        if self._has_token_ids:
+            return f"{advice}. A pretrained task.model must be one whose tokenizer made these ids."
+        return f"{advice}."
 
     def add_images(self, reader: RangeReader) -> None:
         """Takes a folder's rows all at once. They hold only the files' names, and are decoded one at a time."""
@@ -66,10 +83,8 @@ class Trial:
         layout = self._task.layout
         try:
             with explain_memory_errors(rows.origin):
-                if self._task.text_columns:
-                    self._faults.add_all("rows", map(str, text_row_errors(rows, self._task.text_columns)))
-                elif isinstance(layout, Sequences):
-                    self._add_sequences(rows, layout)
+                if isinstance(layout, Sequences):
+                    self._search(rows, "rows", partial(self._convert_sequences, layout))
                 elif self._task.name is None:
                     self._add_unknown(rows, layout)
                 else:
@@ -82,6 +97,8 @@ class Trial:
         for name, images_by_size in self._images_by_size.items():
             if len(images_by_size) > 1:
                 self._faults.add("sizes", _describe_sizes(self._subject or f"the images in {name}", images_by_size))
+        if isinstance(self._converter, SequenceConverter) and not self._has_targets and not self._faults:
+            self._faults.add("rows", "No row has a token to train on.")
         if not isinstance(self._converter, DenseConverter) or self._subject is not None:
             return
         shapes = self._converter.shapes | {name: column.shape for name, column in self._converter.images.items()}
@@ -107,10 +124,17 @@ class Trial:
                 "Repair or remove those rows.",
             )
 
-    def _add_sequences(self, rows: Rows, layout: Sequences) -> None:
-        converter = self._converter or build_converter(slice_rows(rows, 0, HEAD_ROWS), layout, _reader_of(rows))
-        self._converter = converter
-        self._search(rows, "rows", lambda part: self._faults.add_block_findings(converter(part)))
+    def _convert_sequences(self, layout: Sequences, rows: Rows) -> None:
+        """If the source's first rows are faulty, the first good ones take their place."""
+        if self._converter is None:
+            self._converter = SequenceConverter.from_head(_head_of(rows), layout, self._tokenizer)
+        block = self._converter(rows)
+        self._faults.add_block_findings(block)
+        self._has_token_ids |= "input_ids" in rows.table.column_names
+        if not self._has_targets:
+            ragged_names = [name for name in block if name.endswith(RAGGED)]
+            columns = {name.removesuffix(RAGGED): np.concatenate(list(block[name])) for name in ragged_names}
+            self._has_targets = any(token_mask.mask.any() for token_mask in token_masks(columns))
 
     def _add_unknown(self, rows: Rows, layout: Table) -> None:
         """Without a task there is nothing to convert, but broken images would be a fault under any name."""
@@ -180,6 +204,17 @@ class Trial:
                 self._faults.add(kind, str(error))
             return False
         return True
+
+
+def _head_of(rows: Rows) -> Rows:
+    """Returns the first rows as training reads them. In JSON, they lack the columns that only later rows have."""
+    head = slice_rows(rows, 0, HEAD_ROWS)
+    if not isinstance(rows.origin, Location) or not is_json(rows.origin):
+        return head
+    absent_names = [name for name in head.table.column_names if head.table[name].null_count == len(head.table)]
+    # A table without columns would have no rows either.
+    has_others = len(absent_names) < head.table.num_columns
+    return replace(head, table=head.table.drop_columns(absent_names)) if has_others else head
 
 
 def _reader_of(rows: Rows) -> RangeReader:

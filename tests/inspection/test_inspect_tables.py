@@ -11,11 +11,13 @@ import yaml
 from raytrain_app.commands.check import check
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
 from raytrain_app.telemetry.console import Console
 from tests.data.formats.sources import source_job
 from tests.inspection.test_inspect import run_inspect
 from tests.support.datasets import write_parquet
 from tests.support.images import encode, photo, with_damaged_chunk_length, write_files
+from tests.support.pretrained import save_tokenizer
 
 ENTRY_HEADING = "For data.sources:"
 BROKEN_PNG = with_damaged_chunk_length(encode(photo()))
@@ -145,14 +147,59 @@ def test_every_bad_sequence_is_listed(tmp_path):
     assert_lists(write_lines(tmp_path, rows), "row 1 (line 2): the token id -2", "row 3 (line 4): input_ids holds 1.5")
 
 
-def test_chat_rows_need_a_template_and_whole_messages(tmp_path):
-    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
-    output = run_inspect(write_lines(tmp_path, [chat] * 2))
-    assert "task.use: causal_lm, and a task.model that has a chat template" in output
-    assert ENTRY_HEADING in output
+QUESTION = {"role": "user", "content": "w1 w2"}
+ANSWER = {"role": "assistant", "content": "w3"}
+TOOL_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "w4", "arguments": {"a": 1}}}]}
+CHAT_ROWS = {
+    "messages": {"messages": [QUESTION, ANSWER]},
+    "a JSON string": {"messages": json.dumps([QUESTION, ANSWER])},
+    "ShareGPT": {"conversations": [{"from": "human", "value": "w1"}, {"from": "gpt", "value": "w2"}]},
+    "tool calls": {"messages": [QUESTION, TOOL_CALL, {"role": "tool", "content": "w5"}, ANSWER], "tools": "[{}]"},
+    "text": {"text": [QUESTION, ANSWER], "chat_template_kwargs": {"enable_thinking": False}},
+    "prompt and completion": {"prompt": [QUESTION], "completion": [ANSWER]},
+}
 
-    rows = [chat, {"messages": []}, {"messages": [{"content": "Hi"}]}, {"messages": "Hi"}, chat]
-    assert_lists(write_lines(tmp_path, rows), "has no messages", "has no role in message 0", "not a list of messages")
+
+@pytest.mark.parametrize("kind", CHAT_ROWS)
+def test_the_entry_for_chat_rows_suits_a_model_with_a_template(tmp_path, kind):
+    description, _, entry = run_inspect(write_lines(tmp_path, [CHAT_ROWS[kind]] * 4)).partition(ENTRY_HEADING)
+    assert "task.use: causal_lm, and a task.model that has a chat template" in description
+    assert "warning" not in description
+    job = source_job(tmp_path, "", "causal_lm", tokenizer=save_tokenizer(tmp_path / "tokenizer"))
+    assert resolve(read_job(job, {"data.sources": yaml.safe_load(entry)})).mixture.sources[0].store.rows == 4
+
+
+def test_a_prompt_and_a_completion_as_strings_need_no_template(tmp_path):
+    output = run_inspect(write_lines(tmp_path, [{"prompt": "a", "completion": "b", "weight": 2}] * 2))
+    assert "task.use: causal_lm.\n" in output
+    assert "These columns are not read: weight" in output
+
+
+def test_every_bad_conversation_is_listed(tmp_path):
+    chats = [[], [QUESTION, ANSWER], [{"content": "Hi"}], "Hi", [QUESTION], [QUESTION, ANSWER | {"content": "\ud800"}]]
+    assert_lists(
+        write_lines(tmp_path, [{"messages": chat} for chat in chats]),
+        "row 0 (line 1): messages is []",
+        "row 2 (line 3): a message in messages has no role",
+        "row 3 (line 4): messages holds the string 'Hi'",
+        "row 5 (line 6): a message holds half of a surrogate pair",
+        "Rows that mark no answer",
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([{"input_ids": [1, 2], "completion_mask": [0, 0]}] * 4, "No row has a token to train on"),
+        ([{"input_ids": [1, 2], "position_ids": [0]}] * 4, "row 3 (line 4): position_ids has 1 values"),
+        ([{"input_ids": [1, 2]}] * 20 + [{"input_ids": [1, 2], "a_labels": [1, 2]}], "first rows lack"),
+    ],
+)
+def test_no_entry_is_printed_for_sequences_that_a_job_refuses(tmp_path, rows, expected):
+    path = write_lines(tmp_path, rows)
+    assert_lists(path, expected)
+    with pytest.raises(JobError):
+        resolve(read_job(source_job(tmp_path, path, "causal_lm")))
 
 
 def test_a_dataset_that_cannot_be_opened_at_all_is_refused(tmp_path):
