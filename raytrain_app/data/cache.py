@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.findings import Finding, FindingCollector
+from raytrain_app.data.formats.reader import PICTURES_TAG
 from raytrain_app.data.store import FORMAT_VERSION, Store
 from raytrain_app.data.store_writer import write_store
 from raytrain_app.errors import JobError, RunFailed
@@ -33,6 +34,8 @@ class StoredRows(NamedTuple):
 
     store: Store
     findings: list[Finding]
+    # These columns were decoded from images, to values from -1 to 1.
+    picture_columns: Sequence[str] = ()
 
 
 class CacheEntry:
@@ -65,11 +68,13 @@ class CacheEntry:
             self.stored = self._read_index()
             if self.stored is None:
                 raise
-        findings = [asdict(finding) for finding in self.stored.findings]
+        index = {
+            "store": self.stored.store.location.name,
+            "findings": [asdict(finding) for finding in self.stored.findings],
+            "picture_columns": self.stored.picture_columns,
+        }
         with _explain_write_errors(self._cache):
-            self._index_file.write_bytes(
-                json.dumps({"store": self.stored.store.location.name, "findings": findings}).encode()
-            )
+            self._index_file.write_bytes(json.dumps(index).encode())
         return self.stored
 
     def _read_index(self) -> StoredRows | None:
@@ -80,20 +85,29 @@ class CacheEntry:
             index = json.loads(self._index_file.read_bytes())
             name = str(index["store"])
             findings = [Finding(**fields) for fields in index["findings"]]
+            picture_columns = list(index["picture_columns"])
         except (ValueError, KeyError, TypeError):
             return None
         if not name.isalnum():
             return None
         store = Store(self._cache / name)
-        return StoredRows(store, findings) if store.is_complete() else None
+        return StoredRows(store, findings, picture_columns) if store.is_complete() else None
 
 
 def write_unindexed(cache: Location, read_blocks: ReadBlocksFn, origin: object) -> StoredRows:
     """Writes a store without an entry in the index. `origin` names the source in errors."""
     collector = FindingCollector()
+    picture_columns: set[str] = set()
+
+    def take_pictures_tag(block: Arrays) -> Arrays:
+        if PICTURES_TAG in block:
+            picture_columns.update(json.loads(block.pop(PICTURES_TAG)[0]))
+        return block
+
     with _explain_write_errors(cache):
-        store = write_store(cache, collector.strip(_explain_read_errors(read_blocks, origin)))
-    return StoredRows(store, collector.findings)
+        blocks = collector.strip(_explain_read_errors(read_blocks, origin))
+        store = write_store(cache, map(take_pictures_tag, blocks))
+    return StoredRows(store, collector.findings, sorted(picture_columns))
 
 
 def _change_time(file: Location) -> int | None:

@@ -39,7 +39,9 @@ def with_trained_image_layout(
         if names:
             doubts = [note for note in released.notes if not note.is_correction]
             notes = [*corrections, _kept_layout_note(names, earlier_spec), *doubts]
-            matched[position] = replace(source, store=released.store, notes=notes)
+            matched[position] = replace(
+                source, store=released.store, notes=notes, picture_columns=released.picture_columns
+            )
     return matched
 
 

@@ -15,6 +15,7 @@ from raytrain_app.core.spec import DataSpec
 from raytrain_app.core.tokens import as_array
 from raytrain_app.core.tracing import TraceCalls
 from raytrain_app.errors import JobError
+from raytrain_app.tasks.pictures import as_pictures
 
 
 class BatchedInput(NamedTuple):
@@ -91,6 +92,8 @@ def ignored_input_notes(call_model: Callable[..., Tensor], inputs: Mapping[str, 
 def as_batch(values: Any, name: str, data: DataSpec, device: torch.device) -> BatchedInput:
     """Converts one sample or a batch of the column `name` to a batch on the device, with the column's type."""
     column = data.columns[name]
+    if name in data.picture_columns:
+        values = as_pictures(values, name, column.shape)
     tensor = torch.tensor(_convert(values, name, column.dtype), device=device)
     if tensor.shape == column.shape:
         return BatchedInput(tensor[None], is_single=True)

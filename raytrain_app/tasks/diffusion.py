@@ -31,6 +31,7 @@ from raytrain_app.tasks.gaussian import (
 )
 from raytrain_app.tasks.loss_checks import loss_notes
 from raytrain_app.tasks.losses import ScoredSettings, find_loss, find_metrics
+from raytrain_app.tasks.pictures import rescaling_notes
 
 # Each objective has these samplers, of which the first is its default.
 _SAMPLERS = {"ddpm": ("ddim", "ddpm"), "flow": ("euler",)}
@@ -149,6 +150,8 @@ class DiffusionTask(Task):
             return self._call_model(model, x_t.clone(), t, conditioned).prediction
 
         notes = ignored_input_notes(call_model, {"t": t, "conditioned": condition})
+        if condition is not None and "x" in self.data.picture_columns and self.settings.model:
+            notes += rescaling_notes(lambda: call_model(t, condition.clone()), condition)
         for loss_fn in (self._custom_loss_fn, *self._metric_fns.values()):
             # The noised target stands in for a prediction of the clean one.
             notes += loss_notes(loss_fn, x_t, x0)

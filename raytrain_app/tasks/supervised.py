@@ -18,10 +18,12 @@ from raytrain_app.errors import JobError
 from raytrain_app.models.mlp import Mlp
 from raytrain_app.tasks.checks import as_batch, ignored_input_notes, optional_kwarg
 from raytrain_app.tasks.loss_checks import activation_notes, loss_notes
-from raytrain_app.tasks.losses import BUILT_IN_LOSSES, ScoredSettings, find_loss, find_metrics
+from raytrain_app.tasks.losses import BUILT_IN_LOSSES, ScoredSettings, UserLoss, find_loss, find_metrics
+from raytrain_app.tasks.pictures import rescaling_notes
 
 # Validation computes these beside the metrics that the job names.
 _DEFAULT_METRICS = {"mse": "mse", "smoothl1": "smoothl1"}
+_REGRESSION_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _TIMESTEP_ADVICE = "Timesteps count from 1, and the model is passed `timestep - 1`. Add 1 to any that count from 0."
 
 
@@ -53,7 +55,9 @@ class SupervisedTask(Task):
     def layout(cls, settings: SupervisedSettings) -> Table:
         # A target that the loss ignores must not be counted as a token either.
         loss_fn = find_loss(settings.loss, "task.loss")
-        tokens = Tokens("target", mask="loss_mask", ignore=getattr(loss_fn, "ignore_index", None))
+        is_regressed = not isinstance(loss_fn, UserLoss) or isinstance(loss_fn.function, _REGRESSION_LOSSES)
+        ignore = getattr(loss_fn, "ignore_index", None)
+        tokens = Tokens("target", mask="loss_mask", ignore=ignore, is_regressed=is_regressed)
         return Table(columns=("x", "target"), tokens={"target": tokens}, optional=("timestep",))
 
     def offered_arguments(self) -> dict[str, Any]:
@@ -80,6 +84,8 @@ class SupervisedTask(Task):
         timestep = _from_zero(samples.get("timestep"))
         call_model = partial(_call_model, model)
         notes = []
+        if "x" in self.data.picture_columns and self.settings.model:
+            notes += rescaling_notes(lambda: call_model(x.clone(), timestep), x)
         if timestep is not None:
             notes += ignored_input_notes(partial(call_model, x.clone()), {"timestep": timestep})
             if (timestep < 0).any():

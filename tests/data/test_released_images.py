@@ -5,14 +5,15 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from raytrain_app import load
 from raytrain_app.commands.evaluation import evaluate
 from raytrain_app.config import live
 from raytrain_app.telemetry.console import Console
-from tests.data.formats.sources import source_job
+from tests.data.formats.sources import read, source_job
 from tests.released.support import train_without_ray
-from tests.support.images import photo
+from tests.support.images import photo, unit_range
 from tests.support.jobs import exported
 
 
@@ -50,3 +51,23 @@ def test_a_released_run_keeps_its_layout(tmp_path, mode):
     with live.registered({"live:mine": images}):
         evaluate(str(folder), {}, weights=None, console=Console(output))
     assert kept in output.getvalue()
+
+
+def own_loss(prediction, target):
+    return (prediction - target).square()
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "1", "I"])
+def test_masks_for_a_loss_of_the_users_own_are_stored_as_pillow_gives_them(tmp_path, mode):
+    class_ids = np.random.default_rng(0).integers(0, 3, (4, 6, 8), np.uint8)
+    masks = [Image.fromarray(ids > 0 if mode == "1" else ids).convert(mode) for ids in class_ids]
+    settings = {"task": "supervised", "loss": f"{__name__}:own_loss"}
+    reading = read(tmp_path, [(np.ones(2), mask) for mask in masks], **settings)
+    released = read(tmp_path, [(np.ones(2), np.asarray(mask)) for mask in masks], **settings)
+    assert reading.arrays["target"].dtype == released.arrays["target"].dtype
+    assert reading.arrays["target"].shape == class_ids.shape
+    assert reading.arrays["target"].tobytes() == released.arrays["target"].tobytes()
+    assert reading.warnings + reading.corrections == []
+
+    pictures = read(tmp_path, [(np.ones(2), photo().convert("L"))] * 4, **settings)
+    np.testing.assert_array_equal(pictures.arrays["target"][0], unit_range(photo().convert("L")))

@@ -20,13 +20,17 @@ def with_encoded_images(dataset: Any) -> Any:
         return dataset
     for name, feature in image_features.items():
         dataset = dataset.cast_column(name, replace(feature, decode=False))
-    return _EncodedImages(dataset, image_features)
+    return EncodedImages(dataset, image_features)
 
 
 @dataclass(frozen=True)
-class _EncodedImages:
+class EncodedImages:
     dataset: Any
     image_features: dict[str, Any]
+
+    @property
+    def is_formatted(self) -> bool:
+        return self.dataset.format["type"] is not None
 
     def __len__(self) -> int:
         return len(self.dataset)

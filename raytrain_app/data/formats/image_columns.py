@@ -1,7 +1,7 @@
 """Converts a column of images to one array, and notes what that loses.
 
-An image becomes `[channels, height, width]` from -1 to 1. The exception is a target for a loss over classes, which
-becomes the class ids, as `[height, width]`.
+An image becomes `[channels, height, width]` from -1 to 1. The exception is a target of class ids, which stay as they
+are, as `[height, width]`.
 """
 
 import json
@@ -20,11 +20,12 @@ from PIL import Image
 from raytrain_app.core.spec import Table
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats import image_decoding as decoding
-from raytrain_app.data.formats.image_decoding import MAX_8_BIT, MAX_16_BIT, ImageSource, OpenedImage, UnreadableImage
+from raytrain_app.data.formats.image_decoding import ImageSource, OpenedImage
 from raytrain_app.data.formats.parquet import plain_column
 from raytrain_app.data.formats.ranges import ObjectRows
 from raytrain_app.data.formats.records import Rows
 from raytrain_app.errors import JobError
+from raytrain_app.utils.image_values import MAX_8_BIT, MAX_16_BIT, UnreadableImage, pixel_values, to_unit_range
 from raytrain_app.utils.storage import Location
 
 # Grey images look like class ids if their values stay below this, apart from the 255 that often marks a border.
@@ -69,6 +70,10 @@ def image_source(value: Any, origin: object) -> ImageSource | None:
     return origin.parent / path if origin.is_local or not leaves_folder else None
 
 
+def _is_from_dataset(rows: Rows) -> bool:
+    return isinstance(rows, ObjectRows) and not isinstance(rows.origin, Location)
+
+
 def _image_sources(rows: Rows, name: str) -> Sequence[ImageSource | None]:
     if isinstance(rows, ObjectRows) and name in rows.images:
         return rows.images[name]
@@ -94,15 +99,30 @@ class ImageColumn:
         decoder = ColumnDecoder(column, head)
         sizes: Counter[tuple[int, int]] = Counter()
         has_colour = False
-        holds_classes = column.wants_classes
+        class_ids = []
         for position in range(len(head.table)):
             with suppress(JobError):
                 opened = decoder.open(position)
                 sizes[opened.image.height, opened.image.width] += 1
                 has_colour |= decoding.is_colour(opened)
-                holds_classes = holds_classes and _class_ids(opened.image) is not None
+                if column.is_predicted:
+                    class_ids.append(_class_ids(opened.image))
+        holds_classes = column._takes_as_classes(head, class_ids)
         size = max(sizes, key=sizes.__getitem__, default=column.size)
         return replace(column, size=size, channels=3 if has_colour else 1, holds_classes=holds_classes)
+
+    def _takes_as_classes(self, head: Rows, class_ids: list[np.ndarray | None]) -> bool:
+        """A Python dataset's masks are meant for the user's own loss, which expects the numbers that Pillow gives."""
+        if any(ids is None for ids in class_ids):
+            return False
+        if self.wants_classes:
+            return True
+        is_regressed = any(each.column == self.name and each.is_regressed for each in self.layout.tokens.values())
+        if is_regressed or not _is_from_dataset(head):
+            return False
+        levels = [np.unique(ids) for ids in class_ids if ids is not None]
+        is_mask = all(((each < _MAX_CLASS_ID) | (each == MAX_8_BIT)).all() for each in levels)
+        return is_mask and any(len(each) > 1 for each in levels)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -203,23 +223,40 @@ class ColumnDecoder:
 
     def findings(self) -> list[Finding]:
         texts = [f"Images in {self._column.name} {text}" for text in self._range_doubts()]
-        return [*self._finding_by_text.values(), *map(Finding, texts)]
+        findings = [*self._finding_by_text.values(), *map(Finding, texts)]
+        if _is_from_dataset(self._rows) and not self._keeps_pillow_arrays():
+            text = (
+                f"A new run decodes the images in {self._column.name} like files. "
+                "The release took Pillow's arrays as they were."
+            )
+            findings.append(Finding(text, is_correction=True))
+        return findings
+
+    def _keeps_pillow_arrays(self) -> bool:
+        is_turned = any(orientation != decoding.UPRIGHT for orientation in self.orientations.values())
+        is_formatted = isinstance(self._rows, ObjectRows) and self._rows.is_formatted
+        return self._column.holds_classes and not (self._column.wants_classes or is_turned or is_formatted)
 
     def _as_classes(self, position: int, image: Image.Image) -> np.ndarray:
         class_ids = _class_ids(image)
         if class_ids is None:
             raise UnreadableImage("holds colours or floats, where the source's first rows hold class ids")
-        self._note(position, "are read as class ids, and the release scaled them to -1 to 1.", is_correction=True)
+        if isinstance(self._rows.origin, Location):
+            self._note(position, "are read as class ids, and the release scaled them to -1 to 1.", is_correction=True)
         if "jfif" in image.info:
             self._note(position, "are class ids saved as JPEG, which invents classes along edges. Save them as PNG.")
+        if self._column.wants_classes:
+            return class_ids.astype(np.int64)
+        if class_ids.dtype == np.uint8:
+            self._record_8_bit(class_ids[None])
         return class_ids
 
     def _as_values(self, position: int, image: Image.Image) -> np.ndarray:
-        pixels = decoding.pixel_values(image)
+        pixels = pixel_values(image)
         for loss in decoding.conversion_losses(image, pixels):
             self._note(position, loss)
         if self._column.is_mask:
-            return decoding.to_unit_range(self._as_mask(position, pixels))
+            return to_unit_range(self._as_mask(position, pixels))
         if self._column.wants_classes and len(pixels) > 1:
             self._note(
                 position, "hold colours, but the loss takes classes. Save the class ids as grey or as a palette."
@@ -230,7 +267,7 @@ class ColumnDecoder:
             self._record_8_bit(pixels)
         elif pixels.dtype.kind != "f":
             self._extremes_16_bit += [int(pixels.min()), int(pixels.max())]
-        return decoding.to_unit_range(pixels)
+        return to_unit_range(pixels)
 
     def _as_mask(self, position: int, pixels: np.ndarray) -> np.ndarray:
         """A pixel counts if it ends up above 0, so a mask of zeros and ones must first become black and white."""
@@ -254,6 +291,10 @@ class ColumnDecoder:
     def _range_doubts(self) -> Iterator[str]:
         levels = np.flatnonzero(self._levels_8_bit[:MAX_8_BIT])
         highest_level = levels.max(initial=0)
+        if self._column.holds_classes:
+            if self._has_contrast and highest_level == 0:
+                yield "are black and white, and reach task.loss as 0 and 255. If it expects 0 and 1, save them so."
+            return
         if self._has_contrast and 0 < highest_level < _MAX_CLASS_ID:
             yield f"hold only small numbers, like class ids, which scaling turns into nearly -1. {_CLASS_ADVICE}"
         if self._has_contrast and highest_level == 0 and self._column.is_predicted:
@@ -295,12 +336,15 @@ def format_size(shape: Sequence[int]) -> str:
 
 def _class_ids(image: Image.Image) -> np.ndarray | None:
     """Returns a palette's indices or the grey levels, as `[height, width]`. Colours and floats give None."""
-    if image.mode in ("P", "1"):
-        return np.asarray(image).astype(np.int64)
-    pixels = decoding.pixel_values(image)
+    if image.mode == "1":
+        # Pillow's booleans are bytes of 0 and 255, and NumPy's are 0 and 1.
+        return np.asarray(image.convert("L")) > 0
+    if image.mode == "P":
+        return np.asarray(image)
+    pixels = pixel_values(image)
     if pixels.dtype.kind == "f" or (pixels != pixels[0]).any():
         return None
-    return pixels[0].astype(np.int64)
+    return pixels[0]
 
 
 def _declared_mode(rows: Rows, name: str) -> str | None:

@@ -1,13 +1,12 @@
 """The one decoder of a table's images, whether they are files, bytes in a column or Pillow's objects.
 
-`open_image` decodes an image and turns it upright. `to_unit_range` then gives its values, and `conversion_losses`
-says what those values leave out.
+`open_image` decodes an image and turns it upright. `utils.image_values` then gives its values, and
+`conversion_losses` says what those values leave out.
 """
 
 import io
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -17,26 +16,20 @@ from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, TiffImagePlugin
 
 from raytrain_app.data.formats.parquet import refuse_lfs_pointer
 from raytrain_app.data.formats.reader import MAX_ROW_BYTES
+from raytrain_app.utils.image_values import GREY_MODES, MAX_8_BIT, MAX_16_BIT, UnreadableImage, is_wide, pillow_errors
 from raytrain_app.utils.storage import Location
 
-MAX_8_BIT = 255
-MAX_16_BIT = 65535
+# This is the EXIF orientation of an image that needs no turning.
+UPRIGHT = 1
 
 _FLOAT32_BYTES = 4
-_GREY_MODES = ("1", "L", "LA")
 _ALPHA_MODES = ("RGBA", "LA", "PA")
-_UPRIGHT = 1
 # These are values of TIFF's tags.
 _TIFF_SIGNED = 2
 _TIFF_SEPARATE_PLANES = 2
 _TIFF_WHITE_IS_ZERO = 0
 # A colour profile matters if converting it to sRGB moves some colour by more than this many of the 255 levels.
 _MAX_PROFILE_SHIFT = 8
-_MAX_REASON_LENGTH = 120
-
-
-class UnreadableImage(Exception):
-    """The message completes a sentence that starts with the image's name."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,7 @@ def open_image(source: ImageSource | Image.Image) -> OpenedImage:
         file = source
         source = file.read_bytes()
         refuse_lfs_pointer(file, source)
-    with _pillow_errors():
+    with pillow_errors():
         if isinstance(source, Image.Image):
             return _load(source)
         opened = _load(Image.open(io.BytesIO(source)))
@@ -75,40 +68,18 @@ def is_colour(source: ImageSource) -> bool:
     """Returns whether the image has three channels, without decoding it. A broken image counts as grey."""
     if isinstance(source, OpenedImage):
         return _channel_count(source.image) > 1
-    with suppress(UnreadableImage), _pillow_errors():
+    with suppress(UnreadableImage), pillow_errors():
         stream = source.open() if isinstance(source, Location) else io.BytesIO(source)
         with stream:
             return _channel_count(Image.open(stream)) > 1
     return False
 
 
-def is_wide(image: Image.Image) -> bool:
-    """Pillow's modes I and F hold wide integers and floats, which a conversion would cut to 8 bits."""
-    return image.mode.startswith(("I", "F"))
-
-
 def with_mode(image: Image.Image, mode: str | None) -> Image.Image:
     if mode is None:
         return image
-    with _pillow_errors():
+    with pillow_errors():
         return image.convert(mode)
-
-
-def pixel_values(image: Image.Image) -> np.ndarray:
-    """Returns `[channels, height, width]` in the file's own units, with one channel or with RGB."""
-    with _pillow_errors():
-        if not is_wide(image):
-            image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-
-
-def to_unit_range(pixels: np.ndarray) -> np.ndarray:
-    """Scales the result of `pixel_values` to float32 from -1 to 1. A floating-point image keeps its own values."""
-    values = pixels.astype(np.float32)
-    if pixels.dtype.kind != "f":
-        values /= (MAX_8_BIT if pixels.dtype == np.uint8 else MAX_16_BIT) / 2
-        values -= 1
-    return values
 
 
 def conversion_losses(image: Image.Image, pixels: np.ndarray) -> Iterator[str]:
@@ -131,23 +102,8 @@ def conversion_losses(image: Image.Image, pixels: np.ndarray) -> Iterator[str]:
         )
 
 
-@contextmanager
-def _pillow_errors() -> Iterator[None]:
-    """Pillow's plugins raise nearly every type of exception for a damaged file, from SyntaxError to struct.error."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (UnreadableImage, MemoryError, ConnectionError):
-        raise
-    except Image.UnidentifiedImageError:
-        raise UnreadableImage("is not a readable image (its format is not one that Pillow knows)") from None
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"[:_MAX_REASON_LENGTH]
-        raise UnreadableImage(f"is not a readable image ({reason})") from None
-
-
 def _channel_count(image: Image.Image) -> int:
-    return 1 if is_wide(image) or image.mode in _GREY_MODES else 3
+    return 1 if is_wide(image) or image.mode in GREY_MODES else 3
 
 
 def _load(image: Image.Image) -> OpenedImage:
@@ -159,7 +115,7 @@ def _load(image: Image.Image) -> OpenedImage:
         )
     # The header must be examined first, because loading the pixels discards part of it.
     losses = tuple(_header_losses(image))
-    orientation = image.getexif().get(ExifTags.Base.Orientation) or _UPRIGHT
+    orientation = image.getexif().get(ExifTags.Base.Orientation) or UPRIGHT
     return OpenedImage(ImageOps.exif_transpose(image), orientation=orientation, losses=losses)
 
 
@@ -200,7 +156,7 @@ def _is_damaged(data: bytes) -> bool:
     tolerates_truncation = ImageFile.LOAD_TRUNCATED_IMAGES
     ImageFile.LOAD_TRUNCATED_IMAGES = False
     try:
-        with _pillow_errors():
+        with pillow_errors():
             # Only this call compares a PNG's pixel data with its checksums.
             Image.open(io.BytesIO(data)).verify()
             if tolerates_truncation:
@@ -215,7 +171,7 @@ def _is_damaged(data: bytes) -> bool:
 def _is_transparent(image: Image.Image) -> bool:
     if is_wide(image) or (image.mode not in _ALPHA_MODES and "transparency" not in image.info):
         return False
-    with _pillow_errors():
+    with pillow_errors():
         return bool(np.asarray(image.convert("RGBA").getchannel("A")).min() < MAX_8_BIT)
 
 

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.files import base_folder, with_suffix
-from raytrain_app.data.formats.image_decoding import OpenedImage, UnreadableImage, is_colour, open_image
+from raytrain_app.data.formats.image_decoding import OpenedImage, is_colour, open_image
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, Rows
 from raytrain_app.errors import format_list
+from raytrain_app.utils.image_values import UnreadableImage
 from raytrain_app.utils.storage import Location
 
 COMMON_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")

@@ -12,14 +12,15 @@ from PIL import Image
 
 from raytrain_app.core.tokens import as_array
 from raytrain_app.data.findings import Finding
-from raytrain_app.data.formats.hub_datasets import with_encoded_images
+from raytrain_app.data.formats.hub_datasets import EncodedImages, with_encoded_images
 from raytrain_app.data.formats.image_columns import image_source, is_image_record
-from raytrain_app.data.formats.image_decoding import ImageSource, UnreadableImage, open_image
+from raytrain_app.data.formats.image_decoding import ImageSource, open_image
 from raytrain_app.data.formats.parquet import row_error
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader
 from raytrain_app.data.formats.reader import READ_TASK_BYTES
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, RowReader, Rows, rows_from_records
 from raytrain_app.errors import JobError, format_list
+from raytrain_app.utils.image_values import UnreadableImage
 
 _MAX_ITEMS_PER_READER = 10_000
 # A value that is not an array, such as a string or a list, is assumed to have this size.
@@ -75,10 +76,9 @@ class _ItemReader:
         images = {key: self._take_images(records, key, rows) for key in image_names}
         plain = rows_from_records(records, column_filter, origin=self.name, row_names=rows)
         findings = [Finding(doubt) for doubt in doubts]
-        for key in image_names:
-            text = f"A new run decodes the images in {key} like files. The release took Pillow's arrays as they were."
-            findings.append(Finding(text, is_correction=True))
-        return ObjectRows(**vars(plain), images=images, findings=findings)
+        # A Hugging Face dataset with a format would have given its own arrays, and not Pillow's.
+        is_formatted = isinstance(dataset, EncodedImages) and dataset.is_formatted
+        return ObjectRows(**vars(plain), images=images, findings=findings, is_formatted=is_formatted)
 
     def item_bytes(self, dataset: Any) -> int:
         record = self._to_record(self._item(dataset, 0), row=0, column_filter=lambda name: False)

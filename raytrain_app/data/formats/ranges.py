@@ -18,6 +18,8 @@ class ObjectRows(Rows):
     images: Mapping[str, Sequence[ImageSource | None]] = field(default_factory=dict)
     # What the reader noticed about the items.
     findings: Sequence[Finding] = ()
+    # This is true for a Hugging Face dataset that has a format, such as `torch`.
+    is_formatted: bool = False
 
 
 def slice_rows(rows: Rows, start: int, stop: int) -> Rows:

@@ -16,6 +16,9 @@ ReadTask = Callable[[], Arrays]
 # Runs the tasks and yields their blocks in order. The second argument says whether they use this machine's own disk.
 Executor = Callable[[Sequence[ReadTask], bool], Iterable[Arrays]]
 
+# This tag names a block's columns of decoded pictures, as a list in JSON. It is taken out before the block is stored.
+PICTURES_TAG = "#pictures"
+
 # A reader gives each task about this much to read.
 READ_TASK_BYTES = 32 << 20
 MAX_ROW_BYTES = 1 << 30

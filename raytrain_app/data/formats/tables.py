@@ -1,10 +1,13 @@
 """The reader for any source of rows. It converts them to the columns that the task's layout asks for."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Sequences, Table
@@ -15,7 +18,7 @@ from raytrain_app.data.formats.images import group_images
 from raytrain_app.data.formats.memory import check_row_bytes, explain_memory_errors
 from raytrain_app.data.formats.objects import dataset_row_readers
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader, slice_rows
-from raytrain_app.data.formats.reader import READ_TASK_BYTES, ReadTask
+from raytrain_app.data.formats.reader import PICTURES_TAG, READ_TASK_BYTES, ReadTask
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, RowReader, Rows
 from raytrain_app.data.formats.selection import choose_files
 from raytrain_app.data.formats.sequences import SequenceConverter, is_sequence_column, sequence_settings
@@ -150,4 +153,7 @@ def _read_block(row_reader: RowReader, column_filter: ColumnFilter, converter: C
         if is_empty(rows):
             return {}
         block = converter(rows) | {"#embodiment": rows.labels("embodiment"), "#mode": rows.labels("mode")}
+    if isinstance(converter, DenseConverter) and converter.images:
+        names = [name for name, column in converter.images.items() if not column.holds_classes]
+        block[PICTURES_TAG] = np.full(len(rows.table), json.dumps(names), object)
     return with_findings(block, rows.findings if isinstance(rows, ObjectRows) else ())

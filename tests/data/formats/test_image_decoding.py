@@ -10,8 +10,9 @@ import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.data.formats.image_decoding import UnreadableImage, open_image
+from raytrain_app.data.formats.image_decoding import open_image
 from raytrain_app.errors import JobError
+from raytrain_app.utils.image_values import UnreadableImage
 from tests.data.formats.sources import assert_warns_once, read, source_job
 from tests.support.datasets import write_parquet
 from tests.support.images import encode, photo, png, unit_range, with_damaged_chunk_length, write_files

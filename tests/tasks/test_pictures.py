@@ -1,0 +1,88 @@
+"""`predict` and a user's model see pictures in the layout and range of training."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from raytrain_app.config import live
+from raytrain_app.config.jobfile import read_job
+from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
+from raytrain_app.tasks.checks import as_batch
+from raytrain_app.tasks.pictures import rescaling_notes
+from tests.data.formats.sources import source_job
+from tests.support.images import encode, photo, unit_range, write_files
+
+PHOTO = photo()
+pytestmark = pytest.mark.filterwarnings("error:x ")
+
+
+@pytest.fixture(scope="module")
+def spec(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures")
+    write_files(folder / "set", {"x/a.png": PHOTO, "target/a.png": PHOTO})
+    job = read_job(source_job(folder, folder / "set", "supervised"))
+    resolve(job)
+    # The second reading comes from the cache.
+    return resolve(job).mixture.spec
+
+
+def given_to_model(x, spec):
+    return as_batch(x, name="x", data=spec, device=torch.device("cpu")).tensor.numpy()
+
+
+def turned(image):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encode(image.transpose(Image.Transpose.ROTATE_90), exif=exif)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        PHOTO,
+        [PHOTO.convert("RGBA")],
+        {"bytes": turned(PHOTO), "path": None},
+        np.asarray(PHOTO),
+        torch.tensor(np.array(PHOTO)).permute(2, 0, 1)[None],
+        unit_range(PHOTO),
+    ],
+    ids=["image", "list", "bytes", "Pillow's array", "uint8 tensor", "floats"],
+)
+def test_predict_gives_the_model_what_training_did(spec, x):
+    np.testing.assert_array_equal(given_to_model(x, spec), [unit_range(PHOTO)])
+
+
+def test_predict_names_pictures_that_do_not_fit(spec):
+    pixels = np.asarray(PHOTO, np.float32).transpose(2, 0, 1)
+    with pytest.warns(UserWarning, match="from 0 to 255"):
+        given_to_model(pixels, spec)
+    with pytest.warns(UserWarning, match="from 0 to 1,"):
+        given_to_model(pixels / 255, spec)
+    given_to_model(np.abs(unit_range(PHOTO)), spec)
+    with pytest.raises(JobError, match="is 3 x 2 pixels, and the model was trained on 8 x 6"):
+        given_to_model(photo(size=(3, 2)), spec)
+    with pytest.raises(JobError, match="not a readable image"):
+        given_to_model(b"junk", spec)
+
+
+def test_a_model_that_trained_on_arrays_gets_them_unscaled(tmp_path):
+    pixels = np.asarray(PHOTO).transpose(2, 0, 1)
+    with live.registered({"live:mine": [(pixels.astype(np.float32), 1.0)] * 4}):
+        spec = resolve(read_job(source_job(tmp_path, "live:mine", "supervised"))).mixture.spec
+    np.testing.assert_array_equal(given_to_model(pixels, spec), [pixels])
+
+
+@pytest.mark.parametrize(
+    ("model", "is_named"),
+    [
+        (lambda x: x.flatten(1).float() / 255, True),
+        (lambda x: x.permute(0, 3, 1, 2) * (1 / 127.5) - 1, True),
+        (lambda x: (x + 1) * 127.5 / 255, False),
+        (lambda x: x / 2, False),
+    ],
+)
+def test_a_model_that_expects_bytes_is_named(model, is_named):
+    pictures = torch.tensor(unit_range(PHOTO))[None]
+    assert bool(rescaling_notes(lambda: model(pictures.clone()), pictures)) == is_named
