@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain_app.data.findings import Finding
-from raytrain_app.data.formats.image_columns import is_image_column
+from raytrain_app.data.formats.image_sources import is_image_column
 from raytrain_app.data.formats.parquet import is_list, is_numeric, plain_column, to_dense
 from raytrain_app.data.formats.records import ColumnFilter, Rows
 from raytrain_app.errors import JobError, format_list

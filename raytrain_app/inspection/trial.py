@@ -20,7 +20,8 @@ from raytrain_app.data.formats.dense import (
     orientation_findings,
 )
 from raytrain_app.data.formats.files import is_json
-from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn, format_size, is_image_column
+from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn, format_size
+from raytrain_app.data.formats.image_sources import is_image_column
 from raytrain_app.data.formats.memory import check_row_bytes, explain_memory_errors
 from raytrain_app.data.formats.ranges import RangeReader, slice_rows
 from raytrain_app.data.formats.records import Rows
@@ -83,6 +84,9 @@ class Trial:
         layout = self._task.layout
         try:
             with explain_memory_errors(rows.origin):
+                for tag in ("embodiment", "mode"):
+                    # This raises for a label that cannot be decoded.
+                    rows.labels(tag)
                 if isinstance(layout, Sequences):
                     self._search(rows, "rows", partial(self._convert_sequences, layout))
                 elif self._task.name is None:

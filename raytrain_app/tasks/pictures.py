@@ -94,7 +94,7 @@ def _warn_of_range(array: np.ndarray, name: str) -> None:
 
 def rescaling_notes(call_model: Callable[[], Any], pictures: Tensor) -> list[Note]:
     """Warns of a model that scales its pictures as if they were bytes. `call_model` passes it a copy of them."""
-    scales = []
+    scales: list[float] = []
 
     def on_call(call: TorchCall) -> None:
         if call.name not in _SCALING_CALLS or call.result.numel() != pictures.numel():

@@ -71,3 +71,13 @@ def test_masks_for_a_loss_of_the_users_own_are_stored_as_pillow_gives_them(tmp_p
 
     pictures = read(tmp_path, [(np.ones(2), photo().convert("L"))] * 4, **settings)
     np.testing.assert_array_equal(pictures.arrays["target"][0], unit_range(photo().convert("L")))
+
+
+@pytest.mark.parametrize("blank_count", [0, 20])
+def test_masks_may_have_high_ids_or_start_blank(tmp_path, blank_count):
+    mask = np.full((32, 32), 149, np.uint8)
+    mask[:9] = 70
+    masks = [np.zeros_like(mask)] * blank_count + [mask] * 2
+    dataset = [(np.ones(2), Image.fromarray(each)) for each in masks]
+    reading = read(tmp_path, dataset, "supervised", loss=f"{__name__}:own_loss")
+    np.testing.assert_array_equal(reading.arrays["target"], masks)

@@ -9,7 +9,8 @@ from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Table
 from raytrain_app.data.findings import Finding, with_findings
 from raytrain_app.data.formats.column_doubts import ignored_column_findings, value_findings
-from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn, is_image_column
+from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn
+from raytrain_app.data.formats.image_sources import is_image_column
 from raytrain_app.data.formats.parquet import as_float32, is_numeric, to_dense
 from raytrain_app.data.formats.records import LABEL_COLUMNS, Rows
 from raytrain_app.errors import JobError, format_list

@@ -4,80 +4,33 @@ An image becomes `[channels, height, width]` from -1 to 1. The exception is a ta
 are, as `[height, width]`.
 """
 
-import json
 import math
-import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
 
 from raytrain_app.core.spec import Table
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats import image_decoding as decoding
-from raytrain_app.data.formats.image_decoding import ImageSource, OpenedImage
-from raytrain_app.data.formats.parquet import plain_column
+from raytrain_app.data.formats.class_images import MAX_CLASS_ID, look_like_masks, read_class_ids
+from raytrain_app.data.formats.image_decoding import OpenedImage
+from raytrain_app.data.formats.image_sources import declared_mode, image_sources, is_from_dataset
 from raytrain_app.data.formats.ranges import ObjectRows
 from raytrain_app.data.formats.records import Rows
 from raytrain_app.errors import JobError
 from raytrain_app.utils.image_values import MAX_8_BIT, MAX_16_BIT, UnreadableImage, pixel_values, to_unit_range
 from raytrain_app.utils.storage import Location
 
-# Grey images look like class ids if their values stay below this, apart from the 255 that often marks a border.
-_MAX_CLASS_ID = 64
 # 16-bit images are named if all their values lie within this part of the range. That includes all 14-bit sensors.
 _SMALL_SPAN = MAX_16_BIT // 4
 _CLASS_ADVICE = (
     "For class ids, make them the target of a task.loss that has an ignore_index, such as torch.nn:CrossEntropyLoss, "
     "or store integer arrays."
 )
-
-
-def is_image_column(rows: Rows, name: str) -> bool:
-    """Returns whether the column holds images: as objects, as bytes, or in Hugging Face's `{bytes, path}`."""
-    if isinstance(rows, ObjectRows) and name in rows.images:
-        return True
-    if name not in rows.table.column_names:
-        return False
-    data_type = rows.table.schema.field(name).type
-    data_type = getattr(data_type, "storage_type", data_type)
-    if pa.types.is_struct(data_type):
-        return is_image_record({field.name: None for field in data_type})
-    return data_type in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(data_type)
-
-
-def is_image_record(value: Any) -> bool:
-    return isinstance(value, Mapping) and bool(value) and value.keys() <= {"bytes", "path"}
-
-
-def image_source(value: Any, origin: object) -> ImageSource | None:
-    """Returns the image that bytes or a `{bytes, path}` stand for. A relative path starts beside the table's file."""
-    if not isinstance(value, Mapping):
-        return value
-    if isinstance(value.get("bytes"), bytes):
-        return value["bytes"]
-    path = value.get("path")
-    if not isinstance(path, str) or "://" in path:
-        return None
-    if not isinstance(origin, Location):
-        return Location.of(path)
-    leaves_folder = os.path.isabs(path) or ".." in path.split("/")
-    return origin.parent / path if origin.is_local or not leaves_folder else None
-
-
-def _is_from_dataset(rows: Rows) -> bool:
-    return isinstance(rows, ObjectRows) and not isinstance(rows.origin, Location)
-
-
-def _image_sources(rows: Rows, name: str) -> Sequence[ImageSource | None]:
-    if isinstance(rows, ObjectRows) and name in rows.images:
-        return rows.images[name]
-    return [image_source(value, rows.origin) for value in plain_column(rows.table, name).to_pylist()]
 
 
 @dataclass(frozen=True)
@@ -106,7 +59,7 @@ class ImageColumn:
                 sizes[opened.image.height, opened.image.width] += 1
                 has_colour |= decoding.is_colour(opened)
                 if column.is_predicted:
-                    class_ids.append(_class_ids(opened.image))
+                    class_ids.append(read_class_ids(opened.image))
         holds_classes = column._takes_as_classes(head, class_ids)
         size = max(sizes, key=sizes.__getitem__, default=column.size)
         return replace(column, size=size, channels=3 if has_colour else 1, holds_classes=holds_classes)
@@ -118,11 +71,9 @@ class ImageColumn:
         if self.wants_classes:
             return True
         is_regressed = any(each.column == self.name and each.is_regressed for each in self.layout.tokens.values())
-        if is_regressed or not _is_from_dataset(head):
+        if is_regressed or not is_from_dataset(head):
             return False
-        levels = [np.unique(ids) for ids in class_ids if ids is not None]
-        is_mask = all(((each < _MAX_CLASS_ID) | (each == MAX_8_BIT)).all() for each in levels)
-        return is_mask and any(len(each) > 1 for each in levels)
+        return look_like_masks([ids for ids in class_ids if ids is not None])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -155,13 +106,14 @@ class ColumnDecoder:
     def __init__(self, column: ImageColumn, rows: Rows) -> None:
         self._column = column
         self._rows = rows
-        self._sources = _image_sources(rows, column.name)
-        self._declared_mode = _declared_mode(rows, column.name)
+        self._sources = image_sources(rows, column.name)
+        self._declared_mode = declared_mode(rows, column.name)
         self._finding_by_text: dict[str, Finding] = {}
         self.orientations: dict[int, int] = {}
         # These describe the grey images together, since any one photograph may well be dark or flat.
         self._levels_8_bit = np.zeros(MAX_8_BIT + 1, bool)
         self._has_contrast = False
+        self._has_colours = False
         self._extremes_16_bit: list[int] = []
 
     def decode_all(self) -> np.ndarray:
@@ -224,7 +176,7 @@ class ColumnDecoder:
     def findings(self) -> list[Finding]:
         texts = [f"Images in {self._column.name} {text}" for text in self._range_doubts()]
         findings = [*self._finding_by_text.values(), *map(Finding, texts)]
-        if _is_from_dataset(self._rows) and not self._keeps_pillow_arrays():
+        if is_from_dataset(self._rows) and not self._keeps_pillow_arrays():
             text = (
                 f"A new run decodes the images in {self._column.name} like files. "
                 "The release took Pillow's arrays as they were."
@@ -238,7 +190,7 @@ class ColumnDecoder:
         return self._column.holds_classes and not (self._column.wants_classes or is_turned or is_formatted)
 
     def _as_classes(self, position: int, image: Image.Image) -> np.ndarray:
-        class_ids = _class_ids(image)
+        class_ids = read_class_ids(image)
         if class_ids is None:
             raise UnreadableImage("holds colours or floats, where the source's first rows hold class ids")
         if isinstance(self._rows.origin, Location):
@@ -282,9 +234,10 @@ class ColumnDecoder:
         return pixels
 
     def _record_8_bit(self, pixels: np.ndarray) -> None:
-        # One image with middle tones rules out class ids, so the levels of the others need not be counted.
-        if self._levels_8_bit[_MAX_CLASS_ID:MAX_8_BIT].any():
+        # One image with middle tones or colours rules out class ids, so the others need not be looked at.
+        if self._has_colours or self._levels_8_bit[MAX_CLASS_ID:MAX_8_BIT].any():
             return
+        self._has_colours = bool((pixels != pixels[0]).any())
         self._levels_8_bit[pixels] = True
         self._has_contrast |= bool((pixels != pixels[:, :1, :1]).any())
 
@@ -295,9 +248,10 @@ class ColumnDecoder:
             if self._has_contrast and highest_level == 0:
                 yield "are black and white, and reach task.loss as 0 and 255. If it expects 0 and 1, save them so."
             return
-        if self._has_contrast and 0 < highest_level < _MAX_CLASS_ID:
+        may_be_mask = self._has_contrast and not self._has_colours
+        if may_be_mask and 0 < highest_level < MAX_CLASS_ID:
             yield f"hold only small numbers, like class ids, which scaling turns into nearly -1. {_CLASS_ADVICE}"
-        if self._has_contrast and highest_level == 0 and self._column.is_predicted:
+        if may_be_mask and highest_level == 0 and self._column.is_predicted:
             yield "are black and white, which become -1 and 1. If the loss expects 0 and 1, store arrays of those."
         if self._extremes_16_bit and 0 < np.ptp(self._extremes_16_bit) <= _SMALL_SPAN:
             yield (
@@ -332,25 +286,3 @@ class ColumnDecoder:
 def format_size(shape: Sequence[int]) -> str:
     """Returns the width and the height of an array's last two axes, in the order in which people give them."""
     return f"{shape[-1]} x {shape[-2]}"
-
-
-def _class_ids(image: Image.Image) -> np.ndarray | None:
-    """Returns a palette's indices or the grey levels, as `[height, width]`. Colours and floats give None."""
-    if image.mode == "1":
-        # Pillow's booleans are bytes of 0 and 255, and NumPy's are 0 and 1.
-        return np.asarray(image.convert("L")) > 0
-    if image.mode == "P":
-        return np.asarray(image)
-    pixels = pixel_values(image)
-    if pixels.dtype.kind == "f" or (pixels != pixels[0]).any():
-        return None
-    return pixels[0]
-
-
-def _declared_mode(rows: Rows, name: str) -> str | None:
-    """Returns the mode to which a Hugging Face `Image(mode=...)` converts the column, from a Parquet file's schema."""
-    try:
-        metadata = json.loads(rows.table.schema.metadata[b"huggingface"])
-        return metadata["info"]["features"][name]["mode"]
-    except (KeyError, TypeError, ValueError):
-        return None

@@ -13,8 +13,8 @@ from PIL import Image
 from raytrain_app.core.tokens import as_array
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.hub_datasets import EncodedImages, with_encoded_images
-from raytrain_app.data.formats.image_columns import image_source, is_image_record
 from raytrain_app.data.formats.image_decoding import ImageSource, open_image
+from raytrain_app.data.formats.image_sources import image_source, is_image_record
 from raytrain_app.data.formats.parquet import row_error
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader
 from raytrain_app.data.formats.reader import READ_TASK_BYTES
