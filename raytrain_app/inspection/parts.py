@@ -62,7 +62,7 @@ def read_parts(file: Location, is_used: ColumnFilter, faults: FaultList) -> Iter
 
 
 def _read_widest(reader: RowReader, is_used: ColumnFilter) -> Rows:
-    with suppress(JobError, MemoryError):
+    with suppress(JobError, MemoryError, UnicodeError):
         return reader(lambda name: True, None)
     # The fault may be in a column that the task does not read.
     return reader(is_used, None)

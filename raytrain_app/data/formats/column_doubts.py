@@ -124,7 +124,8 @@ def _is_blurred_by_float32(values: np.ndarray) -> bool:
     is_blurred = errors.max(axis=0) > np.maximum(_MAX_ROUNDING_FRACTION * deviation, _MIN_ROUNDING_ERROR)
     varies = deviation > _DOUBLE_NOISE * magnitude
     # Whole numbers such as ids and times are lost even if they are spread widely. One glitch does not count.
-    loses_units = (errors >= 1).mean(axis=0) > 1 / 4
+    is_whole = (exact == exact.round()).all(axis=0)
+    loses_units = is_whole & ((errors >= 1).mean(axis=0) > 1 / 4)
     underflows = 0 < magnitude.filled(0).max() < np.finfo(np.float32).tiny
     return bool(underflows or (varies & (is_blurred | loses_units)).filled(False).any())
 

@@ -4,6 +4,7 @@ Parquet files are read here, JSON in `json_lines`, and `.npz` files in `npz`.
 """
 
 import glob
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -55,6 +56,20 @@ def list_files(location: Location) -> list[Location]:
     return [file for file in files if not _HIDDEN_PATH.search(file.path[len(folder.path) :])]
 
 
+def broken_links(location: Location, files: list[Location]) -> list[Location]:
+    """Returns the links to nowhere below a local folder, or matching a glob. `files` is what `list_files` found."""
+    if not location.is_local or location.is_file():
+        return []
+    folder = base_folder(location)
+    if folder == location:
+        paths = [f"{parent}/{name}" for parent, _, names in os.walk(folder.path, followlinks=True) for name in names]
+    else:
+        paths = glob.glob(location.path, recursive=True)
+    unlisted = set(paths).difference(file.path for file in files)
+    visible = [path for path in unlisted if not _HIDDEN_PATH.search(path[len(folder.path) :])]
+    return [Location(folder.root, path) for path in sorted(visible) if not os.path.exists(path)]
+
+
 def _expand_glob(pattern: Location, folder: Location) -> list[Location]:
     """Returns the files that match `pattern`. `folder` is the start of it, up to the first wildcard."""
     if pattern.is_local:
@@ -84,6 +99,8 @@ def missed_by_release(location: Location, files: list[Location]) -> list[Locatio
 
 def tables_by_format(files: list[Location]) -> list[list[Location]]:
     """Returns the files that are tables, as a list for each format that has any."""
+    # One pass spares the others a folder's many images.
+    files = with_suffix(files, _PARQUET_SUFFIXES + _JSON_LINES_SUFFIXES + _NPZ_SUFFIXES + _JSON_SUFFIXES)
     groups = [with_suffix(files, suffixes) for suffixes in (_PARQUET_SUFFIXES, _JSON_LINES_SUFFIXES, _NPZ_SUFFIXES)]
     if not any(groups):
         # A `.json` file counts only on its own. Beside other tables, it is taken to be their description.

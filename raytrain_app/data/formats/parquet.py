@@ -149,5 +149,5 @@ def _tensor_shape(field: pa.Field) -> tuple[int, ...] | None:
 
 def as_float32(values: np.ndarray) -> np.ndarray:
     # A value that overflows becomes infinite, and the guard names its sample later.
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         return values.astype(np.float32, copy=False)

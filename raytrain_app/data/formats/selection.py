@@ -40,6 +40,7 @@ def choose_files(location: Location, image_columns: Sequence[str] | None) -> Cho
     """`image_columns` are the columns that the task requires. They are None if it cannot read images."""
     reads_images = image_columns is not None
     all_files = files.list_files(location)
+    _refuse_saved_dataset(location, all_files)
     table_groups = [all_files] if location.is_file() else files.tables_by_format(all_files)
     tables = sorted((file for group in table_groups for file in group), key=str)
     images = files.with_suffix(all_files, IMAGE_SUFFIXES) if reads_images else []
@@ -50,7 +51,10 @@ def choose_files(location: Location, image_columns: Sequence[str] | None) -> Cho
         are_images = _are_annotations(tables, images) and not _has_columns(tables, image_columns or ())
 
     chosen = images if are_images else tables
-    findings = list(_skipped_findings(sorted(set(all_files) - set(chosen), key=str), are_images, reads_images))
+    chosen_paths = {file.path for file in chosen}
+    skipped = [file for file in all_files if file.path not in chosen_paths]
+    findings = list(_skipped_findings(skipped, are_images, reads_images))
+    findings += _link_findings(files.broken_links(location, all_files), reads_images)
     if not are_images:
         findings += _split_findings(location, tables)
     if missed := files.missed_by_release(location, chosen):
@@ -63,6 +67,24 @@ def choose_files(location: Location, image_columns: Sequence[str] | None) -> Cho
             f"{location} has tables in several formats, such as {examples}. Choose with a glob, as in /*.parquet."
         )
     return ChosenFiles(chosen, are_images=are_images, findings=findings, faults=faults)
+
+
+def _refuse_saved_dataset(location: Location, all_files: list[Location]) -> None:
+    """Its JSON files would otherwise be taken for the tables."""
+    names = {file.name for file in all_files}
+    has_only_its_files = all(name.endswith((".arrow", ".json", ".md")) for name in names)
+    if has_only_its_files and "state.json" in names and any(name.endswith(".arrow") for name in names):
+        raise JobError(
+            f"{location} was written by a Hugging Face dataset's save_to_disk, whose format is not read. Write it with "
+            "to_parquet, or name a function that returns datasets.load_from_disk(...) as this source's `path`."
+        )
+
+
+def _link_findings(links: list[Location], reads_images: bool) -> Iterator[Finding]:
+    images = files.with_suffix(links, IMAGE_SUFFIXES) if reads_images else []
+    tables = [file for group in files.tables_by_format(links) for file in group]
+    if missing := tables + images:
+        yield Finding(f"Links that lead nowhere are left out: {describe_files(missing)}. Fetch or remove them.")
 
 
 def _are_annotations(tables: list[Location], images: list[Location]) -> bool:
