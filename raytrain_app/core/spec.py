@@ -64,6 +64,8 @@ class Tokens:
     column: str
     mask: str | None = None
     ignore: int | None = None
+    # This is true if the loss is known to measure a distance, so that the column cannot hold classes.
+    is_regressed: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,3 +124,5 @@ class DataSpec(BaseModel, frozen=True):
     vocabulary: int = 0
     # This is true if training turned camera frames upright by their EXIF orientation, so `predict` must too.
     upright_cameras: bool = False
+    # These columns of a table were decoded from images, to values from -1 to 1, so `predict` decodes them too.
+    picture_columns: list[str] = []

@@ -112,6 +112,7 @@ class Mixture:
             robots=robots,
             vocabulary=vocabulary,
             upright_cameras=any(source.cameras for source in self.sources),
+            picture_columns=_unique(name for source in self.sources for name in source.picture_columns),
         )
 
     def _labels(self, tag: str) -> list[str]:

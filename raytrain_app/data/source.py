@@ -27,6 +27,8 @@ class PreparedSource:
     validation: Subset
     # What was noticed while the source was read. The notes do not name the source.
     notes: Sequence[Note] = ()
+    # These columns of a table were decoded from images, to values from -1 to 1.
+    picture_columns: Sequence[str] = ()
     # Each camera has a store of its own, with one frame for each row of `store`.
     cameras: Mapping[str, Store] = field(default_factory=dict)
     # The instructions. The store's `#text` column holds positions in this list.
@@ -63,6 +65,7 @@ class PreparedSource:
             training=split.training,
             validation=split.validation,
             notes=[finding.to_note() for finding in rows.findings],
+            picture_columns=rows.picture_columns,
         )
 
     def read(self, vector: str, rows: np.ndarray | slice) -> np.ndarray:

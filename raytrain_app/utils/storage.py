@@ -84,13 +84,19 @@ class Location:
 
     def children(self) -> list["Location"]:
         """Returns the files and folders directly inside this folder, in order of path."""
-        children = [Location(self.root, info.path) for info in self._list(recursive=False)]
+        children = [self._listed(info) for info in self._list(recursive=False)]
         return sorted(children, key=str)
 
     def files(self) -> list["Location"]:
         """Returns every file at any depth below this folder, in order of path."""
-        files = [Location(self.root, info.path) for info in self._list(recursive=True) if info.is_file]
+        files = [self._listed(info) for info in self._list(recursive=True) if info.is_file]
         return sorted(files, key=str)
+
+    def _listed(self, info: fs.FileInfo) -> "Location":
+        try:
+            return Location(self.root, info.path)
+        except UnicodeDecodeError as error:
+            raise JobError(f"The name {os.fsdecode(error.object)!r} is not UTF-8. Rename it.") from None
 
     def _list(self, recursive: bool) -> list[fs.FileInfo]:
         """A folder that does not exist counts as empty."""

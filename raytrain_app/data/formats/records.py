@@ -75,7 +75,7 @@ class Rows:
         for position, scalar in enumerate(column):
             try:
                 values.append(_from_arrow(scalar.as_py(), column.type))
-            except ValueError as error:
+            except (ValueError, OverflowError) as error:
                 raise self.error(position, f"{name} cannot be decoded ({error})") from None
         return values
 
@@ -90,7 +90,11 @@ class Rows:
         labels = np.full(len(self.table), "")
         for name in column_names:
             if name in self.table.column_names:
-                column_labels = np.array([_label_text(name, value) for value in self.table[name].to_pylist()], str)
+                try:
+                    values = self.table[name].to_pylist()
+                except (ValueError, OverflowError) as error:
+                    raise JobError(f"{self.origin}: {name} cannot be decoded ({error}). Store it as text.") from None
+                column_labels = np.array([_label_text(name, value) for value in values], str)
                 labels = np.where(column_labels == "", labels, column_labels)
         return labels
 
@@ -115,7 +119,7 @@ def _label_text(column_name: str, value: Any) -> str:
         domain_id = int(value)
         return _COSMOS_DOMAINS.get(domain_id, f"unknown_{domain_id}")
     # Names that look the same must be the same, however their accents and spaces are encoded.
-    words = unicodedata.normalize("NFC", str(value)).split()
+    words = unicodedata.normalize("NFC", str(value).encode(errors="replace").decode()).split()
     return " ".join(words)
 
 

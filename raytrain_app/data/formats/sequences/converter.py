@@ -26,7 +26,7 @@ from raytrain_app.data.formats.sequences.shapes import INPUT_IDS, SHAPES, RowEnc
 from raytrain_app.data.formats.sequences.targets import TokenRow, build_token_row
 from raytrain_app.data.store import RAGGED
 from raytrain_app.errors import JobError, format_list
-from raytrain_app.utils.tokenizer import BYTE_TOKENIZER, tokenizer_fingerprint
+from raytrain_app.utils.tokenizer import BYTE_TOKENIZER, Tokenizer, tokenizer_fingerprint
 
 # Token ids and positions are stored as int32.
 _INT32_LIMIT = 2**31
@@ -51,13 +51,17 @@ class SequenceConverter:
     # These describe the source's first rows, so that every block is judged alike.
     first_shape: str
     guessed_pad_id: int | None
+    # This is used in place of the layout's tokenizer, where there is no job to name one.
+    stand_in: Tokenizer | None = None
 
     @classmethod
-    def from_head(cls, head: Rows, layout: Sequences) -> "SequenceConverter":
+    def from_head(cls, head: Rows, layout: Sequences, stand_in: Tokenizer | None = None) -> "SequenceConverter":
         """Returns a converter for the columns that the source's first rows have."""
         _check_has_text(head)
         fingerprint = tokenizer_fingerprint(layout.tokenizer)
-        encoder = RowEncoder(layout.tokenizer, fingerprint, trains_on_answers=layout.train_on == "auto")
+        encoder = RowEncoder(
+            layout.tokenizer, fingerprint, trains_on_answers=layout.train_on == "auto", stand_in=stand_in
+        )
         record = _read_records(head, TOKEN_COLUMNS)[0]
         texts = _read_texts(head)[0]
         try:
@@ -72,12 +76,16 @@ class SequenceConverter:
             tokenizer_fingerprint=fingerprint,
             first_shape=first_shape,
             guessed_pad_id=suspects.guess_pad_id(integer_lists(head, "input_ids")),
+            stand_in=stand_in,
         )
 
     def __call__(self, rows: Rows) -> Arrays:
         self._check_columns(rows)
         encoder = RowEncoder(
-            self.layout.tokenizer, self.tokenizer_fingerprint, trains_on_answers=self.layout.train_on == "auto"
+            self.layout.tokenizer,
+            self.tokenizer_fingerprint,
+            trains_on_answers=self.layout.train_on == "auto",
+            stand_in=self.stand_in,
         )
         records = _read_records(rows, (*TOKEN_COLUMNS, *self.extra_columns))
         names = ("input_ids", "shift_labels", "position_ids", *self.extra_columns)

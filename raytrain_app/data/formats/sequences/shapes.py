@@ -44,10 +44,11 @@ class RowEncoder:
     tokenizer_name: str
     tokenizer_fingerprint: str
     trains_on_answers: bool
+    stand_in: Tokenizer | None = None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return _load_tokenizer(self.tokenizer_name, self.tokenizer_fingerprint)
+        return self.stand_in or _load_tokenizer(self.tokenizer_name, self.tokenizer_fingerprint)
 
     @cached_property
     def optional_tokenizer(self) -> Tokenizer | None:
