@@ -9,13 +9,13 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import NamedTuple
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.findings import Finding, FindingCollector
-from raytrain_app.data.formats.reader import PICTURES_TAG
+from raytrain_app.data.formats.reader import LINKED_FILES_TAG, PICTURES_TAG
 from raytrain_app.data.store import FORMAT_VERSION, Store
 from raytrain_app.data.store_writer import write_store
 from raytrain_app.errors import JobError, RunFailed
@@ -29,6 +29,16 @@ _READER_VERSION = 2
 ReadBlocksFn = Callable[[], Iterable[Arrays]]
 
 
+class _Stamp(NamedTuple):
+    """What changes whenever a file's content does. The numbers are None for a missing file."""
+
+    path: str
+    size: int | None
+    modified_at: int | None
+    # Only a local file has this time. Unlike the modification time, `cp -p` and `tar` cannot set it back.
+    changed_at: int | None
+
+
 class StoredRows(NamedTuple):
     """A store, and what was noticed while its rows were read."""
 
@@ -36,6 +46,8 @@ class StoredRows(NamedTuple):
     findings: list[Finding]
     # These columns were decoded from images, to values from -1 to 1.
     picture_columns: Sequence[str] = ()
+    # The rows named these further files. They are known only after reading, so the cache's key cannot cover them.
+    linked_files: Sequence[str] = ()
 
 
 class CacheEntry:
@@ -46,16 +58,14 @@ class CacheEntry:
     """
 
     def __init__(self, cache: Location, files: Sequence[Location], settings: object) -> None:
-        infos = files[0].filesystem.get_file_info([file.path for file in files])
-        stamps = [(info.size, info.mtime_ns, _change_time(file)) for file, info in zip(files, infos, strict=True)]
-        paths = [file.path for file in files]
-        identity = json.dumps([FORMAT_VERSION, _READER_VERSION, files[0].root, settings, paths, stamps])
-        self.key = hashlib.sha256(identity.encode()).hexdigest()[:_KEY_LENGTH]
+        self._root = files[0].root
+        self._stamps = _stamp_files(self._root, [file.path for file in files])
+        self.key = _hash([FORMAT_VERSION, _READER_VERSION, self._root, settings, self._stamps])
         self.scratch_folder = cache / ".parts" / self.key
         self._cache = cache
         self._index_file = cache / "index" / self.key
         self.stored = self._read_index()
-        self.bytes_to_read = 0 if self.stored else sum(info.size or 0 for info in infos)
+        self.bytes_to_read = 0 if self.stored else sum(stamp.size or 0 for stamp in self._stamps)
 
     def get_or_write(self, read_blocks: ReadBlocksFn, origin: Location) -> StoredRows:
         """Returns the store, and writes it first if the cache lacks it. `origin` names the source in errors."""
@@ -72,13 +82,21 @@ class CacheEntry:
             "store": self.stored.store.location.name,
             "findings": [asdict(finding) for finding in self.stored.findings],
             "picture_columns": self.stored.picture_columns,
+            "linked_files": self.stored.linked_files,
+            "linked_stamps": _hash(_stamp_files(self._root, self.stored.linked_files)),
         }
         with _explain_write_errors(self._cache):
             self._index_file.write_bytes(json.dumps(index).encode())
         return self.stored
 
+    def store_name_in_version_1(self, settings: object) -> str | None:
+        """Returns the store that the release of format version 1 cached for these files, given its own settings."""
+        stamps = [(stamp.path, stamp.size, stamp.modified_at) for stamp in self._stamps]
+        file = self._cache / "index" / _hash([1, self._root, settings, stamps])
+        return file.read_bytes().decode(errors="replace") if file.is_file() else None
+
     def _read_index(self) -> StoredRows | None:
-        """Returns the store that the index names, unless the index or the store is missing or damaged."""
+        """Returns the store that the index names, unless either is missing or damaged, or a linked file changed."""
         if not self._index_file.is_file():
             return None
         try:
@@ -86,36 +104,56 @@ class CacheEntry:
             name = str(index["store"])
             findings = [Finding(**fields) for fields in index["findings"]]
             picture_columns = list(index["picture_columns"])
+            linked_files = list(index["linked_files"])
+            are_links_current = index["linked_stamps"] == _hash(_stamp_files(self._root, linked_files))
         except (ValueError, KeyError, TypeError):
             return None
-        if not name.isalnum():
+        if not name.isalnum() or not are_links_current:
             return None
         store = Store(self._cache / name)
-        return StoredRows(store, findings, picture_columns) if store.is_complete() else None
+        return StoredRows(store, findings, picture_columns, linked_files) if store.is_complete() else None
 
 
 def write_unindexed(cache: Location, read_blocks: ReadBlocksFn, origin: object) -> StoredRows:
     """Writes a store without an entry in the index. `origin` names the source in errors."""
     collector = FindingCollector()
-    picture_columns: set[str] = set()
+    values_by_tag: dict[str, set[str]] = {PICTURES_TAG: set(), LINKED_FILES_TAG: set()}
 
-    def take_pictures_tag(block: Arrays) -> Arrays:
-        if PICTURES_TAG in block:
-            picture_columns.update(json.loads(block.pop(PICTURES_TAG)[0]))
+    def take_tags(block: Arrays) -> Arrays:
+        for tag, values in values_by_tag.items():
+            for text in filter(None, block.pop(tag, ())):
+                values.update(json.loads(text))
         return block
 
     with _explain_write_errors(cache):
         blocks = collector.strip(_explain_read_errors(read_blocks, origin))
-        store = write_store(cache, map(take_pictures_tag, blocks))
-    return StoredRows(store, collector.findings, sorted(picture_columns))
+        store = write_store(cache, map(take_tags, blocks))
+    return StoredRows(
+        store=store,
+        findings=collector.findings,
+        picture_columns=sorted(values_by_tag[PICTURES_TAG]),
+        linked_files=sorted(values_by_tag[LINKED_FILES_TAG]),
+    )
 
 
-def _change_time(file: Location) -> int | None:
-    """Returns when a local file last changed. Unlike the modification time, `cp -p` and `tar` cannot set this back."""
-    if file.is_local:
-        with suppress(OSError):
-            return os.stat(file.path).st_ctime_ns
-    return None
+def _stamp_files(root: str, paths: Sequence[str]) -> list[_Stamp]:
+    """`root` is that of a `Location`, and so is empty for the local disk."""
+    if root:
+        infos = Location(root, "").filesystem.get_file_info(list(paths))
+        return [_Stamp(info.path, info.size, info.mtime_ns, changed_at=None) for info in infos]
+    return [_stamp_local_file(path) for path in paths]
+
+
+def _stamp_local_file(path: str) -> _Stamp:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return _Stamp(path, size=None, modified_at=None, changed_at=None)
+    return _Stamp(path, status.st_size, modified_at=status.st_mtime_ns, changed_at=status.st_ctime_ns)
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:_KEY_LENGTH]
 
 
 def _explain_read_errors(read_blocks: ReadBlocksFn, origin: object) -> Iterator[Arrays]:

@@ -1,13 +1,14 @@
 """The cache of prepared data, on a local disk and in object storage."""
 
+import os
 import pickle
 
 import numpy as np
 
-from raytrain_app.job.resolver import JobResolver
+from raytrain_app.job.resolver import JobResolver, resolve
 from tests.data.support import prepare_store
 from tests.support import datasets
-from tests.support.jobs import policy_job
+from tests.support.jobs import policy_job, table_job
 
 
 def test_the_cache_is_used_until_the_data_or_the_cache_changes(tmp_path):
@@ -31,3 +32,12 @@ def test_a_dataset_and_its_cache_in_object_storage(tmp_path, s3):
     assert not remote_store.location.is_local
     store_on_worker = pickle.loads(pickle.dumps(remote_store))
     np.testing.assert_array_equal(store_on_worker.arrays["action"], prepare_store(root).arrays["action"])
+
+
+def test_a_file_that_is_rewritten_with_its_size_and_time_kept_is_read_again(tmp_path):
+    path = tmp_path / "t.jsonl"
+    for target in (1, 2):
+        path.write_text(f'{{"x": [0], "target": [{target}]}}')
+        os.utime(path, (1_700_000_000, 1_700_000_000))
+        (source,) = resolve(table_job(path)).mixture.sources
+        assert source.store.arrays["target"].tolist() == [[target]]

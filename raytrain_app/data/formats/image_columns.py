@@ -150,8 +150,6 @@ class ColumnDecoder:
         self.orientations[position] = opened.orientation
         for loss in opened.losses:
             self._note(position, loss)
-        if isinstance(self._rows.origin, Location) and self._is_named_in_table(position):
-            self._note(position, "are only named in the table. If you change those files, delete data.cache.")
         try:
             image = opened.image
             return self._as_classes(position, image) if self._column.holds_classes else self._as_values(position, image)
@@ -258,10 +256,6 @@ class ColumnDecoder:
                 f"use at most a quarter of the 16-bit range, and 0 to {MAX_16_BIT:,} is scaled to -1 to 1, so they "
                 "have little contrast. Stretch their values, or save them as floats."
             )
-
-    def _is_named_in_table(self, position: int) -> bool:
-        """The cache's key covers the images of a folder, but not those that a table refers to."""
-        return isinstance(self._sources[position], Location) and not isinstance(self._rows, ObjectRows)
 
     def _note(self, position: int, text: str, is_correction: bool = False) -> None:
         text = f"Images in {self._column.name} {text}"

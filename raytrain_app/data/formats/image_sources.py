@@ -63,3 +63,10 @@ def declared_mode(rows: Rows, name: str) -> str | None:
         return metadata["info"]["features"][name]["mode"]
     except (KeyError, TypeError, ValueError):
         return None
+
+
+def linked_files(rows: Rows, name: str) -> list[str]:
+    """Returns the paths of the image files that a table's column only names. A folder's images are its own files."""
+    if isinstance(rows, ObjectRows):
+        return []
+    return [source.path for source in image_sources(rows, name) if isinstance(source, Location)]

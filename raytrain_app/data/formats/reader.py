@@ -16,8 +16,11 @@ ReadTask = Callable[[], Arrays]
 # Runs the tasks and yields their blocks in order. The second argument says whether they use this machine's own disk.
 Executor = Callable[[Sequence[ReadTask], bool], Iterable[Arrays]]
 
-# This tag names a block's columns of decoded pictures, as a list in JSON. It is taken out before the block is stored.
+# A block's first row may hold a list in JSON under these tags. They are taken out before the block is stored.
+# This one names the columns of decoded pictures.
 PICTURES_TAG = "#pictures"
+# This one has the paths of further files that the rows were read from, on the source's own filesystem.
+LINKED_FILES_TAG = "#linked files"
 
 # A reader gives each task about this much to read.
 READ_TASK_BYTES = 32 << 20

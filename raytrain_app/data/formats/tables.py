@@ -14,11 +14,12 @@ from raytrain_app.core.spec import Sequences, Table
 from raytrain_app.data.findings import Finding, with_findings
 from raytrain_app.data.formats import files
 from raytrain_app.data.formats.dense import DenseConverter
+from raytrain_app.data.formats.image_sources import linked_files
 from raytrain_app.data.formats.images import group_images
 from raytrain_app.data.formats.memory import check_row_bytes, explain_memory_errors
 from raytrain_app.data.formats.objects import dataset_row_readers
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader, slice_rows
-from raytrain_app.data.formats.reader import PICTURES_TAG, READ_TASK_BYTES, ReadTask
+from raytrain_app.data.formats.reader import LINKED_FILES_TAG, PICTURES_TAG, READ_TASK_BYTES, ReadTask
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, RowReader, Rows
 from raytrain_app.data.formats.selection import choose_files
 from raytrain_app.data.formats.sequences import SequenceConverter, is_sequence_column, sequence_settings
@@ -155,5 +156,8 @@ def _read_block(row_reader: RowReader, column_filter: ColumnFilter, converter: C
         block = converter(rows) | {"#embodiment": rows.labels("embodiment"), "#mode": rows.labels("mode")}
     if isinstance(converter, DenseConverter) and converter.images:
         names = [name for name, column in converter.images.items() if not column.holds_classes]
-        block[PICTURES_TAG] = np.full(len(rows.table), json.dumps(names), object)
+        paths = [path for name in converter.images for path in linked_files(rows, name)]
+        for tag, values in ((PICTURES_TAG, names), (LINKED_FILES_TAG, paths)):
+            block[tag] = np.full(len(rows.table), "", object)
+            block[tag][0] = json.dumps(values)
     return with_findings(block, rows.findings if isinstance(rows, ObjectRows) else ())

@@ -83,7 +83,8 @@ def test_a_table_may_name_its_image_files(tmp_path):
     path = write_parquet(tmp_path / "t.parquet", {"target": [{"bytes": None, "path": "files/a.png"}] * 2})
     reading = read(tmp_path, path)
     np.testing.assert_array_equal(reading.arrays["target"][0], unit_range(photo()))
-    assert_warns_once(reading, "delete data.cache")
+    write_files(tmp_path, {"files/a.png": photo(1)})
+    np.testing.assert_array_equal(read(tmp_path, path).arrays["target"][0], unit_range(photo(1)))
 
 
 def tiff(values, **options):
