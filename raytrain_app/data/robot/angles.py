@@ -46,6 +46,12 @@ _MIN_JUMPS = 4
 _MIN_GAP_PER_JUMP = 0.75
 # A dimension with fewer distinct values is a switch or a counter.
 _MIN_DISTINCT_VALUES = 16
+# These two tell a wrap in unknown units from a switch. A switch rests at a limit in more than this fraction of frames,
+# or its steps are noise, and so longer than this fraction of its standard deviation.
+_MAX_FRACTION_AT_LIMITS = 0.05
+_MAX_STEP_PER_STD = 0.4
+# In fewer frames, noise looks smooth by chance too often.
+_MIN_FRAMES = 100
 
 
 def find_angles(
@@ -56,14 +62,15 @@ def find_angles(
     angles = {}
     for vector in VECTORS:
         ranges: dict[int, _Range] = {}
-        values = join_steps(surveys, vector).values
+        steps = join_steps(surveys, vector)
         for dimension in listed[vector] if listed else ():
-            ranges[dimension] = _range_of(without_glitches(values[:, dimension]))
+            ranges[dimension] = _listed_range(f"{name}: {vector} dimension {dimension}", steps.column(dimension))
         for source, survey in zip(sources, surveys, strict=True):
             flipping = _warn_of_flips(source, vector, survey[vector], notes)
             if listed is None:
                 ranges = _wrapping_ranges(source, vector, survey[vector], skipped=flipping, notes=notes) | ranges
-        angles[vector] = [_angle(dimension, values[:, dimension], ranges[dimension]) for dimension in sorted(ranges)]
+                _warn_of_other_units(source, vector, survey[vector], skipped={*flipping, *ranges}, notes=notes)
+        angles[vector] = [_angle(each, steps.values[:, each], ranges[each]) for each in sorted(ranges)]
     if listed is None:
         angles["action"] = _with_followers(angles, surveys, labels=sources[0].names.get("action"))
     return angles
@@ -83,6 +90,53 @@ def _listed_angles(name: str, sources: Sequence[PreparedSource]) -> dict[str, li
         if dimensions and dimensions[-1] >= width:
             raise JobError(f"{name}: `angles` has dimension {dimensions[-1]}. Its {vector} has 0 to {width - 1}.")
     return choices[0]
+
+
+def _listed_range(subject: str, column: Steps) -> _Range:
+    values = without_glitches(column.values)
+    stored_range = _range_of(values)
+    turns = (values[-1] - values[0]) / stored_range.period
+    if abs(turns - 1) > 2 * _MAX_CROSSING_STEP and _wraps_at_its_extremes(column):
+        raise JobError(f"{subject} wraps, but not in radians or degrees. Convert it, or take it out of `angles`.")
+    return stored_range
+
+
+def _warn_of_other_units(
+    source: PreparedSource, vector: str, steps: Steps, skipped: set[int], notes: list[Note]
+) -> None:
+    """An angle may be in an encoder's ticks or scaled to a unit range. Its values do not give its exact period."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        jumps = (np.abs(steps.following - steps.values) > np.ptp(steps.values, axis=0) / 2).any(axis=0)
+    labels = source.names.get(vector)
+    for dimension in np.flatnonzero(jumps).tolist():
+        is_gripper = bool(labels and names.is_gripper(labels[dimension]))
+        if dimension not in skipped and not is_gripper and _wraps_at_its_extremes(steps.column(dimension)):
+            text = (
+                f"{vector} {names.format_dimensions([dimension], labels)} wraps from one end of its range to the "
+                "other, and is learnt as a plain number. If it is an angle, store it in radians or degrees. If not, "
+                "set `angles` without it."
+            )
+            notes.append(Note(text).about(source.name))
+
+
+def _wraps_at_its_extremes(column: Steps) -> bool:
+    """Returns whether a dimension moves smoothly, and steps from its highest values to its lowest in the same way."""
+    is_finite = np.isfinite(column.values) & np.isfinite(column.following)
+    values = column.values[is_finite].astype(np.float64)
+    if len(values) < _MIN_FRAMES or len(np.unique(values)) < _MIN_DISTINCT_VALUES:
+        return False
+    span = np.ptp(values)
+    distances = np.abs(column.following[is_finite] - values)
+    is_crossing = distances > span / 2
+    at_limits = np.isin(values, [values.min(), values.max()])
+    if not is_crossing.any() or is_crossing.all() or at_limits.mean() > _MAX_FRACTION_AT_LIMITS:
+        return False
+    usual_step = np.median(distances[~is_crossing])
+    # The values may gather in the middle of their range or across its ends.
+    deviation = min(values.std(), wrap(values - values.min(), span).std())
+    is_smooth = usual_step < _MAX_STEP_PER_STD * deviation
+    crossing_step = np.median(span - distances[is_crossing])
+    return bool(is_smooth and crossing_step < min(_MAX_STEP_RATIO * usual_step, _MAX_CROSSING_STEP * span))
 
 
 def _warn_of_flips(source: PreparedSource, vector: str, steps: Steps, notes: list[Note]) -> set[int]:
@@ -109,7 +163,7 @@ def _wrapping_ranges(
         label = labels[dimension] if labels else ""
         if dimension in skipped or names.is_gripper(label):
             continue
-        column = Steps(steps.values[:, dimension], steps.following[:, dimension])
+        column = steps.column(dimension)
         distinct = np.unique(without_glitches(column.values))
         stored_range = _range_of(distinct)
         if stored_range.start is None:

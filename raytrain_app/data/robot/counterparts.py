@@ -253,14 +253,19 @@ class Matcher:
 
 
 def _choose(candidates: Sequence[_Candidate]) -> dict[int, _Candidate]:
-    """Takes the cheapest candidates first, and uses each dimension of the action and of the state only once."""
+    """Takes the cheapest candidates first, and uses each dimension of the state only once if it can."""
     chosen: dict[int, _Candidate] = {}
     used_positions = set()
-    for candidate in sorted(candidates, key=lambda candidate: candidate.cost):
+    candidates = sorted(candidates, key=lambda candidate: candidate.cost)
+    for candidate in candidates:
         pair = candidate.counterpart
         if pair.action not in chosen and pair.state not in used_positions:
             chosen[pair.action] = candidate
             used_positions.add(pair.state)
+    # Two fingers may be commanded apart and measured as one. Both are held by it, but only the first is relative to it.
+    for candidate in candidates:
+        if candidate.is_tracked:
+            chosen.setdefault(candidate.counterpart.action, candidate._replace(is_tracked=False))
     return chosen
 
 

@@ -33,6 +33,9 @@ class Steps(NamedTuple):
     values: np.ndarray
     following: np.ndarray
 
+    def column(self, dimension: int) -> "Steps":
+        return Steps(self.values[:, dimension], self.following[:, dimension])
+
 
 # This holds one source's steps under `state` and `action`.
 Survey = dict[str, Steps]

@@ -19,6 +19,8 @@ _ROUNDING = 1e-4
 # Values of opposite signs form two groups if none lies within this cosine of the plane between the groups.
 _GROUP_GAP = 0.3
 _MIN_DISTINCT_VALUES = 8
+# With fewer vectors that are long enough to flip, they point opposite ways by chance too often.
+_MIN_LONG_VECTORS = 8
 # This many rows show that a dimension is too large to be part of a rotation.
 _PROBE_ROWS = 100
 
@@ -71,6 +73,8 @@ def _rotation_vector_flips(values: np.ndarray, following: np.ndarray) -> bool:
     # With one moving dimension this is a plain angle, and with a few values it is a set of switches.
     moving = sum(len(np.unique(column)) >= _MIN_DISTINCT_VALUES for column in values.T)
     is_long = lengths > _MIN_FLIPPING_LENGTH
+    if is_long.sum() < _MIN_LONG_VECTORS:
+        return False
     values = values[is_long]
     following = following[is_long]
     # Euler angles near a roll of pi look alike, but there only the roll changes sign.

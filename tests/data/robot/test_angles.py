@@ -107,6 +107,23 @@ def test_euler_angles_of_a_level_tool_are_no_rotation_vector(tmp_path):
     assert [angle.dimension for angle in robot.action_angles] == [0]
 
 
+@pytest.mark.parametrize(("start", "period"), [(-1, 2), (0, 4096), (-100, 200)])
+def test_a_wrap_in_other_units_is_named_and_cannot_be_listed(tmp_path, start, period):
+    vectors = with_roll(*[stored(start + period * SWAY / (2 * np.pi), start, period)] * 2)
+    robot, warnings = describe(tmp_path, *vectors)
+    assert not robot.action_angles
+    assert "action dimension 2 wraps from one end" in warnings
+    with pytest.raises(JobError, match="not in radians or degrees"):
+        describe(tmp_path / "listed", *vectors, data__sources__0__angles={"action": [2]})
+
+
+@pytest.mark.parametrize("episodes", [2, 3, 6, 10])
+def test_noise_neither_wraps_nor_flips(tmp_path, episodes):
+    states, actions = np.random.default_rng(episodes).normal(size=(2, episodes, 20, 60))
+    _, warnings = describe(tmp_path, states, actions)
+    assert not warnings
+
+
 def test_the_angles_key_settles_it(tmp_path):
     vectors = with_roll(stored(np.pi + SWAY), stored(np.pi + SWAY))
     robot, warnings = describe(tmp_path / "a", *vectors, data__sources__0__angles={"action": [2]})

@@ -38,6 +38,12 @@ def test_the_order_of_the_state_changes_neither_baseline_nor_targets(tmp_path, s
     np.testing.assert_array_equal(training_samples(resolved).inputs["action"], training_samples(plain).inputs["action"])
 
 
+def test_two_commands_of_one_measured_joint_are_both_held_by_it(tmp_path):
+    robot, _ = describe(tmp_path, STATES, join(ACTIONS, ACTIONS[..., 0]))
+    np.testing.assert_array_equal(held(robot, STATES), frames_of(join(STATES, STATES[..., 0])))
+    assert robot.relative == [0, 1, 2, 3]
+
+
 def test_values_overrule_names_that_lie(tmp_path):
     robot, warnings = describe(tmp_path, STATES[..., SWAP], ACTIONS, JOINTS, JOINTS)
     np.testing.assert_array_equal(held(robot, STATES[..., SWAP]), frames_of(STATES))
