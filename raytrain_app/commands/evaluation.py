@@ -50,7 +50,7 @@ def evaluate(
     exported = load(str(export), weights=weights, device=str(device))
     job = replace_keys(job, {"task": job.task | exported.task.settings_for_evaluation()})
     resolved = _resolve_for_model(job, DataSpec.model_validate(exported.meta["data"]), console)
-    for warning in warnings_of(resolved.mixture.notes, with_corrections=exported.meta["format_version"] == 1):
+    for warning in _warnings(resolved, is_version_1=exported.meta["format_version"] == 1):
         console.warn(warning)
     batches = resolved.validation_batches(DataShard())
     if batches is None:
@@ -121,10 +121,7 @@ def _resolve_for_model(job: Job, trained_spec: DataSpec, console: Console) -> Re
     resolver.prepare(run_in_process, console.info_throttled)
     robots = trained_spec.robots
     if not robots:
-        resolved = resolver.resolve(trained_spec)
-        for warning in resolved.warnings:
-            console.warn(warning)
-        return resolved
+        return resolver.resolve(trained_spec)
 
     for source in resolver.job.data.sources:
         if source.embodiment not in robots:
@@ -134,6 +131,14 @@ def _resolve_for_model(job: Job, trained_spec: DataSpec, console: Console) -> Re
         for warning in mismatch_warnings(prepared, robots[prepared.embodiment]):
             console.warn(warning)
     return resolved
+
+
+def _warnings(resolved: ResolvedJob, is_version_1: bool) -> list[str]:
+    """Returns what was noticed in the data. A policy's settings are left out, since scoring has changed some."""
+    mixture = resolved.mixture
+    notes = [note.about(source.name) for source in mixture.sources for note in source.notes]
+    warnings = warnings_of([*notes, *mixture.notes], with_corrections=is_version_1)
+    return warnings if mixture.spec.robots else list(dict.fromkeys([*warnings, *resolved.warnings]))
 
 
 def _run_validation(resolved: ResolvedJob, trained: Trained, batches: BatchStream, device: torch.device) -> Row:

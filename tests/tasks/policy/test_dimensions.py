@@ -14,6 +14,7 @@ from raytrain_app.job.resolver import resolve
 from tests.data.robot.support import PATHS, SWAP, join, stored
 from tests.released.support import train_without_ray
 from tests.support import datasets
+from tests.support.faulty_robots import edit_list
 from tests.support.jobs import exported, lines, policy_job, run_engine
 from tests.tasks.policy.robots import train_policy
 
@@ -58,6 +59,15 @@ def test_a_nan_costs_only_its_samples_whatever_the_workers_and_the_memory(tmp_pa
     run_engine(policy_job(root, guard__faults=[{"kind": "oom", "step": 2}], **keys), tmp_path / "two", world_size=2)
     assert lines(tmp_path / "one/metrics.jsonl")[-1]["guard/samples_dropped"] > 0
     torch.testing.assert_close(exported(tmp_path / "two"), exported(tmp_path / "one"))
+
+
+def test_eval_repeats_the_doubts_about_its_rows(tmp_path):
+    root = write_awkward(tmp_path / "bot")
+    edit_list(root, data__chunk_index=[7] * len(PATHS))
+    job = policy_job(root, run__name="run").model_dump(mode="json")
+    folder = train_without_ray(job, {"train.steps": 1})
+    output = CliRunner().invoke(main, ["eval", str(folder)], catch_exceptions=False).output
+    assert "names no file or the wrong one" in " ".join(output.split())
 
 
 def as_version_1(file):
