@@ -169,6 +169,12 @@ class Robot(BaseModel, frozen=True):
     texts: list[str] | None = None
     # These cameras lacked some frames in training.
     masked_cameras: list[str] = []
+    # These cameras hold depth, and the weights began in format version 1, which cut it to 8 bits.
+    lost_depth_cameras: list[str] = []
+
+    @property
+    def is_version_1(self) -> bool:
+        return self.held_by is None
 
     @property
     def relative_counterparts(self) -> list[Counterpart]:

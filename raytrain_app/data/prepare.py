@@ -18,6 +18,7 @@ from raytrain_app.config.schema import Source, replace_keys
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Chunks, Layout
 from raytrain_app.data.cache import CacheEntry, StoredRows, write_unindexed
+from raytrain_app.data.formats.camera_pictures import DEPTH_LOST
 from raytrain_app.data.formats.files import is_glob
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.objects import is_dataset
@@ -81,10 +82,13 @@ class FilePreparer:
         fps = self._reader.metadata.fps
         cameras = self._prepare_cameras(rows.store, executor, on_progress)
         camera_notes = [finding.to_note().about(key) for key, frames in cameras.items() for finding in frames.findings]
+        depth_cameras = [key for key in cameras if any(each.text == DEPTH_LOST for each in cameras[key].findings)]
         return replace(
             prepared,
             notes=[*prepared.notes, *camera_notes],
             cameras={key: frames.store for key, frames in cameras.items()},
+            depth_cameras=depth_cameras,
+            is_sampled=self.source.weight != 0,
             texts=self._reader.texts,
             stride=self.source.stride,
             hz=None if fps is None else fps / self.source.stride,

@@ -31,6 +31,10 @@ class PreparedSource:
     picture_columns: Sequence[str] = ()
     # Each camera has a store of its own, with one frame for each row of `store`.
     cameras: Mapping[str, Store] = field(default_factory=dict)
+    # These cameras hold depth or other measurements, which their stores have lost.
+    depth_cameras: Sequence[str] = ()
+    # This is false if the source's weight is 0, so that no model sees its training rows.
+    is_sampled: bool = True
     # The instructions. The store's `#text` column holds positions in this list.
     texts: Sequence[str] = ()
     # The number of frames from one step of a chunk to the next.

@@ -1,8 +1,8 @@
 """Implements `raytrain inspect`: what a dataset holds, what is wrong with it, and how to name it in a job.
 
 Start at `inspect` below, which hands a dataset to `robot` if it is a LeRobot folder, and otherwise to `table`.
-`robot` reads the data files through `scan`, checks their values with `columns`, and checks each camera with `camera`.
-All of them print what they find straight to the console.
+`robot` reads the data files through `scan`, in the columns that `vector_choice` picks. It checks their values with
+`columns` and `dimensions`, and each camera with `camera`. All of them print what they find straight to the console.
 
 `table` picks a task with `task_choice`, and reads the files through `parts`. `summary` describes their columns, `trial`
 runs training's converters on them, and `chats` checks rows of messages. What they find is gathered in `faults`.
@@ -33,7 +33,11 @@ def inspect(path: str, console: Console) -> None:
     try:
         location = _locate_dataset(path)
         if _is_lerobot(location):
-            source_entry |= inspect_robot(location, console)
+            robot_keys = inspect_robot(location, console)
+            if robot_keys is None:
+                console.info("\nThere is no entry for data.sources, because the state or the action is unclear.")
+                return
+            source_entry |= robot_keys
         elif not inspect_table(location, console):
             console.info("\nNo job can use this dataset as it is. Mend the faults above, and inspect it again.")
             return

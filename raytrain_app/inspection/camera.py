@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from raytrain_app.data.findings import Finding, FindingCollector, with_findings
 from raytrain_app.data.formats import video
 from raytrain_app.data.formats.camera_frames import EncodedFrame, EpisodeVideo, FrameReader, clip_window, whole_episodes
+from raytrain_app.data.formats.camera_pictures import DEPTH_LOST
 from raytrain_app.data.formats.joined_videos import Clip
 from raytrain_app.data.formats.lerobot_meta import Metadata
 from raytrain_app.data.formats.lerobot_rows import DataFile, EpisodeRows, read_episode_rows
 from raytrain_app.data.formats.video_alignment import NO_FRAME
 from raytrain_app.data.formats.video_clips import ClipFinder
-from raytrain_app.data.robot.statistics import format_ranges
+from raytrain_app.data.robot.names import format_ranges
 from raytrain_app.errors import JobError
 from raytrain_app.telemetry.console import Console
 
@@ -72,6 +73,9 @@ class _CameraInspector:
         else:
             self._check_embedded(files[:: _stride(episodes)])
         self._print(episode_count=len(episodes))
+        if any(finding.text == DEPTH_LOST for finding in self._findings):
+            self._console.warn(f"{self._camera}: A job refuses this camera. To use it, scale it to 8 bits.")
+            return False
         return not self._errors and self._black_count < self._frame_count
 
     def _check_videos(self, episodes: list[EpisodeRows]) -> list[EpisodeRows]:
@@ -108,10 +112,11 @@ class _CameraInspector:
         self._add_frames(rows, frames, codec=self._read_header(clip.file).codec)
 
     def _align_only(self, rows: EpisodeRows, clip: Clip) -> None:
-        period = self._read_header(clip.file).period
+        header = self._read_header(clip.file)
         times = self._frame_times(clip.file)
-        start, end = clip_window(clip, period)
-        alignment = self._reader.align(rows, clip, times[(times >= start) & (times < end)], period)
+        start, end = clip_window(clip, header.period)
+        times = times[(times >= start) & (times < end)]
+        alignment = self._reader.align(rows, clip, times, period=header.period, video_start=header.start)
         self._findings += alignment.findings
         self._checked_episodes.add(rows.episode.number)
         if (alignment.positions == NO_FRAME).any():

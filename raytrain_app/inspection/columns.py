@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from raytrain_app.data.robot import normalise
-from raytrain_app.data.robot.statistics import format_ranges
+from raytrain_app.data.robot.names import format_ranges
 
 # The scale of a mostly idle dimension is widened until its largest value just fits within the limit.
 # A normalised value beyond this fraction of the limit therefore shows that outliers set the scale.

@@ -6,11 +6,12 @@ from raytrain_app.config.schema import Source
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.lerobot_meta import Metadata, as_number
 from raytrain_app.data.formats.lerobot_paths import visible_files
-from raytrain_app.data.robot import normalise
-from raytrain_app.data.robot.statistics import format_ranges, tracked_dimensions
+from raytrain_app.data.robot.names import format_ranges
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.inspection.camera import describe_findings, inspect_camera
-from raytrain_app.inspection.scan import DEFAULT_COLUMNS, DatasetScan
+from raytrain_app.inspection.dimensions import inspect_dimensions
+from raytrain_app.inspection.scan import DatasetScan
+from raytrain_app.inspection.vector_choice import DEFAULT_COLUMNS
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
 
@@ -24,8 +25,11 @@ _MAX_CAMERAS = 32
 _MAX_DRIFT_FRAMES = 0.5
 
 
-def inspect_robot(root: Location, console: Console) -> dict[str, Any]:
-    """Prints what the dataset holds and what is wrong with it. Returns the keys that its source needs in a job."""
+def inspect_robot(root: Location, console: Console) -> dict[str, Any] | None:
+    """Prints what the dataset holds and what is wrong with it.
+
+    Returns the keys that its source needs in a job, or None if the columns of the state or the action are unclear.
+    """
     reader = LeRobotReader(root, Source(path=str(root)))
     metadata = reader.metadata
     scan = DatasetScan(reader)
@@ -46,6 +50,9 @@ def inspect_robot(root: Location, console: Console) -> dict[str, Any]:
     source_keys |= _check_cameras(metadata, scan, console)
     _check_values(metadata, scan, console)
     source_keys |= _check_state_and_action(scan, console)
+    if not scan.has_vectors:
+        return None
+    inspect_dimensions(root, scan, console)
     return source_keys
 
 
@@ -123,25 +130,17 @@ def _check_values(metadata: Metadata, scan: DatasetScan, console: Console) -> No
 
 
 def _check_state_and_action(scan: DatasetScan, console: Console) -> dict[str, Any]:
-    """Says which action dimensions follow the state.
-
-    If the default state or action column is missing, it instead returns an empty key for the user to fill in.
-    """
-    missing_columns = {key: name for key, name in DEFAULT_COLUMNS.items() if name not in scan.column_widths}
-    if missing_columns:
-        names = " or ".join(missing_columns.values())
-        keys = " and ".join(f"`{key}`" for key in missing_columns)
-        candidates = format_list(scan.column_widths, _MAX_COLUMNS_LISTED)
-        console.warn(f"There is no {names} column. Fill in {keys} from: {candidates}.")
-        return {key: [] for key in missing_columns}
-
-    states = scan.columns[DEFAULT_COLUMNS["state"]].subsample()
-    actions = scan.columns[DEFAULT_COLUMNS["action"]].subsample()
-    # The rows cannot be paired if some file had only one of the two columns.
-    if len(states) == len(actions):
-        dimensions = tracked_dimensions(states, actions, normalise.fit(actions))
-        if dimensions:
-            console.info(
-                f"Action dimensions {format_ranges(dimensions)} stay close to the same dimensions of the state."
-            )
-    return {}
+    """Warns if the state or the action lacks its default column, and returns the keys that name the ones chosen."""
+    source_keys = {}
+    for vector, columns in scan.vectors.items():
+        if columns == DEFAULT_COLUMNS[vector]:
+            continue
+        problem = f"There is no {DEFAULT_COLUMNS[vector][0]} column."
+        if columns:
+            names = format_list(columns, _MAX_COLUMNS_LISTED)
+            console.warn(f"{problem} Going by the names, `{vector}` is {names}. Change it if that is wrong.")
+            source_keys[vector] = columns
+        else:
+            candidates = format_list(scan.column_widths, _MAX_COLUMNS_LISTED) or "none that holds numbers"
+            console.warn(f"{problem} Set `{vector}` to a list of columns from: {candidates}.")
+    return source_keys

@@ -13,10 +13,8 @@ from raytrain_app.data.formats.parquet import is_numeric, open_parquet
 from raytrain_app.data.formats.reader import MAX_WIDTH
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.columns import ColumnSummary
+from raytrain_app.inspection.vector_choice import choose_columns
 from raytrain_app.utils.storage import Location
-
-# The column that each of these keys of a source names by default.
-DEFAULT_COLUMNS = {"state": "observation.state", "action": "action"}
 
 
 class DatasetScan:
@@ -42,8 +40,10 @@ class DatasetScan:
 
         locations = dict.fromkeys(file.location for file in reader.data_files)
         self._numeric_columns = {location: _numeric_columns(location) for location in locations}
-        default_names = set(DEFAULT_COLUMNS.values())
-        self._has_default_columns = any(default_names <= set(names) for names in self._numeric_columns.values())
+        all_names = dict.fromkeys(name for names in self._numeric_columns.values() for name in names)
+        # The columns of the `state` and of the `action`. A vector has none if their names do not make it clear.
+        self.vectors = choose_columns([name for name in all_names if name not in reader.metadata.cameras])
+        self.has_vectors = all(self.vectors.values())
         for file in reader.data_files:
             self._scan_or_split(file)
         # An episode that is spread over several files may have failed in only one of them.
@@ -74,7 +74,7 @@ class DatasetScan:
         contents = read_file(file, {"": self._columns_to_read(file, numeric_columns)}, fps)
         widths = {name: values.shape[1] for name, values in contents.columns.items()} | self.column_widths
         check_widths(file, contents.columns, widths)
-        if self._has_default_columns and max(widths.values()) > MAX_WIDTH:
+        if self.has_vectors and max(widths.values()) > MAX_WIDTH:
             raise JobError(f"{file.location} has a state or an action of over {MAX_WIDTH:,} values.")
 
         episodes = contents.tags["#episode"]
@@ -91,13 +91,14 @@ class DatasetScan:
             self.max_drift_s = max(self.max_drift_s, *(_max_drift_s(rows, fps) for rows in contents.episodes))
 
     def _columns_to_read(self, file: DataFile, numeric_columns: list[str]) -> list[str]:
-        """Returns the default state and action columns, or every candidate if no file has both."""
-        if not self._has_default_columns:
+        """Returns the columns of the state and the action, or every candidate if those are not known."""
+        if not self.has_vectors:
             return [name for name in numeric_columns if name not in BOOKKEEPING_COLUMNS and _is_readable(file, name)]
-        for name in DEFAULT_COLUMNS.values():
+        names = [*self.vectors["state"], *self.vectors["action"]]
+        for name in names:
             if name not in numeric_columns:
                 raise JobError(f"{file.location} has no numeric column {name}, which other files have.")
-        return list(DEFAULT_COLUMNS.values())
+        return names
 
 
 def _numeric_columns(file: Location) -> list[str]:

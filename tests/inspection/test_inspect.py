@@ -74,15 +74,6 @@ def test_every_fault_is_named_and_the_printed_entry_avoids_them(tmp_path):
     assert list(source.cameras) == ["observation.images.top"]
 
 
-def test_other_column_names_are_listed_and_not_guessed(tmp_path):
-    def use_other_names(columns):
-        return {"joints": columns["action"], "ee": columns["action"]}
-
-    output = run_inspect(datasets.lerobot(tmp_path / "bot", change=use_other_names))
-    assert "Fill in `state` and `action` from: joints, ee." in output
-    assert "state: [], action: []" in output
-
-
 def test_a_table_has_its_columns_and_faults_listed(tmp_path):
     uneven_ids = [[1] * (row % 3) for row in range(96)]
     output = run_inspect(datasets.table(tmp_path / "t.parquet", codes={7: 1, 9: 1}, ids=uneven_ids))

@@ -1,8 +1,10 @@
 """`raytrain inspect` on faulty LeRobot folders agrees with preparation, and the entry that it prints works."""
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from tests.data.robot.support import PATHS, SWAP, join, stored
 from tests.inspection.test_inspect import resolve_printed_entry, run_inspect
 from tests.support import datasets, faulty_robots, videos
 from tests.support.faulty_robots import CAMERA
@@ -40,6 +42,44 @@ def test_it_does_not_recommend_depth(tmp_path, name):
     source, output = assert_agrees_with_preparation(faulty_robots.DEPTHS[name](tmp_path / "odd"), tmp_path)
     assert "holds depth" in output
     assert not source.cameras
+
+
+def test_it_names_a_permuted_state_an_angle_and_a_velocity(tmp_path):
+    paths = join(PATHS[..., :3], stored(np.pi + 0.2 * PATHS[..., 3]))
+    actions = join(paths[:, 1:], np.diff(paths[..., 0]))
+    output = run_inspect(datasets.recorded_robot(tmp_path / "bot", paths[:, :-1, SWAP], actions))
+    assert "Action dimensions 0-3: close to state 2-3, 0-1 (not the same place), and learnt relative" in output
+    assert "Action dimension 4: a velocity" in output
+    assert "an angle wraps in state dimension 1 and action dimension 3" in output
+
+
+def inspect_columns(folder, names):
+    root = datasets.lerobot(folder / "bot", change=lambda columns: dict.fromkeys(names, columns["action"]))
+    return run_inspect(root)
+
+
+@pytest.mark.parametrize(
+    ("state", "action"),
+    [
+        (["state"], ["actions"]),
+        (["observation.qpos"], ["action"]),
+        (["observation.state.left", "observation.state.right"], ["action.left", "action.right"]),
+    ],
+)
+def test_other_column_names_are_used_if_they_are_clear(tmp_path, state, action):
+    output = inspect_columns(tmp_path, [*state, *action, "next.reward"])
+    (source,) = resolve_printed_entry(output, tmp_path).config.data.sources
+    assert source.state == state
+    assert source.action == action
+    assert "Going by the names" in output
+
+
+@pytest.mark.parametrize("names", [["joints", "ee"], ["state", "qpos", "action"], ["observation.state"]])
+def test_there_is_no_entry_if_the_columns_are_unclear(tmp_path, names):
+    output = inspect_columns(tmp_path, names)
+    assert f"to a list of columns from: {', '.join(names)}." in output
+    assert "There is no entry" in output
+    assert "For data.sources:" not in output
 
 
 def test_it_lists_every_bad_episode_of_a_shared_file(tmp_path):

@@ -68,6 +68,13 @@ def write_an_episode_twice(root):
     pq.write_table(pa.concat_tables([pa.table(abandoned_take), pq.read_table(data_file(root, 2))]), data_file(root, 2))
 
 
+def blank_frame_index(root):
+    table = pq.read_table(data_file(root, 0))
+    pq.write_table(
+        table.drop_columns("frame_index").append_column("frame_index", [[np.nan] * len(table)]), data_file(root, 0)
+    )
+
+
 def write_numbers_as_text(root):
     edit_info(root, fps="10", chunks_size="2.0", codebase_version="2.1")
     records = [{"episode_index": str(number), "length": str(length)} for number, length in enumerate(LENGTHS)]
@@ -92,11 +99,12 @@ STALE_INDEXES = {
     "written twice": Case(damaged(write_an_episode_twice), ("written more than once",), is_corrected=True),
     "stale length": Case(damaged(partial(edit_list, length=[5, 7, 4, 6, 2])), ("Episodes 4 have more rows",)),
     "stale ranges": Case(damaged(partial(edit_list, dataset_from_index=[0] * 5, dataset_to_index=[1] * 5))),
+    "frame_index of NaN": Case(damaged(blank_frame_index)),
     "numbers as text": Case(damaged(write_numbers_as_text, "v2.1")),
 }
 
 
-def own_videos(ticks, rate=10, frames=range(10), timestamps=None, fps=10, renumber=False):
+def own_videos(ticks, rate=10, frames=range(10), timestamps=None, fps=10, renumber=False, first_tick=0):
     """Returns a function that writes two episodes of v2.1, whose videos have frames at `ticks` / `rate` seconds."""
     ticks = list(ticks)
     frames = list(frames)
@@ -114,7 +122,7 @@ def own_videos(ticks, rate=10, frames=range(10), timestamps=None, fps=10, renumb
         template = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
         videos.declare(root, CAMERA, video_path=template, fps=fps)
         for episode in range(2):
-            images = [videos.numbered(100 * episode + max(0, tick - max(0, ticks[0]))) for tick in ticks]
+            images = [videos.numbered(100 * episode + max(0, tick - first_tick)) for tick in ticks]
             videos.write_video(videos.video_file(root, episode), images, fps=rate, ticks=ticks)
         return root
 
@@ -146,6 +154,15 @@ def joined_videos(files=((0, 1, 2),), counts=(10, 10, 10), rate=10, rows=10, fps
     return write
 
 
+def without_first_frames(root):
+    """Writes one video of three episodes, each of which has lost its first two frames."""
+    joined_videos()(root)
+    ticks = [tick for tick in range(30) if tick % 10 >= 2]
+    images = [videos.numbered(100 * (tick // 10) + tick % 10) for tick in ticks]
+    videos.write_video(next(root.rglob("*.mp4")), images, ticks=ticks)
+    return root
+
+
 EVERY = list(range(10))
 THIRDS = list(range(0, 30, 3))
 MASKED = ("has no frame at a row's time", "frames are missing, and are masked")
@@ -163,7 +180,16 @@ VIDEOS = {
     "25 against 10": Case(own_videos(range(25), 25), (), True, [0, 2, 5, 7, 10, 12, 15, 17, 20, 22]),
     "slower": Case(own_videos(range(5), 5), MASKED, True, [0, None, 1, None, 2, None, 3, None, 4, None]),
     "dropped frames": Case(own_videos([0, 1, 2, 5, 6, 7, 8, 9]), MASKED, True, [0, 1, 2, None, None, *range(5, 10)]),
-    "late first pts": Case(own_videos(range(45, 75), 30), (), True, THIRDS),
+    "late first pts": Case(own_videos(range(45, 75), 30, first_tick=45), (), True, THIRDS),
+    "first frames dropped": Case(own_videos(range(2, 10)), MASKED, True, [None, None, *range(2, 10)]),
+    "first frames of joined dropped": Case(without_first_frames, MASKED, True, [None, None, *range(2, 10)]),
+    "as many frames by chance": Case(
+        own_videos([*range(5), *range(15, 20)], 20), MASKED, True, [0, 2, 4, *[None] * 5, 16, 18]
+    ),
+    "a stall": Case(own_videos([*range(4), *range(5, 11)]), ("gaps in time",), False, [*range(4), *range(5, 11)]),
+    "a stall at another rate": Case(
+        own_videos([*range(4), *range(6, 12)], 7), ("mislabelled",), False, [*range(4), *range(6, 12)]
+    ),
     "edit list": Case(own_videos(range(-2, 30), 30), (), True, THIRDS),
     "one frame more": Case(own_videos(range(11)), (), False, EVERY),
     "much longer": Case(own_videos(range(20)), ("goes on after",), False, EVERY),
@@ -275,10 +301,10 @@ PICTURES = {
 }
 
 
-def deep_video(root, pixel_format, **info):
+def deep_video(root, pixel_format, codec="h264", **info):
     datasets.lerobot(root, (2,))
-    edit_info(root, video_path="{video_key}.mp4", features={CAMERA: {"dtype": "video", "info": info}})
-    videos.write_video(root / f"{CAMERA}.mp4", [videos.numbered(1)] * 2, pixel_format=pixel_format)
+    edit_info(root, video_path="{video_key}.mkv", features={CAMERA: {"dtype": "video", "info": info}})
+    videos.write_video(root / f"{CAMERA}.mkv", [videos.numbered(1)] * 2, codec, pixel_format=pixel_format)
     return root
 
 
@@ -287,8 +313,10 @@ MILLIMETRES = np.linspace(400, 2000, 64).reshape(8, 8)
 DEPTHS = {
     "16-bit PNG": embedded(lambda *_: encoded(Image.fromarray(MILLIMETRES.astype(np.uint16)))),
     "16-bit TIFF": embedded(lambda *_: encoded(Image.fromarray(MILLIMETRES.astype(np.uint16)), "TIFF")),
+    "big-endian TIFF": embedded(lambda *_: encoded(Image.fromarray(MILLIMETRES.astype(">u2")), "TIFF")),
     "float TIFF": embedded(lambda *_: encoded(Image.fromarray(np.float32(MILLIMETRES / 1000)), "TIFF")),
     "array of metres": embedded(lambda *_: (MILLIMETRES / 2000).tolist()),
     "grey video": partial(deep_video, pixel_format="gray10le", **{"video.is_depth_map": True}),
+    "16-bit video": partial(deep_video, pixel_format="gray16le", codec="ffv1"),
     "declared video": partial(deep_video, pixel_format="yuv420p10le", **{"video.is_depth_map": True}),
 }

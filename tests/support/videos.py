@@ -49,7 +49,7 @@ def _encode(path, images, codec, fps, ticks, pixel_format, set_up):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(
-            ENCODERS[codec], fps, options={"g": "4", "bf": "2"} if codec != "av1" else {"g": "4"}
+            ENCODERS.get(codec, codec), fps, options={"g": "4", "bf": "2"} if codec != "av1" else {"g": "4"}
         )
         stream.height, stream.width = images[0].shape[:2]
         stream.pix_fmt = pixel_format

@@ -1,7 +1,7 @@
 """Gives each row of an episode its frame from one camera. Preparation and `inspect` both read cameras through this."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,14 +9,13 @@ import numpy as np
 
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats import video
-from raytrain_app.data.formats.camera_pictures import DepthError, EmbeddedCamera, ErrorFn, Picture
+from raytrain_app.data.formats.camera_pictures import DEPTH_LOST, EmbeddedCamera, ErrorFn, Picture
 from raytrain_app.data.formats.joined_videos import Clip
 from raytrain_app.data.formats.lerobot_meta import Metadata, declared_shape
 from raytrain_app.data.formats.lerobot_rows import DataFile, EpisodeRows, read_episode_rows
 from raytrain_app.data.formats.video_alignment import NO_FRAME, Alignment, align, positions_in_version_1
 from raytrain_app.errors import JobError
 from raytrain_app.utils import image_ops
-from raytrain_app.utils.storage import Location
 
 # Two times of the same frame differ by less than this many seconds.
 _SAME_TIME_S = 1e-6
@@ -90,9 +89,8 @@ class FrameReader:
     def read_embedded(self, file: DataFile, on_error: ErrorFn = _raise_job_error) -> DecodedFrames:
         episodes = read_episode_rows(file)
         episode_by_row = {row: each.episode.number for each in episodes for row in each.rows.tolist()}
-        with self._refusing_depth(file.location):
-            pictures = self.embedded.read(file.location, episode_by_row, on_error)
-            frame_by_row = {row: self._encode(picture) for row, picture in pictures}
+        pictures = self.embedded.read(file.location, episode_by_row, on_error)
+        frame_by_row = {row: self._encode(picture) for row, picture in pictures}
         frames = []
         findings = []
         for each in episodes:
@@ -101,8 +99,13 @@ class FrameReader:
             findings += _findings_of(episode_frames, each)
         return DecodedFrames(frames, findings)
 
-    def align(self, rows: EpisodeRows, clip: Clip, times: np.ndarray, period: float) -> Alignment:
-        """Matches the rows to the frames within `clip_window`, which have these times in the file."""
+    def align(self, rows: EpisodeRows, clip: Clip, times: np.ndarray, period: float, video_start: float) -> Alignment:
+        """Matches the rows to the frames within `clip_window`, which have these times from the video's first frame."""
+        if clip.end == math.inf and self.fps and len(times):
+            # An episode's own video starts late if it lost its first frames. It then still ends with the rows.
+            end_offset = video_start + times.max() + period - (rows.frames[-1] + 1) / self.fps
+            if abs(end_offset) < period / 2 < video_start:
+                times = times + video_start
         return align(rows, times - clip.start, span=clip.end - clip.start, nominal_period=period, fps=self.fps)
 
     def _read_video(self, episode: EpisodeVideo) -> DecodedFrames:
@@ -111,14 +114,15 @@ class FrameReader:
         times = np.zeros(0)
         alignment = Alignment(np.full(len(rows.frames), NO_FRAME), findings=[])
         if clip is not None and clip.file.is_file():
-            with self._refusing_depth(clip.file), video.open_video(clip.file) as stream:
+            with video.open_video(clip.file) as stream:
                 period = video.nominal_period(stream)
+                video_start = video.declared_start(stream)
                 time_list = []
                 for time, picture in video.decode_frames(stream, *clip_window(clip, period), self.is_depth_map):
                     time_list.append(time)
                     frames.append(self._encode(picture))
             times = np.array(time_list)
-            alignment = self.align(rows, clip, times, period)
+            alignment = self.align(rows, clip, times, period=period, video_start=video_start)
             if listed_times is None:
                 listed_times = times[times < clip.end - period / 2]
         findings = list(alignment.findings)
@@ -130,7 +134,7 @@ class FrameReader:
         if picture is None:
             return _MISSING_FRAME
         findings = [Finding(text) for text in picture.losses]
-        if self.is_depth_map:
+        if self.is_depth_map and DEPTH_LOST not in picture.losses:
             findings.append(Finding(_DEPTH_IN_8_BITS))
         if picture.is_turned:
             findings += [Finding(_TURNED), Finding(_CORRECTED_TURN, is_correction=True)]
@@ -139,16 +143,6 @@ class FrameReader:
         small_image = image_ops.resize_to_square(picture.image, self.image_size)
         jpeg = image_ops.encode_jpeg(small_image)
         return EncodedFrame(jpeg, image_ops.is_black(small_image), size=picture.image.size, findings=tuple(findings))
-
-    @contextmanager
-    def _refusing_depth(self, file: Location) -> Iterator[None]:
-        try:
-            yield
-        except DepthError as error:
-            raise JobError(
-                f"The camera {self.embedded.key} holds depth or other measurements: {file} has {error}. Cameras are "
-                "stored as 8-bit RGB, which would destroy them. Take it out of `cameras`, or scale it to 8 bits."
-            ) from None
 
 
 def clip_window(clip: Clip, period: float) -> tuple[float, float]:

@@ -25,13 +25,12 @@ _MAX_LEVEL = 255
 # Pillow raises all of these for one damaged file or another.
 _DECODING_ERRORS = (OSError, TypeError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _ALPHA = "Its pictures have an alpha channel that is not opaque. Only their colours are used."
+_DEEP_COLOUR = "Its pictures have 16 bits for each colour, of which only the upper 8 are used."
+# A camera with this loss is refused, unless the weights have already been trained on what is left of it.
+DEPTH_LOST = "It holds depth or other measurements, which are destroyed when its frames are stored as 8-bit RGB."
 
 # Takes the message about a picture that cannot be read. Preparation raises it, and `inspect` lists it and goes on.
 ErrorFn = Callable[[str], None]
-
-
-class DepthError(Exception):
-    """A picture holds measurements that 8 bits cannot keep. The message says what kind of values they are."""
 
 
 class Picture(NamedTuple):
@@ -47,30 +46,27 @@ class Picture(NamedTuple):
 
 
 def as_picture(image: Image.Image) -> Picture:
-    """Raises `DepthError` where Pillow's own conversion would clip or round the values."""
+    """Converts an image that has not been loaded yet, as Pillow does. That clips and rounds values beyond 8 bits."""
+    has_16_bit_samples = any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
     # Pillow turns a TIFF file by itself while it loads it, and then removes the tag.
     image.load()
     turn = image_ops.exif_turn(image)
     if turn is not None:
         image = image.transpose(turn)
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = Image.fromarray(_as_levels(np.asarray(image)))
     losses: tuple[str, ...] = ()
+    if image.mode == "F" or image.mode.startswith("I"):
+        losses = () if _fits_8_bits(np.asarray(image)) else (DEPTH_LOST,)
+    elif has_16_bit_samples:
+        losses = (_DEEP_COLOUR,)
     if image.has_transparency_data:
         image = image.convert("RGBA")
         if np.asarray(image.getchannel("A")).min() < _MAX_LEVEL:
-            losses = (_ALPHA,)
+            losses += (_ALPHA,)
     return Picture(image.convert("RGB"), losses, is_turned=turn is not None)
 
 
-def _as_levels(values: np.ndarray) -> np.ndarray:
-    """Returns the values as uint8, if that changes none of them."""
-    if ((values >= 0) & (values <= _MAX_LEVEL) & (values == values.round())).all():
-        return values.astype(np.uint8)
-    finite_values = values[np.isfinite(values)]
-    if not finite_values.size:
-        raise DepthError("values that are not finite")
-    raise DepthError(f"{values.dtype.name} values from {finite_values.min():.6g} to {finite_values.max():.6g}")
+def _fits_8_bits(values: np.ndarray) -> bool:
+    return bool(((values >= 0) & (values <= _MAX_LEVEL) & (values == values.round())).all())
 
 
 @dataclass(frozen=True)
@@ -148,4 +144,6 @@ class EmbeddedCamera:
         is_grey = pixels.shape[-1] == 1
         if pixels.dtype.kind == "f" and not is_grey and 0 <= pixels.min() <= pixels.max() <= 1:
             pixels = (pixels * _MAX_LEVEL).round()
-        return as_picture(Image.fromarray(_as_levels(pixels[..., 0] if is_grey else pixels)))
+        levels = np.nan_to_num(pixels).clip(0, _MAX_LEVEL).astype(np.uint8)
+        picture = as_picture(Image.fromarray(levels[..., 0] if is_grey else levels))
+        return picture if _fits_8_bits(pixels) else picture._replace(losses=(DEPTH_LOST,))

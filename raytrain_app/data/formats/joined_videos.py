@@ -38,7 +38,7 @@ class JoinedVideos:
     """A camera's videos, in order, and the clips that are listed in them. Episodes are given by their numbers."""
 
     def __init__(self, files: Iterable[Location], listed: Mapping[int, Clip], fps: float | None) -> None:
-        self._listed = listed
+        self._listed = dict(listed)
         self._fps = fps
         self._headers: dict[Location, video.VideoHeader] = {}
         self._times: dict[Location, np.ndarray] = {}
@@ -48,6 +48,17 @@ class JoinedVideos:
             # A damaged video is reported when it is decoded, if the source uses it at all.
             with suppress(JobError):
                 self._headers[file] = future.result()
+        for file, numbers in _group_by_file(listed).items():
+            if file in self._headers:
+                self._count_from_first_frame(self._headers[file], numbers)
+
+    def _count_from_first_frame(self, header: video.VideoHeader, numbers: list[int]) -> None:
+        """A video that lost its first frames starts late. Its listed times count from zero if they end with it."""
+        listed_end = max(self._listed[number].end for number in numbers)
+        if abs(header.start + header.duration - listed_end) < header.period / 2 < header.start:
+            for number in numbers:
+                clip = self._listed[number]
+                self._listed[number] = replace(clip, start=clip.start - header.start, end=clip.end - header.start)
 
     def find_clips(self, lengths: dict[int, int]) -> dict[int, Clip]:
         """Returns the likeliest clips. `lengths` has the number of rows of every episode, in order."""

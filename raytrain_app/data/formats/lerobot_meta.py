@@ -25,6 +25,8 @@ _PANDAS_INDEX = "__index_level_0__"
 _TASK_COLUMNS = ("task_index", "task", _PANDAS_INDEX)
 # No count or index in the metadata can be larger. Sums of such numbers still fit in 64 bits.
 _MAX_INTEGER = 1 << 40
+# A list of episodes may give this as a length that it does not know.
+_UNKNOWN_LENGTH = -1
 
 # One row of a metadata table, or one JSON object.
 _Record = dict[str, Any]
@@ -211,7 +213,7 @@ def _read_episodes(root: Location, info: _Record, lists: list[Location], finding
         episode = Episode(
             number=number,
             file=_data_file(root, info, record),
-            declared_length=_integer(record.get("length") or 0),
+            declared_length=_integer(record.get("length") or 0, minimum=_UNKNOWN_LENGTH),
             first_index=first_index,
             text=str(tasks[0]),
             tasks=tuple(task for task in tasks if isinstance(task, str) and task),
@@ -222,9 +224,9 @@ def _read_episodes(root: Location, info: _Record, lists: list[Location], finding
     return episodes
 
 
-def _integer(value: object) -> int:
+def _integer(value: object, minimum: int = 0) -> int:
     number = as_number(value)
-    if number is None or not 0 <= number < _MAX_INTEGER:
+    if number is None or not minimum <= number < _MAX_INTEGER:
         raise ValueError(f"{value!r} is not a count or an index")
     return int(number)
 

@@ -113,7 +113,12 @@ def read_table(file: Location, names: Iterable[str]) -> pa.Table:
         for name in wanted_names:
             if present_names.count(name) > 1:
                 raise JobError(f"{file} has several columns called {name}. Write it again with one.")
-        return parquet.read(wanted_names)
+        table = parquet.read(wanted_names)
+    # pandas fills a column with NaN when it joins tables that lack it.
+    frame_index = table["frame_index"] if "frame_index" in wanted_names else None
+    if frame_index is not None and pa.types.is_floating(frame_index.type) and np.isnan(frame_index).all():
+        return table.drop_columns("frame_index")
+    return table
 
 
 def index_column(file: Location, table: pa.Table, name: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from raytrain_app.data.formats.camera_pictures import DepthError, Picture, as_picture
+from raytrain_app.data.formats.camera_pictures import DEPTH_LOST, Picture, as_picture
 from raytrain_app.data.formats.parquet import LFS_HEADER_BYTES, refuse_lfs_pointer
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
@@ -24,6 +24,9 @@ _SEEK_MARGIN_GROWTH = 4
 # These are FFmpeg's numbers for the transfer functions PQ and HLG.
 _HDR_TRANSFERS = (16, 18)
 _HDR = "The video has a high dynamic range and is not tone-mapped, so it looks flat. Encode it as ordinary 8-bit video."
+# A grey video with more bits than this holds measurements, such as millimetres, which seldom fill its range.
+_MAX_GREY_BITS = 12
+_DEEP_GREY = "The video is grey with {} bits, which are scaled to 8. Scale the frames for `predict` in the same way."
 # What a display matrix does to a frame, by the signs of the matrix's upper left four entries.
 _TURN_BY_SIGNS = {
     (0, -1, 1, 0): Image.Transpose.ROTATE_90,
@@ -46,6 +49,8 @@ class VideoHeader(NamedTuple):
     duration: float
     # The first frame comes this long after the start that the stream declares, as in an AVI file with B-frames.
     delay: float
+    # The stream declares that it starts at this time.
+    start: float
 
 
 def require_av() -> Any:
@@ -87,14 +92,14 @@ def read_header(file: Location) -> VideoHeader:
         period = nominal_period(stream)
         first_frame = next(stream.container.decode(stream), None)
         delay = float((_pts(first_frame) - (stream.start_time or 0)) * stream.time_base)
+        start = declared_start(stream)
         if stream.frames and stream.duration:
             duration = float(stream.duration * stream.time_base)
-            return VideoHeader(codec, period, frame_count=stream.frames, duration=duration, delay=delay)
+            return VideoHeader(codec, period, frame_count=stream.frames, duration=duration, delay=delay, start=start)
     # Matroska files and fragmented MP4 files do not count their frames.
     times = frame_times(file)
-    return VideoHeader(
-        codec, period, frame_count=len(times), duration=float(times.max(initial=0)) + period, delay=delay
-    )
+    duration = float(times.max(initial=0)) + period
+    return VideoHeader(codec, period, frame_count=len(times), duration=duration, delay=delay, start=start)
 
 
 def canonical_codec(name: str) -> str:
@@ -106,6 +111,10 @@ def canonical_codec(name: str) -> str:
 
 def nominal_period(stream: Any) -> float:
     return 1 / float(stream.guessed_rate or stream.average_rate or _DEFAULT_FPS)
+
+
+def declared_start(stream: Any) -> float:
+    return float((stream.start_time or 0) * stream.time_base)
 
 
 def frame_times(file: Location) -> np.ndarray:
@@ -149,17 +158,18 @@ class _FrameStyle(NamedTuple):
 
 
 def _frame_style(frame: Any, is_depth_map: bool) -> _FrameStyle:
-    """Raises for frames that hold measurements, which 8 bits cannot keep. Colour loses little in 8 bits."""
     colours = [component for component in frame.format.components if not component.is_alpha]
     bits = max(component.bits for component in colours)
+    losses: tuple[str, ...] = (_HDR,) if frame.color_trc in _HDR_TRANSFERS else ()
+    # Colour loses little in 8 bits.
     if bits > 8 and (is_depth_map or len(colours) == 1):
-        raise DepthError(f"{bits}-bit values ({frame.format.name})")
+        losses += (DEPTH_LOST if is_depth_map or bits > _MAX_GREY_BITS else _DEEP_GREY.format(bits),)
     turn = None
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         entries = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]
         turn = _TURN_BY_SIGNS.get(tuple(np.sign(entries).tolist()))
     has_alpha = len(colours) < len(frame.format.components)
-    return _FrameStyle(turn, has_alpha, losses=(_HDR,) if frame.color_trc in _HDR_TRANSFERS else ())
+    return _FrameStyle(turn, has_alpha, losses=losses)
 
 
 def _seek_and_decode(stream: Any, start: float, period: float) -> Iterator[tuple[float, Any]]:

@@ -29,6 +29,10 @@ _OTHER_RATE = (
     "The video has one frame for each row, but its rate is not the rows'. The rate is taken to be mislabelled, and "
     f"frames are matched to rows one to one. {_ADVICE}"
 )
+_STALLS = (
+    "The video has one frame for each row, but its frames have gaps in time that the rows do not. Frames are matched "
+    f"to rows one to one. {_ADVICE}"
+)
 _READINGS_DIFFER = (
     "The video does not have one frame for each row, and the rows' timestamps and frame numbers point to different "
     f"frames. Rows are matched by {{}}. {_ADVICE}"
@@ -68,7 +72,12 @@ def align(rows: EpisodeRows, times: np.ndarray, span: float, nominal_period: flo
     has_dropped_frames = bool((np.diff(times) > 1.5 * period).any())
     if inner_count == row_count or (len(times) == row_count and not has_dropped_frames):
         is_rate_right = row_count < 2 or _fits_a_rate(rows, period, fps)
-        return Alignment(np.arange(row_count), [] if is_rate_right else [Finding(_OTHER_RATE, row_count, example)])
+        doubt = None if is_rate_right else _OTHER_RATE
+        if has_dropped_frames and is_rate_right and not _has_same_gaps(rows, times[:row_count], period):
+            doubt = _STALLS
+        # A faster video that dropped frames has as many as there are rows only by chance.
+        if is_rate_right or not (has_dropped_frames and _lasts_as_long(rows, times, period, fps)):
+            return Alignment(np.arange(row_count), [Finding(doubt, row_count, example)] if doubt else [])
 
     # The start of a clip is often rounded.
     if abs(times[0]) < _MAX_OFFSET_PERIODS * period:
@@ -109,6 +118,20 @@ def _fits_a_rate(rows: EpisodeRows, period: float, fps: float | None) -> bool:
     if seconds is not None:
         row_periods.append(_typical_step(seconds, default=period))
     return not row_periods or any(_is_same_rate(period, row_period) for row_period in row_periods)
+
+
+def _lasts_as_long(rows: EpisodeRows, times: np.ndarray, period: float, fps: float | None) -> bool:
+    """Returns whether frames that were taken at a fixed rate end with the rows."""
+    if not fps or not is_on_grid(times, period):
+        return False
+    return _ends_with_clip(_Reading("", rows.frames / fps, 1 / fps), period, duration=times[-1] + period)
+
+
+def _has_same_gaps(rows: EpisodeRows, times: np.ndarray, period: float) -> bool:
+    """Returns whether the rows' frame numbers or timestamps advance as the times of their frames do."""
+    seconds = in_seconds(rows.timestamps, expected_period=period)
+    readings = [rows.frames * period] if seconds is None else [rows.frames * period, seconds]
+    return any(np.ptp(row_times - times) < _MAX_OFFSET_PERIODS * period for row_times in readings)
 
 
 def _readings(

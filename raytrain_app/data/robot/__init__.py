@@ -3,7 +3,8 @@
 - `chunks` builds each batch: a frame's state and images, and the chunk of actions that follows it.
 - `statistics` describes each embodiment once, before training, as a `Robot`: its normalisation, its relative action
   dimensions, its cameras and its rate. `frames` samples the rows for it, `normalise` fits the centres and the scales,
-  and `earlier` keeps what the weights of an earlier run have learnt.
+  `seen` lists the instructions and the missing frames of the training rows, and `earlier` keeps what the
+  weights of an earlier run have learnt.
 - A position in a vector says nothing of what is stored there. `names` reads what the dataset calls each dimension,
   `counterparts` finds the part of the state that each action dimension commands, `angles` and `rotations` find the
   values that jump while the robot does not. `pooling` checks that the sources of one embodiment agree by

@@ -9,6 +9,7 @@ from raytrain_app.core.robot import Angle, Normaliser, Robot, Summary, learnt
 from raytrain_app.data.robot import normalise
 from raytrain_app.data.robot.counterparts import Pairing
 from raytrain_app.data.robot.names import format_dimensions, format_ranges
+from raytrain_app.data.source import PreparedSource
 from raytrain_app.errors import JobError
 
 # Fine-tuning warns of a dimension if the earlier run's normalisation clips more than this fraction of its values.
@@ -46,6 +47,7 @@ def with_earlier_normalisation(robot: Robot, earlier_robot: Robot) -> Robot:
         "change": _merge_normalisers(earlier_robot.change, robot.change, refitted=new_state_angles),
         "text": robot.text if robot.text == earlier_robot.text else None,
         "texts": sorted({*earlier_texts, *(robot.texts or ())}),
+        "masked_cameras": sorted({*earlier_robot.masked_cameras, *robot.masked_cameras}),
         "state_summary": _widened(robot.state_summary, earlier_robot.state_summary),
     }
     return robot.model_copy(update=changes)
@@ -61,6 +63,25 @@ def clipping_notes(subject: str, normalised: np.ndarray) -> list[Note]:
         "beyond the earlier run's range, and are clipped. Give its sources a new `embodiment`."
     )
     return [Note(text)]
+
+
+def check_depth(sources: Sequence[PreparedSource], kept_robot: Robot | None, notes: list[Note]) -> list[str]:
+    """Raises for a depth camera, unless `kept_robot` was trained on it. Returns that robot's `lost_depth_cameras`."""
+    allowed: list[str] = []
+    if kept_robot is not None:
+        allowed = kept_robot.cameras if kept_robot.is_version_1 else kept_robot.lost_depth_cameras
+    for source in sources:
+        for key in source.depth_cameras:
+            if key not in allowed:
+                raise JobError(
+                    f"{source.name}: the camera {key} holds depth or other measurements. Cameras are stored as 8-bit "
+                    "RGB, which would destroy them. Take it out of `cameras`, or scale it to 8 bits."
+                )
+            text = (
+                f"{key}: a new run refuses this camera. This run keeps the 8-bit frames that its weights learnt from."
+            )
+            notes.append(correction(text).about(source.name))
+    return [key for key in allowed if any(key in source.depth_cameras for source in sources)]
 
 
 def version_1_corrections(released: Robot, robot: Robot, pairing: Pairing) -> list[Note]:

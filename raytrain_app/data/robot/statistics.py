@@ -11,8 +11,9 @@ from raytrain_app.core.spec import Chunks
 from raytrain_app.data.robot import normalise
 from raytrain_app.data.robot.angles import AnglesByVector, find_angles
 from raytrain_app.data.robot.comparison import compare_values
-from raytrain_app.data.robot.counterparts import Matcher, Pairing, follows
+from raytrain_app.data.robot.counterparts import Matcher, Pairing
 from raytrain_app.data.robot.earlier import (
+    check_depth,
     check_listed_angles,
     clipping_notes,
     merge_angles,
@@ -20,10 +21,10 @@ from raytrain_app.data.robot.earlier import (
     with_earlier_normalisation,
 )
 from raytrain_app.data.robot.frames import VECTORS, FrameSample, Survey, join_steps, sample_frames, survey_sources
-from raytrain_app.data.robot.names import format_dimensions
-from raytrain_app.data.robot.names import format_ranges as format_ranges
+from raytrain_app.data.robot.names import format_dimensions, format_ranges
 from raytrain_app.data.robot.normalise import FitResult
 from raytrain_app.data.robot.pooling import embodiment_names
+from raytrain_app.data.robot.seen import masked_cameras, trained_instructions
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.errors import JobError, format_list
 
@@ -45,12 +46,12 @@ def describe_robot(
             raise JobError(f"{name} has only validation sources. Add one to train on, or correct their `embodiment`.")
         return keep_robot(name, sources, earlier_robot, notes).model_copy(update={"cameras": cameras})
 
+    check_depth(sources, kept_robot=None, notes=notes)
     labels = embodiment_names(sources, earlier_robot)
     surveys = survey_sources(sources)
     angles = find_angles(name, sources, surveys, notes)
     if all(source.angles is None for source in sources):
-        for subject in _angle_subjects(angles, labels):
-            notes.append(Note(f"{name}: {subject}, so it is learnt and scored around the circle. `angles` sets this."))
+        notes += _learnt_angle_notes(name, angles, labels)
     if earlier_robot is not None:
         if any(source.angles is not None for source in sources):
             check_listed_angles(name, angles, earlier_robot)
@@ -85,8 +86,8 @@ def describe_robot(
         action_names=labels.get("action"),
         state_summary=state_fit.summary,
         action_summary=action_fit.summary,
-        texts=_instructions(sources, sample),
-        masked_cameras=_masked_cameras(sources, cameras),
+        texts=trained_instructions(sources),
+        masked_cameras=masked_cameras(sources, cameras),
     )
 
     targets = unwrap(sample.action, angles["action"]).copy()
@@ -101,6 +102,7 @@ def describe_robot(
 
 def keep_robot(name: str, sources: Sequence[PreparedSource], robot: Robot, notes: list[Note]) -> Robot:
     """Returns the robot of a run that resumes or is scored. Only its scores may change, and never what it learnt."""
+    lost_depth_cameras = check_depth(sources, kept_robot=robot, notes=notes)
     labels = embodiment_names(sources, robot)
     surveys = survey_sources(sources)
     found = find_angles(name, sources, surveys, notes)
@@ -116,7 +118,7 @@ def keep_robot(name: str, sources: Sequence[PreparedSource], robot: Robot, notes
     # The run's own statistics have only its learnt angles unwrapped.
     notes += compare_values(sources, surveys, robot, {vector: learnt(angles[vector]) for vector in VECTORS})
     updated = robot.model_copy(update={"state_angles": angles["state"], "action_angles": angles["action"]})
-    if robot.held_by is not None:
+    if not robot.is_version_1:
         return updated
 
     # Format version 1 paired the action with the state by position.
@@ -126,7 +128,13 @@ def keep_robot(name: str, sources: Sequence[PreparedSource], robot: Robot, notes
     mean_action = list(robot.mean_action)
     for angle in angles["action"]:
         mean_action[angle.dimension] = action_fit.means[angle.dimension]
-    updated = updated.model_copy(update=_hold_fields(pairing) | {"mean_action": mean_action})
+    changes = {
+        "mean_action": mean_action,
+        "lost_depth_cameras": lost_depth_cameras,
+        "texts": trained_instructions(sources) or None,
+        "masked_cameras": masked_cameras(sources, robot.cameras),
+    }
+    updated = updated.model_copy(update=_hold_fields(pairing) | changes)
     notes += [note.about(name) for note in version_1_corrections(robot, updated, pairing)]
     return updated
 
@@ -147,14 +155,15 @@ def mismatch_warnings(source: PreparedSource, robot: Robot) -> list[str]:
     return warnings
 
 
-def tracked_dimensions(state: np.ndarray, action: np.ndarray, action_fit: FitResult) -> list[int]:
-    """Returns the action dimensions that stay close to the same position of the state."""
-    tracked = []
-    for dimension, (positions, commands) in enumerate(zip(state.T, action.T, strict=False)):
-        is_moving = dimension not in action_fit.normaliser.constant
-        if is_moving and follows(commands, positions, mean=action_fit.means[dimension]):
-            tracked.append(dimension)
-    return tracked
+def relate_dimensions(source: PreparedSource, notes: list[Note]) -> Pairing:
+    """Pairs the dimensions of one source and warns of its angles, as a new run on that source alone does."""
+    name = source.embodiment
+    surveys = survey_sources([source])
+    angles = find_angles(name, [source], surveys, notes)
+    notes += _learnt_angle_notes(name, angles, source.names)
+    sample = sample_frames([source], horizon=1, max_rows=normalise.MAX_ROWS)
+    action_fit = normalise.fit(unwrap(sample.action, angles["action"]))
+    return _pair(name, surveys, sample, action_fit=action_fit, labels=source.names, angles=angles, notes=notes)
 
 
 def _pair(
@@ -185,6 +194,11 @@ def _hold_fields(pairing: Pairing) -> dict[str, Any]:
     return {"held": held, "held_by": pairing.counterparts, "rates": pairing.rates}
 
 
+def _learnt_angle_notes(name: str, angles: AnglesByVector, labels: _Labels) -> list[Note]:
+    effect = "so it is learnt and scored around the circle. `angles` sets this."
+    return [Note(f"{name}: {subject}, {effect}") for subject in _angle_subjects(angles, labels)]
+
+
 def _angle_subjects(angles: AnglesByVector, labels: _Labels) -> list[str]:
     """Returns the start of a sentence about the angles, or nothing if there are none."""
     parts = []
@@ -201,25 +215,6 @@ def _camera_keys(sources: Sequence[PreparedSource], earlier_robot: Robot | None)
     for source in sources:
         keys.extend(source.cameras)
     return list(dict.fromkeys(keys))
-
-
-def _masked_cameras(sources: Sequence[PreparedSource], cameras: Sequence[str]) -> list[str]:
-    masked = set()
-    for source in sources:
-        for key in cameras if len(source.training) else ():
-            if key not in source.cameras or source.cameras[key].count_true("present") < source.store.rows:
-                masked.add(key)
-    return sorted(masked)
-
-
-def _instructions(sources: Sequence[PreparedSource], sample: FrameSample) -> list[str]:
-    """Returns the instructions of the sample, and that of each episode in the sources that are trained on."""
-    texts = set(sample.texts)
-    for source in sources:
-        if len(source.training):
-            codes = np.unique(source.store.arrays["#text"][source.store.episode_starts[:-1]])
-            texts.update(source.texts[code] for code in codes)
-    return sorted(texts)
 
 
 def _odd_dimension_notes(subject: str, result: FitResult) -> list[Note]:

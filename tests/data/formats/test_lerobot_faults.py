@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageOps
 
+from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.data.robot.cameras import load_frames
 from raytrain_app.errors import JobError
@@ -205,6 +206,37 @@ def test_predict_turns_a_picture_only_if_training_did(tmp_path):
 def test_depth_is_refused(tmp_path, name):
     with pytest.raises(JobError, match=r"holds depth.*out of `cameras`"):
         resolve_camera(faulty_robots.DEPTHS[name](tmp_path / "odd"))
+
+
+def test_only_a_released_run_goes_on_with_its_depth_camera(tmp_path):
+    root = faulty_robots.DEPTHS["16-bit PNG"](tmp_path / "odd")
+    stored = resolve(policy_job(root)).mixture.spec.model_dump()
+    stored["robots"]["bot"]["cameras"] = [CAMERA]
+    resolver = JobResolver(policy_job(root, data__sources__0__cameras=["top"], task__image_size=IMAGE_SIZE))
+    resolver.prepare(run_in_process)
+    with pytest.raises(JobError, match="holds depth"):
+        resolver.resolve(DataSpec.model_validate(stored))
+
+    stored["robots"]["bot"]["held_by"] = None
+    resumed = replace(resolver.resolve(DataSpec.model_validate(stored)), resumes_version_1=True)
+    assert any("Changed since" in warning and "keeps the 8-bit frames" in warning for warning in resumed.warnings)
+    resumed_again = resolver.resolve(resumed.mixture.spec)
+    assert any("holds depth" in warning for warning in resumed_again.warnings)
+    # Pillow's conversion clips every one of these depths.
+    assert (np.stack(stored_pictures(resumed_again)) == 255).all()
+
+
+def test_a_grey_video_of_10_bits_is_read_with_a_warning(tmp_path):
+    resolved = resolve_camera(faulty_robots.deep_video(tmp_path / "odd", pixel_format="gray10le", codec="ffv1"))
+    expected = np.asarray(Image.fromarray(videos.numbered(1)).convert("L"))
+    assert stored_pictures(resolved)[0].mean() == pytest.approx(expected.mean(), abs=4)
+    assert_notes(resolved, Case(None, ("grey with 10 bits",)))
+
+
+def test_an_unknown_length_is_no_fault(tmp_path):
+    root = datasets.lerobot(tmp_path / "odd", LENGTHS, "v3.0")
+    edit_list(root, length=[-1] * len(LENGTHS))
+    assert prepare_store(root).rows == sum(LENGTHS)
 
 
 def test_a_changed_image_file_is_read_again(tmp_path):

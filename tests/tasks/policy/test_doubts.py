@@ -70,6 +70,19 @@ def test_inputs_that_the_model_has_no_use_for_are_warned_of(tmp_path):
     assert "history= is ignored" in doubts(policy, **GOOD, history=[STATE])[0]
 
 
+def test_only_the_instructions_that_this_robot_trains_on_are_known(tmp_path):
+    def write(name, texts, robot="bot"):
+        return datasets.recorded_robot(tmp_path / name, STATES[:3], ACTIONS[:3], texts=texts, robot=robot)
+
+    roots = [write("main", ["lift", "push", "held out"]), write("other", ["other"], "arm"), write("extra", ["extra"])]
+    policy = untrained_policy(policy_job(*roots, data__sources__2__weight=0))
+    assert doubts(policy, **GOOD | {"text": "push"}) == []
+    for text in ("held out", "other", "extra"):
+        assert "not trained on the instruction" in doubts(policy, **GOOD | {"text": text})[0]
+    validated = resolve(policy_job(*roots, data__sources__2__split="validation"))
+    assert validated.mixture.spec.robots["bot"].texts == ["held out", "lift", "push"]
+
+
 def test_a_camera_that_is_off_is_warned_of_unless_training_lacked_frames(root):
     resolved = resolve(policy_job(root))
     settings = resolved.build_task().settings
@@ -87,7 +100,11 @@ def test_a_camera_that_is_off_is_warned_of_unless_training_lacked_frames(root):
 def test_no_row_of_a_real_robot_is_warned_of(robots, tmp_path, name):
     job = policy_job(robots / name, run__storage=str(tmp_path), task__objective="regression")
     (source,) = resolve(job).mixture.sources
-    texts = [source.texts[code] for code in source.store.arrays["#text"]]
+    # A held-out episode may have an instruction of its own, but its states are like the others.
+    codes = np.full(source.store.rows, source.store.arrays["#text"][0])
+    rows = source.training.rows(np.arange(len(source.training)))
+    codes[rows] = source.store.arrays["#text"][rows]
+    texts = [source.texts[code] for code in codes]
     inputs = {"embodiment": source.embodiment, "state": source.store.arrays["state"], "text": texts}
     assert doubts(untrained_policy(job), **inputs) == []
 
