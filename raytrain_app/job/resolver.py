@@ -109,7 +109,9 @@ class JobResolver:
         may_keep_wrong_rate = record.is_version_1 and has_task_lr and self._rate_depends_on_model
         if may_keep_wrong_rate and self._build_task(resolved.mixture.spec).is_fine_tuning():
             resolved = replace(resolved, notes=[*resolved.notes, defaults.stored_rate_note(self._task_lr)])
-        has_corrected_data = record.has_other_data(self.identity())
+        # A run's identity has only the number of a camera's frames, which a correction may leave as it was.
+        has_other_frames = any(note.is_correction for each in self._prepared if each.cameras for note in each.notes)
+        has_corrected_data = record.has_other_data(self.identity()) or (record.is_version_1 and has_other_frames)
         if has_corrected_data:
             text = "The losses from here on cannot be compared with the earlier ones, so best/ is chosen afresh."
             resolved = replace(resolved, notes=[*resolved.notes, correction(text)])
