@@ -16,13 +16,15 @@ from raytrain_app.config.live import is_live, restore_objects
 from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import Source, replace_keys
 from raytrain_app.core.batch import Arrays
-from raytrain_app.core.spec import Chunks, Layout
+from raytrain_app.core.notes import Note, correction
+from raytrain_app.core.spec import Chunks, Layout, Sequences
 from raytrain_app.data.cache import CacheEntry, StoredRows, write_unindexed
 from raytrain_app.data.formats.camera_pictures import DEPTH_LOST
 from raytrain_app.data.formats.files import is_glob
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.objects import is_dataset
 from raytrain_app.data.formats.reader import Executor, Reader, ReadTask
+from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
 from raytrain_app.data.formats.tables import TableReader, dataset_read_tasks
 from raytrain_app.data.robot.cameras import CameraDecoder
 from raytrain_app.data.robot.names import read_names
@@ -51,6 +53,7 @@ class FilePreparer:
         _check_exists(location)
         self._location = location
         self._cache = cache
+        self._layout = layout
         self._reader = _open_reader(source, location, layout)
         self._rows_entry = CacheEntry(cache, self._reader.files, self._reader.settings)
         self._read_tasks = [] if self._rows_entry.stored else self._reader.read_tasks()
@@ -78,7 +81,7 @@ class FilePreparer:
             rows, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
         )
         if not isinstance(self._reader, LeRobotReader):
-            return prepared
+            return replace(prepared, notes=[*prepared.notes, *self._stale_id_corrections(prepared)])
         fps = self._reader.metadata.fps
         cameras = self._prepare_cameras(rows.store, executor, on_progress)
         camera_notes = [finding.to_note().about(key) for key, frames in cameras.items() for finding in frames.findings]
@@ -100,6 +103,18 @@ class FilePreparer:
                 widths={"state": prepared.width("state"), "action": prepared.width("action")},
             ),
         )
+
+    def _stale_id_corrections(self, prepared: PreparedSource) -> list[Note]:
+        """The release of format version 1 went on using its cached ids after their tokenizer had changed."""
+        has_other_cause = any(note.is_correction and note.text != NOT_BYTES for note in prepared.notes)
+        if not isinstance(self._layout, Sequences) or has_other_cause:
+            return []
+        settings = {name: getattr(self._layout, name) for name in ("tokenizer", "vocabulary", "longest", "truncate")}
+        if self._rows_entry.store_name_in_version_1(settings) in (None, prepared.store.location.name):
+            return []
+        return [
+            correction("Its text gets the ids of the tokenizer as it is today, in place of those that were cached.")
+        ]
 
     def _add_camera(self, reader: LeRobotReader, key: str, image_size: int) -> None:
         decoder = CameraDecoder(reader, key, image_size)

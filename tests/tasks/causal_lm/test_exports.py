@@ -1,5 +1,6 @@
 """An export predicts and is scored with the tokenizer that it was trained with."""
 
+import hashlib
 import io
 import json
 import shutil
@@ -186,3 +187,25 @@ def test_a_released_run_from_random_weights_goes_on_with_bytes(tmp_path):
     for steps in (2, 3):
         train_here(replace_keys(job, {"train.steps": steps}))
         assert read_job(str(run / "config.yaml")).task["tokenizer"] is None
+
+
+def test_a_released_run_on_stale_cached_ids_resumes_with_the_tokenizers_own(tmp_path):
+    folder = save_model(tmp_path / "llama")
+    job = text_job(tmp_path, {"model": folder}, ROWS, ONE_STEP)
+    run = train_here(job)
+    (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"format_version": 1}))
+    store = resolve(job).mixture.sources[0].store
+    # This is the release's key, which has only the name of the tokenizer.
+    rows = tmp_path / "rows.jsonl"
+    settings = {"tokenizer": folder, "vocabulary": 64, "longest": 32, "truncate": None}
+    identity = json.dumps([1, "", settings, [[str(rows), rows.stat().st_size, rows.stat().st_mtime_ns]]])
+    (store.location.parent / "index" / hashlib.sha256(identity.encode()).hexdigest()[:32]).write_bytes(
+        store.location.name.encode()
+    )
+    pretrained.save_tokenizer(folder, [*pretrained.WORDS[:6], *reversed(pretrained.WORDS[6:])])
+
+    warnings = []
+    train_here(replace_keys(job, {"train.steps": 2}), warnings.append)
+
+    assert "in place of those that were cached" in warnings[0]
+    assert lines(run / "metrics.jsonl")[-1]["global_step"] == 2
