@@ -48,6 +48,7 @@ def build_model(task: Task, seed: int, device: torch.device) -> BuiltModel:
         )
     notes = _narrowing_notes(model)
     with _as_job_error():
+        _require_exportable(model)
         modes = TrainingModes(model)
         modes.apply()
         # Master weights narrower than fp32 would round small updates away.
@@ -98,6 +99,21 @@ def _as_job_error() -> Iterator[None]:
         raise JobError(
             f"task.model raised {summarise_traceback(failure.text)}\nCheck task.model and task.model_args."
         ) from error
+
+
+def _require_exportable(model: nn.Module) -> None:
+    """Exports and checkpoints are safetensors files, which hold only dense tensors."""
+    for name, value in (*model.state_dict().items(), *model.named_buffers()):
+        if not isinstance(value, Tensor):
+            raise JobError(
+                f"task.model: {name} in its state_dict is a {type(value).__name__}, and an export holds only tensors. "
+                "Return a tensor from get_extra_state, or keep that state in buffers."
+            )
+        if value.layout != torch.strided:
+            raise JobError(
+                f"task.model: {name} is a sparse tensor, which cannot be saved. Keep its indices and values in dense "
+                "buffers, or keep a constant one in a plain attribute."
+            )
 
 
 def _narrowing_notes(model: nn.Module) -> list[Note]:

@@ -24,6 +24,17 @@ def complex_layer():
     return nn.Linear(2, 2, dtype=torch.cfloat)
 
 
+class DictState(nn.Linear):
+    def get_extra_state(self):
+        return {"version": 2}
+
+
+def sparse_buffer():
+    model = nn.Linear(2, 2)
+    model.register_buffer("edges", torch.eye(2).to_sparse(), persistent=False)
+    return model
+
+
 def broken_factory():
     raise KeyError("width")
 
@@ -68,6 +79,8 @@ def test_a_sharded_model_is_refused_at_the_start():
         ("torch.nn:Linear", {"in_features": 2, "out_features": 2, "device": "meta"}, "meta device"),
         ("torch.ao.nn.quantized:Quantize", {"scale": 1, "zero_point": 0, "dtype": None}, "is quantised"),
         (f"{__name__}:broken_factory", {}, r"task.model raised KeyError: 'width'\n.*test_model.py"),
+        (f"{__name__}:DictState", {"in_features": 2, "out_features": 2}, "_extra_state in its state_dict is a dict"),
+        (f"{__name__}:sparse_buffer", {}, "edges is a sparse tensor"),
         ("builtins:dict", {}, "must return a torch.nn.Module"),
     ],
 )

@@ -22,6 +22,8 @@ T = TypeVar("T")
 # Up to this world size, every rank sends its values straight to every other rank.
 _MAX_ALL_TO_ALL_WORLD_SIZE = 64
 _BROADCAST_BUCKET_BYTES = 250 * 2**20
+# Gloo or NCCL lacks each of these types, so they travel as bytes.
+_TYPES_SENT_AS_BYTES = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
 # The other ranks may have to wait this long while rank 0 saves.
 _HOST_GROUP_TIMEOUT = timedelta(hours=2)
 _HARDWARE_ERROR = re.compile(
@@ -130,10 +132,12 @@ class Group:
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrites the tensors on every rank with those of the rank `source`."""
-        if self.world_size > 1 and tensors:
-            # DDP uses this helper too. It takes one collective for each dtype, and not one for each tensor.
-            world: Any = dist.group.WORLD
-            dist._broadcast_coalesced(world, list(tensors), _BROADCAST_BUCKET_BYTES, source)
+        if self.world_size == 1 or not tensors:
+            return
+        messages = [_as_bytes(tensor) if tensor.dtype in _TYPES_SENT_AS_BYTES else tensor for tensor in tensors]
+        # DDP uses this helper too. It takes one collective for each dtype, and not one for each tensor.
+        world: Any = dist.group.WORLD
+        dist._broadcast_coalesced(world, messages, _BROADCAST_BUCKET_BYTES, source)
 
     def raise_if_any_failed(self, failure: RankError | None, when: str) -> None:
         """If any ranks pass a failure, raises the lowest rank's on all ranks. `when` goes into the message."""
@@ -153,3 +157,8 @@ class Group:
         except Exception as error:
             failure = RankError.from_exception(error)
         self.raise_if_any_failed(failure, when)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Returns a view of the same memory. The new last axis lets a scalar or a transposed tensor be viewed too."""
+    return tensor.unsqueeze(-1).view(torch.uint8)
