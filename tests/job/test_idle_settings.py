@@ -136,3 +136,8 @@ def test_episodes_that_are_both_held_out_and_trained_on_are_named(folder, traine
     held_out = {"path": str(folder / "bot"), "name": "held", "split": "validation", "episodes": [2]}
     job = policy_job(folder / "bot", data__sources__0__episodes=trained_episodes, data__sources__1=held_out)
     assert any("the same episodes (2)" in warning for warning in resolve(job).warnings) == leaks
+
+
+@pytest.mark.parametrize("workers", ["1", "4", "[1, 2]", "[1, 4]"])
+def test_a_job_for_two_cpu_workers_can_be_scaled_without_a_warning(resolve_with, workers):
+    assert not resolve_with("scaling.cpu_workers=2", f"scaling.workers={workers}").warnings

@@ -129,9 +129,10 @@ def _max_workers(config: ResolvedConfig) -> int | None:
 
 def _scaling_warnings(config: ResolvedConfig) -> Iterator[str]:
     scaling = config.scaling
-    if scaling.workers not in ("auto", scaling.cpu_workers):
-        yield from no_effect(scaling, "scaling", ["cpu_workers"], "scaling.workers is not `auto`")
     max_workers = _max_workers(config)
+    # Overriding `workers` is the usual way to scale a job up, or to try it on one worker.
+    if max_workers is not None and 1 < max_workers < scaling.cpu_workers:
+        yield from no_effect(scaling, "scaling", ["cpu_workers"], "scaling.workers is not `auto`")
     batch_size = config.train.batch_size
     if max_workers is not None and max_workers > batch_size:
         yield (
