@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain_app.core.contract import seed_everything
 from raytrain_app.core.notes import Note
 from raytrain_app.core.tracing import TorchCall, TraceCalls
 from raytrain_app.errors import JobError
@@ -128,11 +129,19 @@ class _BatchLoss:
         if not math.isfinite(together) or _is_close(together, alone.mean()) or _is_close(together, alone.sum()):
             return []
 
-        if not np.isfinite(alone).any() or _is_close(alone.min(), alone.max()):
+        if not np.isfinite(alone).any():
             raise self._refusal(together, alone)
+        pools_elements = _is_close(together, self._value_as_one_sample(rows))
+        # A loss that is the same for every sample alone ignores it, unless it is a norm of errors of equal size.
+        is_like_a_norm = pools_elements and alone.any() and self._target[0].numel() > 1
+        if _is_close(alone.min(), alone.max()) and not is_like_a_norm:
+            raise self._refusal(together, alone)
+        if not _is_close(together, self._value(rows, seed=1)):
+            # The loss draws random numbers, which explain any other difference.
+            return []
         excess = self._excess_of_pairs(rows)
         is_like_pooling = excess <= _TOLERANCE and not self._grows_like_a_softmax(rows[0])
-        if not is_like_pooling and not _is_close(together, self._value_as_one_sample(rows)):
+        if not is_like_pooling and not pools_elements:
             raise self._refusal(together, alone)
 
         # A sample of one element has nothing to pool, so RMSE becomes the absolute error and class weights cancel.
@@ -145,12 +154,12 @@ class _BatchLoss:
         )
         return [Note(text)]
 
-    def _value(self, rows: list[int]) -> float:
-        return self._call(self._prediction[rows], self._target[rows])
+    def _value(self, rows: list[int], seed: int = 0) -> float:
+        return self._call(self._prediction[rows], self._target[rows], seed)
 
-    def _call(self, prediction: Tensor, target: Tensor) -> float:
+    def _call(self, prediction: Tensor, target: Tensor, seed: int = 0) -> float:
         # A loss that draws random numbers then draws the same ones for batches of one shape.
-        torch.manual_seed(0)
+        seed_everything(seed)
         return float(self._loss_fn.function(prediction, target))
 
     def _excess_of_pairs(self, rows: list[int]) -> float:

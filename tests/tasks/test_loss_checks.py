@@ -127,3 +127,15 @@ def test_the_last_activation_must_suit_the_loss(activation, function, words):
     target = (other > 0).float() if is_binary else other.argmax(dim=1)
     notes = activation_notes(UserLoss(function, "task.loss"), lambda: activation(scores), target)
     assert [words in note.text for note in notes] == [True] * bool(words)
+
+
+def test_a_loss_with_noise_of_its_own_passes():
+    def jittered(prediction, target):
+        return functional.mse_loss(prediction + torch.randn_like(prediction), target)
+
+    for seed in range(5):
+        assert not notes_of(jittered, *random_pair(seed, 2))
+
+
+def test_a_norm_passes_although_every_sample_starts_with_the_same_error():
+    assert not notes_of(torch.dist, torch.zeros(8, 8), torch.eye(8))
