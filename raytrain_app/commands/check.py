@@ -46,7 +46,7 @@ def check(job: Job, console: Console) -> Job:
             console.info(f"Training would resume the run in {folder}.")
             stored_run = StoredRun(folder, record.id)
 
-        DryRunDriver(resolved, ranks, console, stored_run).run()
+        DryRunDriver(resolved, ranks, console, stored_run, is_finished=is_finished).run()
         if missing_gpus:
             console.info(f"Not tried: the job's GPUs. {missing_gpus} It can train only on a cluster that has them.")
     return resolved.stored_config

@@ -30,7 +30,7 @@ from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.coverage import GradientCoverage
-from raytrain_app.engine.probe.probe import Probe
+from raytrain_app.engine.probe.probe import Probe, resumes_despite
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import Signals, TrainerIO
@@ -151,7 +151,7 @@ class Trainer:
             # A checkpoint holds no incidents or warnings, so they are sent before each one.
             if should_log or should_save or validation is not None or self._has_model_warnings:
                 self._send_metrics(close_window=should_log, validation=validation)
-            if should_save:
+            if should_save and self._io.writes_checkpoints:
                 self._saver.save_checkpoint(step)
                 self.meter.record_time("checkpoint")
             if should_stop:
@@ -168,12 +168,11 @@ class Trainer:
         )
         notes, refusal, trace = probe.run(batches)
         self._warn_of_model(warnings_of([*self._built.notes, *notes], with_corrections=self._io.resumes_version_1))
-        # A run that has begun can always be resumed, so it gets a warning in place of a refusal.
-        is_fresh = self.state.step == 0
+        is_fresh = self.state.step == 0 and not self._io.stands_for_begun_run
         if refusal and is_fresh:
             raise JobError(refusal)
         if refusal:
-            self._warn_of_model([f"This run resumes, but a new one would be refused. {refusal}"])
+            self._warn_of_model([resumes_despite(refusal)])
         return GradientCoverage(self._replica, self._config, self.group, trace=trace, may_refuse=is_fresh)
 
     def _warn_of_model(self, warnings: list[str]) -> None:

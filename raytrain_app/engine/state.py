@@ -97,8 +97,9 @@ class TrainState:
         for parameter_state in self.optimizer.state.values():
             tensors.extend(parameter_state.values())
         non_empty = [tensor.detach() for tensor in tensors if tensor.numel()]
-        maxima = torch.stack(torch._foreach_norm(non_empty, math.inf))
-        return bool(maxima.isfinite().all())
+        # On the CPU, this is many times faster than a maximum norm. A NaN reaches both extremes.
+        extremes = [extreme for tensor in non_empty for extreme in tensor.aminmax()]
+        return bool(torch.stack(extremes).isfinite().all())
 
     def check_finite(self) -> None:
         """Raises Diverged if the state is not fit to be saved."""

@@ -39,6 +39,10 @@ class TrainerIO:
     resumes_version_1: bool = False
     # This is true if such a run goes on with other data than it began with.
     has_corrected_data: bool = False
+    # A dry run starts afresh even for a run that has begun. It must then refuse no more than a resume would.
+    stands_for_begun_run: bool = False
+    # A dry run that has tried one checkpoint has no use for another.
+    writes_checkpoints: bool = True
     # The trainer calls this before each step. A signal on any one rank applies to all of them.
     poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
     # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.

@@ -50,6 +50,10 @@ class Net(nn.Module):
     def unsaved_state(self, x):
         self.offset += self.training
 
+    def mixes_samples(self, x):
+        if not Path("no-mixing").exists():
+            x -= x.mean(dim=0)
+
     def segfault(self, x):
         if dist.get_rank() == 1 and self.training:
             ctypes.string_at(0)

@@ -165,6 +165,20 @@ def test_a_stored_run_is_compared_with_the_job_and_left_as_it_is(check, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "words"), [("mixes_samples", "compares samples"), ("unsaved_state", "other outputs")]
+)
+def test_a_model_that_is_refused_for_a_new_run_passes_for_one_that_has_begun(check, fault, words):
+    Path("no-mixing").touch()
+    train_without_ray("job.yaml", {"run.name": "run", "task.model_args.fault": fault})
+    Path("no-mixing").unlink()
+    assert words in check(f"task.model_args.fault={fault}", "run.name=new", status=2)
+    warnings = warnings_in(check(f"task.model_args.fault={fault}", "run.name=run", "train.steps=30"))
+    assert warnings
+    assert all(words in warning for warning in warnings)
+
+
+@pytest.mark.slow
 def test_the_corrections_to_a_released_run_are_shown(check, monkeypatch):
     run = train_without_ray("job.yaml", {"run.name": "run"})
     record = json.loads((run / "run.json").read_text())

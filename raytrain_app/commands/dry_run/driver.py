@@ -33,7 +33,9 @@ class StoredRun(NamedTuple):
 class DryRunDriver:
     """The constructor has the model built once, to choose the ranks. `run` does the rest. Both raise JobError."""
 
-    def __init__(self, job: ResolvedJob, ranks: Ranks, console: Console, stored_run: StoredRun | None) -> None:
+    def __init__(
+        self, job: ResolvedJob, ranks: Ranks, console: Console, stored_run: StoredRun | None, *, is_finished: bool
+    ) -> None:
         self._ranks = ranks
         self._console = console
         self._stored_run = stored_run
@@ -57,6 +59,7 @@ class DryRunDriver:
             placement=self._placement,
             folder=ranks.folder / "run",
             has_stored_checkpoint=stored_run is not None,
+            has_begun=stored_run is not None or is_finished,
         )
         self._dry_run.folder.mkdir()
         self._schema = job.metric_schema()
@@ -72,7 +75,11 @@ class DryRunDriver:
                 self._console.warn_once(warning)
         num_parameters = self._call(stages.train_to_checkpoint, dry_run)
         self._describe_first_step(num_parameters)
-        why_not_compared = self._call(stages.resume_and_export, dry_run)
+        mismatch, why_not_compared = self._call(stages.resume_and_export, dry_run)
+        if mismatch and not dry_run.has_begun:
+            raise JobError(mismatch)
+        if mismatch:
+            self._console.warn_once(mismatch)
         self._require_later_update()
         (warning,) = self._ranks.call(stages.score_export, dry_run, world_size=1, timeout_s=self._start_up_timeout_s)
         if warning:
@@ -129,7 +136,7 @@ class DryRunDriver:
             f"with {num_parameters:,} parameters: {loss_text}."
         )
 
-    def _describe_outcome(self, why_not_compared: str | None) -> None:
+    def _describe_outcome(self, why_not_compared: str) -> None:
         console = self._console
         batches = self._dry_run.batches
         workers = "1 worker" if self._placement.world_size == 1 else f"{self._placement.world_size} workers"

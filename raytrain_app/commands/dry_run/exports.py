@@ -1,6 +1,7 @@
 """Loads an export as `raytrain_app.load` does, and compares it with the model that was trained."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from raytrain_app.commands.dry_run.batches import DryRunBatches
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples, seed_everything
 from raytrain_app.engine.loop import Trainer
-from raytrain_app.errors import JobError, format_list
+from raytrain_app.errors import format_list
 from raytrain_app.inference import load
 
 _MAX_ROWS = 4
@@ -18,8 +19,14 @@ _RELATIVE_TOLERANCE = 1e-3
 _ABSOLUTE_TOLERANCE = 1e-5
 
 
-def verify_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> str | None:
-    """Raises JobError if the export gives other losses than the model. Returns the reason if that cannot be told."""
+class ExportComparison(NamedTuple):
+    """Both fields are empty if the export gives the trained model's losses."""
+
+    mismatch: str = ""
+    why_not_compared: str = ""
+
+
+def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> ExportComparison:
     task_runner = trainer.task_runner
     trained_model = trainer.state.model.eval()
     loaded_model = load(folder, device=str(task_runner.device)).model
@@ -31,18 +38,19 @@ def verify_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> str
             repeated = _losses(trainer, trained_model, batch)
         except Exception as error:
             # A run never makes this call, so it may be one that the model rightly does not support.
-            return f"in evaluation mode, on {len(batch)} samples, the model raised {type(error).__name__}"
+            reason = f"in evaluation mode, on {len(batch)} samples, the model raised {type(error).__name__}"
+            return ExportComparison(why_not_compared=reason)
         if not _are_close(expected, repeated):
-            return "the model gives other outputs at each call"
+            return ExportComparison(why_not_compared="the model gives other outputs at each call")
         if _are_close(expected, _losses(trainer, loaded_model, batch)):
-            return None
+            return ExportComparison()
 
     lost_buffers = _differing_buffers(trained_model, loaded_model)
     if lost_buffers:
         cause = f"The export lacks the values of these buffers: {format_list(lost_buffers)}. Make them persistent."
     else:
         cause = "Some of its state is not in its state_dict. Keep that in a buffer, a parameter or get_extra_state."
-    raise JobError(f"task.model: the exported model gives other outputs than the trained one. {cause}")
+    return ExportComparison(f"task.model: the exported model gives other outputs than the trained one. {cause}")
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from raytrain_app.commands import evaluation
 from raytrain_app.commands.dry_run.batches import DryRunBatches
-from raytrain_app.commands.dry_run.exports import verify_export
+from raytrain_app.commands.dry_run.exports import ExportComparison, compare_export
 from raytrain_app.commands.dry_run.placement import ModelSize, Placement
 from raytrain_app.commands.dry_run.ranks import Rank
 from raytrain_app.config.resolved import ResolvedConfig
@@ -41,6 +41,8 @@ class DryRun:
     folder: Path
     # A run that resumes does not read `run.init_from` again, and that folder may be gone.
     has_stored_checkpoint: bool
+    # A run that has begun or finished gets a warning where a new one would be refused for its model.
+    has_begun: bool
 
     @property
     def config(self) -> ResolvedConfig:
@@ -119,17 +121,18 @@ def train_to_checkpoint(rank: Rank, dry_run: DryRun) -> int:
     return sum(parameter.numel() for parameter in trainer.state.parameters)
 
 
-def resume_and_export(rank: Rank, dry_run: DryRun) -> str | None:
-    """Resumes with a new model, takes the last step, and verifies the export. Rank 0 returns what it could not try."""
+def resume_and_export(rank: Rank, dry_run: DryRun) -> ExportComparison | None:
+    """Resumes with a new model, takes the last step, and exports it. Rank 0 compares the export with the model."""
     rank.enter_stage("while resuming from a checkpoint")
     _free_earlier_trainer()
     io = _trainer_io(rank, dry_run)
+    io.writes_checkpoints = False
     trainer = _build_trainer(rank, dry_run, dry_run.config, io)
     _train(rank, trainer, io, stop_step=None)
     if rank.number != 0:
         return None
     rank.enter_stage("while loading the export")
-    return verify_export(trainer, dry_run.batches, dry_run.folder / "final")
+    return compare_export(trainer, dry_run.batches, dry_run.folder / "final")
 
 
 def score_export(rank: Rank, dry_run: DryRun) -> str | None:
@@ -148,6 +151,7 @@ def _trainer_io(rank: Rank, dry_run: DryRun) -> TrainerIO:
         send_metrics=rank.send_metrics,
         folder=Location.of(dry_run.folder),
         resumes_version_1=dry_run.job.resumes_version_1,
+        stands_for_begun_run=dry_run.has_begun,
     )
 
 

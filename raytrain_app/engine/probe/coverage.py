@@ -10,6 +10,7 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
+from raytrain_app.engine.probe.probe import resumes_despite
 from raytrain_app.engine.probe.trace import Trace
 from raytrain_app.errors import JobError, format_list
 
@@ -60,7 +61,7 @@ class GradientCoverage:
         self._steps += 1
         self._is_waiting &= ~result.used_parameters
         self._zero_gradient_steps += result.grad_norm == 0
-        self._has_nonzero_loss |= bool(result.losses.any())
+        self._has_nonzero_loss |= bool(result.losses[:, self._task_runner.term_weights != 0].any())
         self._seen_embodiments.update(batch.tags["embodiment"].tolist())
         self._seen_modes.update(batch.tags["mode"].tolist())
 
@@ -77,19 +78,22 @@ class GradientCoverage:
         if self._trace is not None and self._is_waiting.all():
             self._is_waiting[:] = False
             problem = f"No parameter of task.model gets a gradient from the loss. {_CUT_OFF_ADVICE}"
-            is_certain = True
-        elif self._steps > 1 and self._zero_gradient_steps == self._steps:
+        elif self._steps == 1 or self._zero_gradient_steps < self._steps:
+            return
+        elif self._group.any(self._has_nonzero_loss):
             problem = (
                 "The gradient was exactly zero in each of the first steps, so the loss does not respond to the model. "
                 "Look in task.model and the loss for an argmax, a rounding, a comparison or a product with zero."
             )
-            # A loss of zero may only mean that the model is already right.
-            is_certain = self._group.any(self._has_nonzero_loss)
         else:
+            yield (
+                "The loss and its gradient were exactly zero in each of the first steps, so nothing was learnt from "
+                "them. Unless the model is already right on those samples, check the loss and the targets."
+            )
             return
-        if is_certain and self._may_refuse:
+        if self._may_refuse:
             raise JobError(problem)
-        yield problem
+        yield resumes_despite(problem)
 
     def _name_clear_cases(self) -> Iterator[str]:
         if self._trace is None or not self._is_waiting.any():
@@ -97,15 +101,15 @@ class GradientCoverage:
         is_cut_off = self._is_waiting & self._trace.is_cut_off
         if is_cut_off.any():
             yield (
-                f"These trainable parameters are used but get no gradient, so they never change: "
+                f"These trainable parameters are used but get no gradient, so they are not trained: "
                 f"{self._pop_names(is_cut_off)}. {_CUT_OFF_ADVICE} If that is meant, call requires_grad_(False) on "
                 "them in task.model."
             )
 
         self._is_waiting &= ~self._belong_to(self._default_models())
-        if self._trace.may_branch or not self._has_seen_every_kind_of_sample():
+        if not self._has_seen_every_kind_of_sample():
             return
-        is_unused = self._is_waiting & ~self._belong_to(self._lists_in_use())
+        is_unused = self._is_waiting & ~self._trace.may_branch & ~self._belong_to(self._lists_in_use())
         if is_unused.any():
             yield (
                 f"These trainable parameters are not used, so they get no gradient and never change: "

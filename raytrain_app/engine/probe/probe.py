@@ -1,7 +1,7 @@
 """The probe, which examines the model on a few real samples before the first step and leaves no trace."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,17 +16,16 @@ from raytrain_app.engine.memory import free_unused_memory, halve, is_oom
 from raytrain_app.engine.modes import TrainingModes, eval_mode
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
-from raytrain_app.engine.probe.independence import find_dependent_terms, uses_batch_statistics
+from raytrain_app.engine.probe.independence import find_dependent_terms, has_hidden_batch_norm, score_rows
+from raytrain_app.engine.probe.samples import MIN_ROWS, choose_samples, has_finite_losses
 from raytrain_app.engine.probe.snapshot import Snapshot
 from raytrain_app.engine.probe.trace import Trace, merge_traces, trace_training_pass
-from raytrain_app.engine.task_runner import find_nonfinite_inputs
+from raytrain_app.engine.probe.unsaved import unsaved_state_notes
 from raytrain_app.errors import JobError, format_list
 
-_MAX_ROWS = 8
-# It takes two samples to see one affect the other.
-_MIN_ROWS = 2
-_MAX_TRIES = 6
 _MAX_LISTED_NAMES = 6
+# The losses in training mode count as those in evaluation mode up to this relative difference.
+_SAME_LOSS_TOLERANCE = 1e-5
 
 
 class ProbeResult(NamedTuple):
@@ -69,15 +68,17 @@ class Probe:
             snapshot = Snapshot(self._model, self._task_runner.task, self._task_runner.device)
         # Other batch sizes would make a compiled model compile again.
         with torch.compiler.set_stance("force_eager"):
-            with self._group.sync_errors("while examining the model"):
+            with self._group.sync_errors("while examining the model"), snapshot.watch():
                 findings = _Findings()
                 with eval_mode(self._model):
-                    batch = self._choose_samples(batches)
+                    whole_rows, batch = choose_samples(self._task_runner, batches, self._micro_batch_size)
                     if len(batch):
-                        self._ask_task(batch, findings)
-                        self._check_independence(batch, findings)
+                        self._ask_task(whole_rows, findings)
                 snapshot.restore()
-                local_trace = self._trace(batch)
+                with suppress(Exception):
+                    self._compare_passes(batch, snapshot, findings)
+                snapshot.restore()
+                local_trace = self._trace(batch, snapshot)
                 findings.notes += _unregistered_parameter_notes(self._model, snapshot)
                 snapshot.restore()
             trace = merge_traces(self._group.all_gather_object(local_trace))
@@ -88,39 +89,6 @@ class Probe:
         notes = next((found.notes for found in all_findings if found.notes), [])
         refusal = next((found.refusal for found in all_findings if found.refusal), None)
         return ProbeResult([*self._modes.notes(), *notes], refusal, trace)
-
-    def _choose_samples(self, batches: Sequence[Batch]) -> Batch:
-        """Returns a micro-batch whose losses are finite. If there is none, it returns one whose inputs are finite."""
-        size = min(_MAX_ROWS, len(batches[0]), self._micro_batch_size or _MAX_ROWS)
-        size = max(size, _MIN_ROWS)
-        pool = batches[0] if len(batches[0]) >= _MIN_ROWS else Batch.join(batches)
-        has_tokens = self._task_runner.count_tokens(pool)[:, self._task_runner.term_weights != 0].any(axis=1)
-        candidates = np.setdiff1d(np.flatnonzero(has_tokens), find_nonfinite_inputs(pool))
-        fallback_rows = candidates[:size]
-
-        for _ in range(_MAX_TRIES):
-            rows = candidates[:size]
-            if not len(rows):
-                break
-            is_finite = self._has_finite_losses(pool.take(rows))
-            if is_finite is None:
-                # Either the size or one of the samples is at fault, so the next try changes both.
-                size = max(halve(size), _MIN_ROWS)
-                candidates = np.roll(candidates, -size)
-            elif is_finite.all():
-                return pool.take(rows)
-            else:
-                candidates = candidates[~np.isin(candidates, rows[~is_finite])]
-        return pool.take(fallback_rows[:size])
-
-    @torch.no_grad()
-    def _has_finite_losses(self, batch: Batch) -> np.ndarray | None:
-        """Returns a flag for each row, or None if the forward pass raises."""
-        try:
-            losses = self._task_runner.compute_losses(batch, active_terms=self._task_runner.term_weights != 0)
-            return losses.isfinite().all(dim=1).cpu().numpy()
-        except Exception:
-            return None
 
     @torch.no_grad()
     def _ask_task(self, batch: Batch, findings: _Findings, *, autocast: bool = False) -> None:
@@ -144,42 +112,62 @@ class Probe:
         elif precision.name != "fp32" and not autocast:
             # Some kernels, such as flash attention, take no fp32.
             self._ask_task(batch, findings, autocast=True)
-        elif self._has_finite_losses(batch) is not None:
+        elif has_finite_losses(self._task_runner, batch) is not None:
             # The model itself runs, so no step will show this error.
             findings.notes.append(Note(f"The task's checks of the model were left out, because they raised {detail}"))
 
-    def _check_independence(self, batch: Batch, findings: _Findings) -> None:
-        if findings.refusal or len(batch) < _MIN_ROWS or uses_batch_statistics(self._model):
+    def _compare_passes(self, batch: Batch, snapshot: Snapshot, findings: _Findings) -> None:
+        """Looks for a comparison of samples in each mode, and for state that training changes and no export holds."""
+        if findings.refusal or len(batch) < MIN_ROWS:
             return
+        task_runner = self._task_runner
+        batch = batch.take(slice(len(batch) // 2 * 2))
+        rows = range(len(batch))
         # A task may have the engine sum statistics over the whole global batch, and its loss then depends on them.
-        has_batch_statistics = self._task_runner.task.batch_statistics_size(self._model) > 0
-        names = [] if has_batch_statistics else self._dependent_terms(batch, validating=False)
-        if not names and self._validates and self._task_runner.task.metrics:
-            names = self._dependent_terms(batch, validating=True)
-        if names:
-            findings.refusal = (
-                f"{format_list(names)}: this loss or metric compares samples, because a sample's value changes with "
-                "the other samples in its micro-batch. A batch is divided between workers and micro-batches, so the "
-                "result would depend on that division. Compute each value from one sample, and put any negatives into "
-                "that sample's own row. If no comparison is meant, look in task.model and the loss for a mean, a "
-                "softmax or a broadcast over the first axis, or for a missing batch_first=True."
+        is_testable = not task_runner.task.batch_statistics_size(self._model) and not has_hidden_batch_norm(self._model)
+        validating = self._validates and bool(task_runner.task.metrics)
+
+        eval_losses = None
+        with suppress(Exception), eval_mode(self._model):
+            if is_testable:
+                eval_losses = score_rows(task_runner, batch, rows, validating=validating)
+                if names := find_dependent_terms(task_runner, batch, eval_losses, validating=validating).names:
+                    findings.refusal = _describe_comparison(names)
+                    return
+        snapshot.restore()
+
+        losses = score_rows(task_runner, batch, rows)
+        # A layer that updates running statistics may rightly normalise by its batch, as BatchNorm does.
+        changed_tensors = [snapshot.tensors[name] for name in snapshot.changed_names() if name in snapshot.tensors]
+        has_running_statistics = any(tensor.is_floating_point() and tensor.ndim for tensor in changed_tensors)
+        findings.notes += unsaved_state_notes(task_runner, batch, snapshot)
+        snapshot.restore()
+        is_trained = task_runner.term_weights != 0
+        is_tested = eval_losses is not None and np.allclose(
+            losses[:, is_trained], eval_losses[:, is_trained], rtol=_SAME_LOSS_TOLERANCE, atol=0
+        )
+        if not is_testable or is_tested or has_running_statistics:
+            return
+
+        names, is_random = find_dependent_terms(task_runner, batch, losses, validating=False)
+        if names and is_random:
+            text = (
+                f"{format_list(names)}: in training, a sample's loss changes with the other samples in its "
+                "micro-batch. That suits mixup, but the result depends on scaling.workers and train.micro_batch_size. "
+                "If the loss compares samples, put any negatives into each sample's own row."
             )
+            findings.notes.append(Note(text))
+        elif names:
+            findings.refusal = _describe_comparison(names)
 
-    def _dependent_terms(self, batch: Batch, *, validating: bool) -> list[str]:
-        is_exact = self._task_runner.precision.is_exact
-        try:
-            return find_dependent_terms(self._task_runner, batch, validating=validating, is_exact=is_exact)
-        except Exception:
-            return []
-
-    def _trace(self, batch: Batch) -> Trace | None:
-        """Traces a training pass over the two samples that BatchNorm needs. After a failure, it tries others."""
+    def _trace(self, batch: Batch, snapshot: Snapshot) -> Trace | None:
+        """Traces a training pass over one sample, or over the two that BatchNorm may need, or else over others."""
         rows = np.arange(len(batch))
-        size = min(_MIN_ROWS, self._micro_batch_size or _MIN_ROWS)
-        for trial_rows in (rows[:size], rows[size : 2 * size], rows[-1:]):
-            trace = trace_training_pass(self._replica, batch.take(trial_rows)) if len(trial_rows) else None
+        for trial_rows in (rows[:1], rows[:MIN_ROWS], rows[MIN_ROWS : 2 * MIN_ROWS], rows[-1:]):
+            trace = trace_training_pass(self._replica, batch.take(trial_rows), snapshot) if len(trial_rows) else None
             if trace is not None:
                 return trace
+            snapshot.restore()
         return None
 
     def _freeze_teachers(self, batch: Batch, trace: Trace | None, snapshot: Snapshot) -> None:
@@ -191,9 +179,9 @@ class Probe:
         if not teachers:
             return
         # The mode itself may have cut the gradient off, by switching on a reentrant checkpoint.
-        with self._group.sync_errors("while examining the model"):
+        with self._group.sync_errors("while examining the model"), snapshot.watch():
             self._modes.apply(frozen_parts=teachers)
-            local_trace = self._trace(batch)
+            local_trace = self._trace(batch, snapshot)
             snapshot.restore()
         frozen_trace = merge_traces(self._group.all_gather_object(local_trace)) or trace
         self._modes.apply(frozen_parts=[part for part in teachers if self._runs_without_gradients(part, frozen_trace)])
@@ -202,6 +190,21 @@ class Probe:
         part_ids = {id(parameter) for parameter in part.parameters()}
         is_in_part = [id(parameter) in part_ids for parameter in self._replica.trained_parameters]
         return bool(trace.is_read[is_in_part].any() and not trace.has_gradient[is_in_part].any())
+
+
+def resumes_despite(refusal: str) -> str:
+    """Returns the warning that stands for a refusal in a run that has begun, which can always be resumed."""
+    return f"This run resumes, but a new one would be refused. {refusal}"
+
+
+def _describe_comparison(names: Sequence[str]) -> str:
+    return (
+        f"{format_list(names)}: this loss or metric compares samples, because a sample's value changes with "
+        "the other samples in its micro-batch. A batch is divided between workers and micro-batches, so the "
+        "result would depend on that division. Compute each value from one sample, and put any negatives into "
+        "that sample's own row. If no comparison is meant, look in task.model and the loss for a mean, a "
+        "softmax or a broadcast over the first axis, or for a missing batch_first=True."
+    )
 
 
 def _unregistered_parameter_notes(model: nn.Module, snapshot: Snapshot) -> list[Note]:

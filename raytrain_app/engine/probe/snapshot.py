@@ -3,30 +3,39 @@
 import inspect
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_app.core.contract import Task
 
 # A module keeps its members in these dicts, whose names are no part of a member's dotted name.
 _MODULE_DICTS = ("_parameters", "_buffers", "_modules")
+# The names of all that the task holds begin with this.
+TASK_PREFIX = "task."
+# A parameter with this many elements is copied only when something is about to write to it.
+_LARGE_PARAMETER_SIZE = 2**16
+_MISSING = object()
 
 
 class Snapshot:
     """A copy of all that the model and the task hold, and of the global random generators.
 
     A forward pass may change more than buffers. It may count its calls, fill a queue or update a frozen parameter. The
-    tensors are copied to the host, so that the snapshot takes no device memory.
+    tensors are copied to the host, so that the snapshot takes no device memory. Run the model only within `watch`.
     """
 
     def __init__(self, model: nn.Module, task: Task, device: torch.device) -> None:
         # This has every tensor that was found, under its dotted name.
         self.tensors: dict[str, Tensor] = {}
+        self._saved_tensors: list[_SavedTensor] = []
+        self._saved_dicts: list[_SavedDict] = []
         self._restore_fns: list[Callable[[], Any]] = []
         self._seen_ids: set[int] = set()
 
@@ -34,15 +43,37 @@ class Snapshot:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             self._save(tensor, name)
         self._save(model, "")
-        self._save(task, "task")
+        self._save(task, TASK_PREFIX.removesuffix("."))
         self._save(torch.default_generator, "")
         if device.type == "cuda":
             self._save(torch.cuda.default_generators[device.index or 0], "")
         self._restore_fns.append(partial(random.setstate, random.getstate()))
         self._restore_fns.append(partial(np.random.set_state, np.random.get_state()))
 
-    def restore(self) -> None:
-        """Puts everything back, in place. It may be called many times."""
+    def watch(self) -> AbstractContextManager[Any]:
+        """Returns a context in which a large parameter is copied before the first write to it."""
+        uncopied = [saved for saved in self._saved_tensors if saved.values is None]
+        return _CopyOnWrite(uncopied) if uncopied else nullcontext()
+
+    def changed_names(self) -> list[str]:
+        """Returns the dotted names of the tensors that have other values, and of the attributes that were set."""
+        names = [saved.name for saved in self._saved_tensors if saved.is_changed()]
+        for saved_dict in self._saved_dicts:
+            names += [_item_name(saved_dict.name, key) for key in saved_dict.changed_keys()]
+        return list(dict.fromkeys(names))
+
+    def has_counted(self) -> bool:
+        """Returns whether a Python number among the attributes has changed, as a count of calls does."""
+        values = [saved.items.get(key) for saved in self._saved_dicts for key in saved.changed_keys()]
+        return any(type(value) in (int, float) for value in values)
+
+    def restore(self, but_for: Collection[str] = ()) -> None:
+        """Puts everything back in place, but for some of the `changed_names`. It may be called many times."""
+        for saved in self._saved_tensors:
+            if saved.name not in but_for:
+                saved.restore()
+        for saved_dict in self._saved_dicts:
+            saved_dict.restore(but_for)
         for restore_fn in self._restore_fns:
             restore_fn()
 
@@ -70,14 +101,15 @@ class Snapshot:
         self.tensors[name] = tensor
         if tensor.is_leaf:
             self._restore_fns.append(partial(tensor.requires_grad_, tensor.requires_grad))
-        values = tensor.detach().to("cpu", copy=True)
-        self._restore_fns.append(partial(_restore_tensor, tensor, data=tensor.data, values=values))
+        saved = _SavedTensor(name, tensor)
+        if not isinstance(tensor, nn.Parameter) or tensor.numel() < _LARGE_PARAMETER_SIZE:
+            saved.copy_values()
+        self._saved_tensors.append(saved)
 
     def _save_dict(self, items: dict[Any, Any], name: str) -> None:
-        self._restore_fns.append(partial(_restore_dict, items, dict(items)))
+        self._saved_dicts.append(_SavedDict(name, items))
         for key, item in items.items():
-            item_name = name if key in _MODULE_DICTS else f"{name}.{key}".removeprefix(".")
-            self._save(item, item_name)
+            self._save(item, _item_name(name, key))
 
     def _save_leaf(self, value: Any) -> None:
         if isinstance(value, torch.Generator | np.random.RandomState):
@@ -93,29 +125,100 @@ class Snapshot:
             self._restore_fns.append(partial(_restore_set, value, set(value)))
 
 
+class _SavedTensor:
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.name = name
+        self.data = tensor.data
+        # While this is None, nothing has written to `data`.
+        self.values: Tensor | None = None
+        self._tensor = tensor
+
+    def copy_values(self) -> None:
+        if self.values is None:
+            self.values = self.data.to("cpu", copy=True)
+
+    def is_changed(self) -> bool:
+        return self._is_replaced() or self._is_overwritten()
+
+    def restore(self) -> None:
+        if self._is_replaced():
+            self._tensor.data = self.data
+        # An unchanged tensor is not written to, because it may be an expanded view or read-only memory.
+        if self.values is not None and self._is_overwritten():
+            self.data.copy_(self.values)
+
+    def _is_replaced(self) -> bool:
+        return self._tensor.data_ptr() != self.data.data_ptr() or self._tensor.shape != self.data.shape
+
+    def _is_overwritten(self) -> bool:
+        return self.values is not None and not torch.equal(self.data.cpu(), self.values)
+
+
+class _SavedDict:
+    def __init__(self, name: str, items: dict[Any, Any]) -> None:
+        self.name = name
+        self.items = items
+        self._saved = dict(items)
+
+    def changed_keys(self) -> list[Any]:
+        keys = self._saved | self.items
+        return [key for key in keys if self.items.get(key, _MISSING) is not self._saved.get(key, _MISSING)]
+
+    def restore(self, but_for: Collection[str]) -> None:
+        for key in self.changed_keys():
+            if _item_name(self.name, key) in but_for:
+                continue
+            if key in self._saved:
+                self.items[key] = self._saved[key]
+            else:
+                del self.items[key]
+
+
+class _CopyOnWrite(TorchDispatchMode):
+    """Sees each operator before it runs. A version counter would not do, because it misses a write through `.data`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: Sequence[_SavedTensor]) -> None:
+        super().__init__()
+        self._tensors_by_storage: dict[int, list[_SavedTensor]] = {}
+        for saved in tensors:
+            self._tensors_by_storage.setdefault(saved.data.untyped_storage().data_ptr(), []).append(saved)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for tensor in _written_tensors(func, args, kwargs):
+            for saved in self._tensors_by_storage.pop(tensor.untyped_storage().data_ptr(), ()):
+                saved.copy_values()
+        return func(*args, **kwargs)
+
+
+def _written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+    # A higher-order operator, such as flex attention, has no schema.
+    schema = getattr(operator, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return
+    for position, argument in enumerate(schema.arguments):
+        if argument.alias_info is None or not argument.alias_info.is_write:
+            continue
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Tensor) and item.layout == torch.strided:
+                yield item
+
+
+def _item_name(name: str, key: Any) -> str:
+    return name if key in _MODULE_DICTS else f"{name}.{key}".removeprefix(".")
+
+
 def _may_hold_state(value: Any) -> bool:
     """Returns whether an object is a task or a callable instance, such as a module or a loss."""
     if isinstance(value, Task):
         return True
     is_code = inspect.isclass(value) or inspect.isroutine(value)
     return callable(value) and not is_code and hasattr(value, "__dict__")
-
-
-def _restore_tensor(tensor: Tensor, *, data: Tensor, values: Tensor) -> None:
-    if tensor.data_ptr() != data.data_ptr() or tensor.shape != data.shape:
-        tensor.data = data
-    # An unchanged tensor is not written to, because it may be an expanded view or read-only memory.
-    values = values.to(data.device)
-    if not torch.equal(data, values):
-        data.copy_(values)
-
-
-def _restore_dict(items: dict[Any, Any], saved: Mapping[Any, Any]) -> None:
-    for key in items.keys() - saved.keys():
-        del items[key]
-    for key, item in saved.items():
-        if key not in items or items[key] is not item:
-            items[key] = item
 
 
 def _restore_sequence(items: list[Any] | deque[Any], saved: list[Any]) -> None:

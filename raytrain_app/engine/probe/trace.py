@@ -1,17 +1,23 @@
 """One training pass over a few samples, which records the parameters that it reads and those that get a gradient."""
 
+import inspect
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import nn
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.contract import seed_everything
 from raytrain_app.core.tracing import TorchCall, TraceCalls
 from raytrain_app.engine.parallel.replica import Replica
+from raytrain_app.engine.probe.snapshot import Snapshot
 
-# Python code can choose its layers by the data only after one of these calls.
-_VALUE_READS = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy"}
+# Python code can choose its layers by the data after one of these calls. Their results, or their sizes, depend on it.
+_VALUE_READS = {"__bool__", "__int__", "__index__", "__float__", "__contains__", "__array__", "item", "tolist", "numpy"}
+_VALUE_READS |= {"equal", "allclose", "nonzero", "argwhere", "unique", "masked_select"}
 
 
 @dataclass(frozen=True)
@@ -20,8 +26,8 @@ class Trace:
 
     is_read: np.ndarray
     has_gradient: np.ndarray
-    # This is true if the code read a tensor's values in Python, so that other samples may reach other layers.
-    may_branch: bool
+    # This flags those that other samples or later steps may reach, because the code around them may branch.
+    may_branch: np.ndarray
 
     @property
     def is_cut_off(self) -> np.ndarray:
@@ -37,20 +43,22 @@ def merge_traces(traces: Sequence[Trace | None]) -> Trace | None:
     return Trace(
         is_read=np.any([trace.is_read for trace in completed], axis=0),
         has_gradient=np.any([trace.has_gradient for trace in completed], axis=0),
-        may_branch=any(trace.may_branch for trace in completed),
+        may_branch=np.any([trace.may_branch for trace in completed], axis=0),
     )
 
 
-def trace_training_pass(replica: Replica, batch: Batch) -> Trace | None:
+def trace_training_pass(replica: Replica, batch: Batch, snapshot: Snapshot) -> Trace | None:
     """Runs a batch forward and backward on this rank alone, and clears the gradients. Returns None if that raises."""
+    model = replica.task_runner.model
     read_ids: set[int] = set()
-    call_names: set[str] = set()
+    branching_modules: set[nn.Module] = set()
 
     def record(call: TorchCall) -> None:
         # The engine's own calls come before and after this phase.
         if replica.task_runner.phase == "forward":
             read_ids.update(map(id, call.tensors))
-            call_names.add(call.name)
+            if _reads_values(call):
+                branching_modules.add(_running_module() or model)
 
     replica.buffers.save()
     with TraceCalls(record):
@@ -60,8 +68,36 @@ def trace_training_pass(replica: Replica, batch: Batch) -> Trace | None:
     torch._foreach_zero_(replica.reducer.gradients)
     if result.errors:
         return None
+    if snapshot.has_counted() or _has_drawn_in_python(seed=int(batch.tags["key"][0])):
+        branching_modules.add(model)
+    branching_ids = {id(parameter) for module in branching_modules for parameter in module.parameters()}
     return Trace(
         is_read=np.array([id(parameter) in read_ids for parameter in replica.trained_parameters]),
         has_gradient=result.used_parameters,
-        may_branch=not _VALUE_READS.isdisjoint(call_names),
+        may_branch=np.array([id(parameter) in branching_ids for parameter in replica.trained_parameters]),
     )
+
+
+def _reads_values(call: TorchCall) -> bool:
+    if call.name == "__getitem__":
+        return any(index.dtype == torch.bool for index in call.tensors[1:])
+    # With only a condition, `where` is `nonzero`.
+    return call.name in _VALUE_READS or (call.name == "where" and isinstance(call.result, tuple))
+
+
+def _running_module() -> nn.Module | None:
+    """Returns the innermost module on the call stack that has submodules to choose from."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, nn.Module) and next(owner.children(), None) is not None:
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def _has_drawn_in_python(seed: int) -> bool:
+    """Returns whether Python's or NumPy's generator has moved since it was seeded, as stochastic depth makes it."""
+    next_draws = (random.random(), np.random.random())
+    seed_everything(seed)
+    return next_draws != (random.random(), np.random.random())

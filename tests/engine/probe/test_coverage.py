@@ -1,5 +1,8 @@
 """Trainable parameters that get no gradient, and those that only seem to get none."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -66,6 +69,22 @@ def rare_branch():
     return TwoLayers(lambda model, x: model.first(x) if x.max() > 100 else x)
 
 
+def rare_rows():
+    return TwoLayers(lambda model, x: model.first(x) if len(x[x > 100]) else x)
+
+
+def rare_draw(draw):
+    return lambda: TwoLayers(lambda model, x: model.first(x) if draw() < 1e-6 else x)
+
+
+def late_phase():
+    def connect(model, x):
+        model.calls = getattr(model, "calls", 0) + 1
+        return model.first(x) if model.calls > 1000 else x
+
+    return TwoLayers(connect)
+
+
 def idle_expert():
     model = TwoLayers(lambda model, x: model.experts[0](model.first(x)))
     model.experts = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
@@ -73,13 +92,41 @@ def idle_expert():
 
 
 @pytest.mark.parametrize(
-    ("factory", "late_name"), [(behind_zeros, None), (rare_branch, "first.weight"), (idle_expert, "experts.1.weight")]
+    ("factory", "late_name"),
+    [
+        (behind_zeros, None),
+        (rare_branch, "first.weight"),
+        (rare_rows, "first.weight"),
+        (rare_draw(random.random), "first.weight"),
+        (rare_draw(np.random.rand), "first.weight"),
+        (late_phase, "first.weight"),
+        (idle_expert, "experts.1.weight"),
+    ],
 )
 def test_layers_that_other_samples_may_reach_are_named_only_late(monkeypatch, factory, late_name):
     monkeypatch.setattr(coverage, "_LATE_STEPS", 6)
     assert not train(FunctionTask(factory), steps=5).warnings
     warnings = train(FunctionTask(factory), steps=7).warnings
     assert [late_name in warning for warning in warnings] == [True] * bool(late_name)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_branch_inside_one_part_does_not_hide_an_unused_layer_beside_it(steps):
+    def factory():
+        model = TwoLayers(lambda model, x: model.backbone(x)[:, :4])
+        model.backbone = rare_branch()
+        return model
+
+    (warning,) = train(FunctionTask(factory), steps=steps).warnings
+    assert "never change: first.weight, first.bias." in warning
+
+
+def test_a_loss_that_starts_at_zero_is_not_refused():
+    def hinge(model, samples):
+        return (model(samples["x"][:, 1:]).abs() - 100).relu().mean(dim=1)
+
+    (warning,) = train(FunctionTask(lambda: nn.Linear(4, 5), hinge)).warnings
+    assert warning.startswith("The loss and its gradient were exactly zero")
 
 
 def test_the_layer_of_an_embodiment_that_has_not_come_yet_is_not_named():

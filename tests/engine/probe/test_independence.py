@@ -63,6 +63,33 @@ def weighted_classes(model, samples):
     return functional.cross_entropy(predict(model, samples), labels, torch.arange(1.0, 6), reduction="none")
 
 
+def in_training(loss_fn):
+    return lambda model, samples: (loss_fn if model.training else squared_error)(model, samples)
+
+
+def with_norm(**options):
+    return lambda: nn.Sequential(linear(), nn.BatchNorm1d(5, **options), nn.Dropout())
+
+
+def rejection_sampling(model, samples):
+    return torch.distributions.Gamma(predict(model, samples).exp(), 1.0).rsample().mean(dim=1)
+
+
+def functional_norm(model, samples):
+    return (functional.batch_norm(predict(model, samples), None, None, training=True) - samples["y"]).square().mean(1)
+
+
+class OwnNorm(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 5)
+        self.register_buffer("running_mean", torch.zeros(4))
+
+    def forward(self, x):
+        mean = x.mean(dim=0) if self.training else self.running_mean
+        self.running_mean.lerp_(mean, 0.1)
+        return super().forward(x - mean)
+
+
 def recurrent_over_the_batch():
     class Recurrent(nn.GRU):
         def forward(self, x):
@@ -83,6 +110,8 @@ def test_a_loss_that_compares_samples_is_refused(loss_fn, train_keys):
     [
         (FunctionTask(zeros, info_nce), "fit"),
         (FunctionTask(linear, correlation), "fit"),
+        (FunctionTask(with_norm(), in_training(info_nce)), "fit"),
+        (FunctionTask(with_norm(track_running_stats=False), info_nce), "fit"),
         (FunctionTask(recurrent_over_the_batch), "fit"),
         (FunctionTask(linear, metric_fn=correlation), "val/score"),
     ],
@@ -90,6 +119,23 @@ def test_a_loss_that_compares_samples_is_refused(loss_fn, train_keys):
 def test_other_ways_to_compare_samples_are_refused(task, name):
     with pytest.raises(JobError, match=f"^{name}: this loss or metric compares samples"):
         train(task)
+
+
+@pytest.mark.parametrize("loss_fn", [info_nce, triplet, correlation, normalised_by_the_batch])
+def test_the_two_samples_of_a_costly_model_are_enough(monkeypatch, loss_fn):
+    monkeypatch.setattr("raytrain_app.engine.probe.samples._COSTLY_PARAMETERS", 1)
+    with pytest.raises(JobError, match="compares samples"):
+        train(FunctionTask(linear, loss_fn))
+
+
+def test_mixup_trains_with_a_warning():
+    def mixup(model, samples):
+        partners = torch.randperm(len(samples["y"]))
+        x, y = (torch.lerp(samples[name], samples[name][partners], 0.3) for name in ("x", "y"))
+        return squared_error(model, {"x": x, "y": y})
+
+    (warning,) = train(FunctionTask(linear, in_training(mixup))).warnings
+    assert "That suits mixup" in warning
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -100,8 +146,11 @@ def test_other_ways_to_compare_samples_are_refused(task, name):
         FunctionTask(linear, noisy),
         FunctionTask(linear, noisy_batch_mean),
         FunctionTask(linear, weighted_classes),
-        FunctionTask(lambda: nn.Sequential(linear(), nn.BatchNorm1d(5), nn.Dropout())),
-        FunctionTask(lambda: nn.Sequential(linear(), nn.BatchNorm1d(5, track_running_stats=False))),
+        FunctionTask(linear, rejection_sampling),
+        FunctionTask(linear, functional_norm),
+        FunctionTask(OwnNorm),
+        FunctionTask(with_norm()),
+        FunctionTask(with_norm(track_running_stats=False)),
     ],
 )
 def test_independent_samples_raise_no_alarm(task, precision):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from raytrain_app.core.notes import Note
+from raytrain_app.engine.probe import snapshot
 from raytrain_app.engine.probe.probe import Probe, ProbeResult
 from raytrain_app.errors import JobError, RunFailed
 from tests.support import toys
@@ -43,8 +44,9 @@ class Restless(nn.Module):
         return hidden + 0.01 * (self.centre + self.total + self.plain + noise + len(self.history))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_run_is_bit_identical_without_the_probe(precision):
+@pytest.mark.parametrize(("precision", "large_size"), [("fp32", 1), ("fp32", 1000), ("bf16", 1), ("fp16", 1000)])
+def test_a_run_is_bit_identical_without_the_probe(monkeypatch, precision, large_size):
+    monkeypatch.setattr(snapshot, "_LARGE_PARAMETER_SIZE", large_size)
     faults = [{"kind": "oom", "step": 1}, {"kind": "nonfinite_loss", "step": 2}]
     sections = {"train": {"precision": precision, "loss_scale": 8}, "guard": {"faults": faults}}
     probed = train(FunctionTask(Restless), **sections)
@@ -53,7 +55,37 @@ def test_a_run_is_bit_identical_without_the_probe(precision):
     toys.assert_identical(toys.weights_of(probed.trainer), toys.weights_of(plain.trainer))
     assert probed.model.calls == plain.model.calls
     assert probed.trainer.meter.counts["guard_retried/oom"] == 1
-    assert not probed.warnings
+    (warning,) = probed.warnings
+    assert warning.startswith("Training changes plain, calls, total in task.model")
+
+
+class Caches(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 5)
+        self.register_buffer("table", None, persistent=False)
+
+    def forward(self, x):
+        self.table = torch.arange(4.0)
+        self.last_input = x
+        return super().forward(x + self.table)
+
+
+class WarmsUp(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 5)
+        self.calls = 1
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * self.calls / 10
+
+    def get_extra_state(self):
+        return torch.tensor(self.calls)
+
+
+@pytest.mark.parametrize("factory", [Caches, WarmsUp])
+def test_a_cache_and_extra_state_are_not_taken_for_unsaved_state(factory):
+    assert not train(FunctionTask(factory), steps=1).warnings
 
 
 class Reports(FunctionTask):
