@@ -101,7 +101,7 @@ class GradientCoverage:
         is_cut_off = self._is_waiting & self._trace.is_cut_off
         if is_cut_off.any():
             yield (
-                f"These trainable parameters are used but get no gradient, so they are not trained: "
+                f"These trainable parameters are used but get no gradient in the first steps: "
                 f"{self._pop_names(is_cut_off)}. {_CUT_OFF_ADVICE} If that is meant, call requires_grad_(False) on "
                 "them in task.model."
             )
