@@ -49,6 +49,8 @@ def optional_kwarg(model: nn.Module, name: str, value: Tensor | None) -> dict[st
     """
     if value is not None:
         return {name: value}
+    # `torch.compile` wraps a module in one that takes any argument.
+    model = getattr(model, "_orig_mod", model)
     # The cache is keyed by the plain function, because a bound method would keep its model alive.
     forward = getattr(model.forward, "__func__", model.forward)
     return {name: None} if _accepts_keyword(forward, name) else {}
@@ -62,8 +64,9 @@ def _accepts_keyword(forward: Callable[..., Any], name: str) -> bool:
     try:
         parameters = inspect.signature(forward).parameters
     except ValueError:
-        # A scripted module has no signature to inspect.
-        return True
+        # A scripted module has a schema in place of a signature.
+        schema = getattr(forward, "schema", None)
+        return schema is None or any(argument.name == name for argument in schema.arguments)
     return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
