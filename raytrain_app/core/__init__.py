@@ -6,6 +6,9 @@ Start with `contract`, which defines `Task` and the `Samples` that a task comput
 - `batch` holds `Batch`, the NumPy arrays that the data pipeline gives to the engine.
 - `tokens` decides which tokens of a sequence count towards a loss.
 - `metrics` holds a task's loss terms, and the sums that each rank sends to the monitor.
+- `robot` describes one embodiment, and converts its vectors between raw units and the model's.
+- `notes` holds `Note`, a warning or a correction that is given before training.
+- `preview` builds a throwaway copy of a user's model, and `tracing` records the torch functions that it calls.
 
 This file imports nothing, because `contract` imports torch and the data pipeline must start without it.
 """

@@ -88,7 +88,7 @@ class Sequences:
     Its token kinds are those of `count_loss_tokens`.
     """
 
-    # This tokenizer encodes the rows that have `text` and no `input_ids`.
+    # This tokenizer encodes the rows that have no `input_ids`: text, prompts with completions, and conversations.
     tokenizer: str = "bytes"
     # A row is refused if it has a token id of this value or more.
     vocabulary: int | None = None

@@ -4,7 +4,7 @@ Preparation happens once, before training. Start reading at `prepare`.
 
 1. A reader in `formats` divides a source into read tasks, each of which returns a block of rows.
 2. `store_writer` writes the blocks to a `store`, which is a folder of memory-mapped columns. `cache` remembers which
-   store came from which files, so that they are not read again.
+   store came from which files, so that they are not read again. `findings` carries what the readers noticed.
 3. `split` divides the rows between training and validation. A store with its split is a `source.PreparedSource`.
 
 Loading happens at every step. Start reading at `stream`.

@@ -20,7 +20,7 @@ ReadAgainFn = Callable[[int, Layout], PreparedSource]
 def with_trained_image_layout(
     sources: list[PreparedSource], layout: Layout, earlier_spec: DataSpec | None, read_again: ReadAgainFn
 ) -> list[PreparedSource]:
-    """Returns the sources, with the release's reading of each that matches `earlier_spec` only when it is read so."""
+    """Returns the sources, with version 1's reading of each that matches `earlier_spec` only when it is read so."""
     if earlier_spec is None or not isinstance(layout, Table):
         return sources
     matched = list(sources)
@@ -33,7 +33,7 @@ def with_trained_image_layout(
             # Without `noised`, the user is not advised to give images where they already do.
             released = read_again(position, replace(layout, released_images=True, noised=()))
         except JobError:
-            # The release could not read this source, so the weights come from another.
+            # Format version 1 could not read this source, so the weights come from another.
             continue
         names = [name for name in names if _has_trained_layout(released, source, name, earlier_spec)]
         if names:

@@ -1,4 +1,7 @@
-"""The only package that imports optional libraries such as transformers, peft, diffusers, lerobot and gymnasium.
+"""The only package that imports optional libraries such as transformers, peft and huggingface_hub.
 
 Each library is imported inside the function that needs it, so a job that does not use it runs without it.
+
+`huggingface` loads with transformers, and `hub` asks the Hub without it. `recognition` finds the Hugging Face models
+inside any module. `causal_models` loads a language model by name, and `tokenizer_files` finds and packs tokenizers.
 """

@@ -1,11 +1,13 @@
 """The built-in tasks, and `find_task`, which turns a job's `task.use` into a class.
 
 Each task is a subclass of `core.contract.Task`. Start with `supervised`, which is the shortest. The others are
-`diffusion` and the packages `causal_lm` and `policy`. They use three helper modules:
+`diffusion` and the packages `causal_lm` and `policy`. They use these modules:
 
 - `losses` finds the loss or metric that a job names, and makes it return one value per element.
 - `gaussian` holds the arithmetic of denoising diffusion.
 - `checks` checks what a user's model returns, and what `predict` is given.
+- `loss_checks` examines a user's loss or metric on a few real samples.
+- `pictures` keeps the images that `predict` is given in the layout and range of training.
 
 Jobs may name anything in this package, so released names stay importable. That is the only purpose of the modules
 `objectives` and `questions`.

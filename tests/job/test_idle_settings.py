@@ -90,7 +90,7 @@ def resolve_with(folder, monkeypatch):
         (["scaling.workers=2", "scaling.cpu_workers=4"], "scaling.cpu_workers has no effect"),
         (["scaling.workers=17"], "some get no samples"),
         (["ofu={backend: none, interval_s: 1, peak_tflops: 100}"], "ofu.interval_s has no effect"),
-        (["ofu.backend=nvml", "scaling.gpu=false"], "ofu.backend has no effect"),
+        (["ofu.interval_s=1", "scaling.gpu=false"], "ofu.interval_s has no effect"),
         (["wandb={mode: disabled, group: mine}"], "wandb.group has no effect"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",

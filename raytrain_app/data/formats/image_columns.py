@@ -177,7 +177,7 @@ class ColumnDecoder:
         if is_from_dataset(self._rows) and not self._keeps_pillow_arrays():
             text = (
                 f"A new run decodes the images in {self._column.name} like files. "
-                "The release took Pillow's arrays as they were."
+                "This run began with Pillow's arrays as they were."
             )
             findings.append(Finding(text, is_correction=True))
         return findings
@@ -192,7 +192,7 @@ class ColumnDecoder:
         if class_ids is None:
             raise UnreadableImage("holds colours or floats, where the source's first rows hold class ids")
         if isinstance(self._rows.origin, Location):
-            self._note(position, "are read as class ids, and the release scaled them to -1 to 1.", is_correction=True)
+            self._note(position, "are read as class ids. This run began with them as pictures.", is_correction=True)
         if "jfif" in image.info:
             self._note(position, "are class ids saved as JPEG, which invents classes along edges. Save them as PNG.")
         if self._column.wants_classes:
@@ -224,7 +224,7 @@ class ColumnDecoder:
         if pixels.dtype.kind == "f" or self._column.layout.released_images:
             return pixels
         if pixels.max() == 1:
-            self._note(position, "count where they are 1, and the release counted none of it.", is_correction=True)
+            self._note(position, "count where they are 1. This run began by counting none.", is_correction=True)
             return (pixels > 0).astype(np.uint8) * MAX_8_BIT
         white = MAX_8_BIT if pixels.dtype == np.uint8 else MAX_16_BIT
         if not np.isin(pixels, (0, white)).all():

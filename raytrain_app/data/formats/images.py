@@ -105,7 +105,7 @@ def group_images(
 
     other_files = with_suffix(files, _OTHER_IMAGE_SUFFIXES)
     if not folder.faults and _other_formats_fit(folder.rows, usual_row=common_folder.rows[0]):
-        text = f"The release left out {describe_files(other_files)}, for their format."
+        text = f"This run began without {describe_files(other_files)}, for their format."
         return replace(folder, findings=[*folder.findings, Finding(text, is_correction=True)])
     text = (
         f"The images in {describe_files(other_files)} are left out, because some are unreadable or do not match the "

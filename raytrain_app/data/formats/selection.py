@@ -58,7 +58,7 @@ def choose_files(location: Location, image_columns: Sequence[str] | None) -> Cho
     if not are_images:
         findings += _split_findings(location, tables)
     if missed := files.missed_by_release(location, chosen):
-        text = f"`**` matches any number of folders, and the release left out {describe_files(missed)}."
+        text = f"`**` matches any number of folders. This run began without {describe_files(missed)}."
         findings.append(Finding(text, is_correction=True))
     faults = []
     if not are_images and len(table_groups) > 1 and not files.is_glob(location):

@@ -146,8 +146,9 @@ def _logging_warnings(config: ResolvedConfig) -> Iterator[str]:
     sampling_keys = ["interval_s", "warmup_steps", "max_clock_mhz"]
     if config.ofu.backend == "none":
         yield from no_effect(config.ofu, "ofu", sampling_keys, "ofu.backend is `none`")
-    elif config.scaling.gpu is False:
-        yield from no_effect(config.ofu, "ofu", ["backend", *sampling_keys], "scaling.gpu is false")
+    elif config.scaling.gpu is False and config.ofu.backend == "auto":
+        # A backend that is named measures the node's GPUs even for a run that takes none.
+        yield from no_effect(config.ofu, "ofu", sampling_keys, "scaling.gpu is false")
 
     if config.wandb.mode == "disabled":
         wandb_keys = ["project", "config", "log_artifacts"]
