@@ -67,10 +67,6 @@ def read_meta(folder: Location) -> dict[str, Any]:
     return meta
 
 
-def has_version_1_export(folder: Location) -> bool:
-    return _is_complete(folder) and read_meta(folder)["format_version"] == 1
-
-
 def read_weights(folder: Location, meta: Mapping[str, Any], name: str | None = None) -> Weights:
     """Returns the weights called `name`, after verifying their checksum. The default is the EMA, if there is one."""
     checksums = meta["sha256"]

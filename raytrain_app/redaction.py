@@ -37,6 +37,7 @@ _SECRET_NAME = re.compile(
 )
 # A shorter value is more likely a word, and masking it would garble messages.
 _MIN_SECRET_LENGTH = 8
+_PLAIN_WORD = re.compile("[a-z]{1,15}")
 
 # These are the secrets of the jobs that this process has read.
 _job_secrets: set[str] = set()
@@ -49,6 +50,8 @@ def has_credentials(uri: str) -> bool:
 def redact(text: str) -> str:
     """Returns the text with every secret masked."""
     environment_secrets = {value for name, value in os.environ.items() if _is_named_secret(name, value)}
+    # A stock password, such as `postgres`, is an ordinary word in paths and messages too.
+    environment_secrets = {secret for secret in environment_secrets if not _PLAIN_WORD.fullmatch(secret)}
     for secret in sorted(_job_secrets | environment_secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     text = _USER_AND_PASSWORD.sub(rf"\1{MASK}@", text)

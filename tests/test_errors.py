@@ -94,6 +94,11 @@ def test_an_address_without_a_secret_is_left_alone(text):
     assert str(Location.of(text)) == text
 
 
+def test_a_stock_password_in_the_environment_leaves_messages_whole(monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    assert redact("/data/postgres_export does not exist") == "/data/postgres_export does not exist"
+
+
 def test_only_credentials_count_as_a_jobs_secrets():
     arguments = {"token": "hf_abcdefghij", "pad_token": "endoftext", "image_key": "observation.top", "width": 12345678}
     job = {

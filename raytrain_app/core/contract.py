@@ -218,11 +218,13 @@ class Task(ABC):
         """Returns the settings that follow from the job's model. It is called once, before `layout`."""
         return SettingDefaults()
 
-    def is_fine_tuning(self) -> bool:
+    def trains_pretrained_weights(self) -> bool:
         """Returns whether `task.model` trains pretrained Hugging Face weights, which need a lower learning rate."""
-        if not self.settings.model:
+        try:
+            named = import_object(self.settings.model or "", "task.model")
+        except JobError:
+            # The job names no model, or the task gives `task.model` a meaning of its own.
             return False
-        named = import_object(self.settings.model, "task.model")
         if isinstance(named, nn.Module):
             return is_fine_tuned(named)
         if not may_use_library(named):

@@ -31,12 +31,12 @@ from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.coverage import GradientCoverage
 from raytrain_app.engine.probe.probe import Probe, resumes_despite
+from raytrain_app.engine.probe.teachers import Teachers
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import Signals, TrainerIO
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
-from raytrain_app.export import has_version_1_export
 from raytrain_app.utils.storage import Location
 
 
@@ -69,6 +69,7 @@ class Trainer:
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
         self._flops = FlopsEstimator(self._replica, config, self.precision.name)
         self._limits = DropLimits(config.guard)
+        self._teachers = Teachers(self._replica, self._built.modes)
         # Warnings about the model are sent at once, and do not wait for the next logged step.
         self._has_model_warnings = False
 
@@ -78,6 +79,7 @@ class Trainer:
             "meter": self.meter,
             "guard": Merged(self._limits, fault_injector),
             "micro_batch": PerRank(self.state.micro_batch, self.group),
+            "teachers": self._teachers,
         }
         self._saver = Saver(
             parts, settings=config.checkpoint, io=io, group=self.group, check_before_saving=self.state.check_finite
@@ -110,8 +112,9 @@ class Trainer:
             step = self.state.step
             if step > self._config.train.steps:
                 raise JobError(f"This run is already at step {step}. Raise train.steps, or use a new run.name.")
-            if self._io.has_corrected_data:
-                self._forget_best_of_version_1()
+            if self._io.has_corrected_data and self.state.was_saved_by_version_1:
+                # A validation loss on data that was misread cannot be compared with those to come.
+                self.state.best = None
             return f"Resumed from the checkpoint at step {step:,}."
 
         if not self._config.run.init_from:
@@ -122,13 +125,6 @@ class Trainer:
         self.state.reset_ema()
         return message
 
-    def _forget_best_of_version_1(self) -> None:
-        """A validation loss on data that was misread cannot be compared with those to come."""
-        assert self._io.folder is not None, "only a run with a folder can resume"
-        with self.group.sync_errors("while reading best/"):
-            if self.state.best is not None and has_version_1_export(self._io.folder / "best"):
-                self.state.best = None
-
     def _train(self) -> None:
         train = self._config.train
         coverage = None
@@ -137,6 +133,7 @@ class Trainer:
                 coverage = self._probe_model([batch] if next_batch is None else [batch, next_batch])
             self.meter.record_time("data_wait")
             result = self._take_step(batch, next_batch)
+            self._teachers.record_step(result.used_parameters)
             signals = result.signals
 
             step = self.state.step
@@ -162,6 +159,7 @@ class Trainer:
         probe = Probe(
             self._replica,
             self._built.modes,
+            self._teachers,
             self.group,
             micro_batch_size=self.state.micro_batch.size(),
             validates=self._io.validation is not None,
@@ -173,7 +171,9 @@ class Trainer:
             raise JobError(refusal)
         if refusal:
             self._warn_of_model([resumes_despite(refusal)])
-        return GradientCoverage(self._replica, self._config, self.group, trace=trace, may_refuse=is_fresh)
+        return GradientCoverage(
+            self._replica, self._config, self.group, trace=trace, may_refuse=is_fresh, steps_taken=self.state.step
+        )
 
     def _warn_of_model(self, warnings: list[str]) -> None:
         """Queues warnings that all ranks have. A step's metrics are published only if every rank sends them."""

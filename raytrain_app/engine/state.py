@@ -42,6 +42,8 @@ class TrainState:
         self.lr = 0.0
         # This is the lowest validation loss so far.
         self.best: float | None = None
+        # This is true if the state was loaded from a checkpoint that a run of format version 1 wrote.
+        self.was_saved_by_version_1 = False
         optimizer_class = torch.optim.AdamW if config.optim.name == "adamw" else torch.optim.SGD
         self.optimizer = optimizer_class(self.parameters, weight_decay=config.optim.weight_decay, fused=True)
         self.loss_scale = LossScale(value=config.train.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
@@ -119,6 +121,7 @@ class TrainState:
             "updates": self.updates,
             "lr": self.lr,
             "best": self.best,
+            "run_format_version": 2,
             "loss_scale": self.loss_scale.state_dict(),
             "spikes": self.spike_detector.state_dict(),
         }
@@ -142,6 +145,7 @@ class TrainState:
         self.updates = state_dict["updates"]
         self.lr = state_dict["lr"]
         self.best = state_dict["best"]
+        self.was_saved_by_version_1 = "run_format_version" not in state_dict
         self.loss_scale.load_state_dict(state_dict["loss_scale"])
         self.spike_detector.load_state_dict(state_dict["spikes"])
 

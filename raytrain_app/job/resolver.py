@@ -107,7 +107,7 @@ class JobResolver:
         has_task_lr = self.job.optim.lr == self._task_lr
         resolved = self.resolve(record.resumed_spec(self.identity()))
         may_keep_wrong_rate = record.is_version_1 and has_task_lr and self._rate_depends_on_model
-        if may_keep_wrong_rate and self._build_task(resolved.mixture.spec).is_fine_tuning():
+        if may_keep_wrong_rate and self._build_task(resolved.mixture.spec).trains_pretrained_weights():
             resolved = replace(resolved, notes=[*resolved.notes, defaults.stored_rate_note(self._task_lr)])
         # A run's identity has only the number of a camera's frames, which a correction may leave as it was.
         has_other_frames = any(note.is_correction for each in self._prepared if each.cameras for note in each.notes)
@@ -145,7 +145,7 @@ class JobResolver:
     def _choose_learning_rate(self, task: Task) -> None:
         """The model's factory may need facts about the data, so this cannot be done any sooner."""
         lr = self._task_lr
-        if task.is_fine_tuning():
+        if task.trains_pretrained_weights():
             lr = FINE_TUNING_LR
             self._job_notes.append(defaults.rate_correction(self._task_lr))
         self.job = replace_keys(self.job, {"optim.lr": lr})

@@ -65,7 +65,9 @@ class RunRecord:
         return DataSpec.model_validate(self._stored["data"])
 
     def has_other_data(self, identity: Fingerprint) -> bool:
-        """Returns whether a source's checksum is not the stored one. Only a correction lets such a run resume."""
+        """Returns whether the run began with other data than this. Only a correction lets such a run resume."""
+        if self._stored.get("has_corrected_data"):
+            return True
         stored = self._stored.get("identity", {})
         source_keys = [key for key in stored if key.endswith((".content", ".cameras"))]
         return any(stored[key] != identity.values.get(key) for key in source_keys)
@@ -85,13 +87,14 @@ class RunRecord:
             )
         return True
 
-    def write_start(self, job: Job, identity: Fingerprint, spec: DataSpec) -> None:
+    def write_start(self, job: Job, identity: Fingerprint, spec: DataSpec, has_corrected_data: bool = False) -> None:
         """Writes `run.json` and `config.yaml`, and deletes the results of the model that is about to be replaced."""
         values = {
             "id": self.id,
             "identity": identity.values,
             "settings": training_settings(job).values,
             "data": spec.model_dump(mode="json"),
+            "has_corrected_data": has_corrected_data,
         }
         if self._stored:
             files = [self._folder / name for name in (_RUN_FILE, _CONFIG_FILE, *_RESULT_FILES)]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.redaction import redact
 from raytrain_app.telemetry.stats import Row, with_prefix
 
 FILE = ".progress.json"
@@ -107,8 +108,9 @@ class Progress:
     def add_warning(self, topic: str, text: str) -> None:
         """Keeps a warning for the summary and the report, unless there is already one about `topic`."""
         if len(self.run_warnings) < _MAX_RUN_WARNINGS:
+            topic = redact(topic)
             # The dict is replaced and not changed, because another thread may be saving it.
-            self.run_warnings = self.run_warnings | {topic: self.run_warnings.get(topic, text)}
+            self.run_warnings = self.run_warnings | {topic: self.run_warnings.get(topic, redact(text))}
 
     def start_attempt(self, attempt: Attempt) -> None:
         """Goes back to the step from which `attempt` starts, and counts the time since that step as undone."""

@@ -34,6 +34,11 @@ class Frame(NamedTuple):
         return is_standard_library or not is_in_file or self.path.startswith(_PACKAGE_FOLDER) or "/torch/" in self.path
 
 
+def is_user_file(path: str) -> bool:
+    frame = Frame(text="", path=path)
+    return not (frame.is_framework or frame.is_installed)
+
+
 def parse_frames(text: str) -> list[Frame]:
     """Returns the frames of a formatted traceback or stack dump, in its order."""
     return [Frame(text=match[0], path=match["path"]) for match in _FRAME.finditer(text)]
@@ -66,6 +71,6 @@ def explain_user_errors() -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         text = "".join(traceback.format_exception(error, chain=False))
-        if all(frame.is_framework or frame.is_installed for frame in parse_frames(text)):
+        if not any(is_user_file(frame.path) for frame in parse_frames(text)):
             raise
         raise JobError(f"The job's code raised {summarise_traceback(text)}") from error

@@ -158,3 +158,30 @@ def test_lora_gets_its_dropout_and_checkpointing_and_leaves_a_frozen_norm_alone(
     assert all(block.training for block in base.transformer.h)
     assert not base.transformer.h[0].mlp.norm.training
     assert all(note.is_correction for note in modes.notes())
+
+
+class WarmsUpItsHead(nn.Module):
+    """Its pretrained backbone runs without gradients for the first two steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = backbone().eval()
+        self.head = nn.Linear(4, 5)
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, x):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.steps >= 2)):
+            features = self.backbone(x)
+        self.steps += self.training
+        return self.head(features)
+
+
+@pytest.mark.parametrize("stop_step", [1, 2, 3])
+def test_a_part_that_trains_later_gets_training_mode_at_the_same_step_in_a_resumed_run(tmp_path, stop_step):
+    whole = train(FunctionTask(WarmsUpItsHead), steps=5)
+    assert not in_eval_mode(whole.model)
+    assert whole.model.backbone[1].num_batches_tracked == 2
+
+    train(FunctionTask(WarmsUpItsHead), steps=stop_step, folder=tmp_path)
+    resumed = train(FunctionTask(WarmsUpItsHead), steps=5, folder=tmp_path)
+    toys.assert_close(resumed.model.state_dict(), whole.model.state_dict(), 0)

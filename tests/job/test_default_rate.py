@@ -91,3 +91,15 @@ assert may_use_library(lazy.factory)
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)
+
+
+class OwnModelNames(SupervisedTask):
+    def model_factory(self):
+        return {"small": lambda: nn.Linear(5, 2)}[self.settings.model], {}
+
+
+def test_a_task_may_give_the_models_name_a_meaning_of_its_own(tmp_path):
+    task = {"use": f"{__name__}:OwnModelNames", "model": "small"}
+    resolved = resolve(table_job(datasets.table(tmp_path / "t.parquet"), {"task": task}))
+    assert resolved.config.optim.lr == 1e-3
+    assert resolved.warnings == []

@@ -12,6 +12,7 @@ from raytrain_app.config.schema import Job
 from raytrain_app.core.metrics import Attempt
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
+from raytrain_app.engine.checkpoint.checkpoints import read_checkpoint, write_checkpoint
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.runfolder.record import RunRecord
@@ -42,7 +43,7 @@ def train_without_ray(config, overrides, world_size=1, on_warning=lambda text: N
     assert not record.is_finished(resolver.settings(), resolved.config.train.steps)
     for warning in resolved.warnings:
         on_warning(warning)
-    record.write_start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
+    record.write_start(resolved.stored_config, resolver.identity(), resolved.mixture.spec, resolved.has_corrected_data)
     run_id = record.id
     attempt_id = uuid.uuid4().hex
 
@@ -65,6 +66,12 @@ def train_without_ray(config, overrides, world_size=1, on_warning=lambda text: N
             on_warning(message.text)
     record.write_summary(publisher.progress.summary("finished"))
     return folder
+
+
+def set_best_loss(checkpoint_folder, loss):
+    snapshot = read_checkpoint(Location.of(checkpoint_folder))
+    snapshot.values["state"]["best"] = loss
+    write_checkpoint(Location.of(checkpoint_folder), snapshot, before_publishing=lambda: None)
 
 
 def cache_keys(scratch, tasks):

@@ -1,5 +1,6 @@
 """Runs that the release wrote still open, predict, score, report and resume."""
 
+import json
 import re
 
 import pytest
@@ -141,3 +142,24 @@ def keys_of(value):
     if isinstance(value, dict):
         return {key: each if key == "format_version" else keys_of(each) for key, each in value.items()}
     return [keys_of(each) for each in value if isinstance(each, dict)] if isinstance(value, list) else {}
+
+
+@pytest.mark.slow
+def test_a_run_whose_data_was_corrected_chooses_its_best_afresh_even_after_a_crash(copy, monkeypatch):
+    config, overrides = copy.job("interrupted/causal_lm")
+    # No loss can beat this one. The mask makes it a loss on other tokens, as it would be in a run that ignored it.
+    (folder,) = config.parent.glob("checkpoints/step-*")
+    support.set_best_loss(folder, 1e-9)
+    path = copy.root / "data/sentences.jsonl"
+    ids = [list(row["text"].encode()) for row in lines(path)]
+    rows = [{"input_ids": each, "attention_mask": [1] * (len(each) - 1) + [0]} for each in ids]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    warnings = []
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(support, "on_ranks", lambda *_: 1 / 0)
+        support.train_without_ray(config, overrides, on_warning=warnings.append)
+    assert any(each.startswith("Changed since this run began: sentences.jsonl") for each in warnings)
+
+    run = support.train_without_ray(config, overrides)
+    assert read_json(run / "best/meta.json")["step"] > STOPPED_AT

@@ -10,6 +10,7 @@ from raytrain_app.commands.dry_run.batches import DryRunBatches
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples, seed_everything
 from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.memory import is_oom
 from raytrain_app.errors import format_list
 from raytrain_app.inference import load
 
@@ -29,7 +30,7 @@ class ExportComparison(NamedTuple):
 def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> ExportComparison:
     task_runner = trainer.task_runner
     trained_model = trainer.state.model.eval()
-    loaded_model = load(folder, device=str(task_runner.device)).model
+    loaded_model = load(folder).model
     batch = batches.example_rows(min(_MAX_ROWS, trainer.state.micro_batch.size() or _MAX_ROWS))
 
     with trainer.state.use_ema_weights(), task_runner.eager_mode():
@@ -42,7 +43,13 @@ def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> Ex
             return ExportComparison(why_not_compared=reason)
         if not _are_close(expected, repeated):
             return ExportComparison(why_not_compared="the model gives other outputs at each call")
-        if _are_close(expected, _losses(trainer, loaded_model, batch)):
+        try:
+            exported = _losses(trainer, loaded_model.to(task_runner.device), batch)
+        except Exception as error:
+            if not is_oom(error):
+                raise
+            return ExportComparison(why_not_compared="both do not fit in memory together")
+        if _are_close(expected, exported):
             return ExportComparison()
 
     lost_buffers = _differing_buffers(trained_model, loaded_model)

@@ -35,13 +35,21 @@ class GradientCoverage:
     """
 
     def __init__(
-        self, replica: Replica, config: ResolvedConfig, group: Group, *, trace: Trace | None, may_refuse: bool
+        self,
+        replica: Replica,
+        config: ResolvedConfig,
+        group: Group,
+        *,
+        trace: Trace | None,
+        may_refuse: bool,
+        steps_taken: int,
     ) -> None:
         self._task_runner = replica.task_runner
         self._config = config
         self._group = group
         self._trace = trace
         self._may_refuse = may_refuse
+        self._starts_late = steps_taken >= _EARLY_STEPS
         names = {id(parameter): name for name, parameter in replica.task_runner.model.named_parameters()}
         self._parameters = {names[id(parameter)]: parameter for parameter in replica.trained_parameters}
         # This flags the parameters that have had no gradient, and have not been named either.
@@ -66,7 +74,9 @@ class GradientCoverage:
         self._seen_modes.update(batch.tags["mode"].tolist())
 
         warnings: list[str] = []
-        if self._steps == _EARLY_STEPS or (is_last and self._steps < _EARLY_STEPS):
+        # A short run is judged by the steps that it has. The few steps that remain after a late restart say too little.
+        is_short_run = is_last and self._steps < _EARLY_STEPS and not self._starts_late
+        if self._steps == _EARLY_STEPS or is_short_run:
             warnings += self._check_anything_is_learnt()
             warnings += self._name_clear_cases()
         elif self._steps == _LATE_STEPS:
@@ -85,6 +95,9 @@ class GradientCoverage:
                 "The gradient was exactly zero in each of the first steps, so the loss does not respond to the model. "
                 "Look in task.model and the loss for an argmax, a rounding, a comparison or a product with zero."
             )
+        elif self._starts_late:
+            # The model may have learnt to be right on these samples.
+            return
         else:
             yield (
                 "The loss and its gradient were exactly zero in each of the first steps, so nothing was learnt from "

@@ -23,6 +23,8 @@ _REDUCED_PRECISION_TOLERANCE = 5e-2
 _SAME_SHAPE_TOLERANCE = 1e-5
 # No rounding explains a relative difference as large as this.
 _GROSS_DIFFERENCE = 0.2
+# That does not hold for a loss below this, which may itself be no more than rounding.
+_NEGLIGIBLE_LOSS = 1e-2
 
 
 class Dependence(NamedTuple):
@@ -112,7 +114,8 @@ def find_dependent_terms(
     depends_on_company = companion_effect > np.where(is_deterministic, _SAME_SHAPE_TOLERANCE, tolerance)
     # A contrastive loss starts at log(batch size) whatever the companions are, if all outputs start out equal.
     is_loss = np.array([not term.is_metric for term in task_runner.terms])
-    depends_on_size = is_loss & is_deterministic & (size_effect > _GROSS_DIFFERENCE)
+    is_negligible = (np.maximum(np.abs(together), np.abs(apart)) < _NEGLIGIBLE_LOSS).all(axis=0)
+    depends_on_size = is_loss & is_deterministic & (size_effect > _GROSS_DIFFERENCE) & ~is_negligible
     is_dependent = is_suspect & ((depends_on_company & (is_deterministic | has_same_noise)) | depends_on_size)
     names = [term.name for term, flag in zip(task_runner.terms, is_dependent, strict=True) if flag]
     return Dependence(names, is_random=not is_deterministic[is_dependent].any())

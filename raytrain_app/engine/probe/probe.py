@@ -19,6 +19,7 @@ from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.probe.independence import find_dependent_terms, has_hidden_batch_norm, score_rows
 from raytrain_app.engine.probe.samples import MIN_ROWS, choose_samples, has_finite_losses
 from raytrain_app.engine.probe.snapshot import Snapshot
+from raytrain_app.engine.probe.teachers import Teachers
 from raytrain_app.engine.probe.trace import Trace, merge_traces, trace_training_pass
 from raytrain_app.engine.probe.unsaved import unsaved_state_notes
 from raytrain_app.errors import JobError, format_list
@@ -52,12 +53,20 @@ class Probe:
     """
 
     def __init__(
-        self, replica: Replica, modes: TrainingModes, group: Group, *, micro_batch_size: int | None, validates: bool
+        self,
+        replica: Replica,
+        modes: TrainingModes,
+        teachers: Teachers,
+        group: Group,
+        *,
+        micro_batch_size: int | None,
+        validates: bool,
     ) -> None:
         self._replica = replica
         self._task_runner = replica.task_runner
         self._model = replica.task_runner.model
         self._modes = modes
+        self._teachers = teachers
         self._group = group
         self._micro_batch_size = micro_batch_size
         self._validates = validates
@@ -82,7 +91,8 @@ class Probe:
                 findings.notes += _unregistered_parameter_notes(self._model, snapshot)
                 snapshot.restore()
             trace = merge_traces(self._group.all_gather_object(local_trace))
-            self._freeze_teachers(batch, trace, snapshot)
+            if not self._teachers.are_known:
+                self._find_teachers(batch, trace, snapshot)
 
         # The ranks' notes differ only in the numbers that they quote, so the first rank that has any speaks for all.
         all_findings = self._group.all_gather_object(findings)
@@ -170,25 +180,22 @@ class Probe:
             snapshot.restore()
         return None
 
-    def _freeze_teachers(self, batch: Batch, trace: Trace | None, snapshot: Snapshot) -> None:
+    def _find_teachers(self, batch: Batch, trace: Trace | None, snapshot: Snapshot) -> None:
         """Returns to evaluation mode each part that arrived in it and runs without gradients, as a teacher does."""
-        if trace is None:
-            return
         parts = self._modes.parts_that_arrived_in_eval_mode()
-        teachers = [part for part in parts if self._runs_without_gradients(part, trace)]
-        if not teachers:
+        suspects = [part for part in parts if trace is not None and self._runs_without_gradients(part, trace)]
+        self._teachers.set_parts(suspects)
+        if trace is None or not suspects:
             return
         # The mode itself may have cut the gradient off, by switching on a reentrant checkpoint.
         with self._group.sync_errors("while examining the model"), snapshot.watch():
-            self._modes.apply(frozen_parts=teachers)
             local_trace = self._trace(batch, snapshot)
             snapshot.restore()
         frozen_trace = merge_traces(self._group.all_gather_object(local_trace)) or trace
-        self._modes.apply(frozen_parts=[part for part in teachers if self._runs_without_gradients(part, frozen_trace)])
+        self._teachers.set_parts([part for part in suspects if self._runs_without_gradients(part, frozen_trace)])
 
     def _runs_without_gradients(self, part: nn.Module, trace: Trace) -> bool:
-        part_ids = {id(parameter) for parameter in part.parameters()}
-        is_in_part = [id(parameter) in part_ids for parameter in self._replica.trained_parameters]
+        is_in_part = self._teachers.parameter_flags(part)
         return bool(trace.is_read[is_in_part].any() and not trace.has_gradient[is_in_part].any())
 
 

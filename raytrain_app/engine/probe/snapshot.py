@@ -2,10 +2,11 @@
 
 import inspect
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_app.core.contract import Task
+from raytrain_app.utils.user_code import is_user_file
 
 # A module keeps its members in these dicts, whose names are no part of a member's dotted name.
 _MODULE_DICTS = ("_parameters", "_buffers", "_modules")
@@ -44,6 +46,9 @@ class Snapshot:
             self._save(tensor, name)
         self._save(model, "")
         self._save(task, TASK_PREFIX.removesuffix("."))
+        # A cached property may load a whole model, which must not be loaded anew after each restore.
+        cached = inspect.getmembers_static(type(task), lambda member: isinstance(member, cached_property))
+        self._cached_names = {TASK_PREFIX + name for name, _ in cached if name not in vars(task)}
         self._save(torch.default_generator, "")
         if device.type == "cuda":
             self._save(torch.cuda.default_generators[device.index or 0], "")
@@ -60,7 +65,7 @@ class Snapshot:
         names = [saved.name for saved in self._saved_tensors if saved.is_changed()]
         for saved_dict in self._saved_dicts:
             names += [_item_name(saved_dict.name, key) for key in saved_dict.changed_keys()]
-        return list(dict.fromkeys(names))
+        return [name for name in dict.fromkeys(names) if name not in self._cached_names]
 
     def has_counted(self) -> bool:
         """Returns whether a Python number among the attributes has changed, as a count of calls does."""
@@ -73,7 +78,7 @@ class Snapshot:
             if saved.name not in but_for:
                 saved.restore()
         for saved_dict in self._saved_dicts:
-            saved_dict.restore(but_for)
+            saved_dict.restore({*but_for, *self._cached_names})
         for restore_fn in self._restore_fns:
             restore_fn()
 
@@ -214,11 +219,15 @@ def _item_name(name: str, key: Any) -> str:
 
 
 def _may_hold_state(value: Any) -> bool:
-    """Returns whether an object is a task or a callable instance, such as a module or a loss."""
+    """Returns whether an object is a task, an instance of a user's class, or callable like a module or a loss."""
     if isinstance(value, Task):
         return True
     is_code = inspect.isclass(value) or inspect.isroutine(value)
-    return callable(value) and not is_code and hasattr(value, "__dict__")
+    if is_code or not hasattr(value, "__dict__"):
+        return False
+    module_name = type(value).__module__
+    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    return callable(value) or module_name == "__main__" or is_user_file(file)
 
 
 def _restore_sequence(items: list[Any] | deque[Any], saved: list[Any]) -> None:

@@ -14,6 +14,7 @@ from raytrain_app.config.references import search_path
 from raytrain_app.core.notes import warnings_of
 from raytrain_app.errors import Interrupted, JobError, RunFailed
 from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.redaction import redact
 from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.runtime.cluster.demand import ResourceDemand
@@ -103,7 +104,9 @@ class RunDriver:
         corrections = [warning for warning in self._job.warnings if warning not in doubts]
         progress.start_job(self._console.warnings, corrections)
         try:
-            folder.record.write_start(self._job.stored_config, identity, self._job.mixture.spec)
+            folder.record.write_start(
+                self._job.stored_config, identity, self._job.mixture.spec, self._job.has_corrected_data
+            )
             progress.save(folder.mirror.local)
             # `raytrain report` can then show the warnings before the monitor's first upload.
             folder.mirror.upload([PROGRESS_FILE])
@@ -155,6 +158,8 @@ class RunDriver:
         record = self._folder.record
         final_state = monitor.finish(status)
         summary = final_state.progress.summary(status)
+        # Only this process knows the secrets that are in the job itself.
+        summary["warnings"] = [redact(warning) for warning in summary["warnings"]]
         if error:
             summary["error"] = str(error)
 
@@ -187,7 +192,7 @@ class RunDriver:
         except Exception as error:
             warning = f"Cannot try the model here: {type(error).__name__}: {error}. Run `raytrain eval`."
             self._console.warn(warning)
-            summary["warnings"].append(warning)
+            summary["warnings"].append(redact(warning))
             with suppress(OSError):
                 self._folder.record.write_summary(summary)
 

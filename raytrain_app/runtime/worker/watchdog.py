@@ -18,12 +18,15 @@ from raytrain_app.engine.checkpoint import saver
 from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
+from raytrain_app.engine.probe.probe import Probe
 
 T = TypeVar("T")
 # Start-up gets at least this long, because it may download a model and copy the data.
 _START_UP_TIMEOUT_S = 900.0
 # Writing or reading a checkpoint gets this long, because a model may be large and the storage slow.
 CHECKPOINT_TIMEOUT_S = 3600.0
+# The probe makes several passes through the model, so it gets this many times as long as a step.
+_PROBE_TIMEOUTS = 5
 # When one rank hangs, all stall. The ranks that only wait for it give it this long to raise the alarm first.
 _PEER_GRACE_S = 5.0
 # A rank that is inside one of these functions is waiting for its peers. They are named by their code objects, so
@@ -47,6 +50,7 @@ class Watchdog:
         self._deadline = time.monotonic() + max(timeout_s, _START_UP_TIMEOUT_S)
         self._watched_thread_id = threading.get_ident()
         self._saving_since: float | None = None
+        self._probing_since: float | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
@@ -64,6 +68,7 @@ class Watchdog:
             stack = self._watched_stack()
             now = time.monotonic()
             self._extend_deadline_while_saving(stack, now)
+            self._extend_deadline_while_probing(stack, now)
             is_waiting_for_peers = not _WAITS_FOR_PEERS.isdisjoint(stack)
             grace_s = _PEER_GRACE_S if is_waiting_for_peers else 0.0
             if now > self._deadline + grace_s:
@@ -80,6 +85,14 @@ class Watchdog:
         if self._saving_since is None:
             self._saving_since = now
         if now - self._saving_since < CHECKPOINT_TIMEOUT_S:
+            self._deadline = max(self._deadline, now + self._timeout_s)
+
+    def _extend_deadline_while_probing(self, stack: list[CodeType], now: float) -> None:
+        if Probe.run.__code__ not in stack:
+            return
+        if self._probing_since is None:
+            self._probing_since = now
+        if now - self._probing_since < _PROBE_TIMEOUTS * self._timeout_s:
             self._deadline = max(self._deadline, now + self._timeout_s)
 
     def _exit_process(self, is_culprit: bool) -> None:

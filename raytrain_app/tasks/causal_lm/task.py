@@ -54,9 +54,9 @@ class CausalTask(Task):
 
     @classmethod
     def default_settings(cls, settings: CausalSettings) -> SettingDefaults:
-        return choose_tokenizer(settings)
+        return SettingDefaults() if cls._has_own_factory() else choose_tokenizer(settings)
 
-    def is_fine_tuning(self) -> bool:
+    def trains_pretrained_weights(self) -> bool:
         return self.settings.model_profile.is_fine_tuned
 
     @classmethod
@@ -79,7 +79,12 @@ class CausalTask(Task):
         )
 
     def job_notes(self) -> Sequence[Note]:
-        return job_notes(self.settings, self.data)
+        return () if self._has_own_factory() else job_notes(self.settings, self.data)
+
+    @classmethod
+    def _has_own_factory(cls) -> bool:
+        """Such a subclass may give `task.model` a meaning of its own."""
+        return cls.model_factory is not CausalTask.model_factory
 
     def model_notes(self, model: nn.Module, samples: Samples) -> Sequence[Note]:
         has_own_loss = type(self).losses is not CausalTask.losses

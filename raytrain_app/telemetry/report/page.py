@@ -49,7 +49,7 @@ def render(folder: Path, name: str) -> str:
         summary=summary,
         outcome=_describe_outcome(summary),
         # A summary of format version 1 has no warnings.
-        warnings=[as_one_line(warning) for warning in summary.get("warnings", [])],
+        warnings=[as_one_line(redact(warning)) for warning in summary.get("warnings", [])],
         latest=history.latest,
         embodiments=embodiments,
         **_score_sections(folder),

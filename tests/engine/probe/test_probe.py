@@ -1,6 +1,7 @@
 """The probe leaves no trace, survives bad samples, and reports on every rank."""
 
 import random
+from functools import cached_property
 from unittest import mock
 
 import numpy as np
@@ -150,3 +151,35 @@ def test_an_exception_is_left_for_the_step_to_report(failing_step):
     with pytest.raises(RunFailed, match="KeyError: 'no such joint'") as caught:
         train(FunctionTask(lambda: nn.Linear(4, 5), loss_of))
     assert f"at step {failing_step + 1}" in str(caught.value)
+
+
+class Counter:
+    calls = 0
+
+    def count(self):
+        self.calls += 1
+
+
+def test_a_plain_helper_is_restored_and_a_cached_property_is_built_once():
+    builds = []
+
+    class WithHelpers(FunctionTask):
+        @cached_property
+        def encoder(self):
+            builds.append(1)
+            return nn.Identity()
+
+        def losses(self, model, samples):
+            if not samples.validating:
+                self.counter.count()
+            return {"fit": self.encoder(super().losses(model, samples)["fit"])}
+
+    def calls(task):
+        task.counter = Counter()
+        train(task)
+        return task.counter.calls
+
+    with_probe = calls(WithHelpers(lambda: nn.Linear(4, 5)))
+    assert len(builds) == 1
+    with mock.patch.object(Probe, "run", return_value=ProbeResult([], None, None)):
+        assert calls(WithHelpers(lambda: nn.Linear(4, 5))) == with_probe

@@ -1,6 +1,7 @@
 """The watchdog tells a hung rank from a waiting one, and a slow save from a hang. These run on gloo ranks."""
 
 import time
+from functools import partial
 
 import pytest
 
@@ -28,16 +29,14 @@ def test_a_rank_that_waits_for_a_hung_one_does_not_blame_itself(tmp_path, phase)
         if rank == 0:
             watch(io, tmp_path / "is_culprit")
         else:
-            trainer.state.model.register_forward_hook(hang_in_phase)
+            trainer.state.model.register_forward_hook(partial(hang_in_phase, trainer))
 
-    def hang_in_phase(model, inputs, output):
-        calls.append(model.training)
-        if len(calls) > 3 and model.training == (phase == "forward"):
+    def hang_in_phase(trainer, model, inputs, output):
+        if trainer.state.step > 3 and model.training == (phase == "forward"):
             while not (tmp_path / "is_culprit").exists():
                 time.sleep(0.05)
             time.sleep(0.5)
 
-    calls = []
     job = table_job(datasets.table(tmp_path / "t.parquet"))
     results = run_engine(job, tmp_path / "run", world_size=2, prepare=prepare, may_fail=True)
     assert isinstance(results[0], Killed)
@@ -57,6 +56,16 @@ def test_a_save_that_outlasts_the_timeout_is_no_hang(tmp_path):
     def prepare(trainer, io, rank):
         watch(io, tmp_path / "is_culprit")
         io.flush_metrics = lambda step: time.sleep(2 * TIMEOUT_S)
+
+    job = table_job(datasets.table(tmp_path / "t.parquet"))
+    assert run_engine(job, tmp_path / "run", prepare=prepare) == [True]
+    assert not (tmp_path / "is_culprit").exists()
+
+
+def test_a_probe_that_outlasts_the_timeout_is_no_hang(tmp_path):
+    def prepare(trainer, io, rank):
+        watch(io, tmp_path / "is_culprit")
+        trainer.task_runner.task.model_notes = lambda model, samples: time.sleep(2 * TIMEOUT_S) or []
 
     job = table_job(datasets.table(tmp_path / "t.parquet"))
     assert run_engine(job, tmp_path / "run", prepare=prepare) == [True]

@@ -111,7 +111,7 @@ def released_run(tmp_path, function, rows=ROWS):
     job = text_job(tmp_path, factory(function, folder), rows, ONE_STEP)
     with (
         mock.patch.object(CausalTask, "default_settings", return_value=SettingDefaults()),
-        mock.patch.object(CausalTask, "is_fine_tuning", return_value=False),
+        mock.patch.object(CausalTask, "trains_pretrained_weights", return_value=False),
         mock.patch.object(CausalTask, "describe_model", return_value=None),
     ):
         run = train_here(job)
