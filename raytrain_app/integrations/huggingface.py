@@ -1,6 +1,9 @@
 """Loads models, configurations and tokenizers with Hugging Face transformers, which is an optional dependency."""
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from raytrain_app.errors import JobError
@@ -47,6 +50,18 @@ def find_file(name: str, file_name: str, key: str) -> str | None:
         return import_transformers(key).utils.cached_file(name, file_name)
     except OSError:
         return None
+
+
+@contextmanager
+def muted_warnings() -> Iterator[None]:
+    """Hides the warnings that transformers logs. It does not import transformers."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def describe_failure(error: Exception) -> str:

@@ -15,7 +15,7 @@ from raytrain_app.core.preview import preserved_generators
 from raytrain_app.core.tokens import IGNORE_INDEX
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.integrations import recognition
-from raytrain_app.integrations.huggingface import describe_failure
+from raytrain_app.integrations.huggingface import describe_failure, muted_warnings
 from raytrain_app.tasks.causal_lm.causality import PROBE_LENGTH, Dependence, measure_dependence
 from raytrain_app.tasks.causal_lm.forward import Forward, ModelCaller, cross_entropy
 from raytrain_app.tasks.causal_lm.packing import Span, find_sequences
@@ -204,7 +204,9 @@ def _compare_with_own_loss(
 def _own_loss(caller: ModelCaller, input_ids: Tensor, labels: Tensor) -> float | None:
     """Returns the loss that the model computes from labels, or None if it gives none that can be compared."""
     try:
-        output = caller.model(input_ids, labels=labels)
+        # What transformers logs about its own loss does not concern a run that never uses that loss.
+        with muted_warnings():
+            output = caller.model(input_ids, labels=labels)
     except Exception:
         # Training never passes labels, so a model that cannot take these is not at fault.
         return None
