@@ -49,7 +49,8 @@ def train(robots: Path, episodes: list[int] | None, overrides: dict[str, Any], f
 def time_predict(folder: str) -> None:
     policy = raytrain_app.load(folder)
     times_ms = []
-    for state in np.random.default_rng(0).normal(size=(500, 26)):
+    normaliser = policy.task.data.robots[ROBOTS[0]].state
+    for state in np.random.default_rng(0).normal(normaliser.mean, normaliser.scale, size=(500, normaliser.width)):
         start = time.perf_counter()
         policy.predict(embodiment=ROBOTS[0], state=state)
         times_ms.append(1000 * (time.perf_counter() - start))

@@ -60,6 +60,11 @@ class TableSummary:
         if is_image_column(rows, column.name):
             types.add("images or other bytes")
             return
+        if column.name in rows.objects:
+            # Such a column's values are kept as Python objects, and the table has only a stand-in for them.
+            kinds = {type(value).__name__ for value in rows.objects[column.name] if value is not None}
+            types.update("string" if kind == "str" else kind for kind in kinds)
+            return
         if not is_numeric(column.type):
             types.add(str(column.type))
             return

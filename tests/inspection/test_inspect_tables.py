@@ -142,6 +142,11 @@ def test_faults_across_files_are_listed_and_counted(tmp_path):
     )
 
 
+def test_a_column_of_messages_is_described_as_lists(tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+    assert "messages: list" in run_inspect(write_lines(tmp_path, [chat] * 2))
+
+
 def test_every_bad_sequence_is_listed(tmp_path):
     rows = [{"input_ids": [1, 2]}, {"input_ids": [1, -2]}, {"input_ids": [1, 2]}, {"input_ids": [1.5, 2]}]
     assert_lists(write_lines(tmp_path, rows), "row 1 (line 2): the token id -2", "row 3 (line 4): input_ids holds 1.5")

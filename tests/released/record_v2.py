@@ -1,7 +1,7 @@
 """Writes `v2/`, whose runs use what format version 2 added to `run.json`, `summary.json` and `meta.json`.
 
 Never record it again: it is worth having only because the release of that version wrote it. The command was
-`python -m tests.released.record_v2`. Checkpoints and prepared data did not change, so `v1/` still covers them.
+`python -m tests.released.record_v2`. Prepared data did not change, and checkpoints only gained optional entries.
 
 | Run | What it stores |
 |---|---|

@@ -152,5 +152,5 @@ def test_a_double_star_matches_any_depth_in_object_storage(tmp_path, s3):
     s3.upload(tmp_path / "set", "set")
     reading = read(tmp_path, s3("set/**/*.parquet"))
     assert reading.arrays["target"].tolist() == [[0], [1], [2]]
-    assert "left out 1 file (e.parquet)" in reading.corrections[0]
+    assert "began without 1 file (e.parquet)" in reading.corrections[0]
     assert read(tmp_path, s3("set/*/*.parquet")).arrays["target"].tolist() == [[1]]

@@ -61,7 +61,7 @@ def test_less_common_formats_are_read(tmp_path):
     expected = [unit_range(Image.open(folder / name).convert("RGB")) for name in files]
     np.testing.assert_array_equal(reading.arrays["target"], expected)
     assert reading.warnings == []
-    assert "left out 4 files" in reading.corrections[0]
+    assert "began without 4 files" in reading.corrections[0]
 
 
 @pytest.mark.parametrize(

@@ -221,8 +221,8 @@ def test_a_checkpoint_has_the_keys_of_format_1_and_takes_three_collectives(tmp_p
     assert on_ranks(2, save) == [3, 3]
     (manifest,) = tmp_path.glob("checkpoints/*/state.json")
     values = json.loads(manifest.read_text())["body"]["values"]
-    assert list(values) == ["run_id", "state", "meter", "guard", "micro_batch"]
-    assert list(values["state"]) == ["step", "updates", "lr", "best", "loss_scale", "spikes"]
+    assert list(values) == ["run_id", "state", "meter", "guard", "micro_batch", "teachers"]
+    assert list(values["state"]) == ["step", "updates", "lr", "best", "run_format_version", "loss_scale", "spikes"]
     assert list(values["state"]["loss_scale"]) == ["value", "dynamic", "streak", "needed"]
     assert values["state"]["spikes"] == []
     assert list(values["meter"]) == ["counts", "sums", "norms"]
