@@ -9,6 +9,8 @@ from tests.inspection.test_inspect import resolve_printed_entry, run_inspect
 from tests.support import datasets, faulty_robots, videos
 from tests.support.faulty_robots import CAMERA
 
+pytestmark = pytest.mark.slow
+
 CASES = faulty_robots.STALE_INDEXES | faulty_robots.VIDEOS | faulty_robots.PICTURES
 
 
@@ -112,7 +114,6 @@ def test_it_lists_every_bad_video_and_every_bad_image(tmp_path):
     assert not source.cameras
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -24,6 +24,8 @@ from tests.support import datasets, faulty_robots, videos
 from tests.support.faulty_robots import CAMERA, LENGTHS, Case, data_file, edit_info, edit_list
 from tests.support.jobs import policy_job
 
+pytestmark = pytest.mark.slow
+
 IMAGE_SIZE = 48
 
 
@@ -111,7 +113,6 @@ def test_a_stale_table_of_tasks_is_named(tmp_path, table, setting, expected_text
     assert_notes(resolved, Case(None, warnings))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("value", [None, 1e300, [[1]]])
 def test_a_wrong_field_is_read_or_refused_without_a_traceback(tmp_path, value):
     clean = faulty_robots.joined_videos(counts=(2, 2, 2), rows=2)(tmp_path / "clean")

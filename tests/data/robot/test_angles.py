@@ -10,6 +10,8 @@ from tests.data.support import training_samples
 from tests.support import datasets
 from tests.support.jobs import policy_job
 
+pytestmark = pytest.mark.slow
+
 SWAY = 0.2 * PATHS[..., 3]
 # Each episode stays on one side of the end of the range.
 SIDES = np.where(np.arange(len(PATHS)) % 2, 1, -1)[:, None] * (0.02 + 0.05 * np.abs(PATHS[..., 3]))
