@@ -151,7 +151,7 @@ def _run_validation(resolved: ResolvedJob, trained: Trained, batches: BatchStrea
     meter = Meter(trained.task.data, runner.terms, group=group, warmup_steps=0)
     # The step matters only for fault injection and for the incident log, and neither is used here.
     step = 0
-    sums = validate(runner, batches, step, train_config.micro_batch_size, meter=meter)
+    sums = validate(runner, batches, step, train_config.micro_batch_size, meter=meter).sums
     # Validation ends by calling `train()` and restoring the flags, but in some layers that call has other effects.
     trained.model.eval()
     metrics = RankMetrics(step=trained.meta["step"], rank=0, world_size=1, validation=sums)

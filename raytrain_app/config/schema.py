@@ -53,6 +53,7 @@ class Run(Section):
     storage: Text = "runs"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     init_from: Text | None = None
+    storage_timeout_s: NonNegative = 3600.0
 
     @field_validator("name")
     @classmethod
@@ -154,7 +155,22 @@ class Optim(Section):
 class Fault(Section):
     """A fault to inject, so that the user can watch a run recover from it."""
 
-    kind: Literal["nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike", "oom", "error", "kill", "hang"]
+    kind: Literal[
+        "nonfinite_input",
+        "nonfinite_loss",
+        "nonfinite_grad",
+        "spike",
+        "outlier",
+        "oom",
+        "error",
+        "crash",
+        "diverged",
+        "storage",
+        "kill",
+        "hang",
+        "freeze",
+        "kill_controller",
+    ]
     step: Count
     every: Count | None = None
     rank: Natural = 0
@@ -180,6 +196,8 @@ class Guard(Section):
     max_drop_rate: Proportion | None = 0.5
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     window: Annotated[int, Field(ge=1, le=100_000)] = 100
+    max_rollbacks: Natural = 0
+    rollback_lr_factor: Proportion = 0.5
     faults: list[Fault] = []
 
 

@@ -1,6 +1,6 @@
 """The terms of a loss, and the metrics that the workers send to the monitor.
 
-Workers send only sums and counts. The monitor divides after it has added up all ranks, so every mean is exact.
+Workers send only sums and counts, and those are over all ranks. The monitor divides them, so every mean is exact.
 """
 
 import time
@@ -171,7 +171,11 @@ def _describe_sample(sample: Mapping[str, Any]) -> str:
 
 @dataclass
 class RankMetrics:
-    """One rank's part of a row of metrics.jsonl."""
+    """What one rank sends for a row of metrics.jsonl.
+
+    The losses, counts, gauges and incidents are the whole run's, so any one rank's copy is enough to write the row. The
+    work, the times and the memory are the rank's own.
+    """
 
     step: int
     rank: int
@@ -179,14 +183,15 @@ class RankMetrics:
     # These sums cover the logging window, which is the steps since the rank last sent training sums.
     train: LossSums | None = None
     validation: LossSums | None = None
-    # Counts are cumulative, and the values of all ranks add up to the run's.
+    # Counts are cumulative.
     counts: dict[str, float] = field(default_factory=dict)
-    # Gauges are the same on every rank, so only those of rank 0 are used.
     gauges: dict[str, float] = field(default_factory=dict)
     incidents: list[Incident] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sent_at: float = field(default_factory=time.time)
     node: str = ""
+    # This numbers the group of workers within which `rank` and `world_size` hold.
+    generation: int = 0
 
     # The next three fields are filled only together with `train`.
     # These are the numbers of steps, samples, tokens and FLOPs in the window.
@@ -210,7 +215,11 @@ class RankMetrics:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One start of the workers. The monitor discards whatever an earlier attempt sent about steps after `step`."""
+    """One start from a checkpoint, or from nothing. It lasts for as long as any worker holds its state in memory.
+
+    The monitor discards whatever an earlier attempt sent about steps after `step`. When the workers regroup, only
+    `generation`, `world_size` and `description` change.
+    """
 
     id: str
     step: int
@@ -220,3 +229,4 @@ class Attempt:
     description: str
     # These facts about the model are added to wandb's config.
     model_info: dict[str, Any] = field(default_factory=dict)
+    generation: int = 0

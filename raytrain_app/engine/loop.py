@@ -6,93 +6,114 @@ docstring says which module does what.
 """
 
 import gc
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
+from operator import add
 
-import numpy as np
 import torch
 
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
-from raytrain_app.core.metrics import LossSums
-from raytrain_app.core.notes import warnings_of
+from raytrain_app.core.metrics import Attempt, RankMetrics
 from raytrain_app.engine.checkpoint.saver import Export, Saver
 from raytrain_app.engine.checkpoint.stateful import Merged, PerRank, Stateful
+from raytrain_app.engine.due import Due
 from raytrain_app.engine.flops import FlopsEstimator
 from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.guard.limits import DropLimits
 from raytrain_app.engine.guard.step import GuardedStep, StepResult
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.model import build_model, warm_start
-from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
-from raytrain_app.engine.probe.coverage import GradientCoverage
-from raytrain_app.engine.probe.probe import Probe, resumes_despite
-from raytrain_app.engine.probe.teachers import Teachers
+from raytrain_app.engine.probe.checks import ModelChecks
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
-from raytrain_app.engine.trainer_io import Signals, TrainerIO
+from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.engine.validation import validate
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.utils.storage import Location
 
 
+class RegroupRequested(Exception):
+    """All ranks have finished a step after a signal to regroup."""
+
+
 class Trainer:
     """Trains a task's model on one rank. Every rank builds one, and it resumes from a checkpoint if there is any.
 
-    JobError and RunFailed are raised on all ranks together, and end the run. Any other exception calls for a restart.
+    JobError and RunFailed are raised on all ranks together, and end the run. After PeerLost or RegroupRequested the
+    trainer's state is sound, and `regroup.py` can take it into a new group. After any other exception, it is lost.
     """
 
-    def __init__(self, task: Task, config: ResolvedConfig, device: torch.device, io: TrainerIO) -> None:
+    def __init__(
+        self, task: Task, config: ResolvedConfig, device: torch.device, io: TrainerIO, *, starts: bool = True
+    ) -> None:
+        """Without `starts`, the trainer has no state of the run until `start` or a handover gives it one."""
         self._task = task
         self._config = config
-        self._io = io
+        self.io = io
         self.group = Group()
         with self.group.sync_errors("while building the model"):
-            self._built = build_model(task, config.run.seed, device)
+            built = build_model(task, config.run.seed, device)
             self.precision = Precision(config.train, device)
 
-        model = self._built.model
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
         self.task_runner = TaskRunner(
-            task=task, model=model, device=device, precision=self.precision, fault_injector=fault_injector
+            task=task, model=built.model, device=device, precision=self.precision, fault_injector=fault_injector
         )
         if config.train.compile:
             backend = "inductor" if config.train.compile is True else config.train.compile
             self.task_runner.compile(backend)
-        self._replica = Replica(self.task_runner, self.group)
-        self.state = TrainState(model, config, is_fp16=self.precision.name == "fp16")
-        self.step = GuardedStep(replica=self._replica, state=self.state, settings=config.guard, group=self.group)
+        self.replica = Replica(self.task_runner, self.group)
+        self.state = TrainState(built.model, config, is_fp16=self.precision.name == "fp16")
+        self.step = GuardedStep(replica=self.replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
-        self._flops = FlopsEstimator(self._replica, config, self.precision.name)
+        self.micro_batches = PerRank(self.state.micro_batch, self.group)
+        self.due = Due()
+        self._flops = FlopsEstimator(self.replica, config, self.precision.name)
         self._limits = DropLimits(config.guard)
-        self._teachers = Teachers(self._replica, self._built.modes)
-        # Warnings about the model are sent at once, and do not wait for the next logged step.
+        self._checks = ModelChecks(built, self.replica, config, self.group, io)
         self._has_model_warnings = False
 
         # These names are the keys of the checkpoint's entries, so they must not change.
-        parts: dict[str, Stateful] = {
+        self.parts: dict[str, Stateful] = {
             "state": self.state,
             "meter": self.meter,
             "guard": Merged(self._limits, fault_injector),
-            "micro_batch": PerRank(self.state.micro_batch, self.group),
-            "teachers": self._teachers,
+            "micro_batch": self.micro_batches,
+            "teachers": self._checks.teachers,
+            "due": self.due,
         }
         self._saver = Saver(
-            parts, settings=config.checkpoint, io=io, group=self.group, check_before_saving=self.state.check_finite
+            self.parts, settings=config.checkpoint, io=io, group=self.group, check_before_saving=self.state.check_finite
         )
+        # This numbers the group that the trainer is in.
+        self.generation = 0
+        # This is None until the trainer holds the run's state.
+        self.attempt: Attempt | None = None
+        self.last_metrics: RankMetrics | None = None
         # This tells the user where the weights came from. It is empty if they are newly initialised.
-        self.start_message = self._resume_or_warm_start()
+        self.start_message = ""
+        if starts:
+            self.start()
         # Each recovery from running out of memory collects garbage, which would otherwise walk every imported module.
         gc.freeze()
+
+    def start(self) -> None:
+        """Loads the run's checkpoint, or else the weights of `run.init_from`. Every rank must call it."""
+        self._start_attempt(self._resume_or_warm_start())
 
     def run(self) -> bool:
         """Trains to the last step and returns True, or saves and returns False after a signal to stop."""
         try:
-            self._train()
+            self._finish_step()
+            if not self.due.stop:
+                self._train()
             self._saver.wait()
             if self.state.step != self._config.train.steps:
                 return False
@@ -100,19 +121,62 @@ class Trainer:
             self._export("final", scores={})
         except (JobError, RunFailed):
             # The metrics carry the incidents that led to the failure.
-            self._send_metrics(close_window=True)
-            with suppress(RunFailed):
+            self._send_metrics(close_window=self.meter.has_steps_to_log)
+            with suppress(RunFailed, PeerLost):
                 self._saver.wait()
             raise
         return True
 
+    def save_checkpoint(self, *, wait: bool) -> None:
+        """Saves the state as it is. Every rank must call it, and a rank that has left its group may do so alone."""
+        if not self.io.writes_checkpoints:
+            return
+        metrics_step = self.last_metrics.step if self.last_metrics else 0
+        self._saver.save_checkpoint(self.state.step, metrics_step=metrics_step)
+        if wait:
+            self._saver.wait()
+
+    def describe_attempt(self, *, attempt_id: str, step: int, seconds: float, message: str) -> None:
+        """Sets `attempt` for the current group, and announces it."""
+        device = self.task_runner.device
+        world_size = self.group.world_size
+        parameter_count = sum(parameter.numel() for parameter in self.state.parameters)
+        precision = self.precision.name
+        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        noun = "workers" if world_size > 1 else "worker"
+        description = f"Training {parameter_count:,} parameters in {precision} on {world_size} {device_name} {noun}."
+        self.start_message = message
+        self.attempt = Attempt(
+            id=attempt_id,
+            step=step,
+            world_size=world_size,
+            seconds=seconds,
+            description=f"{description} {message}".rstrip(),
+            model_info={"model": type(self.state.model).__name__, "params": parameter_count, "precision": precision},
+            generation=self.generation,
+        )
+        self.io.on_attempt(self.attempt)
+
+    def _start_attempt(self, message: str) -> None:
+        """Begins a new attempt from the state that has just been loaded. Every rank must call it."""
+        # Whatever made the earlier attempt save or stop does not apply to this one.
+        self.due.save = False
+        self.due.stop = False
+        self.last_metrics = None
+        self.micro_batches.share()
+        attempt_id = self.group.all_gather_object(uuid.uuid4().hex)[0]
+        # A survivor may have saved the state before the metrics of its last step were sent.
+        published_step = self.state.step - 1 if self.due.send_metrics else self.state.step
+        seconds = sum(count for key, count in self.meter.counts.items() if key.startswith("seconds/"))
+        self.describe_attempt(attempt_id=attempt_id, step=published_step, seconds=seconds, message=message)
+
     def _resume_or_warm_start(self) -> str:
-        """Loads the run's checkpoint, or else the weights of `run.init_from`, and returns a sentence about it."""
+        """Returns a sentence that says where the weights came from."""
         if self._saver.resume(warn=self.meter.warn):
             step = self.state.step
             if step > self._config.train.steps:
                 raise JobError(f"This run is already at step {step}. Raise train.steps, or use a new run.name.")
-            if self._io.has_corrected_data and self.state.was_saved_by_version_1:
+            if self.io.has_corrected_data and self.state.was_saved_by_version_1:
                 # A validation loss on data that was misread cannot be compared with those to come.
                 self.state.best = None
             return f"Resumed from the checkpoint at step {step:,}."
@@ -126,68 +190,40 @@ class Trainer:
         return message
 
     def _train(self) -> None:
-        train = self._config.train
-        coverage = None
-        for batch, next_batch in _with_next(self._io.batches(self.state.step)):
-            if coverage is None:
-                coverage = self._probe_model([batch] if next_batch is None else [batch, next_batch])
+        self.step.forget_next_batch()
+        has_checked_model = False
+        for batch, next_batch in _with_next(self.io.batches(self.state.step)):
+            if not has_checked_model:
+                has_checked_model = True
+                first_batches = [batch] if next_batch is None else [batch, next_batch]
+                self._warn_of_model(self._checks.start(first_batches, self.state))
             self.meter.record_time("data_wait")
             result = self._take_step(batch, next_batch)
-            self._teachers.record_step(result.used_parameters)
-            signals = result.signals
-
-            step = self.state.step
-            is_last = step == train.steps
-            should_validate = is_last or _is_due(step, train.validate_every)
-            should_log = is_last or _is_due(step, train.log_every)
-            should_stop = is_last or signals.stop
-            should_save = should_stop or signals.save or _is_due(step, self._config.checkpoint.every)
-            self._warn_of_model(coverage.record_step(batch, result, is_last=should_stop or next_batch is None))
-
-            validation = self._validate() if should_validate else None
-            # A checkpoint holds no incidents or warnings, so they are sent before each one.
-            if should_log or should_save or validation is not None or self._has_model_warnings:
-                self._send_metrics(close_window=should_log, validation=validation)
-            if should_save and self._io.writes_checkpoints:
-                self._saver.save_checkpoint(step)
-                self.meter.record_time("checkpoint")
-            if should_stop:
+            self._warn_of_model(self._checks.record_step(batch, result, is_last=self.due.stop or next_batch is None))
+            self.due.send_metrics |= self._has_model_warnings
+            self._finish_step()
+            if self.due.stop:
                 return
+            if result.signals.regroup:
+                raise RegroupRequested
 
-    def _probe_model(self, batches: list[Batch]) -> GradientCoverage:
-        """Examines the model before the attempt's first step, and returns the check that goes on during the steps."""
-        probe = Probe(
-            self._replica,
-            self._built.modes,
-            self._teachers,
-            self.group,
-            micro_batch_size=self.state.micro_batch.size(),
-            validates=self._io.validation is not None,
-        )
-        notes, refusal, trace = probe.run(batches)
-        self._warn_of_model(warnings_of([*self._built.notes, *notes], with_corrections=self._io.resumes_version_1))
-        is_fresh = self.state.step == 0 and not self._io.stands_for_begun_run
-        if refusal and is_fresh:
-            raise JobError(refusal)
-        if refusal:
-            self._warn_of_model([resumes_despite(refusal)])
-        return GradientCoverage(
-            self._replica, self._config, self.group, trace=trace, may_refuse=is_fresh, steps_taken=self.state.step
-        )
-
-    def _warn_of_model(self, warnings: list[str]) -> None:
-        """Queues warnings that all ranks have. A step's metrics are published only if every rank sends them."""
+    def _warn_of_model(self, warnings: Iterable[str]) -> None:
+        """Queues warnings that all ranks have. They are sent after the next step, and do not wait for a logged one."""
         for warning in warnings:
+            self.meter.warn(warning)
             self._has_model_warnings = True
-            if self.group.rank == 0:
-                self.meter.warn(warning)
 
     def _take_step(self, batch: Batch, next_batch: Batch | None) -> StepResult:
         """Takes one guarded step, records it, and checks that the run is still within the guard's limits."""
-        save, stop = self._io.poll_signals()
-        signals = Signals(save=save or self._saver.is_checkpoint_due(), stop=stop)
+        signals = self.io.poll_signals()
+        signals = signals._replace(save=signals.save or self._saver.is_checkpoint_due())
         result = self.step(batch, signals, next_batch)
 
+        # Nothing below runs a collective, so a rank that has taken the step has also recorded it.
+        self._set_due(save=result.signals.save, stop=result.signals.stop)
+        self._checks.teachers.record_step(result.used_parameters)
+        if result.micro_batch_states:
+            self.micro_batches.items = result.micro_batch_states
         flops = self._flops.estimate(batch, result, warn=self.meter.warn)
         self.meter.record_step(self.state.step, batch, result, flops=flops)
         self.meter.record_time("steps" if result.action == "applied" else "skipped_steps")
@@ -196,49 +232,82 @@ class Trainer:
             self.meter.warn(warning)
         return result
 
-    def _send_metrics(self, *, close_window: bool, validation: LossSums | None = None) -> None:
-        metrics = self.meter.collect_metrics(self.state, close_window, validation)
-        metrics.peak_flops = self._flops.peak_flops
-        self._io.send_metrics(metrics)
-        self._has_model_warnings = False
+    def _set_due(self, *, save: bool, stop: bool) -> None:
+        train = self._config.train
+        step = self.state.step
+        is_last = step == train.steps
+        due = self.due
+        due.validate = self.io.validation is not None and (is_last or _is_due(step, train.validate_every))
+        due.export_best = due.validate
+        due.log = is_last or _is_due(step, train.log_every)
+        due.stop = is_last or stop
+        due.save = due.stop or save or _is_due(step, self._config.checkpoint.every)
+        # The metrics are stored before each checkpoint, so that a run which resumes from it has all earlier rows.
+        due.send_metrics = due.log or due.save or due.validate
 
-    def _validate(self) -> LossSums | None:
-        """Scores the validation set with the EMA weights. Returns this rank's sums, or None if nothing is held out."""
-        if self._io.validation is None:
-            return None
+    def _finish_step(self) -> None:
+        """Does the work that is due. Each part may be done again by another group, if a rank is lost during it."""
+        due = self.due
+        if due.validate:
+            due.export_best = self._validate()
+            due.validate = False
+            self.meter.record_time("validation")
+        if due.export_best:
+            self._export("best", scores={"val/loss": self.state.best})
+            due.export_best = False
+            self.meter.record_time("validation")
+        if due.send_metrics:
+            self._send_metrics(close_window=due.log)
+            due.send_metrics = False
+            due.log = False
+        if due.save:
+            # The last checkpoint is due until it is written, because the rank that writes it may yet be lost.
+            self.save_checkpoint(wait=due.stop)
+            due.save = False
+            self.meter.record_time("checkpoint")
+
+    def _send_metrics(self, *, close_window: bool) -> None:
+        metrics = self.meter.collect_metrics(self.state, close_window)
+        metrics.generation = self.generation
+        metrics.peak_flops = self._flops.peak_flops
+        self.last_metrics = metrics
+        self._has_model_warnings = False
+        self.io.send_metrics(metrics)
+
+    def _validate(self) -> bool:
+        """Scores the validation set with the EMA weights, and returns whether the loss is the lowest so far."""
+        if self.io.validation is None:
+            return False
         with (
             self.group.sync_errors(f"in the validation at step {self.state.step}"),
             self.state.use_ema_weights(),
             self.task_runner.eager_mode(),
         ):
-            sums = validate(
+            local_result = validate(
                 self.task_runner,
-                self._io.validation(),
+                self.io.validation(),
                 step=self.state.step,
                 micro_batch_size=self.state.micro_batch.size(),
                 meter=self.meter,
                 make_image=self.group.rank == 0,
             )
-        self._export_if_best(sums)
-        self.meter.record_time("validation")
-        return sums
+        results = self.group.all_gather_object(local_result)
+        for result in results:
+            for rank_events in result.events:
+                self.meter.record_events(self.state.step, rank_events)
+        sums = reduce(add, [result.sums for result in results])
+        self.meter.validation = sums
 
-    def _export_if_best(self, local_sums: LossSums) -> None:
-        """Exports the model to `best/` if its validation loss over all ranks is the lowest so far."""
-        losses, tokens = self.group.all_reduce(np.stack([local_sums.losses, local_sums.tokens]))
-        # The loss does not depend on the number of samples, so that is not summed.
-        global_sums = LossSums(local_sums.samples, losses, tokens)
-        loss = global_sums.loss(self.task_runner.terms, validation=True)
-        if loss is None or not self.state.updates:
-            return
-        if self.state.best is None or loss < self.state.best:
-            self.state.best = loss
-            self._export("best", scores={"val/loss": loss})
+        loss = sums.loss(self.task_runner.terms, validation=True)
+        if loss is None or not self.state.updates or (self.state.best is not None and loss >= self.state.best):
+            return False
+        self.state.best = loss
+        return True
 
-    def _export(self, name: str, scores: Mapping[str, float]) -> None:
+    def _export(self, name: str, scores: Mapping[str, float | None]) -> None:
         self._saver.export(name, partial(self._make_export, scores))
 
-    def _make_export(self, scores: Mapping[str, float]) -> Export:
+    def _make_export(self, scores: Mapping[str, float | None]) -> Export:
         meta = {
             "step": self.state.step,
             "updates": self.state.updates,

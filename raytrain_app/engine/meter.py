@@ -1,62 +1,75 @@
-"""Collecting one rank's losses, counts, times and incidents until they are sent as metrics."""
+"""Collecting the run's losses, counts and incidents, and one rank's times, until they are sent as metrics."""
 
 import resource
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 
-from raytrain_app.core.batch import Batch
+from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.metrics import Incident, LossSums, RankMetrics, Term
 from raytrain_app.core.spec import DataSpec
-from raytrain_app.engine.guard.recovery import Event
+from raytrain_app.engine.guard.recovery import RankEvents
 from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.tally import Tally
 
 _KIB_PER_GIB = 2**20
 _BYTES_PER_GIB = 2**30
 
 
 class Meter:
-    """Accumulates one rank's metrics. It keeps sums and counts, because means can only be taken over all ranks.
+    """Accumulates sums and counts, from which the monitor computes means.
+
+    The losses, counts and incidents are those of all ranks, so any one survivor of a failure has them all. The work
+    done, the times and the warnings are this rank's own.
 
     A "window" is the steps from one logged step to the next. Losses, gradient norms and rates cover one window, while
-    `counts` covers the whole run. Rank 0 alone counts what is common to all ranks, so the ranks' counts add up.
+    `counts` covers the whole run.
     """
 
     def __init__(self, data: DataSpec, terms: Sequence[Term], group: Group, warmup_steps: int) -> None:
         self._data = data
         self._terms = terms
         self._group = group
+        self._tally = Tally(data, terms)
 
         self.counts: Counter[str] = Counter()
-        self._tag_counters = [
-            _TagCounter("embodiment", data.embodiments),
-            _TagCounter("mode", data.modes),
-            _TagCounter("source", data.sources),
-        ]
+        # The counts by tag wait here until they are needed, so that a step formats no metric keys.
+        self._uncounted_tags = np.zeros(self._tally.table_size)
 
         # These cover the current window.
         self._loss_sums = self.new_loss_sums()
         self._grad_norms: list[float] = []
-        # These two give the rates. They cover only this process's part of the window, so they are not checkpointed.
+        # These two give the rates. They cover only this group's part of the window, so they are not checkpointed.
         self._work_done: Counter[str] = Counter()
         self._seconds: dict[str, float] = {}
 
         # These wait for the next `collect_metrics`.
+        self.validation: LossSums | None = None
+        self.incidents: list[Incident] = []
         self.image: bytes | None = None
         self._warnings: list[str] = []
-        self._incidents: list[Incident] = []
         self._pauses: list[tuple[str, float, float]] = []
 
         self._activity_start: float | None = None
         # GPU utilisation is measured only from the end of the warm-up.
         self._warmup_steps_left = warmup_steps
         self._warm_since = None if warmup_steps else time.time()
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def has_steps_to_log(self) -> bool:
+        """Whether this group has taken a step since the last window was closed."""
+        return bool(self._work_done["steps"])
 
     def new_loss_sums(self) -> LossSums:
         """Returns zeroed sums of the right shape for this run."""
@@ -72,36 +85,42 @@ class Meter:
         self._warmup_steps_left -= 1
         if self._warmup_steps_left == 0:
             self._warm_since = time.time()
-        self.record_events(step, batch, result.events)
+        for rank_events in result.all_events:
+            self.record_events(step, rank_events)
 
-        if result.action == "applied":
-            self._record_update(batch, result, flops)
-        elif self._group.rank == 0 and result.action == "skipped":
+        if result.tally is not None:
+            self._grad_norms.append(result.grad_norm)
+            self._loss_sums += self._tally.loss_sums(result.tally)
+            self._uncounted_tags += result.tally[: self._tally.table_size]
+            self.counts.update(self._tally.token_counts(result.tally, batch))
+            self._record_work(batch, result.rows, flops)
+        elif result.action == "skipped":
             self.counts["guard/steps_skipped"] += 1
             self.counts[f"guard_skipped/{result.cause}"] += 1
             self.counts["guard/samples_skipped"] += result.discarded_samples
-        elif self._group.rank == 0:
+        else:
             self.counts["guard/steps_empty"] += 1
 
-    def record_events(self, step: int, batch: Batch, events: Sequence[Event]) -> None:
+    def record_events(self, step: int, rank_events: RankEvents) -> None:
         """Turns the guard's events into incidents, and counts the retries and the dropped training samples."""
-        for event in events:
+        tags = rank_events.tags
+        for event in rank_events.events:
             incident = Incident(
                 step=step,
-                rank=self._group.rank if event.is_local else None,
+                rank=rank_events.rank if event.is_local else None,
                 kind=event.kind,
                 action=event.action,
                 phase=event.phase,
-                samples=[self._identify_sample(batch, row) for row in event.rows],
+                samples=[identify_sample(self._data, tags, row) for row in event.rows],
                 detail=event.detail,
             )
-            self._incidents.append(incident)
+            self.incidents.append(incident)
             if event.action == "retried":
                 self.counts[f"guard_retried/{event.kind}"] += 1
             elif event.action == "dropped" and event.phase != "validation":
                 self.counts["guard/samples_dropped"] += len(event.rows)
                 self.counts[f"guard_dropped/{event.kind}"] += len(event.rows)
-                for embodiment in batch.tags["embodiment"][event.rows]:
+                for embodiment in tags["embodiment"][event.rows]:
                     self.counts[f"guard_dropped_embodiment/{self._data.embodiments[embodiment]}"] += 1
 
     def record_time(self, activity: str) -> None:
@@ -112,9 +131,8 @@ class Meter:
         wait_seconds = min(seconds, self._group.wait_seconds)
         self._group.wait_seconds = 0.0
 
-        if self._group.rank == 0:
-            self.counts[f"seconds/{activity}"] += seconds  # type: ignore[assignment]
-        if activity in ("validation", "checkpoint"):
+        self.counts[f"seconds/{activity}"] += seconds  # type: ignore[assignment]
+        if activity in ("validation", "checkpoint", "restarts"):
             end = time.time()
             self._pauses.append((activity, end - seconds, end))
         elif activity == "data_wait":
@@ -123,67 +141,61 @@ class Meter:
             self._add_seconds("compute", seconds - wait_seconds)
             self._add_seconds("communication", wait_seconds)
 
-    def collect_metrics(self, state: TrainState, close_window: bool, validation: LossSums | None = None) -> RankMetrics:
+    def restart_rates(self) -> None:
+        """Starts to measure the window's rates afresh, because the ranks' work adds up only within one group."""
+        self._work_done = Counter()
+        self._seconds = {}
+
+    def collect_metrics(self, state: TrainState, close_window: bool) -> RankMetrics:
         """Returns the metrics to send. They include the window's losses and rates only if `close_window` is true."""
-        metrics = RankMetrics(state.step, self._group.rank, self._group.world_size, validation=validation)
+        metrics = RankMetrics(state.step, self._group.rank, self._group.world_size, validation=self.validation)
         metrics.gauges["train/updates"] = state.updates
         if state.best is not None:
             metrics.gauges["best/val_loss"] = state.best
-        if close_window and self._work_done["steps"]:
+        if close_window:
             self._close_window(state, metrics)
 
-        self._flush_tag_counters()
+        self._count_tags()
         metrics.counts = dict(self.counts)
         metrics.warmup_ended_at = self._warm_since
-        metrics.incidents = self._incidents
+        metrics.incidents = self.incidents
         metrics.warnings = self._warnings
         metrics.pauses = self._pauses
         metrics.samples_image = self.image
-        self._incidents = []
+        self.validation = None
+        self.incidents = []
         self._warnings = []
         self._pauses = []
         self.image = None
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the run's counts and its open window, summed over all ranks on rank 0. Every rank must call it."""
-        self._flush_tag_counters()
-        counts: Counter[str] = Counter()
-        loss_sums = self.new_loss_sums()
-        for rank_counts, rank_loss_sums in self._group.gather_object((self.counts, self._loss_sums)):
-            counts.update(rank_counts)
-            loss_sums += rank_loss_sums
-        return {"counts": dict(counts), "sums": loss_sums.to_json(), "norms": list(self._grad_norms)}
+        """Returns the run's counts, its open window, and whatever has not been sent yet."""
+        self._count_tags()
+        return {
+            "counts": dict(self.counts),
+            "sums": self._loss_sums.to_json(),
+            "norms": list(self._grad_norms),
+            "incidents": [asdict(incident) for incident in self.incidents],
+            "validation": None if self.validation is None else self.validation.to_json(),
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Gives rank 0 the totals of all the earlier ranks, so that the world size may differ from theirs."""
+        self.counts = Counter(state_dict["counts"])
+        self._uncounted_tags[:] = 0
+        self._loss_sums = LossSums.from_json(state_dict["sums"])
         self._grad_norms = list(state_dict["norms"])
-        if self._group.rank == 0:
-            self.counts = Counter(state_dict["counts"])
-            self._loss_sums = LossSums.from_json(state_dict["sums"])
+        self.incidents = [Incident(**incident) for incident in state_dict.get("incidents", [])]
+        validation = state_dict.get("validation")
+        self.validation = None if validation is None else LossSums.from_json(validation)
+        # The stored counts account for the time until now.
+        self._activity_start = None
 
-    def _record_update(self, batch: Batch, result: StepResult, flops: float) -> None:
-        rows = result.rows
-        self._grad_norms.append(result.grad_norm)
-        self._loss_sums.add(batch.tags["embodiment"][rows], result.losses, result.tokens, mode=batch.tags["mode"][rows])
+    def _record_work(self, batch: Batch, rows: np.ndarray, flops: float) -> None:
         self._work_done["samples"] += len(rows)
         self._work_done["flops"] += round(flops)
         for kind, tokens in batch.tokens.items():
-            token_count = int(tokens[rows].sum())
-            self.counts[f"tokens/{kind}"] += token_count
-            self._work_done[f"tokens/{kind}"] += token_count
-        tokens_per_sample = sum(tokens[rows] for tokens in batch.tokens.values())
-        for counter in self._tag_counters:
-            counter.add(batch.tags[counter.tag][rows], tokens_per_sample)
-
-    def _identify_sample(self, batch: Batch, row: int) -> dict[str, Any]:
-        """Returns the tags by which a user can find a sample in the data. A tag of -1 does not apply to it."""
-        sample: dict[str, Any] = {"source": self._data.sources[batch.tags["source"][row]]}
-        for tag in ("index", "episode", "frame"):
-            value = int(batch.tags[tag][row])
-            if value >= 0:
-                sample[tag] = value
-        return sample
+            self._work_done[f"tokens/{kind}"] += int(tokens[rows].sum())
 
     def _add_seconds(self, key: str, seconds: float) -> None:
         self._seconds[key] = self._seconds.get(key, 0.0) + seconds
@@ -202,37 +214,21 @@ class Meter:
 
         self._loss_sums = self.new_loss_sums()
         self._grad_norms = []
-        self._work_done = Counter()
-        self._seconds = {}
+        self.restart_rates()
 
-    def _flush_tag_counters(self) -> None:
-        for counter in self._tag_counters:
-            self.counts.update(counter.pop_counts())
+    def _count_tags(self) -> None:
+        self.counts.update(self._tally.tag_counts(self._uncounted_tags))
+        self._uncounted_tags[:] = 0
 
 
-class _TagCounter:
-    """Counts samples and tokens by the value of one tag. It uses arrays, so that a step formats no metric keys."""
-
-    def __init__(self, tag: str, names: Sequence[str]) -> None:
-        self.tag = tag
-        self._names = names
-        # A sample without a mode has the tag -1. That lands in the extra last slot, which is never read.
-        self._samples = np.zeros(len(names) + 1, np.int64)
-        self._tokens = np.zeros(len(names) + 1, np.int64)
-
-    def add(self, tag_values: np.ndarray, tokens_per_sample: np.ndarray | int) -> None:
-        np.add.at(self._samples, tag_values, 1)
-        np.add.at(self._tokens, tag_values, tokens_per_sample)
-
-    def pop_counts(self) -> dict[str, int]:
-        """Returns the counts that are not zero, under their metric keys, and starts again from zero."""
-        counts = {}
-        for unit, totals in (("samples", self._samples), ("tokens", self._tokens)):
-            for name, total in zip(self._names, totals.tolist(), strict=False):
-                if total:
-                    counts[f"{self.tag}_{unit}/{name}"] = total
-            totals[:] = 0
-        return counts
+def identify_sample(data: DataSpec, tags: Arrays, row: int) -> dict[str, Any]:
+    """Returns the tags by which a user can find a sample in the data. A tag of -1 does not apply to it."""
+    sample: dict[str, Any] = {"source": data.sources[tags["source"][row]]}
+    for tag in ("index", "episode", "frame"):
+        value = int(tags[tag][row])
+        if value >= 0:
+            sample[tag] = value
+    return sample
 
 
 def _peak_memory_gib(device: torch.device) -> dict[str, float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.metrics import RankMetrics
+from raytrain_app.core.metrics import Attempt, RankMetrics
 from raytrain_app.utils.storage import Location
 
 
@@ -14,6 +14,8 @@ class Signals(NamedTuple):
 
     save: bool
     stop: bool
+    # This asks the ranks to form a new group after the step, because a worker is waiting to join.
+    regroup: bool = False
 
 
 NO_SIGNALS = Signals(save=False, stop=False)
@@ -32,6 +34,8 @@ class TrainerIO:
     # This returns this rank's shards of the validation set. It is None if nothing is held out.
     validation: Callable[[], Iterable[Batch]] | None = None
     send_metrics: Callable[[RankMetrics], None] = _do_nothing
+    # The trainer calls this whenever `Trainer.attempt` changes. The metrics that follow belong to that attempt.
+    on_attempt: Callable[[Attempt], None] = _do_nothing
     # Checkpoints and exports go to the run's folder. Without one, nothing is saved.
     folder: Location | None = None
     run_id: str = ""

@@ -1,6 +1,7 @@
 """Validation of one rank's rows. It runs no collective, so each rank recovers from its faults by itself."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,13 +9,20 @@ import torch
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples
 from raytrain_app.core.metrics import LossSums
-from raytrain_app.engine.guard.recovery import Event
+from raytrain_app.engine.guard.recovery import Event, RankEvents
 from raytrain_app.engine.memory import free_unused_memory, halve, split_into_micro_batches
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.modes import eval_mode
 from raytrain_app.engine.task_runner import MAX_DETAIL_LENGTH, MicroBatchError, TaskRunner, find_nonfinite_inputs
 
 _MAX_IMAGE_SAMPLES = 4
+
+
+class ValidationResult(NamedTuple):
+    """One rank's part of a validation."""
+
+    sums: LossSums
+    events: list[RankEvents]
 
 
 def validate(
@@ -24,12 +32,13 @@ def validate(
     micro_batch_size: int | None,
     meter: Meter,
     make_image: bool = False,
-) -> LossSums:
-    """Returns the sums over every row that gives a finite loss. The other rows go to the meter as incidents.
+) -> ValidationResult:
+    """Returns the sums over every row that gives a finite loss, and events that name the other rows.
 
     With `make_image`, the task also draws the first few samples, and the meter gets the image.
     """
     sums = meter.new_loss_sums()
+    events = []
     needs_image = make_image
     with eval_mode(task_runner.model):
         for batch in batches:
@@ -38,11 +47,12 @@ def validate(
             scorer.run()
             # If this batch had to lower the size, the next one starts from the lower size.
             micro_batch_size = scorer.micro_batch_size
-            meter.record_events(step, batch, scorer.events)
+            if scorer.events:
+                events.append(RankEvents(meter.rank, scorer.events, batch.tags))
             if needs_image and len(batch):
                 meter.image = _make_image(task_runner, batch, meter)
                 needs_image = False
-    return sums
+    return ValidationResult(sums, events)
 
 
 class _BatchScorer:

@@ -18,7 +18,6 @@ _MAX_RUN_WARNINGS = 500
 # The key under which the file stores each field of `Progress`, where that is not the field's name.
 _STORED_KEYS = {
     "retired_attempts": "retired",
-    "pending_failure": "loss",
     "unwritten_failures": "unwritten",
     "seconds_by_activity": "seconds",
     "kept_seconds": "kept",
@@ -29,8 +28,10 @@ _STORED_KEYS = {
 }
 # Format version 1 has this key, but no field holds it. It is written as 0 and ignored on reading.
 _UNUSED_KEY = "failures"
+# This key holds the first pending failure, or null. Any further ones are under `pending_failures`.
+_FIRST_FAILURE_KEY = "loss"
 # The file has these keys only if they hold something.
-_OPTIONAL_KEYS = ("job_warnings", "run_warnings")
+_OPTIONAL_KEYS = ("job_warnings", "run_warnings", "pending_failures")
 
 
 @dataclass
@@ -49,9 +50,9 @@ class Progress:
     sources: dict[str, list[str]] = field(default_factory=dict)
     # Each embodiment's first validation loss.
     first_validation: Row = field(default_factory=dict)
-    # A `worker_lost` incident that no restart has followed yet.
-    pending_failure: dict[str, Any] | None = None
-    # The `worker_lost` incidents that a restart has followed, until they are written to incidents.jsonl.
+    # The `worker_lost` incidents from which the run has not recovered yet.
+    pending_failures: list[dict[str, Any]] = field(default_factory=list)
+    # The `worker_lost` incidents that the run has outlived, until they are written to incidents.jsonl.
     unwritten_failures: list[dict[str, Any]] = field(default_factory=list)
     restarts: int = 0
     # The warnings about the job and its data. Each start of a driver replaces them, because the job may have changed.
@@ -59,7 +60,7 @@ class Progress:
     # The warnings about what has been trained so far, by topic. They stay when the run resumes.
     run_warnings: dict[str, str] = field(default_factory=dict)
 
-    # The remaining fields are for goodput. Rank 0 counts these seconds, and they roll back with the checkpoint.
+    # The remaining fields are for goodput. The workers count these seconds, and they roll back with the checkpoint.
     seconds_by_activity: Row = field(default_factory=dict)
     # The sum of those seconds.
     kept_seconds: float = 0.0
@@ -80,6 +81,8 @@ class Progress:
             stored = json.loads((folder / FILE).read_bytes())
             del stored["format_version"]
             stored.pop(_UNUSED_KEY, None)
+            if first_failure := stored.pop(_FIRST_FAILURE_KEY, None):
+                stored["pending_failures"] = [first_failure, *stored.get("pending_failures", [])]
             return cls(**{field_names[key]: value for key, value in stored.items()})
         except (OSError, ValueError, KeyError, TypeError):
             return cls()
@@ -87,6 +90,7 @@ class Progress:
     def save(self, folder: Path) -> None:
         """Replaces the file atomically, so that a crash cannot leave half of it."""
         stored = {_stored_key(name): value for name, value in asdict(self).items()}
+        stored[_FIRST_FAILURE_KEY] = stored["pending_failures"].pop(0) if self.pending_failures else None
         stored = {key: value for key, value in stored.items() if value or key not in _OPTIONAL_KEYS}
         partial_file = folder / f"{FILE}.partial"
         partial_file.write_text(json.dumps({"format_version": FORMAT_VERSION, **stored, _UNUSED_KEY: 0}))
@@ -112,15 +116,18 @@ class Progress:
             # The dict is replaced and not changed, because another thread may be saving it.
             self.run_warnings = self.run_warnings | {topic: self.run_warnings.get(topic, redact(text))}
 
+    def count_restarts(self) -> None:
+        """Counts each pending failure as one that the run has outlived."""
+        self.restarts += len(self.pending_failures)
+        self.unwritten_failures += self.pending_failures
+        self.pending_failures = []
+
     def start_attempt(self, attempt: Attempt) -> None:
         """Goes back to the step from which `attempt` starts, and counts the time since that step as undone."""
         self.retired_attempts = [*self.retired_attempts, self.attempt][-_MAX_RETIRED_ATTEMPTS:]
         self.attempt = attempt.id
         self.step = attempt.step
-        if self.pending_failure:
-            self.unwritten_failures.append(self.pending_failure)
-            self.pending_failure = None
-            self.restarts += 1
+        self.count_restarts()
         self.undone_seconds += max(0.0, self.kept_seconds - attempt.seconds)
         self.kept_seconds = attempt.seconds
         self.awaits_first_metrics = True
@@ -142,7 +149,9 @@ class Progress:
         self.last_sent_at = metrics.sent_at
         self.awaits_first_metrics = False
 
-        seconds = self.seconds_by_activity | {"undone_steps": self.undone_seconds, "restarts": self.restart_seconds}
+        # The workers time their own regroupings. Only a restart from a checkpoint has to be timed from outside.
+        restart_seconds = self.restart_seconds + self.seconds_by_activity.get("restarts", 0.0)
+        seconds = self.seconds_by_activity | {"undone_steps": self.undone_seconds, "restarts": restart_seconds}
         wall_seconds = sum(seconds.values()) or 1.0
         step_seconds = seconds.pop("steps", 0.0)
         row = {"goodput": step_seconds / wall_seconds}

@@ -1,11 +1,13 @@
 """Collects every rank's metrics and publishes each step once, even if the workers or the monitor restart.
 
-A step is published when the metrics of all ranks have arrived. Its row goes to metrics.jsonl, its incidents go to
-incidents.jsonl, and what the user should know is queued for the driver's console. When the workers restart from a
-checkpoint, both files are rolled back to the checkpoint's step. Warnings are kept in the run's `Progress`.
+A step is published when the metrics of all ranks have arrived, or when it is clear that the missing ones never will.
+Its row goes to metrics.jsonl, its incidents go to incidents.jsonl, and what the user should know is queued for the
+driver's console. When the workers restart from a checkpoint, both files are rolled back to the checkpoint's step.
+Warnings are kept in the run's `Progress`.
 """
 
 import io
+import math
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -71,8 +73,10 @@ class Publisher:
         self._on_row = on_row
         self._extra_metrics = extra_metrics
         self._timings = RankTimings()
-        # The metrics that are not published yet, by step and then by rank.
-        self._pending: dict[int, dict[int, RankMetrics]] = {}
+        # The metrics that are not published yet, by step, and then by generation and rank.
+        self._pending: dict[int, dict[tuple[int, int], RankMetrics]] = {}
+        # The newest generation of workers that this publisher has heard from.
+        self._generation: int | None = None
         # Whether the files may hold records from after `progress.step`.
         self._needs_rollback = True
         self._incident_counts: Counter[tuple[str, str]] = Counter()
@@ -88,39 +92,52 @@ class Publisher:
             return
         if attempt.id != self.progress.attempt:
             self._start_attempt(attempt)
+        elif self._generation is not None and attempt.generation > self._generation:
+            self._info(attempt.description)
+        self._generation = max(attempt.generation, self._generation or 0)
         for metrics in rank_metrics:
             # Warnings do not wait for the other ranks, because a run that fails may never publish their step.
             for warning in metrics.warnings:
                 self.warn_once(topic=warning, text=warning)
             if metrics.step > self.progress.step:
                 metrics_by_rank = self._pending.setdefault(metrics.step, {})
-                metrics_by_rank.setdefault(metrics.rank, metrics)
+                metrics_by_rank.setdefault((metrics.generation, metrics.rank), metrics)
 
-    def record_worker_failure(self, rank: int | None, detail: str) -> None:
-        """Notes that a worker has failed. `rank` is None if the failure cannot be put down to one rank.
+    def record_worker_failure(self, rank: int | None, detail: str, step: int = 0) -> None:
+        """Notes that a worker was lost after `step`. `rank` is None if the failure cannot be put down to one rank.
 
-        Several processes may notice the same failure, so only the first call before a restart has an effect.
-        The incident is written once the workers have restarted, or when the run ends.
+        The incident is written once the run has gone on, or when it ends.
         """
-        if self.progress.pending_failure:
-            return
-        step = max([self.progress.step, *self._pending])
+        step = max([step, self.progress.step, *self._pending])
         incident = Incident(
             step=step, rank=rank, kind="worker_lost", action="restarted", phase="", samples=[], detail=detail
         )
-        self.progress.pending_failure = asdict(incident)
+        self.progress.pending_failures.append(asdict(incident))
         workers = "the workers" if rank is None else f"rank {rank}"
         self._show_warning(f"Lost {workers} after step {step:,}: {detail}")
         self._save_progress()
 
-    def publish(self) -> None:
-        """Writes each step whose metrics have arrived from all ranks. After a failed write, the next call retries."""
+    def record_recovery(self) -> None:
+        """Notes that the run has outlived the failures so far."""
+        self.progress.count_restarts()
+        self._needs_rollback = True
+        self.publish()
+        self._save_progress()
+
+    def publish(self, without_waiting_until: float = 0) -> None:
+        """Writes each step whose metrics have arrived from all ranks. After a failed write, the next call retries.
+
+        Each rank sends its metrics in order, so those that are missing from an earlier step died with their rank.
+        That step is written from the ones that arrived, and so are all steps up to `without_waiting_until`.
+        """
         previous_step = self.progress.step
+        metrics_by_step = {step: _newest_generation(arrived) for step, arrived in sorted(self._pending.items())}
+        complete_steps = [step for step, rank_metrics in metrics_by_step.items() if _is_complete(rank_metrics)]
+        last_step = max([without_waiting_until, *complete_steps])
         try:
             self._roll_back_files()
-            for step, metrics_by_rank in sorted(self._pending.items()):
-                rank_metrics = [metrics_by_rank[rank] for rank in sorted(metrics_by_rank)]
-                if len(rank_metrics) == rank_metrics[0].world_size:
+            for step, rank_metrics in metrics_by_step.items():
+                if step <= last_step:
                     self._publish_step(rank_metrics)
                     self.progress.step = step
         except OSError as error:
@@ -135,13 +152,13 @@ class Publisher:
 
     def close(self) -> None:
         """Publishes what is left at the end of the run."""
-        self.publish()
-        if self.progress.pending_failure:
-            # No restart followed this failure.
-            incident = self.progress.pending_failure | {"action": "stopped"}
+        self.publish(without_waiting_until=math.inf)
+        # The run did not go on after these failures.
+        incidents = [failure | {"action": "stopped"} for failure in self.progress.pending_failures]
+        if incidents:
             with suppress(OSError):
-                jsonl.append(self._folder / INCIDENTS_FILE, [incident])
-        self.progress.pending_failure = None
+                jsonl.append(self._folder / INCIDENTS_FILE, incidents)
+        self.progress.pending_failures = []
         # The time from here until the run is resumed does not count against goodput.
         self.progress.last_sent_at = None
         self._save_progress()
@@ -183,7 +200,7 @@ class Publisher:
 
     def _start_attempt(self, attempt: Attempt) -> None:
         # The previous attempt's last steps are published first, so that their time is counted as undone.
-        self.publish()
+        self.publish(without_waiting_until=math.inf)
         self.progress.start_attempt(attempt)
         self._pending = {}
         self._needs_rollback = True
@@ -209,19 +226,18 @@ class Publisher:
         self._needs_rollback = False
 
     def _publish_step(self, rank_metrics: list[RankMetrics]) -> None:
-        """Writes one step. `rank_metrics` has every rank's metrics, in order of rank."""
-        rank_zero = rank_metrics[0]
+        """Writes one step. `rank_metrics` has the metrics that have arrived, in order of rank."""
+        first = rank_metrics[0]
         row = self._build_row(rank_metrics)
-        if rank_zero.samples_image:
-            (self._folder / SAMPLES_IMAGE_FILE).write_bytes(rank_zero.samples_image)
-            self.samples_image_step = rank_zero.step
+        if first.samples_image:
+            (self._folder / SAMPLES_IMAGE_FILE).write_bytes(first.samples_image)
+            self.samples_image_step = first.step
 
-        incidents = [incident for metrics in rank_metrics for incident in metrics.incidents]
-        incidents.sort(key=lambda incident: incident.step)
+        incidents = first.incidents
         jsonl.append(self._folder / INCIDENTS_FILE, [asdict(incident) for incident in incidents])
 
         # Metrics that have neither training nor validation sums only mark a checkpoint, and get no row.
-        if rank_zero.train or rank_zero.validation:
+        if first.train or first.validation:
             jsonl.append(self._folder / METRICS_FILE, [row])
             self._on_row(row)
         self.progress.latest |= row
@@ -231,14 +247,16 @@ class Publisher:
             self._warn_of_incident(incident)
         if "val/loss" in row:
             remark = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""
-            self._info(f"step {rank_zero.step:,}: val/loss {row['val/loss']:.4g}{remark}")
+            self._info(f"step {first.step:,}: val/loss {row['val/loss']:.4g}{remark}")
 
     def _build_row(self, rank_metrics: list[RankMetrics]) -> Row:
         row = reduce_metrics(rank_metrics, self._schema)
         row |= self.progress.update_goodput(rank_metrics[0])
+        row |= self._extra_metrics(rank_metrics)
+        if not _is_complete(rank_metrics):
+            return row
         timing = self._timings.update(rank_metrics)
         row |= timing.row
-        row |= self._extra_metrics(rank_metrics)
         for topic, warning in timing.warnings.items():
             self.warn_once(topic, warning)
         return row
@@ -253,3 +271,13 @@ class Publisher:
             self._show_warning(incident.describe())
         elif is_power_of_ten:
             self._show_warning(f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS_FILE}")
+
+
+def _newest_generation(arrived: dict[tuple[int, int], RankMetrics]) -> list[RankMetrics]:
+    """Returns one generation's metrics of a step, in order of rank. An earlier one may have begun to send them too."""
+    newest = max(metrics.generation for metrics in arrived.values())
+    return [metrics for _, metrics in sorted(arrived.items()) if metrics.generation == newest]
+
+
+def _is_complete(rank_metrics: Sequence[RankMetrics]) -> bool:
+    return len(rank_metrics) == rank_metrics[0].world_size

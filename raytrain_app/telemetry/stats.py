@@ -1,14 +1,12 @@
 """Reduces all ranks' metrics of one step to one row of metrics.jsonl. docs/metrics.md lists the keys.
 
-The ranks send sums and counts. They are added up here before any division, so each value is exact over all ranks.
+The losses arrive as sums and counts over all ranks, and are divided only here, so each value is exact.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
 
 import numpy as np
 
@@ -38,29 +36,30 @@ class MetricSchema:
 
 
 def reduce_metrics(rank_metrics: Sequence[RankMetrics], schema: MetricSchema) -> Row:
-    """Returns one step's row, without the values that are not finite. `rank_metrics` must be in order of rank."""
-    rank_zero = rank_metrics[0]
+    """Returns one step's row, without the values that are not finite. `rank_metrics` must be in order of rank.
+
+    If a rank's metrics are missing, the row lacks only the figures of performance.
+    """
+    totals = rank_metrics[0]
     row: Row = {
-        "global_step": rank_zero.step,
-        "epoch": rank_zero.step * schema.batch_size / max(1, schema.training_rows),
-        **rank_zero.gauges,
+        "global_step": totals.step,
+        "epoch": totals.step * schema.batch_size / max(1, schema.training_rows),
+        **totals.gauges,
     }
-    counts = _sum_by_key(metrics.counts for metrics in rank_metrics)
+    counts = totals.counts
     row |= dict.fromkeys(_GUARD_TOTALS, 0)
     row |= {key: count for key, count in counts.items() if key.startswith("guard")}
     row |= {f"train_tokens/{kind}": count for kind, count in with_prefix("tokens/", counts).items()}
     row |= _mixture_metrics(counts, schema)
 
-    train_sums = [metrics.train for metrics in rank_metrics if metrics.train]
-    if train_sums:
-        row |= _loss_metrics("train", reduce(add, train_sums), schema)
+    if totals.train:
+        row |= _loss_metrics("train", totals.train, schema)
+    if totals.train and len(rank_metrics) == totals.world_size:
         row |= _performance_metrics(rank_metrics)
 
-    validation_sums = [metrics.validation for metrics in rank_metrics if metrics.validation]
-    if validation_sums:
-        sums = reduce(add, validation_sums)
-        row |= _loss_metrics("val", sums, schema)
-        samples_scored = int(sums.samples.sum())
+    if totals.validation:
+        row |= _loss_metrics("val", totals.validation, schema)
+        samples_scored = int(totals.validation.samples.sum())
         row["val/samples"] = samples_scored
         row["val/samples_dropped"] = schema.validation_rows - samples_scored
     return {key: value for key, value in row.items() if math.isfinite(value)}
@@ -130,7 +129,7 @@ def _performance_metrics(rank_metrics: Sequence[RankMetrics]) -> Row:
     # The ranks synchronise at every step, so rank 0's time is the run's.
     rank_zero = rank_metrics[0]
     seconds = sum(rank_zero.seconds.values())
-    if not seconds:
+    if not seconds or not rank_zero.work_done.get("steps"):
         return {}
     work = _sum_by_key(metrics.work_done for metrics in rank_metrics)
     row = {

@@ -3,7 +3,6 @@
 import json
 import pickle
 import tempfile
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from safetensors.torch import load_file
 
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.core.metrics import Attempt
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
@@ -57,15 +55,13 @@ def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline
     """
     resolved = resolve(job)
     folder.mkdir(exist_ok=True)
-    attempt_id = uuid.uuid4().hex
 
     def train(rank):
         io = trainer_io(resolved, DataShard(rank, world_size), folder)
         trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io)
-        attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.start_message)
         # The file is unbuffered, so that it has all the metrics of a rank that is killed.
         metrics_file = Path(metrics_folder, str(rank)).open("ab", buffering=0)  # noqa: SIM115
-        io.send_metrics = lambda metrics: metrics_file.write(pickle.dumps((attempt, [metrics])))
+        io.send_metrics = lambda metrics: metrics_file.write(pickle.dumps((trainer.attempt, [metrics])))
         if prepare:
             prepare(trainer, io, rank)
         return trainer.run()

@@ -20,6 +20,7 @@ from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.export import write_export
+from raytrain_app.utils.storage import Location
 
 # With `checkpoint.every_minutes: auto`, the interval is at least these multiples of the last save's pause and of its
 # writing time. Training then pauses for at most 1% of the time, and the writer is busy for at most 10% of it.
@@ -57,13 +58,18 @@ class Saver:
         self._io = io
         self._group = group
         self._check_before_saving = check_before_saving
-        # These two are None on a rank that does not write.
-        self._folder = io.folder if group.rank == 0 else None
-        self._checkpoints: CheckpointManager | None = None
-        if self._folder is not None:
-            self._checkpoints = CheckpointManager(self._folder / "checkpoints", settings.keep)
+        self._manager = None if io.folder is None else CheckpointManager(io.folder / "checkpoints", settings.keep)
         self._last_save_time = time.monotonic()
         self._last_pause_s = 0.0
+
+    @property
+    def _folder(self) -> Location | None:
+        """The run's folder on the rank that writes, and None on any other. A regrouping may move that role."""
+        return self._io.folder if self._group.rank == 0 else None
+
+    @property
+    def _checkpoints(self) -> CheckpointManager | None:
+        return self._manager if self._group.rank == 0 else None
 
     def is_checkpoint_due(self) -> bool:
         """Returns whether the clock calls for a checkpoint. Only rank 0 knows, so it must signal the other ranks.
@@ -76,19 +82,21 @@ class Saver:
             return True
         return time.monotonic() - self._last_save_time > self._interval_s(self._checkpoints.last_write_s)
 
-    def save_checkpoint(self, step: int) -> None:
-        """Copies the parts' state to the host, and starts to write it in the background."""
-        # A part may run a collective here, which is not allowed inside `sync_errors`.
-        state_dicts = {name: part.state_dict() for name, part in self._parts.items()}
+    def save_checkpoint(self, step: int, metrics_step: int | None = None) -> None:
+        """Copies the parts' state to the host, and starts to write it in the background.
+
+        It is published once the metrics up to `metrics_step` are stored. The default is `step`.
+        """
         with self._group.sync_errors(f"while saving step {step}"):
             if self._checkpoints is None:
                 return
             self._checkpoints.wait()
             start = time.monotonic()
             self._check_before_saving()
+            state_dicts = {name: part.state_dict() for name, part in self._parts.items()}
             self._checkpoints.save(
                 make_snapshot({"run_id": self._io.run_id, **state_dicts}),
-                before_publishing=partial(self._io.flush_metrics, step),
+                before_publishing=partial(self._io.flush_metrics, step if metrics_step is None else metrics_step),
                 after_publishing=self._io.on_checkpoint,
             )
             self._last_save_time = time.monotonic()

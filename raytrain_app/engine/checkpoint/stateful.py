@@ -23,28 +23,42 @@ class Stateful(Protocol):
     def state_dict(self) -> Any:
         """Returns the part's state as JSON values. If that is a dict, its top-level values may also be tensors.
 
-        Every rank calls it, so it may run a collective. Only rank 0's result is stored. The tensors may be the live
-        ones, as in PyTorch. All else must be a copy, because it is written while training goes on.
+        It must be the same on every rank and need no collective, so that any survivor can save it or hand it over.
+        The tensors may be the live ones, as in PyTorch. All else must be a copy, because it is written while training
+        goes on.
         """
 
     def load_state_dict(self, state_dict: Any) -> None:
-        """Takes over a stored state, in place. Every rank gets what rank 0 returned, and must run no collective."""
+        """Takes over a stored state, in place. It must run no collective."""
 
 
 class PerRank:
-    """Stores a part whose state differs between the ranks, as a list with one item for each rank."""
+    """Stores a part whose state differs between the ranks, as a list with one item for each rank.
+
+    Every rank keeps the whole list, so that a replacement can take over the item of a rank that has died.
+    """
 
     def __init__(self, part: Stateful, group: Group) -> None:
         self._part = part
         self._group = group
+        # Whoever changes the part on any rank must update this list on all ranks.
+        self.items = [part.state_dict()] * group.world_size
+
+    def share(self) -> None:
+        """Fills the list from the ranks' parts. Every rank must call it."""
+        self.items = self._group.all_gather_object(self._part.state_dict())
 
     def state_dict(self) -> list[Any]:
-        return self._group.gather_object(self._part.state_dict())
+        return list(self.items)
 
     def load_state_dict(self, state_dict: list[Any]) -> None:
-        """Loads this rank's item. With another world size the items fit no rank, so the part keeps its fresh state."""
-        if len(state_dict) == self._group.world_size:
-            self._part.load_state_dict(state_dict[self._group.rank])
+        self.items = list(state_dict)
+        self.take_own_item()
+
+    def take_own_item(self) -> None:
+        """Loads this rank's item. With another world size the items fit no rank, so the part keeps its own state."""
+        if len(self.items) == self._group.world_size:
+            self._part.load_state_dict(self.items[self._group.rank])
 
 
 class Merged:
@@ -65,7 +79,13 @@ class Merged:
 
 
 def make_snapshot(state_dicts: Mapping[str, Any]) -> Snapshot:
-    """Separates the parts' tensors from their JSON values, and copies the tensors to the host."""
+    """Returns the parts' state with copies of their tensors on the host."""
+    live_state = split_state(state_dicts)
+    return Snapshot(tensors=copy_to_host(live_state.tensors), values=live_state.values)
+
+
+def split_state(state_dicts: Mapping[str, Any]) -> Snapshot:
+    """Separates the parts' tensors from their JSON values."""
     tensors = {}
     values: dict[str, Any] = {}
     for name, state_dict in state_dicts.items():
@@ -79,7 +99,7 @@ def make_snapshot(state_dicts: Mapping[str, Any]) -> Snapshot:
                 tensors[prefix + key] = value
             else:
                 values[name][key] = value
-    return Snapshot(tensors=copy_to_host(tensors), values=values)
+    return Snapshot(tensors=tensors, values=values)
 
 
 def load_snapshot(snapshot: Snapshot, parts: Mapping[str, Stateful]) -> None:

@@ -49,9 +49,15 @@ class FaultInjector:
 
     def __init__(self, faults: Sequence[Fault], group: Group, folder: Location | None) -> None:
         self._folder = folder
-        self._faults = [fault for fault in faults if fault.rank % group.world_size == group.rank]
+        self._group = group
+        self._all_faults = faults
         self._active: list[_ActiveFault] = []
         self._last_validation_step = 0
+
+    @property
+    def _faults(self) -> list[Fault]:
+        """The faults of this rank, which changes when the run regroups."""
+        return [fault for fault in self._all_faults if fault.rank % self._group.world_size == self._group.rank]
 
     def is_due(self, step: int) -> bool:
         """Returns whether any fault is addressed to this step."""

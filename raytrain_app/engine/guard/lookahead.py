@@ -64,5 +64,6 @@ class Lookahead:
 
     def discard(self) -> None:
         """Forgets the next batch's counts, and frees its copy on the device."""
+        self._local_counts = self._no_counts
         self._global_counts = None
         self._task_runner.prefetcher.clear()

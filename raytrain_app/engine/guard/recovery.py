@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytrain_app.core.batch import Batch
+from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.engine.guard.search import SearchResult
 from raytrain_app.engine.memory import halve
 from raytrain_app.engine.task_runner import MicroBatchError, find_nonfinite_inputs
@@ -25,6 +25,14 @@ class Event:
     detail: str = ""
     # This is false if the fault cannot be traced to the rank that records it.
     is_local: bool = True
+
+
+class RankEvents(NamedTuple):
+    """One rank's events in one batch, with the batch's tags, from which any rank can name their samples."""
+
+    rank: int
+    events: list[Event]
+    tags: Arrays
 
 
 class SkipCause(NamedTuple):

@@ -49,6 +49,10 @@ class GlobalStatus:
     signals: Signals
     # This is the sum of the ranks' `Lookahead.pop_local_counts()`.
     next_counts: np.ndarray
+    # This is the sum of the ranks' `Tally` vectors.
+    tally: np.ndarray
+    # This is true if any rank has events or a new micro-batch size, which the other ranks must then be told.
+    any_news: bool
 
 
 def all_reduce_counts(group: Group, recovery: Recovery, signals: Signals | None) -> GlobalCounts:
@@ -77,6 +81,8 @@ def all_reduce_status(
     has_buffers: bool,
     signals: Signals | None,
     next_counts: np.ndarray,
+    tally: np.ndarray,
+    has_news: bool,
 ) -> GlobalStatus:
     """Combines the ranks' results of a try. Besides the gradients and buffers, a healthy step sends only this."""
     # All ranks hold the same gradient, but different hardware may round its norm differently, so rank 0's norm counts.
@@ -88,14 +94,15 @@ def all_reduce_status(
     if group.rank < len(has_rows_by_rank):
         has_rows_by_rank[group.rank] = has_rows
 
-    scalars, ranks_with_rows, parameter_uses, signal_sums, next_count_sums = group.all_reduce_coalesced(
-        [bool(result.errors), result.loss_is_nonfinite.any(), local_norm],
+    scalars, ranks_with_rows, parameter_uses, signal_sums, next_count_sums, tally_sums = group.all_reduce_coalesced(
+        [bool(result.errors), result.loss_is_nonfinite.any(), local_norm, has_news],
         has_rows_by_rank,
         result.used_parameters,
         signals or (),
         next_counts,
+        tally,
     )
-    ranks_with_error, ranks_with_nonfinite_loss, grad_norm = scalars
+    ranks_with_error, ranks_with_nonfinite_loss, grad_norm, ranks_with_news = scalars
     return GlobalStatus(
         any_error=bool(ranks_with_error),
         any_nonfinite_loss=bool(ranks_with_nonfinite_loss),
@@ -104,6 +111,8 @@ def all_reduce_status(
         used_parameters=parameter_uses > 0,
         signals=_to_signals(signal_sums),
         next_counts=next_count_sums,
+        tally=tally_sums,
+        any_news=bool(ranks_with_news),
     )
 
 
@@ -111,5 +120,4 @@ def _to_signals(sums: np.ndarray) -> Signals:
     """Returns the signals that any rank set. `sums` is empty if the step was called without signals."""
     if not len(sums):
         return NO_SIGNALS
-    ranks_that_save, ranks_that_stop = sums
-    return Signals(save=bool(ranks_that_save), stop=bool(ranks_that_stop))
+    return Signals(*(bool(ranks) for ranks in sums))

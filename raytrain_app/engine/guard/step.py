@@ -12,12 +12,15 @@ The step ends without an update when a rank gives up, when most samples are bad,
 
 Every branch that leads to a collective depends only on the result of an earlier collective. All ranks therefore take
 the same path, and none is left waiting for the others.
+
+A step changes the state only after its last collective. If a rank is lost, each of the others has therefore taken
+the step either whole or not at all. By then it also knows all ranks' sums and events, so none of those is lost.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,11 +28,13 @@ from raytrain_app.config.schema import Guard
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.handler import FaultHandler
 from raytrain_app.engine.guard.lookahead import Lookahead
-from raytrain_app.engine.guard.recovery import NO_ROWS, Event, Recovery
+from raytrain_app.engine.guard.recovery import NO_ROWS, Event, RankEvents, Recovery, SkipCause
 from raytrain_app.engine.guard.status import GlobalCounts, GlobalStatus, all_reduce_counts, all_reduce_status
-from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.memory import MicroBatch
+from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.parallel.replica import BackwardResult, Replica
 from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.tally import Tally
 from raytrain_app.engine.trainer_io import Signals
 
 
@@ -58,6 +63,19 @@ class StepResult:
     micro_batch_size: int | None = None
     # This flags each trained parameter that any rank's loss reached. It is None if no backward pass was healthy.
     used_parameters: np.ndarray | None = None
+    # This is the `Tally` of the rows that all ranks trained on. It is None unless the step was applied.
+    tally: np.ndarray | None = None
+    # These two have an item for each rank. They are empty if no rank had an event or changed its micro-batch size.
+    all_events: list[RankEvents] = field(default_factory=list)
+    micro_batch_states: list[dict[str, Any]] = field(default_factory=list)
+
+
+class _News(NamedTuple):
+    """What a rank tells the others about a step that was not plainly healthy."""
+
+    events: RankEvents
+    micro_batch: MicroBatch
+    skip_cause: SkipCause | None = None
 
 
 class GuardedStep:
@@ -70,6 +88,7 @@ class GuardedStep:
         self._policy = settings.policy
         self._group = group
         self._lookahead = Lookahead(replica.task_runner)
+        self._tally = Tally(self._task_runner.task.data, self._task_runner.terms)
         self._fault_handler = FaultHandler(replica, state, settings, group)
 
     def __call__(self, batch: Batch, signals: Signals | None = None, next_batch: Batch | None = None) -> StepResult:
@@ -77,8 +96,22 @@ class GuardedStep:
 
         `signals` travel with the step's own all-reduces. If every rank names its `next_batch`, the next step saves an
         all-reduce. The next call must then pass that very batch.
+
+        If it raises PeerLost, the state is as it was before the call.
         """
         recovery = self._begin(batch)
+        try:
+            return self._try_until_done(recovery, signals, next_batch)
+        except PeerLost:
+            self._state.step -= 1
+            self._replica.buffers.restore()
+            raise
+
+    def forget_next_batch(self) -> None:
+        """Lets the next call pass another batch than the `next_batch` of the last."""
+        self._lookahead.discard()
+
+    def _try_until_done(self, recovery: Recovery, signals: Signals | None, next_batch: Batch | None) -> StepResult:
         counts = self._lookahead.pop_global_counts()
         if counts is None:  # Otherwise the previous step has checked and counted this batch.
             recovery.drop_nonfinite_inputs()
@@ -135,6 +168,11 @@ class GuardedStep:
         )
 
     def _all_reduce_status(self, recovery: Recovery, result: BackwardResult, signals: Signals | None) -> GlobalStatus:
+        if result.errors or result.loss_is_nonfinite.any():
+            tally = self._tally.zeros(recovery.batch)
+        else:
+            rows = recovery.rows
+            tally = self._tally.count(recovery.batch, rows, losses=result.losses, tokens=recovery.tokens[rows])
         status = all_reduce_status(
             self._group,
             result,
@@ -142,6 +180,8 @@ class GuardedStep:
             has_buffers=bool(self._replica.buffers.persistent()),
             signals=signals,
             next_counts=self._lookahead.pop_local_counts(),
+            tally=tally,
+            has_news=bool(recovery.events) or self._next_micro_batch(recovery) != self._state.micro_batch,
         )
         self._lookahead.set_global_counts(status.next_counts)
         return status
@@ -162,6 +202,8 @@ class GuardedStep:
             step_result.used_parameters = status.used_parameters
             return step_result
 
+        micro_batch = self._next_micro_batch(recovery)
+        news = self._share_news(recovery, micro_batch) if status.any_news else []
         # Each rank has updated its buffers from its own samples. One rank's are copied to keep the replicas identical.
         self._group.broadcast(self._replica.buffers.persistent(), source=status.first_rank_with_rows)
         self._state.apply_update(
@@ -170,7 +212,7 @@ class GuardedStep:
             grad_norm=status.grad_norm,
             loss_scale=recovery.loss_scale,
         )
-        self._update_micro_batch_size(recovery)
+        self._state.micro_batch.load_state_dict(micro_batch.state_dict())
         return StepResult(
             action="applied",
             rows=recovery.rows,
@@ -183,6 +225,9 @@ class GuardedStep:
             grad_norm=status.grad_norm,
             micro_batch_size=recovery.micro_batch_size,
             used_parameters=status.used_parameters,
+            tally=status.tally,
+            all_events=[item.events for item in news],
+            micro_batch_states=[item.micro_batch.state_dict() for item in news],
         )
 
     def _end_without_update(self, recovery: Recovery, counts: GlobalCounts, signals: Signals) -> StepResult:
@@ -198,26 +243,39 @@ class GuardedStep:
             discarded_samples=0,
             signals=signals,
         )
-        if counts.remaining_samples == counts.batch_size and not counts.any_gave_up:
+        is_skipped = counts.remaining_samples < counts.batch_size or counts.any_gave_up
+        local_cause = None
+        micro_batch = self._state.micro_batch
+        if is_skipped:
+            local_cause = recovery.mark_skipped("most of the batch is bad" if counts.most_samples_are_bad else "")
+        if is_skipped and recovery.size_after_oom:
+            micro_batch = self._next_micro_batch(recovery)
+        news = self._share_news(recovery, micro_batch, local_cause)
+        result.all_events = [item.events for item in news]
+        result.micro_batch_states = [item.micro_batch.state_dict() for item in news]
+        if not is_skipped:
             return result
 
-        if recovery.size_after_oom:
-            self._update_micro_batch_size(recovery)
+        self._state.micro_batch.load_state_dict(micro_batch.state_dict())
         if recovery.spike_norm:
             # Skipped spikes enter the median too, so that a lasting rise of the norm is accepted in the end.
             self._state.spike_detector.record(recovery.spike_norm)
-
-        local_cause = recovery.mark_skipped("most of the batch is bad" if counts.most_samples_are_bad else "")
-        causes = [cause for cause in self._group.all_gather_object(local_cause) if cause is not None]
+        causes = [item.skip_cause for item in news if item.skip_cause is not None]
         result.action = "skipped"
         result.discarded_samples = counts.batch_size
         result.cause = causes[0].kind
         result.detail = causes[0].detail
         return result
 
-    def _update_micro_batch_size(self, recovery: Recovery) -> None:
-        """Lets later steps learn from whether this one ran out of memory."""
+    def _share_news(self, recovery: Recovery, micro_batch: MicroBatch, cause: SkipCause | None = None) -> list[_News]:
+        events = RankEvents(self._group.rank, recovery.events, recovery.batch.tags if recovery.events else {})
+        return self._group.all_gather_object(_News(events, micro_batch, cause))
+
+    def _next_micro_batch(self, recovery: Recovery) -> MicroBatch:
+        """Returns what later steps will have learnt from whether this one ran out of memory."""
+        micro_batch = replace(self._state.micro_batch)
         if recovery.size_after_oom:
-            self._state.micro_batch.record_oom(self._state.step, smaller_size=recovery.size_after_oom)
+            micro_batch.record_oom(self._state.step, smaller_size=recovery.size_after_oom)
         else:
-            self._state.micro_batch.record_success(self._state.step, shard_size=len(recovery.batch))
+            micro_batch.record_success(self._state.step, shard_size=len(recovery.batch))
+        return micro_batch

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.group import Group, lost_peer_errors
 
 # This is DDP's default. Passing it explicitly does away with DDP's small first bucket, which costs a collective.
 _BUCKET_MB = 25.0
@@ -36,7 +36,7 @@ class GradientReducer:
     def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
         self._parameters = list(parameters)
         # The reduction divides the sum over the ranks by this. A caller that wants the sum multiplies its loss by it.
-        self.divisor = group.world_size
+        self.divisor = 1
         # This counts the gradients that each parameter has been given in this round.
         self.gradient_counts = np.zeros(len(parameters), np.int64)
         # These are the indices of the parameters whose gradients DDP is still waiting for.
@@ -47,24 +47,32 @@ class GradientReducer:
         self._zero = parameters[0].new_zeros(())
 
         for index, parameter in enumerate(parameters):
-            parameter.grad = torch.zeros_like(parameter)
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
 
         self._ddp: DistributedDataParallel | None = None
-        if group.world_size > 1:
-            self._ddp = DistributedDataParallel(
-                _ParameterHolder([self._sentinel, *parameters]),
-                gradient_as_bucket_view=True,
-                bucket_cap_mb=_BUCKET_MB,
-            )
-            gradient_bytes = sum(parameter.nbytes for parameter in parameters)
-            if group.world_size == 2 and self._zero.is_cpu and gradient_bytes <= _MAX_EXCHANGE_BYTES:
-                self._ddp.register_comm_hook(state={}, hook=_exchange_hook)
-                self.divisor = 1
-            self._fix_bucket_order()
-
         # These are never freed, so `finalize_backward` needs no new memory just after the rank has run out of it.
-        self.gradients: list[Tensor] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        self.gradients: list[Tensor] = []
+        self.attach(group, copy_from_rank_zero=True)
+
+    def attach(self, group: Group, *, copy_from_rank_zero: bool) -> None:
+        """Builds DDP for the group. Every rank must call it."""
+        self.detach()
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        if group.world_size > 1:
+            with lost_peer_errors():
+                self._build_ddp(group.world_size, copy_from_rank_zero)
+        self.gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+
+    def detach(self) -> None:
+        """Frees the gradients and DDP, whose hooks would keep the process group alive."""
+        if self._ddp is not None:
+            self._ddp._remove_autograd_hooks()
+        self._ddp = None
+        self.divisor = 1
+        self.gradients = []
+        for parameter in (self._sentinel, *self._parameters):
+            parameter.grad = None
 
     def zero_grad(self, *, will_accumulate: bool) -> None:
         """Begins a round. `will_accumulate` says whether a backward pass will come before `prepare_for_backward`."""
@@ -98,12 +106,27 @@ class GradientReducer:
                 parameter.grad = self.gradients[index].zero_()
             missing.append(parameter)
         missing.append(self._sentinel)
-        torch.autograd.backward(missing, [self._zero.expand_as(parameter) for parameter in missing])
+        with lost_peer_errors():
+            torch.autograd.backward(missing, [self._zero.expand_as(parameter) for parameter in missing])
         return is_used
 
     def squared_norm(self) -> Tensor:
         """Returns the squared L2 norm of all the gradients, as a scalar on the device."""
         return torch.stack(torch._foreach_norm(self.gradients)).square().sum()
+
+    def _build_ddp(self, world_size: int, copy_from_rank_zero: bool) -> None:
+        self._ddp = DistributedDataParallel(
+            _ParameterHolder([self._sentinel, *self._parameters]),
+            gradient_as_bucket_view=True,
+            bucket_cap_mb=_BUCKET_MB,
+            init_sync=copy_from_rank_zero,
+        )
+        self.divisor = world_size
+        gradient_bytes = sum(parameter.nbytes for parameter in self._parameters)
+        if world_size == 2 and self._zero.is_cpu and gradient_bytes <= _MAX_EXCHANGE_BYTES:
+            self._ddp.register_comm_hook(state={}, hook=_exchange_hook)
+            self.divisor = 1
+        self._fix_bucket_order()
 
     def _on_gradient(self, index: int, _parameter: Tensor) -> None:
         self.gradient_counts[index] += 1

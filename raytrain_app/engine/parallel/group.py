@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +14,8 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from raytrain_app.engine.memory import is_oom
+from raytrain_app.engine.parallel.process_group import host_group
 from raytrain_app.errors import Diverged, JobError, RunFailed
 
 T = TypeVar("T")
@@ -24,11 +25,13 @@ _MAX_ALL_TO_ALL_WORLD_SIZE = 64
 _BROADCAST_BUCKET_BYTES = 250 * 2**20
 # Gloo or NCCL lacks each of these types, so they travel as bytes.
 _TYPES_SENT_AS_BYTES = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
-# The other ranks may have to wait this long while rank 0 saves.
-_HOST_GROUP_TIMEOUT = timedelta(hours=2)
 _HARDWARE_ERROR = re.compile(
     r"CUDA error: (uncorrectable|unspecified launch failure|unknown error)|GPU is lost|NCCL error"
 )
+
+
+class PeerLost(ConnectionError):
+    """A collective failed, or another rank has to leave. This rank's state is sound, and it can join a new group."""
 
 
 @dataclass(frozen=True)
@@ -67,19 +70,34 @@ class Group:
     """The default process group, or a world of one rank if there is none. Every rank must call each method.
 
     All collectives but `broadcast` run over gloo on the host, even when the gradients travel over NCCL. They therefore
-    never wait for a device.
+    never wait for a device. A collective that fails raises PeerLost.
+
+    The rank and the world size change when the run regroups, so no other object may keep a copy of them.
     """
 
     def __init__(self) -> None:
-        is_distributed = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if is_distributed else 0
-        self.world_size = dist.get_world_size() if is_distributed else 1
+        self.rank = 0
+        self.world_size = 1
         # This is the time spent waiting for other ranks. The meter reads it and resets it.
         self.wait_seconds = 0.0
         # To torch.distributed, None means the default group.
         self._host_group: Any = None
-        if self.world_size > 1 and dist.get_backend() != "gloo":
-            self._host_group = dist.new_group(backend="gloo", timeout=_HOST_GROUP_TIMEOUT)
+        self.attach()
+
+    def attach(self) -> None:
+        """Takes this rank's place in the default process group, if there is one."""
+        if not dist.is_available() or not dist.is_initialized():
+            return
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        with lost_peer_errors():
+            self._host_group = host_group()
+
+    def detach(self) -> None:
+        """Becomes a world of one rank, and lets go of the process group."""
+        self.rank = 0
+        self.world_size = 1
+        self._host_group = None
 
     def all_reduce(self, values: ArrayLike) -> np.ndarray:
         """Returns the sum of the ranks' values, in float64."""
@@ -91,10 +109,12 @@ class Group:
             # This takes one exchange. Gloo's all-reduce takes several, and five times as long.
             outgoing = torch.from_numpy(np.stack([sums] * self.world_size))
             incoming = torch.empty_like(outgoing)
-            dist.all_to_all_single(incoming, outgoing, group=self._host_group)
+            with lost_peer_errors():
+                dist.all_to_all_single(incoming, outgoing, group=self._host_group)
             sums = incoming.numpy().sum(axis=0)
         else:
-            dist.all_reduce(torch.from_numpy(sums), group=self._host_group)
+            with lost_peer_errors():
+                dist.all_reduce(torch.from_numpy(sums), group=self._host_group)
         self.wait_seconds += time.perf_counter() - start
         return sums
 
@@ -117,18 +137,24 @@ class Group:
         """Returns every rank's value. It pickles them, which is too slow for a healthy step."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._host_group)
+            with lost_peer_errors():
+                dist.all_gather_object(values, value, group=self._host_group)
         return values
 
-    def gather_object(self, value: T) -> list[T]:
-        """Returns every rank's value on rank 0. Any other rank gets a list of just its own value."""
-        if self.rank != 0:
-            dist.gather_object(value, dst=0, group=self._host_group)
-            return [value]
-        values = [value] * self.world_size
-        if self.world_size > 1:
-            dist.gather_object(value, values, dst=0, group=self._host_group)
-        return values
+    def send(self, tensor: Tensor, receivers: Sequence[int]) -> None:
+        """Sends a tensor to each of these ranks, which must call `receive`. The other ranks take no part."""
+        message = _as_bytes(tensor.detach().cpu().contiguous())
+        with lost_peer_errors():
+            requests = [dist.isend(message, receiver, group=self._host_group) for receiver in receivers]
+            for request in filter(None, requests):
+                request.wait()
+
+    def receive(self, shape: torch.Size, dtype: torch.dtype, source: int) -> Tensor:
+        """Returns, on the host, the next tensor that `source` sends."""
+        tensor = torch.empty(shape, dtype=dtype)
+        with lost_peer_errors():
+            dist.recv(_as_bytes(tensor), source, group=self._host_group)
+        return tensor
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrites the tensors on every rank with those of the rank `source`."""
@@ -137,13 +163,19 @@ class Group:
         messages = [_as_bytes(tensor) if tensor.dtype in _TYPES_SENT_AS_BYTES else tensor for tensor in tensors]
         # DDP uses this helper too. It takes one collective for each dtype, and not one for each tensor.
         world: Any = dist.group.WORLD
-        dist._broadcast_coalesced(world, messages, _BROADCAST_BUCKET_BYTES, source)
+        with lost_peer_errors():
+            dist._broadcast_coalesced(world, messages, _BROADCAST_BUCKET_BYTES, source)
 
     def raise_if_any_failed(self, failure: RankError | None, when: str) -> None:
         """If any ranks pass a failure, raises the lowest rank's on all ranks. `when` goes into the message."""
         for rank, rank_failure in enumerate(self.all_gather_object(failure)):
-            if rank_failure is not None:
-                raise rank_failure.to_exception(f"Rank {rank} failed {when}:\n")
+            if rank_failure is None:
+                continue
+            error = rank_failure.to_exception(f"Rank {rank} failed {when}:\n")
+            if rank_failure.is_transient and failure is None:
+                # Only the ranks whose hardware or network failed need to be replaced.
+                raise PeerLost(str(error))
+            raise error
 
     @contextmanager
     def sync_errors(self, when: str) -> Iterator[None]:
@@ -157,6 +189,19 @@ class Group:
         except Exception as error:
             failure = RankError.from_exception(error)
         self.raise_if_any_failed(failure, when)
+
+
+@contextmanager
+def lost_peer_errors() -> Iterator[None]:
+    """Turns the error of a failed collective into PeerLost. Gloo raises a plain RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        is_own_fault = is_oom(error) or (not isinstance(error, dist.DistError) and "CUDA error" in str(error))
+        if is_own_fault:
+            raise
+        first_line, _, _ = str(error).partition("\n")
+        raise PeerLost(first_line) from None
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

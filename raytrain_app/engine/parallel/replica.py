@@ -47,7 +47,6 @@ class Replica:
     def __init__(self, task_runner: TaskRunner, group: Group) -> None:
         model = task_runner.model
         self.trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        frozen_parameters = [parameter.detach() for parameter in model.parameters() if not parameter.requires_grad]
         self.task_runner = task_runner
         self.buffers = Buffers(model)
         self.reducer = GradientReducer(self.trained_parameters, group)
@@ -57,8 +56,13 @@ class Replica:
         # DDP takes the first part for the whole, so the reduction must then wait for the end of the backward pass.
         # The collectives stay the same, so the ranks need not agree on this. It is None until a graph has been seen.
         self._is_reentrant: bool | None = None
-        # DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model.
-        group.broadcast([*frozen_parameters, *self.buffers.persistent()])
+        self._copy_untrained_state()
+
+    def attach(self, *, copy_from_rank_zero: bool) -> None:
+        """Joins the group's reduction, after `reducer.detach`. Every rank must call it."""
+        self.reducer.attach(self._group, copy_from_rank_zero=copy_from_rank_zero)
+        if copy_from_rank_zero:
+            self._copy_untrained_state()
 
     def forward_backward(
         self,
@@ -122,6 +126,12 @@ class Replica:
             result = BackwardResult(losses=np.zeros((0, len(token_weights))), errors=[losses_or_error])
         self.buffers.restore()
         return result
+
+    def _copy_untrained_state(self) -> None:
+        """DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model."""
+        parameters = self.task_runner.model.parameters()
+        frozen_parameters = [parameter.detach() for parameter in parameters if not parameter.requires_grad]
+        self._group.broadcast([*frozen_parameters, *self.buffers.persistent()])
 
     def _run_micro_batch(
         self, batch: Batch, rows: np.ndarray, loss_factors: np.ndarray, *, reduce_gradients: bool
