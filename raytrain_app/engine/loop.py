@@ -136,6 +136,13 @@ class Trainer:
         if wait:
             self._saver.wait()
 
+    def wait_for_checkpoint(self, timeout_s: float | None = None) -> None:
+        """Waits until the last checkpoint is stored. Only a rank that is alone may pass a timeout."""
+        if timeout_s is None:
+            self._saver.wait()
+        else:
+            self._saver.wait_briefly(timeout_s)
+
     def describe_attempt(self, *, attempt_id: str, step: int, seconds: float, message: str) -> None:
         """Sets `attempt` for the current group, and announces it."""
         device = self.task_runner.device

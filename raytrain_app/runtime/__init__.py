@@ -3,14 +3,14 @@
 The subpackages are named after the process in which their code runs:
 
 - `driver` is the `raytrain train` process. Start reading at `driver/launch.py`.
-- `controller` is Ray Train's controller actor, which starts the workers and restarts them after a failure.
-- `worker` is one rank. It connects the engine's training loop to Ray Data, the monitor and the control actor.
+- `controller` is Ray Train's controller actor, which starts the workers and their replacements.
+- `worker` is one rank. It connects the engine's training loop to Ray Data, the monitor and the driver.
 - `monitor` is the actor that turns all ranks' metrics into files and wandb rows.
 - `tune` is a sweep's driver and its trials. Each trial is the driver of one run.
 
 The rest is used by several of those processes:
 
 - `cluster` connects to Ray, sizes a run, and runs functions as Ray Data tasks.
-- `control` is the channel for stop requests, worker failures and the news that workers have started.
+- `control` is the channel by which the driver steers the workers and learns of their failures.
 - `ray_compat` holds every use of Ray's private API.
 """

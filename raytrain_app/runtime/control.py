@@ -1,204 +1,158 @@
-"""The control channel: how the driver learns what happens to the workers, and how it asks them to stop.
+"""The control channel: how the driver steers the workers, and how it learns what happens to them.
 
-It is separate from the monitor, which writes files and talks to wandb and can therefore be slow or stuck. A stuck
-monitor delays a checkpoint, which waits for its metrics to be stored, but it hides no failure and no stop request.
+It is separate from the monitor, which writes files and talks to wandb and can therefore be slow or stuck.
 
-Workers and Ray Train's controller cannot call the driver, so they post events to a `ControlActor`, and the driver's
-`ControlChannel` collects them. The driver keeps the resulting `WorkerGroupState`. The actor keeps nothing that lasts,
-so Ray can replace it at any time. Both sides wait on a pending call, so a healthy run sends no control messages.
+The driver calls each worker about once a second, hands it the current `Orders`, and gets its `WorkerStatus` back. Both
+are complete every time, so a lost call loses nothing. Workers and Ray Train's controller cannot call the driver, so
+they post events to a `ControlActor`, where the driver waits for them. The actor keeps nothing that lasts, and Ray can
+replace it at any time.
 """
 
 import asyncio
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import ray
 from ray.exceptions import RayError
 
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.runtime.cluster.nodes import this_node
 
-_NEXT_EVENTS_TIMEOUT_S = 0.05
+
+@dataclass(frozen=True)
+class Generation:
+    """One process group. Whenever a worker leaves or joins, the driver announces the next."""
+
+    number: int
+    # These are the workers' ids, in order of rank.
+    members: tuple[str, ...]
+    # The members meet at the store that the driver serves at this host and port.
+    store: tuple[str, int]
+    crashes: CrashFindings = field(default_factory=CrashFindings)
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the driver wants of a fit's workers."""
+
+    generation: Generation | None = None
+    # The members must leave the generation at once, because one of them has failed.
+    is_broken: bool = False
+    # They should leave it after their next step, because a worker is waiting to join.
+    regroup: bool = False
+    # They should save and stop.
+    stop: bool = False
+    # Each rise of this count asks for a checkpoint.
+    save_requests: int = 0
+    # No generation can be formed for now, and the waiting worker with this id should save the state by itself.
+    saver: str = ""
+    # The fit is over, and every worker should return.
+    is_over: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    phase: Literal["starting", "waiting", "joining", "training", "finished"] = "starting"
+    # This is the number of the last generation of which the worker knows that it is or was a member.
+    generation: int = 0
+    has_trainer: bool = False
+    # This says how far the worker's state has come, and starts with the step. It is None if it holds no state.
+    position: tuple[int, int] | None = None
+    attempt_id: str = ""
+    # This says why the worker left its last generation. It is empty if it was asked to.
+    error: str = ""
+    # This is true if the worker has waited for its peers for longer than `scaling.hang_timeout_s`.
+    is_stalled: bool = False
+    # A finished worker has True if the run reached its last step, False if it saved and stopped, or else a RankError.
+    result: Any = None
+    # This is the file, on the worker's node, that says which rows its model is running.
+    breadcrumb: str = ""
 
 
 @dataclass(frozen=True)
 class ControllerStarted:
-    """Ray Train has started the controller of a `fit`. The driver needs its handle to cancel that fit."""
+    """Ray Train has started the controller of a `fit`."""
 
     fit_id: str
-    # The handle travels pickled, because unpickling it would make the control actor import all of Ray Train.
+    # Handles travel pickled, because unpickling one would make the control actor import all of Ray Train.
     pickled_handle: bytes
 
 
 @dataclass(frozen=True)
-class WorkersStarted:
-    """All workers have built the trainer and are about to take their first step."""
+class WorkerStarted:
+    """Ray Train has started a worker. Its slot is its bundle in the fit's placement group, and its rank to Ray."""
 
-    attempt_id: str
+    fit_id: str
+    worker_id: str
+    slot: int
+    bundle_index: int
+    node_id: str
+    placement_group_id: str
+    pickled_handle: bytes
 
 
 @dataclass(frozen=True)
-class PreemptionNotice:
-    """The nodes of these ranks are about to be taken away."""
+class WorkerFailed:
+    """A worker has hung, or its training function has raised."""
 
-    ranks: list[int]
-
-
-@dataclass(frozen=True)
-class WorkersFailed:
-    """A worker died, hung or raised, so the attempt is over. `rank` is None if no one rank is known to be at fault."""
-
-    rank: int | None
+    worker_id: str
     detail: str
 
 
 @dataclass(frozen=True)
-class FatalError:
-    """A worker met an error that a restart would meet again, and could not share it with the other ranks."""
+class StatusChanged:
+    """A worker asks the driver to call it now, and not at its next round."""
 
-    message: str
-
-
-Event = ControllerStarted | WorkersStarted | PreemptionNotice | WorkersFailed | FatalError
+    worker_id: str
 
 
-class WorkerGroupState:
-    """What the driver knows about the workers, from the events so far. An attempt is one start of all workers."""
-
-    def __init__(self) -> None:
-        # The newest attempt. It is empty until the first one has started.
-        self.attempt_id = ""
-        # Whether the workers have failed since that attempt started.
-        self.has_failed = False
-        # The failures that count toward `scaling.max_failures`.
-        self.failure_count = 0
-        self.fatal_error: str | None = None
-        self.controller: ControllerStarted | None = None
-        self._was_preempted = False
-        self._seen_attempt_ids: set[str] = set()
-
-    def apply(self, event: Event) -> None:
-        match event:
-            case ControllerStarted():
-                self.controller = event
-            # Rank 0 announces its attempt again to an actor that has been replaced.
-            case WorkersStarted(attempt_id) if attempt_id not in self._seen_attempt_ids:
-                self._seen_attempt_ids.add(attempt_id)
-                self.attempt_id = attempt_id
-                self.has_failed = False
-                self._was_preempted = False
-            case PreemptionNotice():
-                self._was_preempted = True
-            # The watchdog, Ray Train and the driver may all notice the same failure. It counts once.
-            case WorkersFailed() if not self.has_failed:
-                self.has_failed = True
-                if not self._was_preempted:
-                    self.failure_count += 1
-            case FatalError(message) if self.fatal_error is None:
-                self.fatal_error = message
+Event = ControllerStarted | WorkerStarted | WorkerFailed | StatusChanged
 
 
 class ControlActor:
-    """Passes events to the driver, and the driver's stop request to rank 0."""
+    """Keeps events until the driver takes them."""
 
-    def __init__(self, monitor: Any) -> None:
-        self._monitor = monitor
+    def __init__(self) -> None:
         self._events: list[Event] = []
-        self._stopping_attempt_id = ""
-        self._newest_attempt_id = ""
         self._changed = asyncio.Condition()
 
-    async def post(self, event: Event) -> None:
-        # The monitor hears of these directly, so that it records a failure before the next attempt's metrics
-        # arrive, even if the driver is held up. The actor never waits for the monitor's answer.
-        if isinstance(event, WorkersFailed):
-            self._monitor.record_worker_failure.remote(event.rank, event.detail)
-        elif isinstance(event, PreemptionNotice):
-            self._monitor.record_preemption.remote(event.ranks)
+    async def post(self, *events: Event) -> None:
         async with self._changed:
-            if isinstance(event, WorkersStarted):
-                self._newest_attempt_id = event.attempt_id
-            self._events.append(event)
+            self._events += events
             self._changed.notify_all()
 
     async def wait_for_events(self) -> list[Event]:
-        """Returns the events since the last call, as soon as there is one. Only the driver calls this."""
+        """Returns the events since the last call, as soon as there is one."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._events)
             events = self._events
             self._events = []
         return events
 
-    async def request_stop(self, attempt_id: str) -> None:
-        """The request names an attempt, so that a request to stop for a resize cannot stop the next attempt too."""
-        async with self._changed:
-            self._stopping_attempt_id = attempt_id
-            self._changed.notify_all()
-
-    async def run_attempt(self, attempt_id: str) -> bool:
-        """Announces an attempt, and returns True once it should stop. It returns False if a newer attempt starts."""
-        await self.post(WorkersStarted(attempt_id))
-        async with self._changed:
-            await self._changed.wait_for(
-                lambda: self._stopping_attempt_id == attempt_id or self._newest_attempt_id != attempt_id
-            )
-            return self._stopping_attempt_id == attempt_id
-
 
 class ControlChannel:
     """The driver's end of the channel. It starts the actor on the driver's node."""
 
-    def __init__(self, monitor: Any) -> None:
+    def __init__(self) -> None:
         # When Ray replaces the actor, it sends the pending calls again.
         actor_class = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, label_selector=this_node())
-        self.actor = actor_class(ControlActor).remote(monitor)
-        self.workers = WorkerGroupState()
-        self._monitor = monitor
-        self._pending_events = self.actor.wait_for_events.remote()
+        self.actor = actor_class(ControlActor).remote()
+        # This call is ready as soon as there are events.
+        self.pending_call = self.actor.wait_for_events.remote()
 
-    def poll(self, timeout_s: float = 0.0) -> None:
-        """Applies the events that have arrived to `workers`. It waits up to `timeout_s` if there is none yet."""
-        while self._has_events(timeout_s):
-            try:
-                events = ray.get(self._pending_events)
-            except RayError:
-                events = []
-            self._pending_events = self.actor.wait_for_events.remote()
-            if not events:
-                return
-            for event in events:
-                self.workers.apply(event)
-            # The call returned with the first event, so later ones may be waiting in the actor.
-            timeout_s = _NEXT_EVENTS_TIMEOUT_S
-
-    def request_stop(self) -> None:
-        """Asks the running attempt to save and stop. Repeat the call until it has, in case the actor is replaced."""
-        self.actor.request_stop.remote(self.workers.attempt_id)
-
-    def record_failure(self, detail: str) -> None:
-        """Records a failure that the driver has noticed by itself."""
-        self.workers.apply(WorkersFailed(rank=None, detail=detail))
-        self._monitor.record_worker_failure.remote(None, detail)
+    def take_events(self) -> list[Event]:
+        """Returns the events that have arrived. It never waits."""
+        ready, _ = ray.wait([self.pending_call], timeout=0)
+        if not ready:
+            return []
+        try:
+            return ray.get(self.pending_call)
+        except RayError:
+            return []
+        finally:
+            self.pending_call = self.actor.wait_for_events.remote()
 
     def close(self) -> None:
         # Ray would otherwise warn the user that it is going to retry this call.
-        ray.cancel(self._pending_events)
+        ray.cancel(self.pending_call)
         ray.kill(self.actor)
-
-    def _has_events(self, timeout_s: float) -> bool:
-        ready, _ = ray.wait([self._pending_events], timeout=timeout_s)
-        return bool(ready)
-
-
-class StopRequest:
-    """Rank 0's end of the channel. Creating it tells the driver that the attempt has started."""
-
-    def __init__(self, control_actor: Any, attempt_id: str) -> None:
-        # The answer is only delivered while this reference lives.
-        self._call = control_actor.run_attempt.remote(attempt_id)
-        self._answer = self._call.future()
-
-    def is_set(self) -> bool:
-        """Says whether the driver has asked the run to save and stop. It never waits."""
-        if not self._answer.done() or self._answer.exception():
-            return False
-        return self._answer.result()

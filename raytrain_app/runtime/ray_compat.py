@@ -3,9 +3,11 @@
 Each function imports what it needs. Many processes import this module, and most must not pay for Ray Train or torch.
 """
 
+import asyncio
 import logging
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -88,6 +90,18 @@ def has_autoscaled_nodes() -> bool:
     return any(node.node_type_name or node.instance_id for node in nodes)
 
 
+def draining_nodes() -> set[str]:
+    """Returns the ids of the nodes for which Ray has had a notice of preemption."""
+    return set(ray._private.state.state.get_draining_nodes() or {})
+
+
+def start_ray_data_services() -> None:
+    """Starts Ray Data's cluster-wide actors on this node. On a worker's node, they would stall everyone if it failed."""
+    from ray.data._internal.stats import get_or_create_stats_actor
+
+    get_or_create_stats_actor()
+
+
 @dataclass(frozen=True)
 class ActorState:
     placement_group_id: str
@@ -106,20 +120,14 @@ def list_actors() -> list[ActorState]:
 # Ray Train
 
 
-def train_environment(
-    *,
-    health_check_interval_s: float,
-    watch_preemption: bool,
-    preemption_poll_interval_s: float,
-    worker_start_timeout_s: float,
-) -> dict[str, str]:
+def train_environment(*, health_check_interval_s: float, worker_start_timeout_s: float) -> dict[str, str]:
     """Returns the environment variables for these settings of Ray Train, which has no arguments for them."""
     from ray.train.v2._internal import constants
 
     return {
         constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR: str(health_check_interval_s),
-        constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR: "1" if watch_preemption else "0",
-        constants.PREEMPTION_POLL_INTERVAL_S_ENV_VAR: str(preemption_poll_interval_s),
+        # Ray Train's answer to a preemption is to restart all workers, so the driver watches for notices itself.
+        constants.ENABLE_PREEMPTION_WATCHER_ENV_VAR: "0",
         constants.WORKER_GROUP_START_TIMEOUT_S_ENV_VAR: str(worker_start_timeout_s),
         # Workers stay in their current folder, so that the job's relative paths keep their meaning.
         "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -152,15 +160,143 @@ def lean_torch_trainer(train_fn: Callable[[], Any], *, is_local_cluster: bool, *
     return LeanTorchTrainer(train_fn, **arguments)
 
 
-def controller_start_callback(on_start: Callable[[], None]) -> Any:
-    """Returns a callback that runs `on_start` in the controller. The public `UserCallback` has no such hook."""
-    from ray.train.v2._internal.execution.callback import ControllerCallback
+@dataclass(frozen=True)
+class TrainWorker:
+    """One of Ray Train's worker actors."""
 
-    class OnControllerStart(ControllerCallback):
+    id: str
+    slot: int
+    bundle_index: int
+    node_id: str
+    placement_group_id: str
+    actor: Any
+
+
+def surviving_workers_callback(
+    *,
+    on_controller_start: Callable[[], None],
+    on_workers_start: Callable[[list[TrainWorker]], None],
+    on_exception: Callable[[TrainWorker, BaseException], None],
+) -> Any:
+    """Returns a callback under which the controller never restarts its workers, and `replace_worker` works.
+
+    Ray Train ends all workers when one fails. Its `has_replica_groups` replaces only that one, but blocks the
+    controller until there is room, and then neither reports nor the end of the fit get through.
+    """
+    from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
+
+    class SurvivingWorkers(ControllerCallback, WorkerGroupCallback):
         def after_controller_start(self, train_run_context: Any) -> None:
-            on_start()
+            _write_checkpoint_index_in_background()
+            on_controller_start()
 
-    return OnControllerStart()
+        def after_worker_group_start(self, worker_group: Any) -> None:
+            worker_group.raytrain_filter = _PollFilter(worker_group, on_workers_start, on_exception)
+
+    return SurvivingWorkers()
+
+
+class _PollFilter:
+    """Stands between the workers and the controller's poll. A failed worker looks busy until another has returned."""
+
+    def __init__(
+        self,
+        worker_group: Any,
+        on_workers_start: Callable[[list[TrainWorker]], None],
+        on_exception: Callable[[TrainWorker, BaseException], None],
+    ) -> None:
+        from ray.train.v2._internal.execution.worker_group.execution_group import ReplicaGroup
+
+        self._worker_group = worker_group
+        self._on_workers_start = on_workers_start
+        self._on_exception = on_exception
+        self._started_ids: set[str] = set()
+        self._failed_ids: set[str] = set()
+        self._poll = worker_group._poll_workers_and_collect_errors
+        worker_group._poll_workers_and_collect_errors = self._filtered_poll
+        # A replacement would otherwise wait for calls to the other workers, which may be dead or silent too.
+        ReplicaGroup.is_active = lambda replica_group: False
+        self._announce(self._workers())
+
+    def replace(self, slot: int) -> None:
+        self._worker_group.replace_replica_group(slot)
+        self._announce([self._workers()[slot]])
+
+    def _announce(self, workers: list[TrainWorker]) -> None:
+        self._on_workers_start(workers)
+        self._started_ids.update(worker.id for worker in workers)
+
+    def _workers(self) -> list[TrainWorker]:
+        placement_group = self._worker_group.get_worker_group_state().placement_group_handle.placement_group
+        return [
+            TrainWorker(
+                id=worker.actor._actor_id.hex(),
+                slot=slot,
+                bundle_index=worker.placement_group_bundle_index,
+                node_id=worker.metadata.node_id,
+                placement_group_id=placement_group.id.hex(),
+                actor=worker.actor,
+            )
+            for slot, worker in enumerate(self._worker_group.get_workers())
+        ]
+
+    def _filtered_poll(self, timeout: float | None) -> list[Any]:
+        from ray.train.v2._internal.exceptions import UserExceptionWithTraceback
+        from ray.train.v2._internal.execution.worker_group.poll import WorkerStatus
+
+        workers = self._workers()
+        # A replacement that is not yet running its function answers with errors that mean nothing.
+        started_ids = set(self._started_ids)
+        statuses = self._poll(timeout)
+        running_by_slot = {}
+        for worker, status in zip(workers, statuses, strict=True):
+            if worker.id not in started_ids or worker.id in self._failed_ids:
+                continue
+            if status.error is None:
+                running_by_slot[worker.slot] = status.running
+                continue
+            self._failed_ids.add(worker.id)
+            if isinstance(status.error, UserExceptionWithTraceback):
+                self._on_exception(worker, status.error._base_exc)
+
+        # The controller runs its callbacks only when it has a report from every rank.
+        reports = [status.training_report for status in statuses if status.training_report]
+        report = max(reports, key=lambda report: report.checkpoint is not None, default=None)
+        is_any_done = not all(running_by_slot.values())
+        # Once a worker has returned the fit is over, whatever has become of the others.
+        return [WorkerStatus(running=not is_any_done, training_report=report) for _ in workers]
+
+
+def replace_worker(controller: Any, slot: int) -> Any:
+    """Starts a new worker in the bundle of one that has been killed. The controller goes on polling meanwhile."""
+
+    async def replace(controller: Any) -> None:
+        await asyncio.to_thread(controller.get_worker_group().raytrain_filter.replace, slot)
+
+    return controller.__ray_call__.remote(replace)
+
+
+def _write_checkpoint_index_in_background() -> None:
+    """An outage of the storage would otherwise block the controller, and then end the fit. No run needs the index."""
+    from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
+
+    write = CheckpointManager._write_state_to_storage
+
+    def write_if_possible(manager: Any) -> None:
+        with suppress(OSError):
+            write(manager)
+
+    def start_writing(manager: Any) -> None:
+        thread = threading.Thread(target=write_if_possible, args=(manager,), daemon=True)
+        thread.start()
+        thread.join(timeout=1)
+
+    CheckpointManager._write_state_to_storage = start_writing
+
+
+def check_train_storage(run_config: Any) -> None:
+    """Has Ray Train test its storage now, in this process, where an OSError can be waited out."""
+    _ = run_config.storage_context
 
 
 def abort_controller(controller: Any, timeout_s: float) -> None:
@@ -168,11 +304,11 @@ def abort_controller(controller: Any, timeout_s: float) -> None:
     ray.wait([controller.abort.remote()], timeout=timeout_s)
 
 
-def is_dead_worker_error(error: BaseException) -> bool:
-    """Says whether a worker's process or node died, as opposed to its training function raising."""
-    from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+def kill_own_controller() -> None:
+    """Kills the controller of the worker that calls this."""
+    from ray.train.v2._internal.execution.context import get_train_context
 
-    return isinstance(error, WorkerHealthCheckFailedError)
+    ray.kill(get_train_context().controller_actor)
 
 
 def is_worker_startup_error(error: BaseException) -> bool:
@@ -183,33 +319,22 @@ def is_worker_startup_error(error: BaseException) -> bool:
     return isinstance(cause, WorkerGroupStartupFailedError | WorkerGroupStartupTimeoutError)
 
 
-def free_address_on_rank_zero(worker_group: Any) -> str:
-    """Returns HOST:PORT for a port that is free on rank 0's node."""
-    from ray._common.network_utils import build_address
-    from ray.train._internal.utils import get_address_and_port
-
-    host, port = worker_group.execute_single(0, get_address_and_port)
-    return build_address(host, port)
-
-
-def run_on_all_workers(worker_group: Any, function: Callable[..., None], *arguments: Any) -> None:
-    """Runs a function on every worker of the group that Ray Train hands to a `Backend`, and waits for them all."""
-    worker_group.execute(function, *arguments)
-
-
-def init_process_group(*, backend: str, rank: int, world_size: int, init_method: str, timeout_s: int) -> None:
-    """Sets up torch.distributed on a worker exactly as Ray's own torch backend does. This imports torch."""
+def set_rank_environment() -> None:
+    """Sets LOCAL_RANK and its like on a worker, exactly as Ray's own torch backend does. This imports torch."""
     from ray.train.torch import config
 
     config._set_torch_distributed_env_vars()
-    config._setup_torch_process_group(backend, rank, world_size, init_method, timeout_s)
 
 
-def silence_report_log() -> None:
-    """Keeps `ray.train.report` from logging a line on every call."""
-    from ray.train.v2._internal.execution.context import logger
+def report_alone() -> None:
+    """Lets this worker call `ray.train.report` without a barrier, and without a line in the log for every call."""
+    from ray.train.v2._internal.execution.context import get_train_context, logger
 
     logger.setLevel(logging.WARNING)
+    context = get_train_context()
+    context._sync_checkpoint_dir_name_across_ranks = lambda name: (
+        context.storage_context.make_default_checkpoint_dir_name()
+    )
 
 
 # Ray Tune

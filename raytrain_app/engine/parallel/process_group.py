@@ -4,7 +4,8 @@ import gc
 import os
 import socket
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -41,6 +42,16 @@ def host_group(timeout: timedelta = _COLLECTIVE_TIMEOUT) -> Any:
     if key not in _host_groups:
         _host_groups[key] = dist.new_group(backend="gloo", timeout=timeout)
     return _host_groups[key]
+
+
+@contextmanager
+def group_of_one() -> Iterator[None]:
+    """Gives this process a default group of its own for a while, because a model's code may ask for its rank."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
 class ProcessGroup:

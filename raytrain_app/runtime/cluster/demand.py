@@ -1,8 +1,7 @@
 """Turns the job's `scaling` keys into a number of workers, and the resources of each, that the cluster can hold."""
 
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,9 @@ import yaml
 from raytrain_app.config.schema import Scaling
 from raytrain_app.errors import JobError
 from raytrain_app.runtime import ray_compat
-from raytrain_app.runtime.cluster.connection import accepts_connections
 
 NodeResources = Mapping[str, float]
 _MAX_DEFAULT_CPUS_PER_WORKER = 8
-_RAYLET_TIMEOUT_S = 2
-_PING_THREADS = 64
 
 
 @dataclass(frozen=True)
@@ -39,17 +35,9 @@ class ResourceDemand:
             return {"CPU": self.cpus_per_worker, "GPU": 1}
         return {"CPU": self.cpus_per_worker}
 
-    def capacity(self, ping_nodes: bool = False) -> int:
-        """Returns how many workers the live nodes could hold if nothing else ran on them.
-
-        Ray takes over 10 s to declare a node dead. `ping_nodes` leaves out a node whose raylet does not answer.
-        """
-        nodes = _live_nodes()
-        if ping_nodes:
-            with ThreadPoolExecutor(_PING_THREADS) as pool:
-                answers = list(pool.map(_raylet_answers, nodes))
-            nodes = [node for node, answered in zip(nodes, answers, strict=True) if answered]
-        return self.capacity_of([node["Resources"] for node in nodes])
+    def capacity(self, without_nodes: Collection[str] = ()) -> int:
+        """Returns how many workers the live nodes could hold if nothing else ran on them."""
+        return self.capacity_of([node["Resources"] for node in _live_nodes() if node["NodeID"] not in without_nodes])
 
     def capacity_of(self, nodes: list[NodeResources]) -> int:
         """Returns how many workers these nodes could hold."""
@@ -61,7 +49,7 @@ class ResourceDemand:
     def max_concurrent_runs(self) -> int | None:
         """Returns how many such runs the cluster could ever hold at once, or None if no limit is known."""
         if self.is_local_cluster:
-            return _local_gpu_count() // self.min_workers if self.use_gpu else None
+            return _local_gpu_count() // self.max_workers if self.use_gpu else None
         nodes = _largest_cluster()
         if nodes is None:
             return None
@@ -82,7 +70,7 @@ def local_demand(scaling: Scaling, concurrent_runs: int = 1) -> ResourceDemand:
     spare_cores_per_worker = (_usable_cores() - 1) // (workers * concurrent_runs)
     default_cpus = max(1, min(_MAX_DEFAULT_CPUS_PER_WORKER, spare_cores_per_worker))
     return ResourceDemand(
-        min_workers=workers,
+        min_workers=requested.min_workers,
         max_workers=workers,
         cpus_per_worker=scaling.cpus_per_worker or default_cpus,
         use_gpu=requested.use_gpu,
@@ -183,10 +171,6 @@ def _read_launcher_file() -> dict[str, Any]:
 
 def _live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
-
-
-def _raylet_answers(node: Mapping[str, Any]) -> bool:
-    return accepts_connections(node["NodeManagerAddress"], node["NodeManagerPort"], _RAYLET_TIMEOUT_S)
 
 
 def _local_gpu_count() -> int:

@@ -1,6 +1,7 @@
 """Names the node on which a process runs. Nodes are told apart by Ray's id, because several may have one address."""
 
 import socket
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import ray
@@ -23,6 +24,11 @@ class WorkerLocation:
 def on_node(node_id: str) -> dict[str, str]:
     """Returns the label selector that places a task or an actor on that node."""
     return {"ray.io/node-id": node_id}
+
+
+def not_on_nodes(node_ids: Collection[str]) -> dict[str, str] | None:
+    """Returns the label selector that keeps something off these nodes, or None if there are none."""
+    return {"ray.io/node-id": f"!in({','.join(sorted(node_ids))})"} if node_ids else None
 
 
 def this_node() -> dict[str, str]:

@@ -8,13 +8,13 @@ from ray import cloudpickle
 from ray.train import UserCallback
 
 from raytrain_app.runtime import ray_compat
-from raytrain_app.runtime.control import ControllerStarted, WorkersFailed
+from raytrain_app.runtime.control import ControllerStarted, WorkerFailed, WorkerStarted
 
 _MAX_DETAIL_LENGTH = 300
 
 
 class PublishMetrics(UserCallback):
-    """Has the monitor publish its finished steps whenever all ranks have called `ray.train.report`."""
+    """Has the monitor publish its finished steps whenever the workers have called `ray.train.report`."""
 
     def __init__(self, monitor: Any) -> None:
         self._monitor = monitor
@@ -24,38 +24,38 @@ class PublishMetrics(UserCallback):
             self._monitor.publish.remote()
 
 
-class PostWorkerFailure(UserCallback):
-    """Tells the control actor that the workers have failed, and why."""
+def leave_failures_to_driver(control_actor: Any, fit_id: str) -> Any:
+    """Returns a callback that tells the driver of the controller and its workers, and keeps survivors running."""
 
-    def __init__(self, control_actor: Any) -> None:
-        self._control_actor = control_actor
+    def post_controller() -> None:
+        handle = ray.get_runtime_context().current_actor
+        control_actor.post.remote(ControllerStarted(fit_id, cloudpickle.dumps(handle)))
 
-    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        with suppress(Exception):
-            self._control_actor.post.remote(_root_cause(worker_exceptions))
+    def post_workers(workers: list[ray_compat.TrainWorker]) -> None:
+        events = [
+            WorkerStarted(
+                fit_id=fit_id,
+                worker_id=worker.id,
+                slot=worker.slot,
+                bundle_index=worker.bundle_index,
+                node_id=worker.node_id,
+                placement_group_id=worker.placement_group_id,
+                pickled_handle=cloudpickle.dumps(worker.actor),
+            )
+            for worker in workers
+        ]
+        control_actor.post.remote(*events)
+
+    def post_error(worker: ray_compat.TrainWorker, error: BaseException) -> None:
+        control_actor.post.remote(WorkerFailed(worker.id, last_error_line(error)))
+
+    return ray_compat.surviving_workers_callback(
+        on_controller_start=post_controller, on_workers_start=post_workers, on_exception=post_error
+    )
 
 
-def post_controller_handle(control_actor: Any, fit_id: str) -> Any:
-    """Returns a callback that sends the controller's own handle to the driver, which needs it to cancel the fit."""
-
-    def post() -> None:
-        with suppress(Exception):
-            handle = ray.get_runtime_context().current_actor
-            control_actor.post.remote(ControllerStarted(fit_id, cloudpickle.dumps(handle)))
-
-    return ray_compat.controller_start_callback(post)
-
-
-def last_error_line(error: BaseException) -> str:
+def last_error_line(error: BaseException | str) -> str:
     """Returns the last line of an error's text, ignoring the stack that torch appends to an error from a hook."""
     text, _, _ = str(error).partition("\n\nAt:\n")
-    return text.strip().splitlines()[-1]
-
-
-def _root_cause(worker_exceptions: dict[int, Exception]) -> WorkersFailed:
-    """When a rank dies, the collectives of its peers fail too. The dead rank is then the cause."""
-    for rank, error in worker_exceptions.items():
-        if ray_compat.is_dead_worker_error(error):
-            return WorkersFailed(rank=rank, detail="its process or its node died")
-    first_error = next(iter(worker_exceptions.values()))
-    return WorkersFailed(rank=None, detail=last_error_line(first_error)[:_MAX_DETAIL_LENGTH])
+    lines = text.strip().splitlines() or [type(error).__name__]
+    return lines[-1][:_MAX_DETAIL_LENGTH]

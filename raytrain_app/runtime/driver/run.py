@@ -62,7 +62,7 @@ class RunDriver:
         self._record_start(identity)
         with (
             closing(MonitorHandle(self._job, self._folder.mirror, record.id, self._console)) as monitor,
-            closing(ControlChannel(monitor.actor)) as control,
+            closing(ControlChannel()) as control,
         ):
             if record.driver_crashed:
                 monitor.actor.record_worker_failure.remote(None, "the driver died")
@@ -75,7 +75,6 @@ class RunDriver:
                 search_path=search_path(),
                 live_objects=live_objects,
                 cpus=demand.cpus_per_worker,
-                is_preemptible=not demand.is_local_cluster,
             )
             supervisor = Supervisor(
                 worker_args=worker_args,

@@ -1,35 +1,44 @@
-"""Sees training through to its end: finds room for the workers, resizes the run, and stops it on request.
+"""Sees training through to its end: finds room for the workers, starts a fit for them, and stops it on request.
 
-Ray Train replaces failed workers by itself. The supervisor does the resizing, because Ray's elastic policy acts on a
-view of the cluster that is up to 20 s old, and grows a run by restarting it without saving first.
+Within a fit, the coordinator replaces lost workers while the survivors keep their state. The supervisor starts another
+fit only when that cannot serve: when the run grows beyond the fit's slots, when the controller has died, or when the
+workers cannot regroup. If any worker still holds the state, it saves first, so no step is undone.
 """
 
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
+from contextlib import ExitStack, closing
 
-from ray.train import WorkerGroupError
+import ray
+from ray.exceptions import RayActorError
 
 from raytrain_app.engine.parallel.group import RankError
+from raytrain_app.engine.parallel.process_group import serve_store
 from raytrain_app.errors import Interrupted, RunFailed
+from raytrain_app.runfolder.crashes import CrashLedger
 from raytrain_app.runtime import ray_compat
-from raytrain_app.runtime.cluster.capacity import Reservations
+from raytrain_app.runtime.cluster.capacity import Reservations, free_abandoned_placement_groups
 from raytrain_app.runtime.cluster.demand import ResourceDemand, can_autoscale
+from raytrain_app.runtime.cluster.worker_nodes import WorkerNodes
 from raytrain_app.runtime.control import ControlChannel
-from raytrain_app.runtime.controller.callbacks import last_error_line
+from raytrain_app.runtime.driver.coordinator import Coordinator
+from raytrain_app.runtime.driver.failures import FailureLog, Loss
 from raytrain_app.runtime.driver.fit import TrainerFit
 from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
+from raytrain_app.runtime.driver.roster import Roster
 from raytrain_app.runtime.worker.train_fn import WorkerArgs
 from raytrain_app.telemetry.console import Console
+from raytrain_app.utils.outage import wait_for_storage
 
 _POLL_S = 0.25
 _RESERVATION_POLL_S = 0.05
 # Once there is room for the minimum number of workers, the other reservations get this long to be granted.
 _WAIT_FOR_MORE_ROOM_S = 1.0
-# New nodes tend to arrive together, and each resize is a restart, so the run waits this long before it grows.
+# New nodes tend to arrive together, and each new fit is a restart, so a training run waits this long before it grows.
 _GROW_AFTER_S = 5.0
 _MAX_FAILED_STARTS = 4
+_CONTROLLER_START_TIMEOUT_S = 15.0
 # On a cluster that is large enough, room usually comes at once. The user hears of a wait only after this long.
 _FIRST_WAIT_MESSAGE_S = 3.0
 _WAIT_MESSAGE_EVERY_S = 60.0
@@ -52,178 +61,225 @@ class Supervisor:
         self._worker_args = worker_args
         self._demand = demand
         self._control = control
-        self._workers = control.workers
         self._monitor = monitor
         self._console = console
         self._should_stop = should_stop
-        self._scaling = worker_args.job.config.scaling
+        self._config = worker_args.job.config
         self._reservations = Reservations(demand)
-        # The newest attempt from before the current fit.
-        self._attempt_id_before_fit = ""
+        self._nodes = WorkerNodes(demand.is_local_cluster)
+        self._failures = FailureLog(monitor.actor, CrashLedger(worker_args.folder), self._config.scaling.max_failures)
+        self._wait = _WaitForRoom(demand, console, self._config.scaling.wait_timeout_s)
+        # The store is on the driver, so that no worker's death takes it away.
+        self._store, self._store_address = serve_store(ray.util.get_node_ip_address())
+        self._last_generation = 0
         self._failed_starts = 0
 
     def run(self) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
-        try:
-            while True:
-                num_workers = self._wait_for_room()
-                has_finished = self._fit(num_workers)
-                if has_finished:
-                    return
+        if not self._demand.is_local_cluster:
+            ray_compat.start_ray_data_services()
+        with closing(self._nodes), closing(self._failures), ExitStack() as stack:
+            stack.callback(self._reservations.release)
+            while not self._fit(self._wait_for_room()):
+                while self._failures.has_open_inquiries:
+                    time.sleep(_RESERVATION_POLL_S)
+                    self._failures.poll()
+                self._monitor.update_console(None)
                 if self._should_stop():
                     raise Interrupted
-        finally:
-            self._reservations.release()
+                if self._failures.is_over_limit:
+                    raise RunFailed(
+                        f"Workers were lost more often than scaling.max_failures ({self._config.scaling.max_failures}) "
+                        f"allows, with little progress in between. The last time: {self._failures.last_detail}\n"
+                        "log.txt has the details. Run the job again to continue."
+                    )
 
     def _wait_for_room(self) -> int:
         """Returns how many workers to start, once the cluster has room for at least the minimum."""
         demand = self._demand
         if demand.is_local_cluster:
             return demand.max_workers
-        self._reservations.request(running_workers=0)
-        started_at = time.monotonic()
         had_minimum_at = math.inf
-        next_message_s = _FIRST_WAIT_MESSAGE_S if demand.capacity() >= demand.min_workers else 0.0
-        while (ready_workers := self._reservations.ready_workers()) < demand.max_workers:
-            now = time.monotonic()
-            waited_s = now - started_at
+        while True:
+            lost_nodes = self._nodes.lost()
+            self._reservations.request(running_workers=0, avoided_nodes=lost_nodes)
+            ready_workers = self._reservations.ready_workers()
             if ready_workers >= demand.min_workers:
-                had_minimum_at = min(had_minimum_at, now)
-                if now - had_minimum_at >= _WAIT_FOR_MORE_ROOM_S or ready_workers >= self._capacity():
+                had_minimum_at = min(had_minimum_at, time.monotonic())
+                has_waited = time.monotonic() - had_minimum_at >= _WAIT_FOR_MORE_ROOM_S
+                if has_waited or ready_workers >= min(demand.max_workers, demand.capacity(lost_nodes)):
                     break
-            elif waited_s > (self._scaling.wait_timeout_s or math.inf):
+            else:
+                self._wait.go_on()
+            if self._wait.has_timed_out():
                 raise RunFailed(
                     f"The cluster had no room for {demand.min_workers} workers within scaling.wait_timeout_s. "
                     "Add nodes, or lower scaling.workers, and run the job again to continue."
                 )
-            elif waited_s > next_message_s:
-                next_message_s += _WAIT_MESSAGE_EVERY_S
-                self._console.info(_waiting_message(demand, waited_s))
             if self._should_stop():
                 raise Interrupted
             time.sleep(_RESERVATION_POLL_S)
+        self._wait.end()
         # Ray Train makes a placement group of its own, which needs these resources.
         self._reservations.release()
         return ready_workers
 
     def _fit(self, num_workers: int) -> bool:
         """Returns True if the run has finished, and False if it has stopped or should go on in another fit."""
-        self._poll_control()
-        failures_left = self._failures_left()
-        if failures_left is not None and failures_left < 0:
-            raise self._too_many_failures("A node was lost.")
-        self._attempt_id_before_fit = self._workers.attempt_id
-        fit = TrainerFit(
-            worker_args=self._worker_args,
-            demand=self._demand,
+        fit = self._start_fit(num_workers)
+        # A plain pair reaches a worker without making it import torch.
+        host, port = self._store_address
+        roster = Roster(min_workers=self._demand.min_workers, store=(host, port), last_number=self._last_generation)
+        coordinator = Coordinator(
+            fit=fit,
+            roster=roster,
             control=self._control,
-            num_workers=num_workers,
-            failures_left=failures_left,
+            nodes=self._nodes,
+            failures=self._failures,
+            monitor=self._monitor.actor,
+            hang_timeout_s=self._config.scaling.hang_timeout_s,
         )
         try:
-            has_ended = self._watch(fit)
+            self._watch(fit, roster, coordinator)
+            error = fit.ended.exception() if fit.ended.done() else None
         finally:
+            self._last_generation = roster.last_number
             self._reservations.release()
-            fit.close()
-        if not has_ended:
-            return False
+            # Only the controller can cancel a fit, so a fit that has just been started needs a moment to have one.
+            deadline = time.monotonic() + _CONTROLLER_START_TIMEOUT_S
+            while fit.controller is None and not fit.ended.done() and time.monotonic() < deadline:
+                coordinator.poll(_POLL_S)
+            coordinator.dismiss_workers()
+            fit.close(is_ending=roster.result is not None)
 
-        error = fit.result.exception()
-        if error is not None:
-            self._raise_unless_retryable(error)
-            return False
-        result = fit.result.result()
-        if isinstance(result, RankError):
-            raise result.to_exception()
-        return result
+        if isinstance(roster.result, RankError):
+            raise roster.result.to_exception()
+        self._failed_starts = 0 if roster.generation else self._failed_starts + 1
+        if roster.result is None and error is not None:
+            self._raise_unless_retryable(error, fit, roster)
+        return roster.result is True
 
-    def _watch(self, fit: TrainerFit) -> bool:
-        """Returns True when the fit has ended, and False as soon as the cluster has become too small for it."""
-        growth = _Growth(self._reservations, self._console, fit.num_workers, self._demand.max_workers)
-        while not wait([fit.result], _POLL_S).done:
-            self._poll_control()
-            is_training = self._has_fit_started() and not self._workers.has_failed
-            should_stop = self._should_stop()
-            if should_stop and not is_training:
-                # Nothing is training, so there is nothing to save.
+    def _start_fit(self, num_workers: int) -> TrainerFit:
+        def start() -> TrainerFit:
+            return TrainerFit(
+                worker_args=self._worker_args,
+                demand=self._demand,
+                num_workers=num_workers,
+                avoided_nodes=self._nodes.lost(),
+            )
+
+        def on_error(error: OSError) -> None:
+            self._console.info_throttled(f"Waiting for {self._worker_args.folder}: {error}")
+            if self._should_stop():
                 raise Interrupted
-            should_grow = growth.should_grow(is_training)
-            if should_stop or should_grow:
-                self._control.request_stop()
-            self._monitor.update_console(self._workers.attempt_id if is_training else None)
-            if not self._demand.is_local_cluster and self._capacity() < fit.num_workers:
-                self._control.record_failure("a node left the cluster")
-                self._monitor.update_console(None)
-                return False
-        # If the fit failed, the event that says why may still be on its way.
-        self._poll_control(timeout_s=_POLL_S if fit.result.exception() else 0.0)
-        self._monitor.update_console(None)
-        return True
 
-    def _raise_unless_retryable(self, error: BaseException) -> None:
-        if isinstance(error, WorkerGroupError):
-            # Ray Train has used up its failures. It counts a preempted node as one when the other ranks raise too,
-            # so the run's own count decides.
-            if self._has_fit_started() and self._workers.failure_count <= (self._scaling.max_failures or 0):
+        try:
+            return wait_for_storage(start, timeout_s=self._config.run.storage_timeout_s, on_error=on_error)
+        except OSError as error:
+            raise RunFailed(
+                f"Cannot use {self._worker_args.folder} within run.storage_timeout_s: {error}. "
+                "Free some space or restore access, then run the job again to continue."
+            ) from None
+
+    def _watch(self, fit: TrainerFit, roster: Roster, coordinator: Coordinator) -> None:
+        """Returns when the workers have come to a result, or when the fit can do no more for the run."""
+        growth = _Growth(self._reservations, self._console, self._demand, fit.num_workers)
+        next_round_at = 0.0
+        while roster.result is None and not fit.ended.done():
+            coordinator.poll(_POLL_S)
+            if time.monotonic() < next_round_at:
+                continue
+            next_round_at = time.monotonic() + _POLL_S
+            self._monitor.update_console(roster.attempt_id if roster.is_training else None)
+
+            replacements = coordinator.replacements
+            lacks_room = replacements.unplaced_slots + replacements.stranded_slots > 0
+            if roster.is_short_of_workers and lacks_room:
+                self._wait.go_on()
+            else:
+                self._wait.end()
+            should_grow = growth.should_grow(roster, coordinator, self._nodes)
+            roster.stop |= self._should_stop() or should_grow or self._wait.has_timed_out()
+            if not roster.holds_state and (roster.stop or lacks_room):
+                # There is nothing to save, and nothing for which to keep these workers.
                 return
-            raise self._too_many_failures(last_error_line(error))
 
-        self._failed_starts = 1 if self._has_fit_started() else self._failed_starts + 1
-        if ray_compat.is_worker_startup_error(error) and self._failed_starts < _MAX_FAILED_STARTS:
-            # A node died at that moment, or another job took the room.
-            return
-        raise RunFailed(f"Ray Train failed: {str(error).strip()[-_MAX_ERROR_LENGTH:]}") from error
+    def _raise_unless_retryable(self, error: BaseException, fit: TrainerFit, roster: Roster) -> None:
+        has_controller_died = isinstance(error, RayActorError)
+        # If the workers did not start, a node died at that moment, or another job took the room.
+        is_retryable = has_controller_died or ray_compat.is_worker_startup_error(error)
+        if not is_retryable or self._failed_starts >= _MAX_FAILED_STARTS:
+            raise RunFailed(f"Ray Train failed: {str(error).strip()[-_MAX_ERROR_LENGTH:]}") from error
+        if has_controller_died:
+            self._failures.record(Loss(rank=None, detail="Ray Train's controller died", step=roster.step, key=fit.id))
+        if has_controller_died and not fit.placement_group_id:
+            free_abandoned_placement_groups()
 
-    def _poll_control(self, timeout_s: float = 0.0) -> None:
-        self._control.poll(timeout_s)
-        if self._workers.fatal_error:
-            raise RunFailed(self._workers.fatal_error)
 
-    def _has_fit_started(self) -> bool:
-        """Says whether the current fit has got any workers as far as training."""
-        return self._workers.attempt_id != self._attempt_id_before_fit
+class _WaitForRoom:
+    """Times a wait for room on the cluster, and tells the user of it."""
 
-    def _capacity(self) -> int:
-        # After a failure, a node may be dead although Ray still lists it as alive.
-        return self._demand.capacity(ping_nodes=self._workers.has_failed)
+    def __init__(self, demand: ResourceDemand, console: Console, timeout_s: float | None) -> None:
+        self._demand = demand
+        self._console = console
+        self._timeout_s = timeout_s or math.inf
+        self._started_at: float | None = None
+        self._next_message_s = 0.0
 
-    def _failures_left(self) -> int | None:
-        if self._scaling.max_failures is None:
-            return None
-        return self._scaling.max_failures - self._workers.failure_count
+    def go_on(self) -> None:
+        if self._started_at is None:
+            self._started_at = time.monotonic()
+            is_large_enough = self._demand.capacity() >= self._demand.min_workers
+            self._next_message_s = _FIRST_WAIT_MESSAGE_S if is_large_enough else 0.0
+        waited_s = time.monotonic() - self._started_at
+        if waited_s >= self._next_message_s:
+            self._next_message_s += _WAIT_MESSAGE_EVERY_S
+            self._console.info(_waiting_message(self._demand, waited_s))
 
-    def _too_many_failures(self, last_cause: str) -> RunFailed:
-        return RunFailed(
-            f"Workers were lost more often than scaling.max_failures ({self._scaling.max_failures}) allows. "
-            f"The last time: {last_cause}\nlog.txt has the details. Run the job again to continue."
-        )
+    def has_timed_out(self) -> bool:
+        return self._started_at is not None and time.monotonic() - self._started_at > self._timeout_s
+
+    def end(self) -> None:
+        self._started_at = None
 
 
 class _Growth:
-    """Decides when an elastic run should stop so that it can start again with more workers."""
+    """Decides when a run should save and stop, so that another fit can use room that this one cannot."""
 
-    def __init__(self, reservations: Reservations, console: Console, num_workers: int, max_workers: int) -> None:
+    def __init__(self, reservations: Reservations, console: Console, demand: ResourceDemand, slots: int) -> None:
         self._reservations = reservations
         self._console = console
-        self._num_workers = num_workers
-        self._can_grow = num_workers < max_workers
-        self._has_asked_for_room = False
+        self._demand = demand
+        self._slots = slots
         self._has_room_since: float | None = None
 
-    def should_grow(self, is_training: bool) -> bool:
-        if not is_training:
-            # The workers are starting or restarting, and must not have to compete with the reservations.
+    def should_grow(self, roster: Roster, coordinator: Coordinator, nodes: WorkerNodes) -> bool:
+        covered_workers = self._covered_workers(roster, coordinator)
+        if covered_workers is None:
             self._reservations.release()
-            self._has_asked_for_room = False
             self._has_room_since = None
             return False
-        if self._can_grow and not self._has_asked_for_room:
-            self._has_asked_for_room = True
-            self._reservations.request(running_workers=self._num_workers)
-        if self._has_room_since is None and self._reservations.ready_workers():
+        self._reservations.request(running_workers=covered_workers, avoided_nodes=nodes.lost())
+        if not self._reservations.ready_workers():
+            self._has_room_since = None
+            return False
+        if self._has_room_since is None:
             self._has_room_since = time.monotonic()
             self._console.info("The cluster has room for more workers. Saving a checkpoint to go on with them.")
-        return self._has_room_since is not None and time.monotonic() - self._has_room_since > _GROW_AFTER_S
+        return roster.is_short_of_workers or time.monotonic() - self._has_room_since > _GROW_AFTER_S
+
+    def _covered_workers(self, roster: Roster, coordinator: Coordinator) -> int | None:
+        """Returns for how many workers the fit can find room by itself, or None if nothing should be reserved."""
+        replacements = coordinator.replacements
+        if self._demand.is_local_cluster or not (roster.is_training or roster.is_short_of_workers):
+            return None
+        # Ray moves a bundle only when it has given up on its node, and several only if there is room for them all.
+        is_waiting_for_ray = roster.is_short_of_workers and replacements.stranded_slots > 0
+        could_use_some = replacements.unplaced_slots > 1 and self._demand.min_workers < self._slots
+        if is_waiting_for_ray or could_use_some:
+            return self._demand.max_workers - 1
+        # A reservation must not take the room that a replacement needs.
+        return None if replacements.empty_slots else self._slots
 
 
 def _waiting_message(demand: ResourceDemand, waited_s: float) -> str:

@@ -82,8 +82,11 @@ class Monitor:
             self._samplers.register_worker(attempt, location)
         return Receipt(self._publisher.incarnation, self._publisher.progress.step)
 
-    def record_worker_failure(self, rank: int | None, detail: str) -> None:
-        self._publisher.record_worker_failure(rank, detail)
+    def record_worker_failure(self, rank: int | None, detail: str, step: int = 0) -> None:
+        self._publisher.record_worker_failure(rank, detail, step)
+
+    def record_recovery(self) -> None:
+        self._publisher.record_recovery()
 
     def record_preemption(self, ranks: list[int]) -> None:
         self._publisher.warn(f"Preemption notice for ranks {ranks}. Saving a checkpoint and going on.")
@@ -96,9 +99,9 @@ class Monitor:
             self._metrics_upload.start(self._position())
             self._wandb_upload.start(None)
 
-    def flush_metrics(self, step: int) -> bool:
+    def flush_metrics(self, step: int, waits_for_ranks: bool = True) -> bool:
         """Starts to store the rows up to `step`, and says whether they are stored. Call it until they are."""
-        self._publisher.publish()
+        self._publisher.publish(without_waiting_until=0 if waits_for_ranks else step)
         written = self._position()
         stored: _Position | None = self._metrics_upload.last_position
         if stored and stored.attempt_id == written.attempt_id and stored.step >= step:

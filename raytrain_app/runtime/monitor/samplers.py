@@ -34,16 +34,16 @@ class OfuSamplers:
         self.aggregator = OfuAggregator(settings.max_clock_mhz)
         self._settings = settings
         self._warn_once = warn_once
-        self._attempt_id = ""
+        self._generation = 0
         self._locations: dict[int, WorkerLocation] = {}
         self._samplers: dict[_Node, _RunningSampler] = {}
 
     def register_worker(self, attempt: Attempt, location: WorkerLocation) -> None:
-        """Notes where a rank runs. Once every rank of the attempt is known, the samplers move to their nodes."""
-        if attempt.id != self._attempt_id:
-            self._attempt_id = attempt.id
+        """Notes where a rank runs. Once every rank of the generation is known, the samplers move to their nodes."""
+        if attempt.generation > self._generation:
+            self._generation = attempt.generation
             self._locations = {}
-        if location.rank in self._locations:
+        if attempt.generation < self._generation or location.rank in self._locations:
             return
         self._locations[location.rank] = location
         if len(self._locations) == attempt.world_size and self._settings.backend != "none":

@@ -1,11 +1,12 @@
 """Code that runs on each Ray Train worker. Start reading at `train_fn`.
 
-`train_fn` builds the engine's `Trainer`, and connects it to the rest of the run through a `TrainerIO`:
+`train_fn` builds the engine's `Trainer`, and connects it to the rest of the run:
 
+- `member` takes it from one process group to the next, by the driver's orders, which arrive in the `mailbox`.
 - `ingest` supplies the batches, through Ray Data.
 - `monitor_client` sends the metrics to the monitor actor.
-- `reporter` calls `ray.train.report`, and watches for a preemption notice.
+- `reporter` calls `ray.train.report`.
 - `watchdog` ends the process if the loop stops making progress.
 
-Each works on a thread of its own. In a healthy run, the training loop waits for Ray only when a batch is late.
+Each of the last four works on a thread of its own. In a healthy run, the training loop waits for Ray only when a batch is late.
 """

@@ -46,14 +46,10 @@ def batches(stream: BatchStream, tasks: int) -> Iterator[Batch]:
     yield from first_batches
     served = len(first_batches)
     blocks = _BlockPrefetcher(_load_blocks(stream, tasks, this_node()))
-    while not blocks.started:
-        batch = next(local_batches, None)
-        if batch is None:
-            break
-        yield batch
-        served += 1
-
     try:
+        while not blocks.started and (batch := next(local_batches, None)) is not None:
+            yield batch
+            served += 1
         for batch in itertools.islice(stream.rebatch(blocks), served, None):
             yield batch
             served += 1
@@ -61,6 +57,9 @@ def batches(stream: BatchStream, tasks: int) -> Iterator[Batch]:
         # One cause is a preemption notice, after which a node takes no new tasks.
         logger.warning("This worker loads its own batches from here on. %s", error)
         yield from dataclasses.replace(stream, start=stream.start + served)
+    finally:
+        # The trainer drops its batches when the run regroups.
+        blocks.close()
 
 
 def validation_loader(stream: BatchStream, tasks: int) -> Callable[[], Iterable[Batch]]:
@@ -111,12 +110,19 @@ class _BlockPrefetcher:
     def __init__(self, blocks: Iterator[Batch]) -> None:
         # None marks the end of the blocks.
         self._queue: queue.Queue[Batch | Exception | None] = queue.Queue(_PREFETCHED_BLOCKS)
+        self._is_closed = False
         threading.Thread(target=self._fill, args=(blocks,), name="ingest", daemon=True).start()
 
     @property
     def started(self) -> bool:
         """Whether the first block, or an error, has arrived."""
         return not self._queue.empty()
+
+    def close(self) -> None:
+        """Ends the thread once the block that it is loading has arrived."""
+        self._is_closed = True
+        while not self._queue.empty():
+            self._queue.get()
 
     def __iter__(self) -> Iterator[Batch]:
         while (block := self._queue.get()) is not None:
@@ -127,6 +133,8 @@ class _BlockPrefetcher:
     def _fill(self, blocks: Iterator[Batch]) -> None:
         try:
             for block in blocks:
+                if self._is_closed:
+                    return
                 self._queue.put(block)
             self._queue.put(None)
         except Exception as error:

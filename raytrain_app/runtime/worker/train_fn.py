@@ -3,10 +3,9 @@
 import logging
 import os
 import pickle
-import time
-import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -20,23 +19,27 @@ from raytrain_app.config.references import extend_sys_path
 from raytrain_app.config.schema import Job
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
+from raytrain_app.core.crashes import take_crash_record
 from raytrain_app.core.metrics import Attempt
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.memory import is_oom
-from raytrain_app.engine.parallel.group import Group, RankError
-from raytrain_app.engine.trainer_io import Signals, TrainerIO
+from raytrain_app.engine.parallel.group import RankError
+from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.runtime import ray_compat
+from raytrain_app.runtime.cluster.interfaces import use_node_interface
 from raytrain_app.runtime.cluster.nodes import WorkerLocation
-from raytrain_app.runtime.control import FatalError, StopRequest, WorkersFailed
+from raytrain_app.runtime.control import StatusChanged, WorkerFailed
 from raytrain_app.runtime.worker import ingest
+from raytrain_app.runtime.worker.mailbox import MAILBOX
+from raytrain_app.runtime.worker.member import Member
 from raytrain_app.runtime.worker.monitor_client import MonitorClient
 from raytrain_app.runtime.worker.reporter import RayTrainReporter
 from raytrain_app.runtime.worker.watchdog import Watchdog
-from raytrain_app.telemetry.stats import with_prefix
 from raytrain_app.utils import imports
+from raytrain_app.utils.outage import wait_for_storage
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.user_code import parse_frames, summarise_traceback
 
@@ -44,9 +47,6 @@ logger = logging.getLogger(__name__)
 
 _MAX_LOADING_TASKS = 4
 _HANG_POST_TIMEOUT_S = 5
-_FATAL_POST_TIMEOUT_S = 30
-# After a fatal error, a worker waits this long so that the driver can end the run before Ray Train retries it.
-_FATAL_GRACE_S = 5
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,6 @@ class WorkerArgs:
     # The job's Python objects. They stay pickled until the search path is in place, since unpickling imports them.
     live_objects: bytes
     cpus: int
-    is_preemptible: bool
 
 
 def pack_live_objects(job: Job) -> bytes:
@@ -76,13 +75,13 @@ def pack_live_objects(job: Job) -> bytes:
         ) from None
 
 
-def train_fn(args: WorkerArgs) -> bool | RankError:
-    """Returns True if the run reached its last step, and False if it saved and stopped on request.
+def train_fn(args: WorkerArgs) -> None:
+    """Trains until the driver ends the fit. The result reaches the driver through the worker's status.
 
-    Ray Train restarts the workers after any exception. An error that would happen again is therefore returned.
+    An exception makes the driver replace this worker. An error that would happen again is therefore a result.
     """
     _set_up_process(args)
-    return _Worker(args).run()
+    _Worker(args).run()
 
 
 def _set_up_process(args: WorkerArgs) -> None:
@@ -94,74 +93,73 @@ def _set_up_process(args: WorkerArgs) -> None:
     if os.path.isdir(driver_folder):
         os.chdir(driver_folder)
     extend_sys_path(args.search_path)
-    ray_compat.silence_report_log()
+    ray_compat.set_rank_environment()
+    use_node_interface()
     torch.set_num_threads(args.cpus)
 
 
 class _Worker:
-    """One rank's part of one attempt."""
+    """Connects one worker's trainer to Ray Data, the monitor and the driver."""
 
     def __init__(self, args: WorkerArgs) -> None:
-        context = ray.train.get_context()
+        config = args.job.config
         self._args = args
-        self._shard = DataShard(context.get_world_rank(), context.get_world_size())
+        self._id = ray.get_runtime_context().get_actor_id()
         self._loading_tasks = min(_MAX_LOADING_TASKS, args.cpus)
-        self._watchdog = Watchdog(args.job.config.scaling.hang_timeout_s, self._on_hang)
+        self._watchdog = Watchdog(config.scaling.hang_timeout_s, self._on_hang, config.run.storage_timeout_s)
         self._device = ray.train.torch.get_device()
-        location = WorkerLocation.of_this_process(self._shard.rank, _gpu_uuid(self._device))
-        self._monitor = MonitorClient(args.monitor, location)
-        self._reporter = RayTrainReporter(
-            self._monitor, args.control_actor, rank=self._shard.rank, watch_preemption=args.is_preemptible
+        self._location = WorkerLocation.of_this_process(rank=0, gpu_uuid=_gpu_uuid(self._device))
+        self._breadcrumb = Path(ray_compat.session_folder(), f"raytrain-{self._id}")
+        self._monitor = MonitorClient(args.monitor)
+        self._reporter = RayTrainReporter(self._monitor, is_rank_zero=lambda: self._shard.rank == 0)
+        self._member = Member(
+            self._id,
+            MAILBOX,
+            backend="nccl" if self._device.type == "cuda" else "gloo",
+            watchdog=self._watchdog,
+            build_trainer=self._build_trainer,
+            notify=lambda: args.control_actor.post.remote(StatusChanged(self._id)),
         )
-        # Only rank 0 listens for a stop request. The guarded step passes it on to the other ranks.
-        self._stop_request: StopRequest | None = None
+        self._validation_shard: DataShard | None = None
+        self._load_validation: Callable[[], Iterable[Batch]] = list
 
-    def run(self) -> bool | RankError:
-        result: bool | RankError
+    def run(self) -> None:
+        result: bool | RankError | None
         try:
             result = self._train()
         except (JobError, RunFailed) as error:
             result = RankError.from_exception(error)
         except Exception as error:
-            if is_oom(error) or "device-side assert" in str(error):
-                self._post_fatal_error(error)
-            raise
+            if not is_oom(error) and "device-side assert" not in str(error):
+                logger.exception("This worker has failed.")
+                raise
+            result = RankError(f"Rank {self._shard.rank} failed:\n{RankError.from_exception(error).text}")
         finally:
             self._watchdog.close()
-        self._reporter.close()
         self._monitor.close()
-        return result
+        self._reporter.close()
+        take_crash_record(self._breadcrumb)
+        if result is not None:
+            self._member.set_status(phase="finished", result=result)
+            MAILBOX.wait_for(lambda orders: orders.is_over)
 
-    def _train(self) -> bool:
+    @property
+    def _shard(self) -> DataShard:
+        trainer = self._member.trainer
+        return DataShard() if trainer is None else DataShard(trainer.group.rank, trainer.group.world_size)
+
+    def _train(self) -> bool | None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        with Group().sync_errors("while starting"):
-            self._check_storage()
-            task = self._build_task()
-        io = TrainerIO(
-            batches=self._training_batches,
-            validation=self._validation_loader(),
-            send_metrics=self._monitor.send_metrics,
-            folder=self._args.folder,
-            run_id=self._args.run_id,
-            resumes_version_1=self._args.job.resumes_version_1,
-            has_corrected_data=self._args.job.has_corrected_data,
-            poll_signals=self._poll_signals,
-            flush_metrics=self._monitor.flush_metrics,
-            on_checkpoint=self._reporter.on_checkpoint,
-        )
-        trainer = Trainer(task, self._args.job.config, self._device, io)
-
-        # Every rank takes rank 0's description of the attempt, so that they all use the same id.
-        attempt = trainer.group.all_gather_object(_describe_attempt(trainer, self._device))[0]
-        if self._shard.rank == 0:
-            self._stop_request = StopRequest(self._args.control_actor, attempt.id)
-        self._monitor.start(attempt)
-        self._reporter.start()
+        self._member.set_status(breadcrumb=str(self._breadcrumb))
+        with self._watchdog.paused():
+            wait_for_storage(self._check_storage, timeout_s=self._args.job.config.run.storage_timeout_s)
+        self._task = self._build_task()
         try:
-            return trainer.run()
+            return self._member.run()
         except RunFailed as error:
-            if trainer.state.step > 1 or not parse_frames(str(error)):
+            trainer = self._member.trainer
+            if trainer is None or trainer.attempt is None or trainer.state.step > 1 or not parse_frames(str(error)):
                 raise
             # A model that fails on its very first batch does not fit the job, and one frame shows where.
             logger.error("%s", error)
@@ -169,6 +167,29 @@ class _Worker:
             raise RunFailed(
                 f"{heading} {summarise_traceback(str(error))}\nCheck task.model against the data. log.txt has the rest."
             ) from None
+
+    def _build_trainer(self) -> Trainer:
+        job = self._args.job
+        has_validation = job.validation_batches(DataShard()) is not None
+        io = TrainerIO(
+            batches=self._training_batches,
+            validation=self._validation_batches if has_validation else None,
+            send_metrics=self._monitor.send_metrics,
+            on_attempt=self._on_attempt,
+            folder=self._args.folder,
+            run_id=self._args.run_id,
+            resumes_version_1=job.resumes_version_1,
+            has_corrected_data=job.has_corrected_data,
+            poll_signals=self._member.poll_signals,
+            flush_metrics=lambda step: self._monitor.flush_metrics(step, has_peers=self._shard.world_size > 1),
+            on_checkpoint=self._reporter.on_checkpoint,
+            breadcrumb=self._breadcrumb,
+        )
+        return Trainer(self._task, job.config, self._device, io, starts=False)
+
+    def _on_attempt(self, attempt: Attempt) -> None:
+        self._monitor.set_attempt(attempt, replace(self._location, rank=self._shard.rank))
+        self._reporter.start()
 
     def _check_storage(self) -> None:
         """A path that the driver can see may not be mounted on this node."""
@@ -193,56 +214,21 @@ class _Worker:
         return task
 
     def _training_batches(self, steps_taken: int) -> Iterable[Batch]:
-        stream = self._args.job.training_batches(self._shard, steps_taken)
-        return self._watchdog.track(ingest.batches(stream, self._loading_tasks))
+        return ingest.batches(self._args.job.training_batches(self._shard, steps_taken), self._loading_tasks)
 
-    def _validation_loader(self) -> Callable[[], Iterable[Batch]] | None:
-        stream = self._args.job.validation_batches(self._shard)
-        if stream is None:
-            return None
-        load_batches = ingest.validation_loader(stream, self._loading_tasks)
-        return lambda: self._watchdog.track(load_batches())
+    def _validation_batches(self) -> Iterable[Batch]:
+        if self._validation_shard != self._shard:
+            self._validation_shard = self._shard
+            stream = self._args.job.validation_batches(self._shard)
+            assert stream is not None
+            self._load_validation = ingest.validation_loader(stream, self._loading_tasks)
+        return self._watchdog.track(self._load_validation())
 
-    def _poll_signals(self) -> Signals:
-        should_stop = self._stop_request is not None and self._stop_request.is_set()
-        return Signals(save=self._reporter.take_save_request(), stop=should_stop)
-
-    def _on_hang(self, is_culprit: bool) -> None:
-        timeout_s = self._args.job.config.scaling.hang_timeout_s
-        failure = WorkersFailed(
-            rank=self._shard.rank if is_culprit else None,
-            detail=f"no progress for {timeout_s:g} s (scaling.hang_timeout_s); log.txt shows where",
-        )
-        ray.get(self._args.control_actor.post.remote(failure), timeout=_HANG_POST_TIMEOUT_S)
-
-    def _post_fatal_error(self, error: Exception) -> None:
-        """Ends the run for an error that a restart would meet again.
-
-        The error came from outside the guarded step, so the other ranks cannot be told to return it too.
-        """
-        fatal_error = FatalError(f"Rank {self._shard.rank} failed:\n{RankError.from_exception(error).text}")
-        ray.get(self._args.control_actor.post.remote(fatal_error), timeout=_FATAL_POST_TIMEOUT_S)
-        time.sleep(_FATAL_GRACE_S)
+    def _on_hang(self, detail: str) -> None:
+        ray.get(self._args.control_actor.post.remote(WorkerFailed(self._id, detail)), timeout=_HANG_POST_TIMEOUT_S)
 
 
 def _gpu_uuid(device: torch.device) -> str | None:
     if device.type != "cuda":
         return None
     return str(torch.cuda.get_device_properties(device).uuid)
-
-
-def _describe_attempt(trainer: Trainer, device: torch.device) -> Attempt:
-    world_size = trainer.group.world_size
-    parameter_count = sum(parameter.numel() for parameter in trainer.state.parameters)
-    precision = trainer.precision.name
-    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    noun = "workers" if world_size > 1 else "worker"
-    description = f"Training {parameter_count:,} parameters in {precision} on {world_size} {device_name} {noun}."
-    return Attempt(
-        id=uuid.uuid4().hex,
-        step=trainer.state.step,
-        world_size=world_size,
-        seconds=sum(with_prefix("seconds/", trainer.meter.counts).values()),
-        description=f"{description} {trainer.start_message}".rstrip(),
-        model_info={"model": type(trainer.state.model).__name__, "params": parameter_count, "precision": precision},
-    )

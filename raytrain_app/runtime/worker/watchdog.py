@@ -1,103 +1,157 @@
-"""Ends a worker that has stopped making progress, so that Ray Train restarts the run.
+"""Ends a worker that has stopped making progress, so that it is replaced.
 
-The watchdog reads the training thread's stack to learn what that thread is doing, which costs the loop nothing.
+The watchdog reads the training thread's stack to learn what that thread is doing, which costs the loop nothing. When
+one rank hangs, all stall. A rank that only waits for its peers is therefore never ended. It says that it is stalled,
+and the driver decides.
 """
 
 import faulthandler
+import math
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import TypeVar
 
 from raytrain_app.engine.checkpoint import saver
 from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.process_group import ProcessGroup
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.probe.probe import Probe
 
 T = TypeVar("T")
-# Start-up gets at least this long, because it may download a model and copy the data.
+# Start-up, the first step and a compilation each get at least this long.
 _START_UP_TIMEOUT_S = 900.0
-# Writing or reading a checkpoint gets this long, because a model may be large and the storage slow.
-CHECKPOINT_TIMEOUT_S = 3600.0
+# Writing or reading a checkpoint gets this long, besides any outage, because a model may be large and the storage slow.
+_CHECKPOINT_TIMEOUT_S = 3600.0
 # The probe makes several passes through the model, so it gets this many times as long as a step.
 _PROBE_TIMEOUTS = 5
-# When one rank hangs, all stall. The ranks that only wait for it give it this long to raise the alarm first.
-_PEER_GRACE_S = 5.0
+# A wait that goes on for this long after its group was interrupted is no wait for a peer. The rank's device is stuck.
+_INTERRUPTED_WAIT_S = 60.0
 # A rank that is inside one of these functions is waiting for its peers. They are named by their code objects, so
 # that moving or renaming one of them fails at import and not in silence.
 _WAITS_FOR_PEERS = {
-    GradientReducer.finalize_backward.__code__,
-    Replica._read_from_device.__code__,
-    Group.all_reduce.__code__,
-    Group.all_gather_object.__code__,
+    function.__code__
+    for function in (
+        GradientReducer.attach,
+        GradientReducer.finalize_backward,
+        Replica._read_from_device,
+        ProcessGroup.open,
+        Group.all_reduce,
+        Group.all_gather_object,
+        Group.broadcast,
+        Group.send,
+        Group.receive,
+    )
 }
 # Code objects keep the path of the source file, which is the same for every function of a module.
 _SAVER_FILE = saver.Saver.__init__.__code__.co_filename
+_COMPILER_FILES = (
+    os.path.join("torch", "_dynamo", "convert_frame.py"),
+    os.path.join("torch", "_inductor", "compile_fx.py"),
+)
+
+
+class _Allowance:
+    """More time for one kind of work, for as long as its code is on the stack."""
+
+    def __init__(self, is_its_code: Callable[[CodeType], bool], seconds: float) -> None:
+        self._is_its_code = is_its_code
+        self._seconds = seconds
+        self._since: float | None = None
+
+    def applies(self, stack: list[CodeType], now: float) -> bool:
+        if not any(map(self._is_its_code, stack)):
+            self._since = None
+            return False
+        if self._since is None:
+            self._since = now
+        return now - self._since < self._seconds
 
 
 class Watchdog:
-    """Watches the thread that creates it. `on_hang` is told whether this rank is itself the one that hangs."""
+    """Watches the thread that creates it. `on_hang` is called with a description, just before the process ends."""
 
-    def __init__(self, timeout_s: float, on_hang: Callable[[bool], None]) -> None:
+    def __init__(self, timeout_s: float, on_hang: Callable[[str], None], storage_timeout_s: float = 0.0) -> None:
+        # This is true while the rank has been waiting for its peers for too long.
+        self.is_stalled = False
         self._timeout_s = timeout_s
         self._on_hang = on_hang
-        self._deadline = time.monotonic() + max(timeout_s, _START_UP_TIMEOUT_S)
+        self._allowances = [
+            _Allowance(lambda code: code.co_filename == _SAVER_FILE, _CHECKPOINT_TIMEOUT_S + storage_timeout_s),
+            _Allowance(lambda code: code is Probe.run.__code__, _PROBE_TIMEOUTS * timeout_s),
+            _Allowance(lambda code: code.co_filename.endswith(_COMPILER_FILES), _START_UP_TIMEOUT_S),
+        ]
         self._watched_thread_id = threading.get_ident()
-        self._saving_since: float | None = None
-        self._probing_since: float | None = None
         self._closed = threading.Event()
+        self.allow_start_up()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def allow_start_up(self) -> None:
+        """Gives the time of a start-up to what follows, and again to the first step after it."""
+        self._is_starting = True
+        self._excuses_waits_until = math.inf
+        self.is_stalled = False
+        self._allow(max(self._timeout_s, _START_UP_TIMEOUT_S))
+
+    def begin_step(self) -> None:
+        self._allow(max(self._timeout_s, _START_UP_TIMEOUT_S) if self._is_starting else self._timeout_s)
+        self._is_starting = False
 
     def track(self, items: Iterable[T]) -> Iterator[T]:
         """Yields the items. Each time that the consumer comes back for another counts as progress."""
         for item in items:
             yield item
-            self._deadline = time.monotonic() + self._timeout_s
+            self._deadline = max(self._deadline, time.monotonic() + self._timeout_s)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._allow(math.inf)
+        try:
+            yield
+        finally:
+            self.allow_start_up()
+
+    def stop_excusing_waits(self) -> None:
+        """Says that the rank's group has been interrupted, so that no wait for a peer can last."""
+        self._excuses_waits_until = min(self._excuses_waits_until, time.monotonic() + _INTERRUPTED_WAIT_S)
 
     def close(self) -> None:
         self._closed.set()
+
+    def _allow(self, seconds: float) -> None:
+        self._allowed_s = seconds
+        self._deadline = time.monotonic() + seconds
 
     def _watch(self) -> None:
         while not self._closed.wait(min(1.0, self._timeout_s / 4)):
             stack = self._watched_stack()
             now = time.monotonic()
-            self._extend_deadline_while_saving(stack, now)
-            self._extend_deadline_while_probing(stack, now)
             is_waiting_for_peers = not _WAITS_FOR_PEERS.isdisjoint(stack)
-            grace_s = _PEER_GRACE_S if is_waiting_for_peers else 0.0
-            if now > self._deadline + grace_s:
-                self._exit_process(is_culprit=not is_waiting_for_peers)
+            # Every allowance is asked, because each keeps its own clock.
+            if [allowance for allowance in self._allowances if allowance.applies(stack, now)]:
+                self._deadline = max(self._deadline, now + self._timeout_s)
+
+            was_stalled = self.is_stalled
+            self.is_stalled = now > self._deadline and is_waiting_for_peers
+            if was_stalled and not is_waiting_for_peers:
+                # The peers have come after all, and the time was theirs.
+                self._deadline = max(self._deadline, now + self._timeout_s)
+            elif now > self._deadline and (not is_waiting_for_peers or now > self._excuses_waits_until):
+                self._exit_process()
 
     def _watched_stack(self) -> list[CodeType]:
         innermost_frame = sys._current_frames()[self._watched_thread_id]
         return [frame.f_code for frame, _ in traceback.walk_stack(innermost_frame)]
 
-    def _extend_deadline_while_saving(self, stack: list[CodeType], now: float) -> None:
-        if not any(code.co_filename == _SAVER_FILE for code in stack):
-            self._saving_since = None
-            return
-        if self._saving_since is None:
-            self._saving_since = now
-        if now - self._saving_since < CHECKPOINT_TIMEOUT_S:
-            self._deadline = max(self._deadline, now + self._timeout_s)
-
-    def _extend_deadline_while_probing(self, stack: list[CodeType], now: float) -> None:
-        if Probe.run.__code__ not in stack:
-            return
-        if self._probing_since is None:
-            self._probing_since = now
-        if now - self._probing_since < _PROBE_TIMEOUTS * self._timeout_s:
-            self._deadline = max(self._deadline, now + self._timeout_s)
-
-    def _exit_process(self, is_culprit: bool) -> None:
+    def _exit_process(self) -> None:
         with suppress(Exception):
             # Ray replaces `sys.stderr`, so the stacks go to the descriptor. They reach the run's log.txt.
             faulthandler.dump_traceback(file=2)
-            self._on_hang(is_culprit)
+            self._on_hang(f"no progress for {self._allowed_s:g} s (scaling.hang_timeout_s); log.txt shows where")
         os._exit(1)

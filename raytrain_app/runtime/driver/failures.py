@@ -1,0 +1,194 @@
+"""Keeps the account of lost workers: finds out what each was running, tells the monitor, and counts the failures."""
+
+import logging
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+
+from raytrain_app.core.crashes import CrashFindings, CrashRecord, take_crash_record
+from raytrain_app.runfolder.crashes import CrashLedger
+from raytrain_app.runtime.cluster.nodes import on_node
+
+logger = logging.getLogger(__name__)
+# Failures are forgotten once the run has got this many steps further, or any further after this long.
+_FORGET_AFTER_STEPS = 100
+_FORGET_AFTER_S = 600.0
+_READ_TIMEOUT_S = 15.0
+# After a first failure, the survivors wait only this long to learn what the lost worker was running.
+_FIRST_FAILURE_WAIT_S = 0.3
+_SAVE_RETRY_S = 15.0
+
+
+class FailureCount:
+    """Counts the failures that came close together, which is what `scaling.max_failures` limits."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.count = 0
+        self._clock = clock
+        self._counted: set[Hashable] = set()
+        # Steps that are taken again after a restart are no progress.
+        self._furthest_step = 0
+        self._step_at_failure = 0
+        self._time_at_failure = 0.0
+
+    def record_failure(self, key: Hashable) -> None:
+        """Failures with the same key count as one, as the workers of a lost node do."""
+        if key not in self._counted:
+            self._counted.add(key)
+            self.count += 1
+            self._step_at_failure = self._furthest_step
+            self._time_at_failure = self._clock()
+
+    def record_step(self, step: int) -> None:
+        if step <= self._furthest_step:
+            return
+        if not self._furthest_step:
+            # The run has begun at or near this step, so the steps before it are not this driver's progress.
+            self._step_at_failure = step
+        self._furthest_step = step
+        steps_since = step - self._step_at_failure
+        has_lasted = steps_since > 1 and self._clock() - self._time_at_failure >= _FORGET_AFTER_S
+        if steps_since >= _FORGET_AFTER_STEPS or has_lasted:
+            self.count = 0
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A lost worker, or a failure of them all if `rank` is None."""
+
+    rank: int | None
+    detail: str
+    step: int
+    # See `FailureCount.record_failure`. It is None for a loss that does not count, as after a preemption notice.
+    key: Hashable | None
+    # This is the worker's node and its breadcrumb file, if its process died by itself on a node that still answers.
+    breadcrumb: tuple[str, str] | None = None
+    # This says whether the loss is only a consequence of another failure, which is recorded by itself.
+    is_consequence: Callable[[], bool] = bool
+    noticed_at: float = field(default_factory=time.monotonic)
+
+
+class _Inquiry(NamedTuple):
+    is_consequence: bool
+    crash: CrashRecord | None
+
+
+class FailureLog:
+    def __init__(self, monitor: Any, ledger: CrashLedger, max_failures: int | None) -> None:
+        self.last_detail = ""
+        self._monitor = monitor
+        self._ledger = ledger
+        self._max_failures = max_failures
+        self._failures = FailureCount()
+        self._threads = ThreadPoolExecutor(thread_name_prefix="failures")
+        self._inquiries: list[tuple[Loss, Future[_Inquiry]]] = []
+        self._has_unrecovered_loss = False
+        self._ledger_save: Future[None] | None = None
+        self._save_ledger_at: float | None = None
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self._max_failures is not None and self._failures.count > self._max_failures
+
+    @property
+    def has_open_inquiries(self) -> bool:
+        return bool(self._inquiries)
+
+    def record(self, loss: Loss) -> None:
+        self._inquiries.append((loss, self._threads.submit(_inquire, loss)))
+
+    def record_training(self, step: int) -> None:
+        """Notes that all members are training, and have begun this step."""
+        self._failures.record_step(step)
+        self._ledger.record_progress(step - 1)
+        if self._has_unrecovered_loss and not self.is_over_limit:
+            self._has_unrecovered_loss = False
+            self._monitor.record_recovery.remote()
+
+    def poll(self) -> None:
+        self._book_ended_inquiries()
+        self._save_ledger_if_due()
+
+    def lets_workers_go_on(self) -> bool:
+        """An open inquiry may yet name a row that would kill the next worker too, or put the run over its limit."""
+        if not self._inquiries:
+            return not self.is_over_limit
+        first_loss, _ = self._inquiries[0]
+        is_first_failure = self._failures.count == 0 and self._max_failures != 0
+        return is_first_failure and time.monotonic() - first_loss.noticed_at > _FIRST_FAILURE_WAIT_S
+
+    def crash_findings(self, *, is_in_a_hurry: bool) -> CrashFindings:
+        return self._ledger.findings(screen_first_death=not is_in_a_hurry)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._book_ended_inquiries()
+        has_failed_save = self._ledger_save is not None and self._ledger_save.exception() is not None
+        if has_failed_save or self._save_ledger_at is not None:
+            with suppress(OSError):
+                self._ledger.save()
+
+    def _book_ended_inquiries(self) -> None:
+        while self._inquiries:
+            loss, inquiry = self._inquiries[0]
+            if not inquiry.done():
+                return
+            del self._inquiries[0]
+            if not inquiry.result().is_consequence:
+                self._book(loss, inquiry.result().crash)
+
+    def _book(self, loss: Loss, crash: CrashRecord | None) -> None:
+        detail = loss.detail
+        if loss.key is not None:
+            self._failures.record_failure(loss.key)
+        if crash is not None:
+            if crash.describe():
+                detail = f"its process died: {crash.describe()}"
+                logger.error("Rank %s died.\n%s", loss.rank, crash.trace)
+            if self._ledger.record(crash):
+                # The failures are explained, and the row that caused them will not be run again.
+                self._failures.count = 0
+            self._save_ledger_at = time.monotonic()
+        self.last_detail = detail
+        self._has_unrecovered_loss = True
+        self._monitor.record_worker_failure.remote(loss.rank, detail, loss.step)
+
+    def _save_ledger_if_due(self) -> None:
+        save = self._ledger_save
+        if save is not None and not save.done():
+            return
+        self._ledger_save = None
+        if save is not None and save.exception() is not None and self._save_ledger_at is None:
+            self._save_ledger_at = time.monotonic() + _SAVE_RETRY_S
+        if self._save_ledger_at is not None and time.monotonic() >= self._save_ledger_at:
+            self._save_ledger_at = None
+            self._ledger_save = self._threads.submit(self._ledger.save)
+
+
+def _inquire(loss: Loss) -> _Inquiry:
+    if loss.is_consequence():
+        return _Inquiry(is_consequence=True, crash=None)
+    crash = None
+    if loss.breadcrumb is not None:
+        with suppress(RayError, OSError):
+            crash = _read_breadcrumb(*loss.breadcrumb)
+    return _Inquiry(is_consequence=False, crash=crash)
+
+
+def _read_breadcrumb(node_id: str, path: str) -> CrashRecord | None:
+    if node_id == ray.get_runtime_context().get_node_id():
+        return take_crash_record(Path(path))
+    # In a sweep, a task would otherwise join the trial's placement group, which is on the driver's node.
+    task = ray.remote(num_cpus=0, label_selector=on_node(node_id), scheduling_strategy="DEFAULT")(take_crash_record)
+    call = task.remote(Path(path))
+    try:
+        return ray.get(call, timeout=_READ_TIMEOUT_S)
+    finally:
+        ray.cancel(call)
