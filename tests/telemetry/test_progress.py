@@ -32,7 +32,7 @@ def test_a_file_of_format_version_1_is_read_and_written_under_the_same_keys(tmp_
     file.write_text(json.dumps(VERSION_1))
 
     progress = Progress.load(tmp_path)
-    assert progress.pending_failure == VERSION_1["loss"]
+    assert progress.pending_failures == [VERSION_1["loss"]]
     assert progress.kept_seconds == 20
     assert progress.undone_seconds == 4
     assert progress.restart_seconds == 6

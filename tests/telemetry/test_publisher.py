@@ -20,22 +20,26 @@ def make_publisher(folder):
     return Publisher(folder, SCHEMA, on_row=lambda row: None)
 
 
-def make_metrics(step, rank, delay_s):
-    """Returns metrics of a run in which each step takes a second and has an incident on each rank."""
+def make_metrics(step, rank, delay_s, attempt=FIRST_ATTEMPT):
+    """Returns metrics of a run in which each step takes a second and has two incidents, which all ranks know."""
+    incidents = [Incident(step, where, kind="oom", action="retried", phase="forward", samples=[]) for where in (0, 1)]
     return RankMetrics(
         step=step,
         rank=rank,
-        world_size=2,
+        world_size=attempt.world_size,
+        generation=attempt.generation,
         train=LossSums(samples=np.ones(3), losses=np.full((3, 2), float(step)), tokens=np.ones((3, 2))),
-        counts={"seconds/steps": step} if rank == 0 else {},
-        incidents=[Incident(step, rank, kind="oom", action="retried", phase="forward", samples=[])],
+        counts={"seconds/steps": step},
+        work_done={"steps": 1, "samples": 10 // attempt.world_size},
+        seconds={"compute": 1.0},
+        incidents=incidents,
         sent_at=step + delay_s,
     )
 
 
 def send(publisher, attempt, steps, ranks=(1, 0), delay_s=0):
     for rank in ranks:
-        publisher.record_metrics(attempt, [make_metrics(step, rank, delay_s) for step in steps])
+        publisher.record_metrics(attempt, [make_metrics(step, rank, delay_s, attempt) for step in steps])
     publisher.publish()
 
 
@@ -58,7 +62,6 @@ def test_a_failure_at_step_14_rolls_back_to_the_checkpoint_at_step_10(tmp_path):
     publisher = Publisher(tmp_path, SCHEMA, on_row=forwarded_rows.append)
     send(publisher, FIRST_ATTEMPT, range(1, 15))
     publisher.record_worker_failure(rank=1, detail="died")
-    publisher.record_worker_failure(rank=None, detail="the same failure, noticed elsewhere")
     second_attempt = replace(FIRST_ATTEMPT, id="second", step=10, seconds=10.0)
     send(publisher, second_attempt, [11], delay_s=10)
     # These arrive late, from the workers that have been replaced.
@@ -76,6 +79,74 @@ def test_a_failure_at_step_14_rolls_back_to_the_checkpoint_at_step_10(tmp_path):
     assert summary["restarts"] == 1
     assert summary["goodput"] == pytest.approx(20 / 30)
     assert summary["badput"] == pytest.approx({"undone_steps": 4 / 30, "restarts": 6 / 30})
+
+
+def failures_in(folder):
+    incidents = lines(folder / "incidents.jsonl")
+    return [(item["step"], item["rank"], item["action"]) for item in incidents if item["kind"] == "worker_lost"]
+
+
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_a_row_whose_other_rank_died_lacks_only_the_figures_of_performance(tmp_path, survivor):
+    publisher = make_publisher(tmp_path)
+    send(publisher, FIRST_ATTEMPT, [1])
+    send(publisher, FIRST_ATTEMPT, [2], ranks=[survivor])
+    assert published_steps(tmp_path) == [1]
+    send(publisher, replace(FIRST_ATTEMPT, generation=1), [3])
+
+    rows = lines(tmp_path / "metrics.jsonl")
+    assert [row["train/loss"] for row in rows] == [1.5, 3, 4.5]
+    assert [row.get("train/samples_per_sec") for row in rows] == [10, None, 10]
+    assert all(key.startswith("time") or key.endswith("per_sec") for key in rows[0].keys() - rows[1].keys())
+    assert [incident["step"] for incident in lines(tmp_path / "incidents.jsonl")] == [1, 1, 2, 2, 3, 3]
+
+
+def test_a_step_need_not_wait_for_a_dead_rank_before_a_checkpoint_or_at_the_end(tmp_path):
+    publisher = make_publisher(tmp_path)
+    send(publisher, FIRST_ATTEMPT, [1, 2, 3], ranks=[1])
+    publisher.publish(without_waiting_until=2)
+    assert published_steps(tmp_path) == [1, 2]
+    publisher.close()
+    assert published_steps(tmp_path) == [1, 2, 3]
+
+
+def test_a_step_that_two_generations_have_sent_is_published_once_from_the_newer(tmp_path):
+    publisher = make_publisher(tmp_path)
+    send(publisher, FIRST_ATTEMPT, [1], ranks=[1])
+    alone = replace(FIRST_ATTEMPT, generation=1, world_size=1, description="Going on alone.")
+    send(publisher, alone, [1], ranks=[0])
+    send(publisher, FIRST_ATTEMPT, [1], ranks=[0])
+
+    (row,) = lines(tmp_path / "metrics.jsonl")
+    assert row["train/samples_per_sec"] == 10
+    assert "time_rank/1_compute" not in row
+    assert len(lines(tmp_path / "incidents.jsonl")) == 2
+    assert [message.text for message in publisher.messages if not message.is_warning] == [
+        "Starting.",
+        "Going on alone.",
+    ]
+
+
+def test_each_failure_is_written_once_when_the_run_has_outlived_it_or_has_ended(tmp_path):
+    publisher = make_publisher(tmp_path)
+    send(publisher, FIRST_ATTEMPT, [1, 2])
+    publisher.record_worker_failure(rank=1, detail="died", step=3)
+    publisher.record_worker_failure(rank=0, detail="died too")
+    assert failures_in(tmp_path) == []
+
+    # The monitor restarts while both failures are pending.
+    publisher = make_publisher(tmp_path)
+    publisher.record_recovery()
+    publisher.record_recovery()
+    send(publisher, replace(FIRST_ATTEMPT, generation=1), [3, 4])
+    publisher.record_worker_failure(rank=1, detail="died again")
+    publisher.close()
+
+    assert failures_in(tmp_path) == [(3, 1, "restarted"), (2, 0, "restarted"), (4, 1, "stopped")]
+    assert published_steps(tmp_path) == [1, 2, 3, 4]
+    summary = publisher.progress.summary("failed")
+    assert summary["restarts"] == 2
+    assert summary["badput"]["undone_steps"] == 0
 
 
 def test_a_new_publisher_continues_where_a_killed_one_stopped(tmp_path):

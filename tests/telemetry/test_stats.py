@@ -12,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.metrics import Attempt, LossSums, RankMetrics, Term
+from raytrain_app.core.metrics import Attempt, RankMetrics, Term
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.flops import peak_flops
 from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.meter import Meter
+from raytrain_app.engine.tally import Tally
 from raytrain_app.telemetry.publisher import Publisher
 from raytrain_app.telemetry.stats import MetricSchema, reduce_metrics
 from tests.support import datasets, toys
@@ -44,15 +45,19 @@ def test_a_row_does_not_depend_on_how_samples_are_divided_among_ranks(seed, worl
     ranks = rng.integers(world_size, size=samples)
     tokens = rng.integers(1, 100, size=(samples, 2))
     losses = tokens * rng.random((samples, 2))
-    rank_metrics = []
+    batch = toys.make_batch(0, samples)
+    batch.tags["embodiment"] = embodiments
+    tally = Tally(toys.SPEC, terms)
+    total = tally.zeros(batch)
     for rank in range(world_size):
-        on_rank = ranks == rank
-        sums = LossSums.zeros(embodiments=3, terms=2)
-        sums.add(embodiments[on_rank], losses[on_rank], tokens[on_rank])
-        counts = {f"embodiment_samples/{name}": count for name, count in zip("abc", sums.samples, strict=True) if count}
-        rank_metrics.append(RankMetrics(step=5, rank=rank, world_size=world_size, train=sums, counts=counts))
+        rows = np.flatnonzero(ranks == rank)
+        total += tally.count(batch.take(rows), np.arange(len(rows)), losses=losses[rows], tokens=tokens[rows])
+    # Any one rank's metrics are enough for the row.
+    metrics = RankMetrics(
+        step=5, rank=world_size - 1, world_size=world_size, train=tally.loss_sums(total), counts=tally.tag_counts(total)
+    )
 
-    row = reduce_metrics(rank_metrics, schema)
+    row = reduce_metrics([metrics], schema)
 
     term_means = losses.sum(axis=0) / tokens.sum(axis=0)
     assert row["train/loss"] == pytest.approx(term_means @ [1, 0.5])
@@ -82,10 +87,17 @@ def random_batch(step, rng):
     return batch
 
 
-def applied_step(shard, trained_rows):
-    losses = shard.inputs["losses"][trained_rows]
-    tokens = np.stack([shard.tokens["left"], shard.tokens["right"]], axis=1)[trained_rows]
-    return StepResult("applied", trained_rows, losses, tokens, [], BATCH_SIZE, 0, (), 1.0)
+def applied_steps(shards, trained_rows_by_rank):
+    """Returns each rank's result of one step, with the tally that the status all-reduce would have summed."""
+    tally = Tally(SPEC, SCHEMA.terms)
+    total = tally.zeros(shards[0])
+    results = []
+    for shard, rows in zip(shards, trained_rows_by_rank, strict=True):
+        losses = shard.inputs["losses"][rows]
+        tokens = np.stack([shard.tokens["left"], shard.tokens["right"]], axis=1)[rows]
+        total += tally.count(shard, rows, losses=losses, tokens=tokens)
+        results.append(StepResult("applied", rows, losses, tokens, [], BATCH_SIZE, 0, (), 1.0, tally=total))
+    return results
 
 
 def publish_out_of_order(metrics_by_rank, rng):
@@ -149,10 +161,10 @@ def test_published_rows_are_exact_for_any_sharding_and_any_order_of_delivery(see
         is_trained = rng.random(BATCH_SIZE) < 0.8
         is_trained[0] = True
         trained_batches.append(batch.take(np.flatnonzero(is_trained)))
+        shards = [batch.take(np.flatnonzero(ranks == rank)) for rank in range(world_size)]
+        results = applied_steps(shards, [np.flatnonzero(is_trained[ranks == rank]) for rank in range(world_size)])
         for rank, meter in enumerate(meters):
-            shard = batch.take(np.flatnonzero(ranks == rank))
-            trained_rows = np.flatnonzero(is_trained[ranks == rank])
-            meter.record_step(step, shard, applied_step(shard, trained_rows))
+            meter.record_step(step, shards[rank], results[rank])
             if step % 2 == 0:
                 metrics_by_rank[rank].append(meter.collect_metrics(state_at(step), True))
 

@@ -207,7 +207,7 @@ def test_a_new_part_is_one_more_entry_and_one_that_the_checkpoint_lacks_stays_fr
     assert parts["newer"].state == {"count": 0}
 
 
-def test_a_checkpoint_has_the_keys_of_format_1_and_takes_three_collectives(tmp_path):
+def test_a_checkpoint_has_the_keys_of_format_1_and_takes_one_collective(tmp_path):
     def save(rank):
         trainer = toys.make_trainer(TrainerIO(lambda step: [], folder=Location.of(tmp_path)))
         with (
@@ -218,14 +218,14 @@ def test_a_checkpoint_has_the_keys_of_format_1_and_takes_three_collectives(tmp_p
         trainer._saver.wait()
         return gather.call_count + all_gather.call_count
 
-    assert on_ranks(2, save) == [3, 3]
+    assert on_ranks(2, save) == [1, 1]
     (manifest,) = tmp_path.glob("checkpoints/*/state.json")
     values = json.loads(manifest.read_text())["body"]["values"]
-    assert list(values) == ["run_id", "state", "meter", "guard", "micro_batch", "teachers"]
+    assert list(values) == ["run_id", "state", "meter", "guard", "micro_batch", "teachers", "due"]
     assert list(values["state"]) == ["step", "updates", "lr", "best", "run_format_version", "loss_scale", "spikes"]
     assert list(values["state"]["loss_scale"]) == ["value", "dynamic", "streak", "needed"]
     assert values["state"]["spikes"] == []
-    assert list(values["meter"]) == ["counts", "sums", "norms"]
+    assert list(values["meter"]) == ["counts", "sums", "norms", "incidents", "validation"]
     assert list(values["guard"]) == ["streak", "recent", "warn_at", "detail", "validated_at"]
     micro_batch_keys = ["ceiling", "learnt", "last_failure", "probing", "patience", "probe_at"]
     assert [list(rank_state) for rank_state in values["micro_batch"]] == [micro_batch_keys] * 2

@@ -86,8 +86,15 @@ def test_a_healthy_step_adds_one_small_collective_and_reads_the_device_once(worl
         status_by_rank, _ = all_to_all.call_args.args
         return collectives, status_by_rank[0].numel(), len(reads)
 
+    # The status has a few flags and counts, a flag for each of the 10 parameters, and the tally. Its size does not
+    # depend on the batch or on the parameters' sizes.
+    terms = len(toys.ToyTask.terms)
+    flags_and_counts = 7 + terms + 10
+    rows_with_losses = len(toys.SPEC.embodiments) + len(toys.SPEC.modes) + 1
+    kinds_of_token = 2
+    tally_size = rows_with_losses * (2 + 2 * terms) + 2 * len(toys.SPEC.sources) + kinds_of_token
     for collectives, status_size, read_count in on_ranks(world_size, train):
         # The first collective is DDP's only bucket, and the second is the status all-reduce.
         assert collectives == [bucket_collective, "c10d::alltoall_base_"]
-        assert status_size < 20
+        assert status_size <= flags_and_counts + tally_size
         assert read_count == 1
