@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_app.core.batch import Arrays
+from raytrain_app.core.spec import DataSpec
+
 # The console's line about an incident names this many samples, and counts the rest.
 _MAX_NAMED_SAMPLES = 2
 
@@ -156,14 +159,24 @@ class Incident:
         return line
 
     def _describe_samples(self) -> str:
-        names = [_describe_sample(sample) for sample in self.samples[:_MAX_NAMED_SAMPLES]]
+        names = [describe_sample(sample) for sample in self.samples[:_MAX_NAMED_SAMPLES]]
         text = ", ".join(names)
         if len(self.samples) > len(names):
             text += f" and {len(self.samples) - len(names)} more"
         return text
 
 
-def _describe_sample(sample: Mapping[str, Any]) -> str:
+def identify_sample(data: DataSpec, tags: Arrays, row: int) -> dict[str, Any]:
+    """Returns the tags by which a user can find a sample in the data. A tag of -1 does not apply to it."""
+    sample: dict[str, Any] = {"source": data.sources[tags["source"][row]]}
+    for tag in ("index", "episode", "frame"):
+        value = int(tags[tag][row])
+        if value >= 0:
+            sample[tag] = value
+    return sample
+
+
+def describe_sample(sample: Mapping[str, Any]) -> str:
     if "episode" in sample:
         return f"{sample['source']} episode {sample['episode']} frame {sample['frame']}"
     return f"{sample['source']} row {sample['index']}"

@@ -8,6 +8,8 @@ samples, and then does this for every batch:
 2. `meter.py` adds the step to this rank's metrics, with an estimate of its FLOPs from `flops.py`.
 3. When they are due, `validation.py` scores the held-out rows and `checkpoint/` saves the run.
 
+`crashes/` finds the row behind an exception, or behind the death of a worker.
+
 The other modules support these. `model.py` builds the model, `modes.py` puts its parts in training mode,
 `schedules.py` gives the learning rate and the EMA's decay, `precision.py` has autocast and the fp16 loss scale,
 `memory.py` deals with running out of memory, and `prefetch.py` copies the next batch to the GPU early.

@@ -20,6 +20,8 @@ from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Attempt, RankMetrics
 from raytrain_app.engine.checkpoint.saver import Export, Saver
 from raytrain_app.engine.checkpoint.stateful import Merged, PerRank, Stateful
+from raytrain_app.engine.crashes.injection import CrashInjector
+from raytrain_app.engine.crashes.screening import screen_step
 from raytrain_app.engine.due import Due
 from raytrain_app.engine.flops import FlopsEstimator
 from raytrain_app.engine.guard.faults import FaultInjector
@@ -66,6 +68,7 @@ class Trainer:
         self.task_runner = TaskRunner(
             task=task, model=built.model, device=device, precision=self.precision, fault_injector=fault_injector
         )
+        self.task_runner.crashes.injector = CrashInjector(config.guard.faults, self.group)
         if config.train.compile:
             backend = "inductor" if config.train.compile is True else config.train.compile
             self.task_runner.compile(backend)
@@ -110,6 +113,7 @@ class Trainer:
 
     def run(self) -> bool:
         """Trains to the last step and returns True, or saves and returns False after a signal to stop."""
+        self.task_runner.crashes.start(self.io.crashes, self.io.breadcrumb)
         try:
             self._finish_step()
             if not self.due.stop:
@@ -224,6 +228,7 @@ class Trainer:
         """Takes one guarded step, records it, and checks that the run is still within the guard's limits."""
         signals = self.io.poll_signals()
         signals = signals._replace(save=signals.save or self._saver.is_checkpoint_due())
+        screen_step(self.replica, self.state.step + 1, batch)
         result = self.step(batch, signals, next_batch)
 
         # Nothing below runs a collective, so a rank that has taken the step has also recorded it.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain_app.core.batch import Arrays, Batch
-from raytrain_app.core.metrics import Incident, LossSums, RankMetrics, Term
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.metrics import Incident, LossSums, RankMetrics, Term, identify_sample
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.guard.recovery import RankEvents
 from raytrain_app.engine.guard.step import StepResult
@@ -219,16 +219,6 @@ class Meter:
     def _count_tags(self) -> None:
         self.counts.update(self._tally.tag_counts(self._uncounted_tags))
         self._uncounted_tags[:] = 0
-
-
-def identify_sample(data: DataSpec, tags: Arrays, row: int) -> dict[str, Any]:
-    """Returns the tags by which a user can find a sample in the data. A tag of -1 does not apply to it."""
-    sample: dict[str, Any] = {"source": data.sources[tags["source"][row]]}
-    for tag in ("index", "episode", "frame"):
-        value = int(tags[tag][row])
-        if value >= 0:
-            sample[tag] = value
-    return sample
 
 
 def _peak_memory_gib(device: torch.device) -> dict[str, float]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples, Task, seed_everything, terms_and_metrics
 from raytrain_app.core.metrics import Term
+from raytrain_app.engine.crashes.watch import CrashWatch
 from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.parallel.group import RankError
@@ -50,6 +51,7 @@ class TaskRunner:
         self.device = device
         self.precision = precision
         self.fault_injector = fault_injector
+        self.crashes = CrashWatch()
         self.prefetcher = DevicePrefetcher(device)
         self.terms = terms_and_metrics(task)
         self.term_weights = np.array([term.weight for term in self.terms])
@@ -94,7 +96,7 @@ class TaskRunner:
         samples.statistics = None if validating else self.statistics
 
         self.phase = "forward"
-        with self.precision.autocast():
+        with self.crashes.running(batch), self.precision.autocast():
             token_losses = self.task.losses(self.model, samples)
         self.fault_injector.maybe_raise("forward", batch)
 
@@ -111,7 +113,7 @@ class TaskRunner:
         """Returns the task's batch statistics, with the same dropout that `compute_losses` will draw."""
         self._seed(int(batch.tags["key"][0]))
         self.phase = "forward"
-        with self.precision.autocast():
+        with self.crashes.running(batch), self.precision.autocast():
             return self.task.batch_statistics(self.model, Samples(batch, self.device)).cpu().numpy()
 
     def compile(self, backend: str) -> None:

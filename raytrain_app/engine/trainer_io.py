@@ -1,10 +1,12 @@
 """The trainer's only link to the outside world."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.metrics import Attempt, RankMetrics
 from raytrain_app.utils.storage import Location
 
@@ -47,6 +49,10 @@ class TrainerIO:
     stands_for_begun_run: bool = False
     # A dry run that has tried one checkpoint has no use for another.
     writes_checkpoints: bool = True
+    # In this file, on the node's own disk, the trainer records which rows the model is running. Each process has one.
+    breadcrumb: Path | None = None
+    # This is what earlier deaths have shown. It is the same on all ranks, and each `Trainer.run` reads it anew.
+    crashes: CrashFindings = field(default_factory=CrashFindings)
     # The trainer calls this before each step. A signal on any one rank applies to all of them.
     poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
     # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.

@@ -9,7 +9,9 @@ import torch
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples
 from raytrain_app.core.metrics import LossSums
-from raytrain_app.engine.guard.recovery import Event, RankEvents
+from raytrain_app.engine.crashes.blame import blame_validation_row
+from raytrain_app.engine.crashes.screening import screen_validation
+from raytrain_app.engine.guard.recovery import NO_ROWS, Event, RankEvents
 from raytrain_app.engine.memory import free_unused_memory, halve, split_into_micro_batches
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.modes import eval_mode
@@ -41,7 +43,9 @@ def validate(
     events = []
     needs_image = make_image
     with eval_mode(task_runner.model):
-        for batch in batches:
+        for batch_number, batch in enumerate(batches):
+            screen_validation(task_runner, step, batch, is_first_batch=batch_number == 0)
+            micro_batch_size = task_runner.crashes.limit(micro_batch_size)
             batch = task_runner.fault_injector.begin_validation(step, batch)
             scorer = _BatchScorer(task_runner, batch, micro_batch_size=micro_batch_size, sums=sums)
             scorer.run()
@@ -76,6 +80,7 @@ class _BatchScorer:
         if len(bad_rows):
             self._record_event("nonfinite_input", "dropped", bad_rows)
         good_rows = np.setdiff1d(np.arange(len(self._batch)), bad_rows)
+        good_rows = self._drop_convicted_rows(good_rows)
         self._push(split_into_micro_batches(good_rows, self.micro_batch_size))
 
         while self._pending:
@@ -90,7 +95,17 @@ class _BatchScorer:
             elif losses_or_error.failure is None:
                 self._handle_oom(losses_or_error)
             else:
-                raise losses_or_error.failure.to_exception()
+                raise blame_validation_row(self._task_runner, losses_or_error, self._batch, good_rows).to_exception()
+
+    def _drop_convicted_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the rows that are not known to end their process."""
+        watch = self._task_runner.crashes
+        for conviction, convicted_rows in watch.convicted_rows(self._batch, rows).items():
+            self._record_event("crash", "dropped", convicted_rows, detail=conviction.detail)
+            rows = np.setdiff1d(rows, convicted_rows)
+        if notice := watch.take_limit_notice():
+            self._record_event("crash", "retried", NO_ROWS, detail=notice)
+        return rows
 
     @torch.no_grad()
     def _forward(self, rows: np.ndarray) -> np.ndarray | MicroBatchError:
@@ -147,10 +162,16 @@ class _BatchScorer:
 @torch.no_grad()
 def _make_image(task_runner: TaskRunner, batch: Batch, meter: Meter) -> bytes | None:
     """Returns the task's image of the first few samples. It is only telemetry, so a failure is only a warning."""
+    watch = task_runner.crashes
+    rows = np.flatnonzero(~watch.findings.is_convicted(batch))[:_MAX_IMAGE_SAMPLES]
+    # Screening draws no picture, so it cannot show that a suspect is safe to draw.
+    if not len(rows) or watch.suspect_rows(batch):
+        return None
     try:
-        rows = np.arange(min(_MAX_IMAGE_SAMPLES, len(batch)))
-        samples = Samples(batch.take(rows), task_runner.device, validating=True)
-        return task_runner.task.picture(task_runner.model, samples)
+        batch = batch.take(rows)
+        samples = Samples(batch, task_runner.device, validating=True)
+        with watch.running(batch):
+            return task_runner.task.picture(task_runner.model, samples)
     except Exception as error:
         meter.warn(f"No sample picture could be made: {type(error).__name__}: {str(error)[:MAX_DETAIL_LENGTH]}")
         return None

@@ -3,4 +3,5 @@
 1. `lock` makes sure that only one running driver writes to the folder.
 2. `record` says which run the folder holds, and whether a job may continue it. Start reading here.
 3. `mirror` gives logs and metrics a local folder to grow in, and uploads them from there.
+4. `crashes` remembers the rows that end their process.
 """

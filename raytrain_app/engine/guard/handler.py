@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from raytrain_app.config.schema import Guard
+from raytrain_app.engine.crashes.blame import blame_training_row
 from raytrain_app.engine.guard.recovery import Recovery
 from raytrain_app.engine.guard.search import SearchResult, classify_fault, find_bad_samples
 from raytrain_app.engine.guard.status import GlobalCounts, GlobalStatus
@@ -40,7 +41,7 @@ class FaultHandler:
             elif recovery.may_have_caused(error):
                 recovery.give_up_on_small_batch(error)
             else:
-                failure = error.failure
+                failure = blame_training_row(self._replica, error, recovery.batch, recovery.rows)
         self._group.raise_if_any_failed(failure, when=f"at step {self._state.step}")
 
     def _handle_bad_numbers(

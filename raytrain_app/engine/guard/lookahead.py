@@ -34,6 +34,8 @@ class Lookahead:
         """Counts `batch`, which `step` will train on, and starts to copy it to the device."""
         if batch is None or self._task_runner.fault_injector.is_due(step) or len(find_nonfinite_inputs(batch)):
             return
+        if self._task_runner.crashes.has_convicted_rows(batch):
+            return
         counts = np.zeros(len(self._no_counts))
         counts[_SAMPLES] = len(batch)
         counts[_TOKENS] = self._task_runner.count_tokens(batch).sum(axis=0)

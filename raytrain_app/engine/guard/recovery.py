@@ -83,6 +83,13 @@ class Recovery:
         if len(bad_rows):
             self._drop_bad_rows("nonfinite_input", bad_rows)
 
+    def drop_crashing_rows(self, rows: np.ndarray, *, phase: str, detail: str) -> None:
+        """Applies the policy to rows that are known to end their process."""
+        if len(self.rows):  # Under `drop_rank`, another fault may already have dropped every row.
+            self._drop_bad_rows("crash", rows)
+            self.events[-1].phase = phase
+            self.events[-1].detail = detail
+
     def apply_search(self, search: SearchResult, kind: str) -> None:
         """Drops the samples that a search for a fault of this `kind` found, and gives up if the search failed."""
         for bad_kind, bad_rows in search.bad_rows.items():

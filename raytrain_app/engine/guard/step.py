@@ -26,6 +26,7 @@ import numpy as np
 
 from raytrain_app.config.schema import Guard
 from raytrain_app.core.batch import Batch
+from raytrain_app.engine.crashes.screening import drop_convicted_rows
 from raytrain_app.engine.guard.handler import FaultHandler
 from raytrain_app.engine.guard.lookahead import Lookahead
 from raytrain_app.engine.guard.recovery import NO_ROWS, Event, RankEvents, Recovery, SkipCause
@@ -115,6 +116,7 @@ class GuardedStep:
         counts = self._lookahead.pop_global_counts()
         if counts is None:  # Otherwise the previous step has checked and counted this batch.
             recovery.drop_nonfinite_inputs()
+            drop_convicted_rows(self._task_runner, recovery)
             counts = all_reduce_counts(self._group, recovery, signals)
 
         while self._should_try(counts):
@@ -141,7 +143,7 @@ class GuardedStep:
             batch=batch,
             tokens=self._task_runner.count_tokens(batch),
             policy=self._policy,
-            micro_batch_size=self._state.micro_batch.size(),
+            micro_batch_size=self._task_runner.crashes.limit(self._state.micro_batch.size()),
             loss_scale=self._state.loss_scale.value,
         )
 

@@ -40,10 +40,14 @@ class RankError:
 
     text: str
     exception_type: type[Exception] = RunFailed
+    # This names the row that raises the exception, if one is known to.
+    culprit: str = ""
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "RankError":
         """Keeps the type and message of this package's own errors, and the whole traceback of any other."""
+        if isinstance(error, RowFailed):
+            return error.failure
         # Diverged is a subclass of RunFailed, so it has to come first.
         for exception_type in (JobError, Diverged, RunFailed):
             if isinstance(error, exception_type):
@@ -62,8 +66,18 @@ class RankError:
     def to_exception(self, heading: str = "") -> Exception:
         """Returns an exception to raise. A JobError gets no heading, because it is about the job and not a rank."""
         if self.exception_type is JobError:
-            return JobError(self.text)
+            return JobError(f"On {self.culprit}: {self.text}" if self.culprit else self.text)
+        if self.culprit and not heading:
+            return RowFailed(self)
         return self.exception_type(heading + self.text)
+
+
+class RowFailed(RunFailed):
+    """Carries a failure and its culprit to `Group.sync_errors`, which names the culprit in its own heading."""
+
+    def __init__(self, failure: RankError) -> None:
+        super().__init__(f"The model failed on {failure.culprit}:\n{failure.text}")
+        self.failure = failure
 
 
 class Group:
@@ -171,7 +185,8 @@ class Group:
         for rank, rank_failure in enumerate(self.all_gather_object(failure)):
             if rank_failure is None:
                 continue
-            error = rank_failure.to_exception(f"Rank {rank} failed {when}:\n")
+            culprit = f", on {rank_failure.culprit}" if rank_failure.culprit else ""
+            error = rank_failure.to_exception(f"Rank {rank} failed {when}{culprit}:\n")
             if rank_failure.is_transient and failure is None:
                 # Only the ranks whose hardware or network failed need to be replaced.
                 raise PeerLost(str(error))

@@ -152,7 +152,8 @@ class Replica:
                 if reduce_gradients and not self._is_reentrant:
                     self.reducer.prepare_for_backward()
                     self._is_reducer_prepared = True
-                losses.backward(grad_output)
+                with self.task_runner.crashes.running(micro_batch, "backward"):
+                    losses.backward(grad_output)
             return losses.detach()
         except Exception as error:
             return self.task_runner.describe_error(error, rows)

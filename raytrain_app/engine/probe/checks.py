@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.notes import warnings_of
+from raytrain_app.engine.crashes.screening import batches_for_probe
 from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.model import BuiltModel
 from raytrain_app.engine.parallel.group import Group
@@ -57,12 +58,14 @@ class ModelChecks:
         return [] if self._coverage is None else self._coverage.record_step(batch, result, is_last=is_last)
 
     def _probe(self, batches: Sequence[Batch], state: TrainState) -> ProbeResult:
+        with self._group.sync_errors("while examining the model"):
+            batches = batches_for_probe(self._replica, state.step + 1, batches)
         probe = Probe(
             self._replica,
             self._built.modes,
             self.teachers,
             self._group,
-            micro_batch_size=state.micro_batch.size(),
+            micro_batch_size=self._replica.task_runner.crashes.limit(state.micro_batch.size()),
             validates=self._io.validation is not None,
         )
         return probe.run(batches)

@@ -106,7 +106,7 @@ class Probe:
         precision = self._task_runner.precision
         try:
             samples = Samples(batch, self._task_runner.device)
-            with precision.autocast() if autocast else nullcontext():
+            with self._task_runner.crashes.running(batch), precision.autocast() if autocast else nullcontext():
                 findings.notes += self._task_runner.task.model_notes(self._model, samples)
             return
         except JobError as error:
