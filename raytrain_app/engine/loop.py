@@ -65,6 +65,7 @@ class Trainer:
             self.precision = Precision(config.train, device)
 
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
+        fault_injector.kill_controller = io.kill_controller
         self.task_runner = TaskRunner(
             task=task, model=built.model, device=device, precision=self.precision, fault_injector=fault_injector
         )

@@ -53,6 +53,8 @@ class TrainerIO:
     breadcrumb: Path | None = None
     # This is what earlier deaths have shown. It is the same on all ranks, and each `Trainer.run` reads it anew.
     crashes: CrashFindings = field(default_factory=CrashFindings)
+    # The fault kind `kill_controller` calls this.
+    kill_controller: Callable[[], None] = _do_nothing
     # The trainer calls this before each step. A signal on any one rank applies to all of them.
     poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
     # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.

@@ -100,13 +100,22 @@ class WorkerFailed:
 
 
 @dataclass(frozen=True)
+class ReplacementFailed:
+    """Ray Train could not start a new worker in this slot."""
+
+    fit_id: str
+    slot: int
+    detail: str
+
+
+@dataclass(frozen=True)
 class StatusChanged:
     """A worker asks the driver to call it now, and not at its next round."""
 
     worker_id: str
 
 
-Event = ControllerStarted | WorkerStarted | WorkerFailed | StatusChanged
+Event = ControllerStarted | WorkerStarted | WorkerFailed | ReplacementFailed | StatusChanged
 
 
 class ControlActor:

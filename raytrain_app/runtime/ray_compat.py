@@ -3,7 +3,6 @@
 Each function imports what it needs. Many processes import this module, and most must not pay for Ray Train or torch.
 """
 
-import asyncio
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -96,7 +95,7 @@ def draining_nodes() -> set[str]:
 
 
 def start_ray_data_services() -> None:
-    """Starts Ray Data's cluster-wide actors on this node. On a worker's node, they would stall everyone if it failed."""
+    """Starts Ray Data's cluster-wide actor on this node. On a worker's node, it would stall all if that failed."""
     from ray.data._internal.stats import get_or_create_stats_actor
 
     get_or_create_stats_actor()
@@ -212,6 +211,7 @@ class _PollFilter:
         self._on_exception = on_exception
         self._started_ids: set[str] = set()
         self._failed_ids: set[str] = set()
+        self._polled_ids: dict[int, str] = {}
         self._poll = worker_group._poll_workers_and_collect_errors
         worker_group._poll_workers_and_collect_errors = self._filtered_poll
         # A replacement would otherwise wait for calls to the other workers, which may be dead or silent too.
@@ -247,6 +247,11 @@ class _PollFilter:
         workers = self._workers()
         # A replacement that is not yet running its function answers with errors that mean nothing.
         started_ids = set(self._started_ids)
+        for worker in workers:
+            if self._polled_ids.get(worker.slot) != worker.id:
+                # A call that a silent worker never answered must not count against its replacement.
+                self._worker_group._world_rank_to_ongoing_poll.pop(worker.slot, None)
+            self._polled_ids[worker.slot] = worker.id
         statuses = self._poll(timeout)
         running_by_slot = {}
         for worker, status in zip(workers, statuses, strict=True):
@@ -267,13 +272,22 @@ class _PollFilter:
         return [WorkerStatus(running=not is_any_done, training_report=report) for _ in workers]
 
 
-def replace_worker(controller: Any, slot: int) -> Any:
-    """Starts a new worker in the bundle of one that has been killed. The controller goes on polling meanwhile."""
+def replace_worker(controller: Any, slot: int, on_error: Callable[[Exception], None]) -> None:
+    """Starts a new worker in the bundle of one that has been killed. The controller goes on polling meanwhile.
 
-    async def replace(controller: Any) -> None:
-        await asyncio.to_thread(controller.get_worker_group().raytrain_filter.replace, slot)
+    `on_error` runs in the controller.
+    """
 
-    return controller.__ray_call__.remote(replace)
+    def replace(controller: Any) -> None:
+        try:
+            controller.get_worker_group().raytrain_filter.replace(slot)
+        except Exception as error:
+            on_error(error)
+
+    def start_replacing(controller: Any) -> None:
+        threading.Thread(target=replace, args=(controller,), daemon=True).start()
+
+    controller.__ray_call__.remote(start_replacing)
 
 
 def _write_checkpoint_index_in_background() -> None:

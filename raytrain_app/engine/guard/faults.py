@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,6 +48,7 @@ class FaultInjector:
     """
 
     def __init__(self, faults: Sequence[Fault], group: Group, folder: Location | None) -> None:
+        self.kill_controller: Callable[[], None] = lambda: None
         self._folder = folder
         self._group = group
         self._all_faults = faults
@@ -121,8 +122,8 @@ class FaultInjector:
         self._active = []
         first_row = 0
         for fault in faults:
-            if fault.kind in ("kill", "hang"):
-                self._kill_or_hang_once(fault, step)
+            if fault.kind in ("kill", "hang", "freeze", "kill_controller"):
+                self._disturb_process_once(fault, step)
             rows = slice(first_row, first_row + _sample_count(fault))
             first_row = rows.stop
             float_inputs = [name for name, values in batch.inputs.items() if values.dtype.kind == "f"]
@@ -132,8 +133,8 @@ class FaultInjector:
                 self._active.append(_ActiveFault(fault, sample_keys=batch.tags["key"][rows]))
         return batch
 
-    def _kill_or_hang_once(self, fault: Fault, step: int) -> None:
-        """Kills or blocks this process. The step runs again after the restart, so a file marks the fault as done."""
+    def _disturb_process_once(self, fault: Fault, step: int) -> None:
+        """Kills or blocks a process. The step runs again after the recovery, so a file marks the fault as done."""
         if self._folder is None:
             return
         marker = self._folder / ".rehearsed" / f"{fault.kind}-{fault.phase}-{step}-{fault.rank}"
@@ -142,7 +143,12 @@ class FaultInjector:
         marker.write_bytes(b"")
         if fault.kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        threading.Event().wait()
+        elif fault.kind == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif fault.kind == "hang":
+            threading.Event().wait()
+        else:
+            self.kill_controller()
 
 
 def _is_due(fault: Fault, *, after: int, until: int) -> bool:

@@ -113,7 +113,7 @@ def _fault_key_warnings(fault: Fault, key: str, max_workers: int | None) -> Iter
         )
     if fault.kind not in ("oom", "error") and fault.phase != "validation":
         yield from no_effect(fault, key, ["phase"], "only an `oom` or an `error` is raised in a chosen phase of a step")
-    if fault.kind in ("error", "kill", "hang"):
+    if fault.kind in ("error", "kill", "hang", "freeze", "kill_controller"):
         yield from no_effect(fault, key, ["samples"], f"a fault of the kind `{fault.kind}` strikes the whole rank")
 
 

@@ -8,7 +8,7 @@ from ray import cloudpickle
 from ray.train import UserCallback
 
 from raytrain_app.runtime import ray_compat
-from raytrain_app.runtime.control import ControllerStarted, WorkerFailed, WorkerStarted
+from raytrain_app.runtime.control import ControllerStarted, ReplacementFailed, WorkerFailed, WorkerStarted
 
 _MAX_DETAIL_LENGTH = 300
 
@@ -52,6 +52,10 @@ def leave_failures_to_driver(control_actor: Any, fit_id: str) -> Any:
     return ray_compat.surviving_workers_callback(
         on_controller_start=post_controller, on_workers_start=post_workers, on_exception=post_error
     )
+
+
+def post_failed_replacement(control_actor: Any, fit_id: str, slot: int, error: Exception) -> None:
+    control_actor.post.remote(ReplacementFailed(fit_id, slot, last_error_line(error)))
 
 
 def last_error_line(error: BaseException | str) -> str:

@@ -14,6 +14,7 @@ from raytrain_app.runtime.control import (
     ControllerStarted,
     Event,
     Orders,
+    ReplacementFailed,
     StatusChanged,
     WorkerFailed,
     WorkerStarted,
@@ -60,7 +61,7 @@ class Coordinator:
         monitor: Any,
         hang_timeout_s: float,
     ) -> None:
-        self.replacements = Replacements(fit, nodes)
+        self.replacements = Replacements(fit, nodes, control.actor)
         # This is set if the workers could not regroup. One of them then saves, and all restart from that.
         self.needs_restart = False
         self._fit = fit
@@ -117,6 +118,10 @@ class Coordinator:
                 self.replacements.record_start(event)
             case WorkerFailed() if event.worker_id in self._links:
                 self._lose(event.worker_id, event.detail)
+            case ReplacementFailed() if event.fit_id == self._fit.id:
+                if self.replacements.record_failed_start(event.slot):
+                    detail = f"its replacement did not start: {event.detail}"
+                    self._failures.record(Loss(rank=event.slot, detail=detail, step=self._roster.step, key=object()))
             case StatusChanged() if event.worker_id in self._links:
                 self._links[event.worker_id].has_news = True
 
@@ -201,8 +206,7 @@ class Coordinator:
             has_newcomer = any(roster.rank_of(worker_id) is None for worker_id in self._links)
             roster.form_generation(self._failures.crash_findings(is_in_a_hurry=not has_newcomer))
         if not roster.stop and roster.result is None:
-            for slot, error in self.replacements.poll():
-                self._failures.record(Loss(rank=slot, detail=error, step=roster.step, key=object()))
+            self.replacements.poll()
 
     def _lose(self, worker_id: str, detail: str, *, has_died: bool = False) -> None:
         link = self._links.pop(worker_id)

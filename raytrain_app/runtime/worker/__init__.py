@@ -8,5 +8,6 @@
 - `reporter` calls `ray.train.report`.
 - `watchdog` ends the process if the loop stops making progress.
 
-Each of the last four works on a thread of its own. In a healthy run, the training loop waits for Ray only when a batch is late.
+Each of the last four works on a thread of its own. In a healthy run, the training loop waits for Ray only when a
+batch is late.
 """

@@ -184,6 +184,7 @@ class _Worker:
             flush_metrics=lambda step: self._monitor.flush_metrics(step, has_peers=self._shard.world_size > 1),
             on_checkpoint=self._reporter.on_checkpoint,
             breadcrumb=self._breadcrumb,
+            kill_controller=ray_compat.kill_own_controller,
         )
         return Trainer(self._task, job.config, self._device, io, starts=False)
 
