@@ -7,7 +7,7 @@ two folders is complete at every moment, so a crash never loses it.
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -23,23 +23,68 @@ _REQUIRED_KEYS = ("task", "data", "model", "seed", "step", "sha256")
 Weights = dict[str, Tensor]
 
 
-def write_export(folder: Location, weights: Mapping[str, Weights], meta: Mapping[str, Any]) -> None:
-    """Writes `{name}.safetensors` for each set of weights, and a meta.json that holds `meta` and their checksums."""
+def write_export(
+    folder: Location,
+    weights: Mapping[str, Weights],
+    meta: Mapping[str, Any],
+    before_each_file: Callable[[], None] = lambda: None,
+) -> None:
+    """Writes `{name}.safetensors` for each set of weights, and a meta.json that holds `meta` and their checksums.
+
+    `before_each_file` may raise to stop the write, which is as safe as a crash.
+    """
+
+    def write_files(target: Location) -> None:
+        before_each_file()
+        _delete(target)
+        checksums = {}
+        for name, tensors in weights.items():
+            file_name = f"{name}.safetensors"
+            data = safetensors.torch.save(tensors)
+            before_each_file()
+            (target / file_name).write_bytes(data)
+            checksums[file_name] = hashlib.sha256(data).hexdigest()
+        stored_meta = {"format_version": FORMAT_VERSION, **meta, "sha256": checksums}
+        text = json.dumps(stored_meta, indent=1, allow_nan=False)
+        before_each_file()
+        (target / _META_FILE).write_bytes(text.encode())
+
+    staging = _staging_folder(folder)
+    if folder.is_local:
+        settle_export(folder)
+        try:
+            write_files(staging)
+        except OSError:
+            # The disk may be full, and the metrics need the space.
+            _delete(staging)
+            raise
+        _promote(staging, folder)
+        return
+    # An object store cannot rename a folder, and AWS copies no object above 5 GiB in one request. The files are
+    # therefore uploaded a second time, unless there is no export to protect or the staging folder already has one.
+    if _is_complete(folder) and not _is_complete(staging):
+        write_files(staging)
+    write_files(folder)
+    _delete(staging)
+
+
+def settle_export(folder: Location) -> None:
+    """Deletes the staging folder that a killed write has left. If it is complete, it first replaces the folder."""
     staging = _staging_folder(folder)
     if _is_complete(staging):
-        # An earlier write died before it had replaced the folder. Its export may be the only complete one.
         _promote(staging, folder)
     staging.delete()
-    checksums = {}
-    for name, tensors in weights.items():
-        file_name = f"{name}.safetensors"
-        data = safetensors.torch.save(tensors)
-        (staging / file_name).write_bytes(data)
-        checksums[file_name] = hashlib.sha256(data).hexdigest()
-    stored_meta = {"format_version": FORMAT_VERSION, **meta, "sha256": checksums}
-    text = json.dumps(stored_meta, indent=1, allow_nan=False)
-    (staging / _META_FILE).write_bytes(text.encode())
-    _promote(staging, folder)
+
+
+def holds_export(folder: Location, meta: Mapping[str, Any]) -> bool:
+    """Returns whether the folder has a complete export that was written with this `meta`."""
+    if not _is_complete(folder):
+        return False
+    try:
+        stored_meta = read_meta(folder)
+    except JobError:
+        return False
+    return all(stored_meta.get(key) == value for key, value in json.loads(json.dumps(meta)).items())
 
 
 def find_export(location: Location) -> Location:
@@ -91,13 +136,16 @@ def _is_complete(folder: Location) -> bool:
 
 def _promote(staging: Location, folder: Location) -> None:
     """Replaces the folder with the complete staging folder."""
-    (folder / _META_FILE).delete()
-    folder.delete()
+    _delete(folder)
     if folder.is_local:
         folder.filesystem.move(staging.path, folder.path)
         return
     # An object store cannot rename a folder. The files are copied one by one, and meta.json is sorted last.
     for file in sorted(staging.files(), key=lambda file: file.name == _META_FILE):
-        folder.filesystem.copy_file(file.path, (folder / file.name).path)
-    (staging / _META_FILE).delete()
-    staging.delete()
+        file.copy_to(folder / file.name)
+    _delete(staging)
+
+
+def _delete(folder: Location) -> None:
+    (folder / _META_FILE).delete()
+    folder.delete()

@@ -177,11 +177,14 @@ class Fault(Section):
     phase: Literal["transfer", "forward", "backward", "validation"] = "forward"
     samples: Count | None = None
     above: Count | None = None
+    seconds: Positive | None = None
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         if self.above and (self.kind != "oom" or self.samples):
             raise ValueError("`above` goes with `kind: oom`, and without `samples`")
+        if self.seconds and self.kind != "storage":
+            raise ValueError("`seconds` goes with `kind: storage`")
         if self.phase == "validation" and self.kind in ("nonfinite_grad", "spike"):
             raise ValueError("validation has no gradients; choose another kind or phase")
         return self

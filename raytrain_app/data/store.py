@@ -19,6 +19,7 @@ import numpy as np
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Column
+from raytrain_app.utils.partial_files import PARTIAL_FILES, delete_abandoned
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
@@ -126,6 +127,7 @@ class Store:
         if self.location.is_local:
             return Path(self.location.path)
         local_copy = Location.of(node_cache() / self.location.name)
+        delete_abandoned(Path(local_copy.path), [PARTIAL_FILES])
         if not Store(local_copy).is_complete():
             copy_store(self.location, local_copy)
         return Path(local_copy.path)

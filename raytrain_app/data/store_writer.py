@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,9 +26,11 @@ from raytrain_app.data.store import (
     length_column,
     node_cache,
 )
+from raytrain_app.utils.partial_files import PARTIAL_FILES, delete_abandoned, scratch_folder
 from raytrain_app.utils.storage import Location
 
 _NAME_LENGTH = 32
+_SCRATCH_PREFIX = ".partial-"
 _WIDEN_BUFFER_BYTES = 16 << 20
 # This column is left out of a store in which all its rows are empty. Its files come last, so no other file is renamed.
 _OPTIONAL_COLUMN = "position_ids" + RAGGED
@@ -39,7 +40,8 @@ def write_store(cache: Location, blocks: Iterable[Arrays]) -> Store:
     """Streams the blocks to this node's disk, and then puts the store in the cache, completely or not at all."""
     parent = Path(cache.path) if cache.is_local else node_cache()
     parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".partial-") as scratch:
+    delete_abandoned(parent, [f"{_SCRATCH_PREFIX}*"])
+    with scratch_folder(_SCRATCH_PREFIX, parent) as scratch:
         folder = Path(scratch, "store")
         folder.mkdir()
         writer = _StoreWriter(folder)
@@ -53,6 +55,16 @@ def write_store(cache: Location, blocks: Iterable[Arrays]) -> Store:
     if not Store(cache / name).is_complete():
         copy_store(local_copy, cache / name)
     return Store(cache / name)
+
+
+def sweep_cache(cache: Location) -> None:
+    """Deletes what killed preparations and copies have left in the cache, and in this node's copy of it.
+
+    The finished blocks of a camera's frames stay, because the next preparation goes on from them.
+    """
+    folders = [node_cache(), Path(cache.path)] if cache.is_local else [node_cache()]
+    for folder in folders:
+        delete_abandoned(folder, [f"{_SCRATCH_PREFIX}*", f"*/{PARTIAL_FILES}", f".parts/*/{PARTIAL_FILES}"])
 
 
 def _publish(folder: Path, target: Location) -> None:

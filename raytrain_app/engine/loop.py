@@ -18,7 +18,8 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Attempt, RankMetrics
-from raytrain_app.engine.checkpoint.saver import Export, Saver
+from raytrain_app.engine.checkpoint.saver import Saver
+from raytrain_app.engine.checkpoint.spare import Export
 from raytrain_app.engine.checkpoint.stateful import Merged, PerRank, Stateful
 from raytrain_app.engine.crashes.injection import CrashInjector
 from raytrain_app.engine.crashes.screening import screen_step
@@ -27,6 +28,7 @@ from raytrain_app.engine.flops import FlopsEstimator
 from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.guard.limits import DropLimits
 from raytrain_app.engine.guard.step import GuardedStep, StepResult
+from raytrain_app.engine.guard.storage_faults import StorageFaults
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.model import build_model, warm_start
 from raytrain_app.engine.parallel.group import Group, PeerLost
@@ -93,8 +95,15 @@ class Trainer:
             "teachers": self._checks.teachers,
             "due": self.due,
         }
+        self._storage_faults = StorageFaults(config.guard.faults)
         self._saver = Saver(
-            self.parts, settings=config.checkpoint, io=io, group=self.group, check_before_saving=self.state.check_finite
+            self.parts,
+            settings=config.checkpoint,
+            io=io,
+            group=self.group,
+            check_before_saving=self.state.check_finite,
+            storage_timeout_s=config.run.storage_timeout_s,
+            check_storage=self._storage_faults.check,
         )
         # This numbers the group that the trainer is in.
         self.generation = 0
@@ -107,6 +116,10 @@ class Trainer:
             self.start()
         # Each recovery from running out of memory collects garbage, which would otherwise walk every imported module.
         gc.freeze()
+
+    @property
+    def saver(self) -> Saver:
+        return self._saver
 
     def start(self) -> None:
         """Loads the run's checkpoint, or else the weights of `run.init_from`. Every rank must call it."""
@@ -124,6 +137,7 @@ class Trainer:
                 return False
             self._limits.check_end(self.state)
             self._export("final", scores={})
+            self._saver.wait()
         except (JobError, RunFailed):
             # The metrics carry the incidents that led to the failure.
             self._send_metrics(close_window=self.meter.has_steps_to_log)
@@ -228,7 +242,8 @@ class Trainer:
     def _take_step(self, batch: Batch, next_batch: Batch | None) -> StepResult:
         """Takes one guarded step, records it, and checks that the run is still within the guard's limits."""
         signals = self.io.poll_signals()
-        signals = signals._replace(save=signals.save or self._saver.is_checkpoint_due())
+        starts_outage = self._storage_faults.begin_step(self.state.step + 1)
+        signals = signals._replace(save=signals.save or starts_outage or self._saver.is_checkpoint_due())
         screen_step(self.replica, self.state.step + 1, batch)
         result = self.step(batch, signals, next_batch)
 

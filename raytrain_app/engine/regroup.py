@@ -41,6 +41,7 @@ def join(trainer: Trainer, generation: int) -> None:
     group.attach()
     trainer.generation = generation
     trainer.meter.restart_rates()
+    trainer.saver.regroup()
     # The attempt is compared too, because a rollback starts a new one at an earlier step.
     own_standing = (position_of(trainer), trainer.attempt and trainer.attempt.id)
     standings = group.all_gather_object(own_standing)

@@ -61,3 +61,6 @@ class TrainerIO:
     flush_metrics: Callable[[int], None] = _do_nothing
     # The same thread calls this with the checkpoint's folder, once the checkpoint is published.
     on_checkpoint: Callable[[Location], None] = _do_nothing
+    # Any thread may call this, so it must be thread-safe, and it must not raise. It gets the cause when the run's
+    # storage starts to fail, and None when the storage works. Whoever runs the trainer tells the user at once.
+    report_storage: Callable[[str | None], None] = _do_nothing

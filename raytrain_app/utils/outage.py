@@ -1,12 +1,23 @@
 """Waits for storage that cannot be reached or is full."""
 
+import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
+
+from raytrain_app.errors import RunFailed
 
 T = TypeVar("T")
 _FIRST_PAUSE_S = 0.5
-_MAX_PAUSE_S = 15.0
+_MAX_PAUSE_S = 5.0
+
+
+class Outage(NamedTuple):
+    """Storage that is failing. `cause` is a clause that says what cannot be written, and why."""
+
+    cause: str
+    seconds: float
 
 
 def wait_for_storage(
@@ -27,4 +38,36 @@ def wait_for_storage(
                 raise
             on_error(error)
         time.sleep(min(pause_s, remaining_s))
-        pause_s = min(2 * pause_s, _MAX_PAUSE_S)
+        pause_s = next_pause(pause_s)
+
+
+def next_pause(pause_s: float) -> float:
+    """Returns the seconds to wait after a failure, given the previous pause. That is 0 at the first failure."""
+    return min(max(2 * pause_s, _FIRST_PAUSE_S), _MAX_PAUSE_S)
+
+
+def run_detached(action: Callable[[], T]) -> Future[T]:
+    """Runs `action` on a thread of its own. Unlike an executor's thread, one that hangs lets the process exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="storage", daemon=True).start()
+    return future
+
+
+def describe_failure(action: str, error: OSError) -> str:
+    """Returns a clause such as "Cannot write best/: No space left on device"."""
+    return f"Cannot {action}: {' '.join(str(error).split()).rstrip('.')}"
+
+
+def timeout_error(cause: str, timeout_s: float) -> RunFailed:
+    """Returns the error that ends a run whose storage has not come back in time."""
+    return RunFailed(
+        f"{cause}. The storage did not come back within {timeout_s:g} s (run.storage_timeout_s). The earlier "
+        "checkpoints are whole. Free some space or restore access, then run the job again to continue."
+    )

@@ -3,22 +3,27 @@
 import os
 import posixpath
 import re
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import BinaryIO
 
 import pyarrow as pa
 from pyarrow import fs
 
 from raytrain_app.errors import JobError
 from raytrain_app.redaction import has_credentials
+from raytrain_app.utils.outage import run_detached
+from raytrain_app.utils.partial_files import open_atomically
 
-_COPY_BUFFER_BYTES = 8 << 20
+# Arrow sends the parts of a chunk side by side. An upload holds no more than about two chunks in memory.
+_CHUNK_BYTES = 80 << 20
+# Arrow gives each try at a request 3 s without an answer. By itself it would make 30 tries, and hide an outage.
+_S3_TRIES = 3
+# Closing an upload, or letting it be collected, would publish the bytes that it has so far. Arrow offers no way to
+# abort one, so an upload is held here until it is whole, and for good if its source fails or the process exits.
+_open_uploads: list[pa.NativeFile] = []
 # `pathlib.Path` turns the two slashes of a URI into one, which would otherwise name a local folder such as `s3:`.
 _URI_WITH_ONE_SLASH = re.compile(r"(s3|gs|gcs|abfss?|hdfs):/(?!/)")
 # Python represents the bytes of a name that is not UTF-8 by surrogates, which Arrow cannot take.
@@ -113,37 +118,48 @@ class Location:
 
     def write_bytes(self, data: bytes) -> None:
         """Writes this file atomically. A reader sees the old file or the new one, and never a part of either."""
-        if self.is_local:
-            with self._open_atomically() as file:
-                file.write(data)
-        else:
-            # An object appears only when its upload is complete. By default, pyarrow would compress a `.gz` file.
-            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                stream.write(data)
+        view = memoryview(data)
+        self._write_chunks(view[start : start + _CHUNK_BYTES] for start in range(0, len(view), _CHUNK_BYTES))
 
     def copy_to(self, target: "Location") -> None:
-        """Copies this file, as atomically as `write_bytes`."""
-        if target.is_local:
-            with self.open() as source, target._open_atomically() as file:
-                shutil.copyfileobj(source, file, _COPY_BUFFER_BYTES)
-        else:
-            fs.copy_files(
-                self.path, target.path, source_filesystem=self.filesystem, destination_filesystem=target.filesystem
-            )
+        """Copies this file, as atomically as `write_bytes`. A copy that does not complete raises OSError."""
+        with self.open() as source:
+            target._write_chunks(self._read_chunks(source))
 
-    @contextmanager
-    def _open_atomically(self) -> Iterator[BinaryIO]:
-        """Opens a hidden local file, which replaces this one if the block ends without an error."""
-        partial = Path(self.parent.path, f".{uuid.uuid4().hex}.partial")
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
+    def _read_chunks(self, source: pa.NativeFile) -> Iterator[bytes]:
+        """Yields as many bytes as the file had when it was opened."""
+        remaining = source.size()
+        while remaining:
+            chunk = source.read(min(remaining, _CHUNK_BYTES))
+            if not chunk:
+                raise OSError(f"{self} became shorter while it was being copied")
+            remaining -= len(chunk)
+            yield chunk
+
+    def _write_chunks(self, chunks: Iterable[bytes | memoryview]) -> None:
+        if self.is_local:
+            with open_atomically(Path(self.path)) as file:
+                file.writelines(chunks)
+        else:
+            # Only the main thread is interrupted by Ctrl-C, which could otherwise publish an empty object.
+            run_detached(partial(self._upload, chunks)).result()
+
+    def _upload(self, chunks: Iterable[bytes | memoryview]) -> None:
+        """The object appears only when its stream is closed, and `close` raises if any part was not stored."""
+        # By default, pyarrow would compress a `.gz` file.
+        stream = self.filesystem.open_output_stream(self.path, compression=None)
+        _open_uploads.append(stream)
+        for chunk in chunks:
+            try:
+                stream.flush()
+            except OSError:
+                # A part has failed, so closing publishes nothing, and frees the stream's memory.
+                _open_uploads.remove(stream)
+                stream.close()
+                raise
+            stream.write(chunk)
+        _open_uploads.remove(stream)
+        stream.close()
 
     def delete(self) -> None:
         """Deletes this file, or this folder with all that it holds. It is not an error if there is neither."""
@@ -172,6 +188,10 @@ def _filesystem(root: str) -> fs.FileSystem:
         return fs.LocalFileSystem()
     try:
         filesystem, _ = fs.FileSystem.from_uri(root)
+        if filesystem.type_name == "s3":
+            # A URI cannot choose how to retry, so the client is made again from the options that the URI gave.
+            _, (options,) = filesystem.__reduce__()
+            filesystem = fs.S3FileSystem(**options, retry_strategy=fs.AwsStandardS3RetryStrategy(_S3_TRIES))
     except (OSError, ValueError, ImportError, pa.ArrowException) as error:
         raise JobError(f"Cannot open {root}: {error}. Check the address and the credentials.") from error
     return filesystem

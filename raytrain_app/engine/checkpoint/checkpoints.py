@@ -7,10 +7,8 @@ written last and deleted first, so a folder counts as a checkpoint, or is "publi
 import hashlib
 import json
 import re
-import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +16,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
@@ -52,6 +50,9 @@ def write_checkpoint(folder: Location, snapshot: Snapshot, before_publishing: Ca
     (folder / _TENSORS_FILE).write_bytes(tensor_bytes)
     body = {"tensors_sha256": _sha256(tensor_bytes), "values": snapshot.values}
     before_publishing()
+    if not (folder / _TENSORS_FILE).is_file():
+        # Another rank that was the writer for a while has taken the folder for a killed writer's.
+        raise FileNotFoundError(f"{folder / _TENSORS_FILE} was deleted before it could be published")
     manifest = {"format_version": FORMAT_VERSION, "sha256": _json_sha256(body), "body": body}
     (folder / _MANIFEST_FILE).write_bytes(json.dumps(manifest).encode())
 
@@ -75,15 +76,12 @@ def read_checkpoint(folder: Location) -> Snapshot:
 
 
 class CheckpointManager:
-    """Manages a run's `checkpoints/` folder on rank 0. It writes in the background and keeps the newest `keep`."""
+    """Manages a run's `checkpoints/` folder on rank 0. It keeps the newest `keep` checkpoints."""
 
     def __init__(self, folder: Location, keep: int) -> None:
         self._folder = folder
         self._keep = keep
-        self.last_write_s = 0.0
         self._damaged_folders: list[Location] = []
-        self._executor = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
-        self._pending_write: Future[None] | None = None
 
     def read_newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
         """Reads the newest checkpoint that is not damaged, and warns about each newer one that is."""
@@ -97,60 +95,20 @@ class CheckpointManager:
                 warn(f"The checkpoint {folder} is damaged ({error}). Falling back to what came before it.")
         return None
 
-    def save(
-        self, snapshot: Snapshot, before_publishing: Callable[[], None], after_publishing: Callable[[Location], None]
-    ) -> None:
-        """Starts to write a checkpoint in the background. Both callbacks run on the writer's thread.
-
-        Call `wait` before taking the snapshot, so that there are never two snapshots in memory.
-        """
+    def write(self, snapshot: Snapshot, before_publishing: Callable[[], None]) -> Location:
+        """Writes a checkpoint, deletes the old ones, and returns its folder. `before_publishing` may raise to stop."""
         step = snapshot.values["state"]["step"]
         # The random suffix keeps these files apart from any that a killed writer left for the same step.
         folder = self._folder / f"step-{step:012d}-{uuid.uuid4().hex[:8]}"
-        self._pending_write = self._executor.submit(
-            self._write,
-            folder,
-            snapshot,
-            before_publishing=before_publishing,
-            after_publishing=after_publishing,
-        )
-
-    @property
-    def has_write_failed(self) -> bool:
-        """Whether the background write has ended with an error, which `wait` will raise."""
-        if self._pending_write is None or not self._pending_write.done():
-            return False
-        return self._pending_write.exception() is not None
-
-    def wait(self) -> None:
-        """Waits for the background write, and raises its error if it failed. An error is raised only once."""
-        pending_write = self._pending_write
-        self._pending_write = None
-        if pending_write is not None:
-            pending_write.result()
-
-    def _write(
-        self,
-        folder: Location,
-        snapshot: Snapshot,
-        *,
-        before_publishing: Callable[[], None],
-        after_publishing: Callable[[Location], None],
-    ) -> None:
-        start = time.monotonic()
         try:
             write_checkpoint(folder, snapshot, before_publishing)
-        except OSError as error:
+        except Exception:
             _delete(folder)
-            raise RunFailed(
-                f"Cannot write the checkpoint {folder}: {error}. The earlier checkpoints are whole. "
-                "Free some space or restore access, then run the job again to continue."
-            ) from None
-        self.last_write_s = time.monotonic() - start
+            raise
         # If the old checkpoints cannot be deleted now, the next save tries again.
         with suppress(OSError):
             self._delete_old_folders(new_folder=folder)
-        after_publishing(folder)
+        return folder
 
     def _delete_old_folders(self, new_folder: Location) -> None:
         """Deletes all but the new checkpoint and the newest `keep` good ones. Damaged and unfinished ones go too."""

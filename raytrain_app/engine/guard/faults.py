@@ -3,6 +3,7 @@
 An injected fault appears where a real one would. The guard is not told of it, so it has to find it in the usual way.
 """
 
+import logging
 import math
 import os
 import signal
@@ -19,6 +20,8 @@ from raytrain_app.config.schema import Fault
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.utils.storage import Location
+
+logger = logging.getLogger(__name__)
 
 # An injected spike multiplies its samples' gradient by this.
 _SPIKE_FACTOR = 1e6
@@ -138,9 +141,14 @@ class FaultInjector:
         if self._folder is None:
             return
         marker = self._folder / ".rehearsed" / f"{fault.kind}-{fault.phase}-{step}-{fault.rank}"
-        if marker.exists():
+        try:
+            if marker.exists() or not self._folder.exists():
+                return
+            marker.write_bytes(b"")
+        except OSError as error:
+            # Without its marker, the fault would recur at every try of this step.
+            logger.warning("The %s at step %d is left out, because the storage fails: %s", fault.kind, step, error)
             return
-        marker.write_bytes(b"")
         if fault.kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         elif fault.kind == "freeze":
