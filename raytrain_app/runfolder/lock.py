@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
@@ -25,9 +25,12 @@ _RENEW_S = 1.0
 # A lease that has not changed for this long belongs to a driver that has died.
 _STALE_S = 8.0
 
+# This is told after each renewal of a lease why it failed, or None if it did not.
+OnRenewal = Callable[[OSError | None], None]
+
 
 @contextmanager
-def lock_folder(folder: Location) -> Iterator[threading.Event]:
+def lock_folder(folder: Location, on_renewal: OnRenewal = lambda error: None) -> Iterator[threading.Event]:
     """Holds the folder until the block ends, or raises JobError if another driver holds it.
 
     Yields an event that is set if another driver takes the folder over. That can happen only with a lease.
@@ -41,7 +44,7 @@ def lock_folder(folder: Location) -> Iterator[threading.Event]:
                 stack.callback(_remove_if_unused, path)
                 yield threading.Event()
                 return
-        yield stack.enter_context(_hold_lease(folder))
+        yield stack.enter_context(_hold_lease(folder, on_renewal))
 
 
 def _try_file_lock(lock_file: TextIO, folder: Location) -> bool:
@@ -70,19 +73,19 @@ def _remove_if_unused(folder: Path) -> None:
 
 
 @contextmanager
-def _hold_lease(folder: Location) -> Iterator[threading.Event]:
+def _hold_lease(folder: Location, on_renewal: OnRenewal) -> Iterator[threading.Event]:
     """Acquires the lease, and renews it on a thread until the block ends."""
     lease = _Lease(folder)
     lease.acquire()
     released = threading.Event()
-    thread = threading.Thread(target=lease.renew_until, args=(released,), name="lease", daemon=True)
+    thread = threading.Thread(target=lease.renew_until, args=(released, on_renewal), name="lease", daemon=True)
     thread.start()
     try:
         yield lease.taken_over
     finally:
         released.set()
-        thread.join()
-        lease.release()
+        # If the storage hangs, the lease is left to go stale.
+        thread.join(_STALE_S)
 
 
 class _Lease:
@@ -104,21 +107,27 @@ class _Lease:
         if not self._read().startswith(self._signature):
             raise _in_use_error(self._folder)
 
-    def renew_until(self, released: threading.Event) -> None:
+    def renew_until(self, released: threading.Event, on_renewal: OnRenewal) -> None:
+        """Renews the lease until it is released, and then deletes the file, unless that has become another driver's."""
         while not released.wait(_RENEW_S):
-            # A storage error does not end the lease, because the next renewal may succeed.
-            with suppress(OSError):
-                content = self._read()
-                if content and not content.startswith(self._signature):
-                    self.taken_over.set()
+            try:
+                if self._is_taken_over():
                     return
                 self._file.write_bytes(self._signature + f"\n{time.time()}".encode())
-
-    def release(self) -> None:
-        """Deletes the file, unless it has become another driver's."""
-        if not self.taken_over.is_set():
-            with suppress(OSError):
+            except OSError as error:
+                # A storage error does not end the lease, because the next renewal may succeed.
+                on_renewal(error)
+            else:
+                on_renewal(None)
+        with suppress(OSError):
+            if not self._is_taken_over():
                 self._file.delete()
+
+    def _is_taken_over(self) -> bool:
+        content = self._read()
+        if content and not content.startswith(self._signature):
+            self.taken_over.set()
+        return self.taken_over.is_set()
 
     def _wait_for_previous_holder(self) -> None:
         """Returns when the file is absent or stale. Raises JobError if it changes, because its holder is then alive."""

@@ -6,13 +6,17 @@ Object storage cannot append to a file. These files are therefore written in a l
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raytrain_app.utils.partial_files import delete_abandoned, scratch_folder
 from raytrain_app.utils.storage import Location
+
+_FOLDER_PREFIX = "raytrain-mirror-"
 
 
 class _FileVersion(NamedTuple):
@@ -64,44 +68,61 @@ class LocalMirror:
 class BackgroundUpload:
     """Uploads some of a mirror's files on a thread, so that slow storage does not block the caller."""
 
-    def __init__(self, mirror: LocalMirror, names: Sequence[str], on_error: Callable[[OSError], None]) -> None:
-        # This is the position that was passed to the last upload that has ended, even if that upload failed.
+    def __init__(self, mirror: LocalMirror, names: Sequence[str], on_end: Callable[[OSError | None], None]) -> None:
+        """The upload's thread calls `on_end` with its error, or with None if it has succeeded."""
+        # This is the position that was passed to the last upload that has succeeded.
         self.last_position: Any = None
+        self.has_failed = False
         self._mirror = mirror
         self._names = names
-        self._on_error = on_error
+        self._on_end = on_end
         self._thread: threading.Thread | None = None
 
     def start(self, position: Any) -> None:
         """Starts an upload, unless one is still running.
 
         `position` is any value that says how far the files have been written, such as a step. When the upload
-        ends, it is stored in `last_position`.
+        succeeds, it is stored in `last_position`.
         """
         if self._thread is not None and self._thread.is_alive():
             return
         self._thread = threading.Thread(target=self._upload, args=(position,), name="upload", daemon=True)
         self._thread.start()
 
-    def finish(self) -> None:
-        """Waits for the running upload, and then uploads whatever has changed since."""
-        if self._thread is not None:
-            self._thread.join()
-        self._upload(self.last_position)
+    def finish(self, timeout_s: float = 60.0) -> bool:
+        """Waits for the running upload, uploads whatever has changed since, and returns whether all is stored."""
+        deadline = time.monotonic() + timeout_s
+        if not self.wait(timeout_s):
+            return False
+        self.start(self.last_position)
+        return self.wait(max(0.0, deadline - time.monotonic())) and not self.has_failed
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Waits for the running upload, and returns whether it has ended."""
+        if self._thread is None:
+            return True
+        self._thread.join(timeout_s)
+        return not self._thread.is_alive()
 
     def _upload(self, position: Any) -> None:
         try:
             self._mirror.upload(self._names)
         except OSError as error:
-            self._on_error(error)
-        self.last_position = position
+            self.has_failed = True
+            self._on_end(error)
+        else:
+            self.has_failed = False
+            self.last_position = position
+            self._on_end(None)
 
 
 @contextmanager
 def open_mirror(folder: Location) -> Iterator[LocalMirror]:
     """Yields a mirror of the folder. For object storage, its local folder is deleted when the block ends."""
+    # A driver that was killed has left its local folder behind.
+    delete_abandoned(Path(tempfile.gettempdir()), [f"{_FOLDER_PREFIX}*"])
     if folder.is_local:
         yield LocalMirror(folder, Path(folder.path))
         return
-    with tempfile.TemporaryDirectory(prefix="raytrain-", ignore_cleanup_errors=True) as local:
-        yield LocalMirror(folder, Path(local))
+    with scratch_folder(_FOLDER_PREFIX) as local:
+        yield LocalMirror(folder, local)

@@ -1,8 +1,10 @@
 """Reads and writes `run.json`, which says which run a folder holds, and `summary.json`, which says how it ended."""
 
 import json
+import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from raytrain_app.config.fingerprint import Fingerprint
@@ -10,6 +12,7 @@ from raytrain_app.config.jobfile import dump_job
 from raytrain_app.config.schema import Job
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
+from raytrain_app.runfolder.farewell import FarewellNote
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 2
@@ -21,6 +24,9 @@ _SUMMARY_FILE = "summary.json"
 _RESULT_FILES = (_SUMMARY_FILE, "eval.json")
 _REQUIRED_KEYS = {_RUN_FILE: {"identity", "settings", "data"}, _SUMMARY_FILE: {"steps"}}
 _RUN_ID_LENGTH = 12
+# On a local disk, this file holds space for the summary and the report while the run trains.
+_RESERVE_FILE = ".reserve"
+_RESERVE_BYTES = 1 << 20
 
 
 class RunRecord:
@@ -38,11 +44,18 @@ class RunRecord:
             # The stored run ended before its first step, so any job may take over its name.
             self._stored = {}
         self._replaced_files: dict[str, bytes] = {}
-
-    @property
-    def driver_crashed(self) -> bool:
-        """Whether an earlier driver started the run and died before it could write a summary."""
-        return bool(self._stored) and not self.summary
+        self._driver_id = uuid.uuid4().hex
+        self._has_started = False
+        self._note = FarewellNote(folder)
+        lacks_summary = bool(self._stored) and not self.summary
+        earlier_note = self._note.read(self._stored.get("driver")) if lacks_summary else None
+        # This is why the earlier driver could not store its summary, if it is known to have tried.
+        self.earlier_storage_error = earlier_note or ""
+        # Whether an earlier driver started the run and, for all that is known here, died before it wrote a summary.
+        self.driver_crashed = lacks_summary and not earlier_note
+        # Without its note, a driver that ran on another machine may also have given up on the storage.
+        is_certain = earlier_note is not None or "driver" not in self._stored
+        self.crash_detail = "the driver died" if is_certain else "the driver died, or could not store its summary"
 
     @property
     def is_version_1(self) -> bool:
@@ -91,6 +104,7 @@ class RunRecord:
         """Writes `run.json` and `config.yaml`, and deletes the results of the model that is about to be replaced."""
         values = {
             "id": self.id,
+            "driver": self._driver_id,
             "identity": identity.values,
             "settings": training_settings(job).values,
             "data": spec.model_dump(mode="json"),
@@ -103,16 +117,43 @@ class RunRecord:
         (self._folder / _CONFIG_FILE).write_bytes(dump_job(job).encode())
         for name in _RESULT_FILES:
             (self._folder / name).delete()
+        self._has_started = True
+        self._note.write(self._driver_id)
+        if self._folder.is_local:
+            with suppress(OSError):
+                # Random bytes take their space on a file system that compresses, too.
+                (self._folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
+
+    def free_reserve(self) -> None:
+        """Makes room for the run's last files on a disk that is full."""
+        if self._folder.is_local:
+            with suppress(OSError):
+                (self._folder / _RESERVE_FILE).delete()
+
+    def note_missing_summary(self, cause: str) -> None:
+        """Leaves word on this machine that the driver did not crash, although it has stored no summary."""
+        self._note.write(self._driver_id, cause)
 
     def undo_start(self) -> bool:
         """Puts back the files that `write_start` replaced or deleted. Returns whether there were any."""
+        self._check_folder()
         for name, content in self._replaced_files.items():
             (self._folder / name).write_bytes(content)
+        if self._replaced_files:
+            self._note.delete()
         return bool(self._replaced_files)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Writes `summary.json`, which also shows a later driver that this one did not crash."""
+        self._check_folder()
+        self.free_reserve()
         self.summary = self._write(_SUMMARY_FILE, summary)
+        self._note.delete()
+
+    def _check_folder(self) -> None:
+        """A write would make a local folder anew, without the rest of the run."""
+        if self._has_started and self._folder.is_local and not (self._folder / _RUN_FILE).is_file():
+            raise FileNotFoundError(f"{self._folder} has been renamed, deleted or unmounted")
 
     def _write(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
         """Writes a JSON file, and returns its values together with the format version."""

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raytrain_app.core.metrics import Attempt, Incident, RankMetrics
+from raytrain_app.redaction import redact
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.stats import MetricSchema, Row, reduce_metrics, with_prefix
@@ -68,6 +69,8 @@ class Publisher:
         self.messages: deque[Message] = deque(maxlen=_MAX_MESSAGES)
         # The step of the image in samples.png, if this publisher has written one.
         self.samples_image_step: int | None = None
+        # Why the last call of `publish` could not write, if it could not.
+        self.write_error: OSError | None = None
         self._folder = folder
         self._schema = schema
         self._on_row = on_row
@@ -117,6 +120,14 @@ class Publisher:
         self._show_warning(f"Lost {workers} after step {step:,}: {detail}")
         self._save_progress()
 
+    def record_outage(self, detail: str) -> None:
+        """Notes that the storage has begun to fail. No restart undoes this incident."""
+        step = max([self.progress.step, *self._pending])
+        incident = Incident(step=step, rank=None, kind="storage", action="retried", phase="", samples=[], detail=detail)
+        self.progress.unwritten_failures.append(asdict(incident) | {"detail": redact(detail)})
+        self._needs_rollback = True
+        self._has_unsaved_warnings = True
+
     def record_recovery(self) -> None:
         """Notes that the run has outlived the failures so far."""
         self.progress.count_restarts()
@@ -140,7 +151,9 @@ class Publisher:
                 if step <= last_step:
                     self._publish_step(rank_metrics)
                     self.progress.step = step
+            self.write_error = None
         except OSError as error:
+            self.write_error = error
             self._needs_rollback = True
             self.warn_once(
                 "files", f"Cannot write the metrics: {error}. Training goes on, and they are kept for later."
@@ -219,7 +232,7 @@ class Publisher:
         jsonl.roll_back(
             self._folder / INCIDENTS_FILE,
             is_undone=lambda incident: incident["step"] > progress.step,
-            is_permanent=lambda incident: incident["kind"] == "worker_lost",
+            is_permanent=lambda incident: incident["kind"] in ("worker_lost", "storage"),
         )
         jsonl.append(self._folder / INCIDENTS_FILE, progress.unwritten_failures)
         progress.unwritten_failures = []

@@ -4,6 +4,7 @@ import json
 import pickle
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.job.resolver import resolve
+from raytrain_app.telemetry.outages import OutageLog
 from raytrain_app.telemetry.publisher import Publisher
 from raytrain_app.utils.storage import Location
 from tests.support import toys
@@ -26,6 +28,10 @@ SGD = {
     "optim.warmup_steps": 0,
     "optim.clip_norm": None,
 }
+
+
+class StorageReport(NamedTuple):
+    cause: str | None
 
 
 def table_job(path, overrides=None):
@@ -62,6 +68,7 @@ def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline
         # The file is unbuffered, so that it has all the metrics of a rank that is killed.
         metrics_file = Path(metrics_folder, str(rank)).open("ab", buffering=0)  # noqa: SIM115
         io.send_metrics = lambda metrics: metrics_file.write(pickle.dumps((trainer.attempt, [metrics])))
+        io.report_storage = lambda cause: metrics_file.write(pickle.dumps((trainer.attempt, StorageReport(cause))))
         if prepare:
             prepare(trainer, io, rank)
         return trainer.run()
@@ -69,10 +76,16 @@ def run_engine(job, folder, world_size=1, prepare=None, may_fail=False, deadline
     with tempfile.TemporaryDirectory() as metrics_folder:
         results = on_ranks(world_size, train, may_fail=may_fail, deadline=deadline)
         publisher = Publisher(folder, resolved.metric_schema(), lambda row: None)
+        outages = OutageLog(publisher, job.run.storage_timeout_s)
         for path in Path(metrics_folder).iterdir():
             with path.open("rb") as file:
                 while file.peek(1):
-                    publisher.record_metrics(*pickle.load(file))
+                    attempt, sent = pickle.load(file)
+                    if isinstance(sent, StorageReport):
+                        outages.report("workers", sent.cause)
+                        outages.publish()
+                    else:
+                        publisher.record_metrics(attempt, sent)
         publisher.publish()
     (folder / "messages.txt").write_text("\n".join(message.text for message in publisher.messages))
     return results

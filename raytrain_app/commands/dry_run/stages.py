@@ -55,6 +55,7 @@ class DryRun:
             # No faults are injected, and a bad sample is dropped alone, so that only a real problem can skip a step.
             "guard.faults": [],
             "guard.policy": "drop_samples",
+            "run.storage_timeout_s": 0,
         }
         if self.has_stored_checkpoint:
             changes["run.init_from"] = None
@@ -104,7 +105,8 @@ def load_stored_run(rank: Rank, dry_run: DryRun, folder: Location, run_id: str) 
     rank.enter_stage(f"while loading the checkpoint in {folder}")
     job = dry_run.job
     io = TrainerIO(lambda steps_taken: [], folder=folder, run_id=run_id, resumes_version_1=job.resumes_version_1)
-    trainer = _build_trainer(rank, dry_run, replace_keys(job.config, {"guard.faults": []}), io)
+    config = replace_keys(job.config, {"guard.faults": [], "run.storage_timeout_s": 0})
+    trainer = _build_trainer(rank, dry_run, config, io)
     return trainer.meter.collect_metrics(trainer.state, close_window=False).warnings
 
 

@@ -66,7 +66,7 @@ class Saver:
         self._check_storage = check_storage
         self._writer = BackgroundWriter(storage_timeout_s, report=lambda cause: io.report_storage(cause))
         self._spare = SpareExport()
-        # A write would make the run's folder anew if it had been renamed or unmounted. This file shows that it is there.
+        # A write would make the run's folder anew if it had been renamed. This file shows that it is there.
         run_file = io.folder / "run.json" if io.folder and io.folder.is_local else None
         self._run_file = run_file if run_file and run_file.is_file() else None
         self._last_save_time = time.monotonic()
@@ -188,7 +188,7 @@ class Saver:
             # The last export needs no copy, because it is made again by any group that has not seen it stored.
             if not is_stored and name != "final":
                 self._spare.keep(name, export or make_export(), is_submitted=export is not None)
-                if export is not None and self._writer.wait_briefly(0):
+                if export is not None and not self._writer.is_pending(name):
                     self._spare.mark_stored(export)
 
     def _write_spare(self) -> None:

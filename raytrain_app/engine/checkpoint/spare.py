@@ -43,7 +43,7 @@ class SpareExport:
             self.export = None
 
     def share(self, group: Group) -> None:
-        """Hands the copy to the ranks that lack it, or frees it if it is known to be stored. Every rank must call it."""
+        """Hands the copy to the ranks that lack it, or frees it if it is stored. Every rank must call it."""
         # The writer's thread may free the copy at any moment.
         own = _Parcel(self.name, self.export)
         own_step = -1 if own.export is None else own.export.meta["step"]

@@ -10,6 +10,8 @@ from raytrain_app.utils.outage import describe_failure, next_pause, timeout_erro
 # Training waits for a write for this long, and for as long again as its bytes would take at this rate.
 _PATIENCE_S = 5.0
 _SLOWEST_BYTES_PER_S = 10 << 20
+# On slower storage, it waits this many times as long as the last such write took.
+_PATIENCE_PER_LAST_WRITE = 3
 # Each try serialises the tensors again. The pause is this many times its CPU time, so that the steps keep their speed.
 _PAUSE_PER_CPU_S = 20
 # A write that neither ends nor fails, as on a network disk that has gone, gets at least this long.
@@ -55,6 +57,7 @@ class BackgroundWriter:
         self._waiting: dict[str, Write] = {}
         self._running: Write | None = None
         self._running_since = 0.0
+        self._last_seconds: dict[str, float] = {}
         self._has_thread = False
         self._failing_since: float | None = None
         self._error: Exception | None = None
@@ -122,7 +125,9 @@ class BackgroundWriter:
     def _is_overdue(self) -> bool:
         if self._running is None:
             return False
-        return time.monotonic() - self._running_since > _PATIENCE_S + self._running.size / _SLOWEST_BYTES_PER_S
+        last_seconds = self._last_seconds.get(self._running.name, 0.0)
+        patience_s = max(self._running.size / _SLOWEST_BYTES_PER_S, _PATIENCE_PER_LAST_WRITE * last_seconds)
+        return time.monotonic() - self._running_since > _PATIENCE_S + patience_s
 
     def _wait_until(self, may_stop: Callable[[], bool]) -> None:
         with self._changed:
@@ -184,6 +189,7 @@ class BackgroundWriter:
 
     def _record_outcome(self, write: Write, failure: Exception | None) -> None:
         if failure is None:
+            self._last_seconds[write.name] = time.monotonic() - self._running_since
             if self._ends_outage(write):
                 self._failing_since = None
             return

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from raytrain_app.config import live
 from raytrain_app.config.jobfile import JobLike, read_job
 from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.data.prepare import run_in_process
+from raytrain_app.data.store_writer import sweep_cache
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolved import ResolvedJob
-from raytrain_app.job.resolver import JobResolver, run_name
+from raytrain_app.job.resolver import JobResolver, cache_location, run_name
+from raytrain_app.runfolder.leftovers import sweep_run_folder
 from raytrain_app.runfolder.lock import lock_folder
 from raytrain_app.runfolder.mirror import BackgroundUpload, open_mirror
 from raytrain_app.runfolder.record import RunRecord
@@ -23,8 +25,9 @@ from raytrain_app.runtime.cluster.demand import ResourceDemand, joined_demand, l
 from raytrain_app.runtime.cluster.ray_data import run_with_ray_data
 from raytrain_app.runtime.driver.fit import ray_train_environment
 from raytrain_app.runtime.driver.logs import LOG, logging_to
-from raytrain_app.runtime.driver.run import OpenRunFolder, RunDriver
+from raytrain_app.runtime.driver.run import LeaseHealth, OpenRunFolder, RunDriver
 from raytrain_app.runtime.driver.signals import SignalState
+from raytrain_app.runtime.driver.storage_wait import GaveUp, StorageWait
 from raytrain_app.runtime.monitor.actor import MONITOR_FILES
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
@@ -91,10 +94,14 @@ class _Launch:
         if options.is_local_cluster or self._address is None:
             self._local_demand = local_demand(job.scaling, options.concurrent_runs)
         self._was_already_finished = False
+        self._has_started_run = False
 
     def run(self) -> Result:
         console = self._console
         resolver = JobResolver(self._job)
+        cache = cache_location(resolver.job)
+        sweep_cache(cache)
+        self._stack.callback(sweep_cache, cache)
         is_small = resolver.bytes_to_read < SMALL_BYTES
         if is_small:
             resolver.prepare(run_in_process, console.info_throttled)
@@ -122,12 +129,14 @@ class _Launch:
             demand = self._connect(folder)
         self._stack.enter_context(connection.default_environment(ray_train_environment(demand)))
         self._options.before_training(folder.mirror.local, job)
+        self._has_started_run = True
         RunDriver(job, folder, console, self._options.signals).run(demand, resolver.identity())
         return _result(folder)
 
     def _open_folder(self, location: Location) -> OpenRunFolder:
+        lease = LeaseHealth()
         try:
-            lock_lost = self._stack.enter_context(lock_folder(location))
+            lock_lost = self._stack.enter_context(lock_folder(location, lease.record))
             record = RunRecord(location)
             mirror = self._stack.enter_context(open_mirror(location))
             mirror.download([LOG, *MONITOR_FILES])
@@ -135,7 +144,13 @@ class _Launch:
             raise JobError(f"Cannot use {location}: {error}. Set run.storage to a place you can write to.") from None
         log_upload = BackgroundUpload(mirror, [LOG], lambda error: None)
         return OpenRunFolder(
-            location=location, record=record, mirror=mirror, log_upload=log_upload, lock_lost=lock_lost
+            location=location,
+            record=record,
+            mirror=mirror,
+            log_upload=log_upload,
+            lock_lost=lock_lost,
+            lease=lease,
+            storage=StorageWait(self._job.run.storage_timeout_s, self._console, self._options.signals),
         )
 
     def _connect(self, folder: OpenRunFolder) -> ResourceDemand:
@@ -157,8 +172,18 @@ class _Launch:
         if self._was_already_finished:
             # It took a cluster to read the data and learn that. A finished run's folder must stay as it was.
             os.truncate(folder.mirror.local / LOG, earlier_log_size)
-        else:
+        elif not self._has_started_run:
             folder.log_upload.finish()
+        elif not folder.lock_lost.is_set():
+            # The workers have gone by now.
+            with suppress(GaveUp):
+                folder.storage.store(LOG, lambda: _store_log_and_sweep(folder))
+
+
+def _store_log_and_sweep(folder: OpenRunFolder) -> None:
+    folder.log_upload.wait()
+    folder.mirror.upload([LOG])
+    sweep_run_folder(folder.location)
 
 
 def _result(folder: OpenRunFolder) -> Result:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.runfolder.mirror import LocalMirror
@@ -12,6 +12,7 @@ from raytrain_app.runtime.monitor.actor import ConsoleUpdate, FinalState, start_
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.wandb_sink import WandbRun
+from raytrain_app.utils.outage import Outage
 
 _UPDATE_TIMEOUT_S = 0.25
 # The monitor gets this long to write its last files, besides the time that wandb gets for its uploads.
@@ -23,7 +24,9 @@ class MonitorHandle:
         train = job.config.train
         epochs = train.steps * train.batch_size / job.training_rows
         wandb = WandbRun.from_job(job.stored_config, run_id, epochs)
-        self.actor = start_monitor(mirror, job.metric_schema(), wandb, job.config.ofu)
+        self.actor = start_monitor(mirror, job.metric_schema(), wandb, job.config.ofu, job.config.run.storage_timeout_s)
+        # This is the newest that the monitor has sent.
+        self.last_update: ConsoleUpdate | None = None
         self._mirror = mirror
         self._console = console
         self._total_steps = train.steps
@@ -39,6 +42,22 @@ class MonitorHandle:
         update = self._receive_update()
         if update is not None and update.attempt_id == running_attempt_id:
             self._console.show_progress(update.latest, self._total_steps)
+
+    def current_outage(self) -> Outage | None:
+        """Asks the monitor whether the storage is failing, and shows its new messages."""
+        self._receive_update()
+        self.update_console(running_attempt_id=None)
+        return self.last_update.outage if self.last_update else None
+
+    def write_metrics(self) -> None:
+        """Has the monitor write the rows that it holds. Raises OSError if it cannot, and nothing if it is dead."""
+        try:
+            ray.get(self.actor.write_remaining_metrics.remote(), timeout=_FINISH_TIMEOUT_S)
+        except RayTaskError as error:
+            if isinstance(error.cause, OSError):
+                raise error.cause from None
+        except RayError:
+            return
 
     def finish(self, status: str) -> FinalState:
         """Has the monitor write everything that is left. If it does not answer, its last saved state is returned."""
@@ -63,6 +82,7 @@ class MonitorHandle:
             self._pending_update = None
             with suppress(RayError):
                 update = ray.get(call)
+                self.last_update = update
                 self._console.show_messages(update.messages)
                 return update
         return None

@@ -1,36 +1,48 @@
-"""One driver's part of a run, from starting its actors to writing its summary and its report."""
+"""One driver's part of a run, from starting its actors until `ending` takes over."""
 
 import shlex
 import threading
 import time
-from contextlib import closing, suppress
+from concurrent.futures import Future, wait
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
-from raytrain_app.commands import evaluation
-from raytrain_app.commands.reporting import write_report
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.references import search_path
 from raytrain_app.core.notes import warnings_of
 from raytrain_app.errors import Interrupted, JobError, RunFailed
 from raytrain_app.job.resolved import ResolvedJob
-from raytrain_app.redaction import redact
+from raytrain_app.runfolder.leftovers import sweep_run_folder
 from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.runtime.cluster.demand import ResourceDemand
 from raytrain_app.runtime.control import ControlChannel
+from raytrain_app.runtime.driver.ending import RunEnding
 from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
 from raytrain_app.runtime.driver.signals import SignalState
+from raytrain_app.runtime.driver.storage_wait import StorageWait
 from raytrain_app.runtime.driver.supervisor import Supervisor
 from raytrain_app.runtime.worker.train_fn import WorkerArgs, pack_live_objects
-from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import FILE as PROGRESS_FILE
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.utils import submission
+from raytrain_app.utils.outage import describe_failure, run_detached, timeout_error
 from raytrain_app.utils.storage import Location
 
 _UPLOAD_LOG_EVERY_S = 30.0
+# A write of the summary that hangs delays the end of the run by at most this long.
+_EARLY_SUMMARY_TIMEOUT_S = 30.0
+
+
+class LeaseHealth:
+    """The lease is renewed every second, which makes it the first to meet an outage of object storage."""
+
+    def __init__(self) -> None:
+        self.error: OSError | None = None
+
+    def record(self, error: OSError | None) -> None:
+        self.error = error
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class OpenRunFolder:
     mirror: LocalMirror
     log_upload: BackgroundUpload
     lock_lost: threading.Event  # This is set if another run takes the folder over.
+    lease: LeaseHealth
+    storage: StorageWait
 
 
 class RunDriver:
@@ -54,6 +68,10 @@ class RunDriver:
         self._log_uploaded_at = time.monotonic()
         # The last attempt of an earlier driver, if the run is being resumed.
         self._earlier_attempt_id = ""
+        self._monitor: MonitorHandle | None = None
+        self._is_lease_failing = False
+        self._has_announced_wait = False
+        self._early_summary: Future[None] | None = None
 
     def run(self, demand: ResourceDemand, identity: Fingerprint) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
@@ -64,8 +82,9 @@ class RunDriver:
             closing(MonitorHandle(self._job, self._folder.mirror, record.id, self._console)) as monitor,
             closing(ControlChannel()) as control,
         ):
+            self._monitor = monitor
             if record.driver_crashed:
-                monitor.actor.record_worker_failure.remote(None, "the driver died")
+                monitor.actor.record_worker_failure.remote(None, record.crash_detail)
             worker_args = WorkerArgs(
                 job=self._job,
                 folder=self._folder.location,
@@ -96,12 +115,17 @@ class RunDriver:
         folder = self._folder
         progress = Progress.load(folder.mirror.local)
         self._earlier_attempt_id = progress.attempt
+        sweep_run_folder(folder.location)
         if not folder.record.driver_crashed:
             # The time since a deliberate stop does not count against goodput.
             progress.last_sent_at = None
         doubts = warnings_of(self._job.notes)
         corrections = [warning for warning in self._job.warnings if warning not in doubts]
         progress.start_job(self._console.warnings, corrections)
+        if folder.record.earlier_storage_error:
+            warning = f"The last start of this run gave up on its storage. {folder.record.earlier_storage_error}."
+            self._console.warn(warning)
+            progress.add_warning(topic=warning, text=warning)
         try:
             folder.record.write_start(
                 self._job.stored_config, identity, self._job.mixture.spec, self._job.has_corrected_data
@@ -126,7 +150,33 @@ class RunDriver:
         if self._signals.stop_requested and not self._is_stopping:
             self._is_stopping = True
             self._announce_stop()
+        if self._monitor is not None:
+            self._watch_storage(self._monitor)
         return self._is_stopping
+
+    def _watch_storage(self, monitor: MonitorHandle) -> None:
+        """Passes on what the lease meets, and acts on an outage. It never touches the storage itself."""
+        lease_error = self._folder.lease.error
+        if (lease_error is not None) != self._is_lease_failing:
+            self._is_lease_failing = lease_error is not None
+            action = f"write to {self._folder.location}"
+            cause = None if lease_error is None else describe_failure(action, lease_error)
+            monitor.actor.report_storage.remote(cause, writer="lease")
+
+        update = monitor.last_update
+        if update is None or update.outage is None:
+            return
+        timeout_s = self._job.config.run.storage_timeout_s
+        if update.metrics_outage and update.metrics_outage.seconds > timeout_s:
+            raise timeout_error(update.metrics_outage.cause, timeout_s)
+        if self._is_stopping and not self._has_announced_wait:
+            self._has_announced_wait = True
+            remaining_s = max(0.0, timeout_s - update.outage.seconds)
+            self._console.info(
+                f"The checkpoint is waiting for the storage, for up to {remaining_s:,.0f} s more. "
+                "Press Ctrl-C again to stop without it, and lose the steps since the last one.",
+                "bold",
+            )
 
     def _announce_stop(self) -> None:
         """Says how to continue, and marks the run as interrupted.
@@ -139,8 +189,9 @@ class RunDriver:
         else:
             how_to_continue = f"raytrain train {shlex.quote(str(folder.location / 'config.yaml'))}"
         self._console.info(f"Saving a checkpoint and stopping. To continue: {how_to_continue}", "bold")
-        with suppress(OSError):
-            folder.record.write_summary(Progress.load(folder.mirror.local).summary("interrupted"))
+        self._early_summary = run_detached(
+            lambda: folder.record.write_summary(Progress.load(folder.mirror.local).summary("interrupted"))
+        )
 
     def _finish_after_error(self, monitor: MonitorHandle, error: BaseException) -> None:
         if self._folder.lock_lost.is_set():
@@ -153,50 +204,17 @@ class RunDriver:
 
     def _finish(self, monitor: MonitorHandle, status: str, error: BaseException | None = None) -> None:
         """Writes summary.json and the report, and tells the user how the run ended."""
-        console = self._console
-        record = self._folder.record
-        final_state = monitor.finish(status)
-        summary = final_state.progress.summary(status)
-        # Only this process knows the secrets that are in the job itself.
-        summary["warnings"] = [redact(warning) for warning in summary["warnings"]]
-        if error:
-            summary["error"] = str(error)
-
-        no_attempt_started = final_state.progress.attempt == self._earlier_attempt_id
-        try:
-            if isinstance(error, JobError) and no_attempt_started and record.undo_start():
-                # The workers refused the job, and the folder is again as the earlier run left it.
-                return
-            record.write_summary(summary)
-        except OSError as write_error:
-            console.warn(f"Cannot write summary.json: {write_error}.")
-
-        console.print_summary(final_state.progress, summary)
-        if status == "finished":
-            self._score_model(summary)
-        console.print_warning_count(len(summary["warnings"]))
-        self._write_report()
-        if error:
-            console.log(f"Error: {error}")
-        if final_state.wandb_url:
-            console.info(f"wandb: {final_state.wandb_url}")
-        console.info(f"Run folder: {self._folder.location}", "bold")
-
-    def _score_model(self, summary: dict[str, Any]) -> None:
-        """Scores a policy. If that fails, a warning is added to `summary`, which is then written again."""
-        try:
-            results = evaluation.evaluate_finished_run(self._job, self._folder.location)
-            if results:
-                scores.print_scores(results, self._console)
-        except Exception as error:
-            warning = f"Cannot try the model here: {type(error).__name__}: {error}. Run `raytrain eval`."
-            self._console.warn(warning)
-            summary["warnings"].append(redact(warning))
-            with suppress(OSError):
-                self._folder.record.write_summary(summary)
-
-    def _write_report(self) -> None:
-        try:
-            self._console.info(f"Report: {write_report(self._folder.mirror)}")
-        except Exception as error:
-            self._console.warn(f"Cannot write the report: {type(error).__name__}: {error}")
+        if self._early_summary is not None:
+            # It must not land on top of the last one.
+            wait([self._early_summary], _EARLY_SUMMARY_TIMEOUT_S)
+        ending = RunEnding(
+            job=self._job,
+            record=self._folder.record,
+            mirror=self._folder.mirror,
+            monitor=monitor,
+            storage=self._folder.storage,
+            console=self._console,
+            signals=self._signals,
+            earlier_attempt_id=self._earlier_attempt_id,
+        )
+        ending.finish(status, error)

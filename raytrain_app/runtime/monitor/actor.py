@@ -1,26 +1,34 @@
 """The monitor actor. It lives on the driver's node, and Ray replaces it whenever it dies."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 
-from raytrain_app.config.schema import Ofu
+from raytrain_app.config.schema import Ofu, Run
 from raytrain_app.core.metrics import Attempt, RankMetrics
 from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror
 from raytrain_app.runtime.cluster.nodes import WorkerLocation, this_node
 from raytrain_app.runtime.monitor.samplers import OfuSamplers
 from raytrain_app.telemetry import jsonl, progress
+from raytrain_app.telemetry.outages import OutageLog
 from raytrain_app.telemetry.publisher import INCIDENTS_FILE, METRICS_FILE, SAMPLES_IMAGE_FILE, Message, Publisher
 from raytrain_app.telemetry.stats import MetricSchema, Row
 from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
+from raytrain_app.utils.outage import Outage, describe_failure
 
 # The files that the monitor writes. A resumed run downloads them from object storage first.
 MONITOR_FILES = (METRICS_FILE, INCIDENTS_FILE, SAMPLES_IMAGE_FILE, progress.FILE)
 _UPLOAD_EVERY_S = 30.0
+_RETRY_EVERY_S = 2.0
+# When the monitor closes, each upload gets this long. The driver stores whatever is left.
+_LAST_UPLOAD_S = 30.0
+_DEFAULT_STORAGE_TIMEOUT_S = Run().storage_timeout_s
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,9 @@ class ConsoleUpdate:
     messages: list[Message]
     attempt_id: str  # The attempt that `latest` belongs to.
     latest: Row
+    outage: Outage | None = None
+    # This is for how long the metrics themselves have been failing, which no worker would end the run for.
+    metrics_outage: Outage | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,8 @@ class FinalState:
     progress: progress.Progress
     messages: list[Message]
     wandb_url: str | None
+    # Whether the run's folder has all that the monitor has written.
+    is_stored: bool = False
 
 
 class _Position(NamedTuple):
@@ -56,14 +69,18 @@ class _Position(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, mirror: LocalMirror, schema: MetricSchema, wandb: WandbRun, ofu: Ofu) -> None:
+    def __init__(
+        self, mirror: LocalMirror, schema: MetricSchema, wandb: WandbRun, ofu: Ofu, storage_timeout_s: float
+    ) -> None:
         self._mirror = mirror
         self._samplers = OfuSamplers(ofu, self._warn_once)
         self._publisher = Publisher(mirror.local, schema, self._log_to_wandb, self._samplers.aggregator.update)
         self._wandb = WandbSink(wandb, mirror.local, self._publisher.warn)
         self._model_info: dict[str, Any] = {}
-        self._metrics_upload = BackgroundUpload(mirror, MONITOR_FILES, self._on_upload_error)
-        self._wandb_upload = BackgroundUpload(mirror, ["wandb"], self._on_upload_error)
+        self._outages = OutageLog(self._publisher, storage_timeout_s)
+        self._metrics_upload = BackgroundUpload(mirror, MONITOR_FILES, partial(self._report_metrics, "upload"))
+        # The files of wandb come and go, and the next upload takes whatever this one has missed.
+        self._wandb_upload = BackgroundUpload(mirror, ["wandb"], lambda error: None)
         self._last_upload_at = time.monotonic()
 
     def record_metrics(
@@ -91,17 +108,28 @@ class Monitor:
     def record_preemption(self, ranks: list[int]) -> None:
         self._publisher.warn(f"Preemption notice for ranks {ranks}. Saving a checkpoint and going on.")
 
+    def report_storage(self, cause: str | None, writer: str = "workers") -> None:
+        """Takes what `TrainerIO.report_storage` is called with. The driver reports on its lease here too."""
+        self._outages.report(writer, cause)
+        self._outages.publish()
+
     def publish(self) -> None:
         """Writes each step for which all ranks have sent their metrics."""
-        self._publisher.publish()
+        self._write_files()
         if time.monotonic() - self._last_upload_at > _UPLOAD_EVERY_S:
             self._last_upload_at = time.monotonic()
             self._metrics_upload.start(self._position())
             self._wandb_upload.start(None)
 
+    def write_remaining_metrics(self) -> None:
+        """Writes all the steps that have arrived, at the end of a run. Raises OSError if it cannot."""
+        self._write_files(without_waiting_until=math.inf)
+        if self._publisher.write_error is not None:
+            raise self._publisher.write_error
+
     def flush_metrics(self, step: int, waits_for_ranks: bool = True) -> bool:
         """Starts to store the rows up to `step`, and says whether they are stored. Call it until they are."""
-        self._publisher.publish(without_waiting_until=0 if waits_for_ranks else step)
+        self._write_files(without_waiting_until=0 if waits_for_ranks else step)
         written = self._position()
         stored: _Position | None = self._metrics_upload.last_position
         if stored and stored.attempt_id == written.attempt_id and stored.step >= step:
@@ -113,22 +141,41 @@ class Monitor:
     def console_update(self) -> ConsoleUpdate:
         """The driver calls this several times a second, which also sets the pace for collecting OFU samples."""
         self._samplers.collect()
+        self._outages.publish()
+        metrics_outage = self._outages.current("upload") or self._outages.current("files")
+        if metrics_outage and time.monotonic() - self._last_upload_at > _RETRY_EVERY_S:
+            self._last_upload_at = time.monotonic()
+            self._write_files()
+            self._metrics_upload.start(self._position())
         state = self._publisher.progress
-        return ConsoleUpdate(self._publisher.take_messages(), state.attempt, state.latest)
+        return ConsoleUpdate(
+            messages=self._publisher.take_messages(),
+            attempt_id=state.attempt,
+            latest=state.latest,
+            outage=self._outages.current(),
+            metrics_outage=metrics_outage,
+        )
 
     def close(self, status: str) -> FinalState:
         """Writes and uploads everything that is left, and finishes the wandb run."""
         self._samplers.collect()
         self._samplers.close()
+        self._outages.publish()
         self._publisher.close()
         self._wandb.log_incidents(jsonl.read(self._mirror.local / INCIDENTS_FILE))
-        self._metrics_upload.finish()
+        # During an outage, the driver does the waiting.
+        is_stored = not self._outages.current() and self._metrics_upload.finish(_LAST_UPLOAD_S)
         self._wandb.log_summary(self._publisher.progress.summary(status))
         if status == "finished":
             self._wandb.log_model(self._download_best_export)
         self._wandb.close()
-        self._wandb_upload.finish()
-        return FinalState(self._publisher.progress, self._publisher.take_messages(), self._wandb.url)
+        is_stored = is_stored and self._wandb_upload.finish(_LAST_UPLOAD_S)
+        return FinalState(self._publisher.progress, self._publisher.take_messages(), self._wandb.url, is_stored)
+
+    def _write_files(self, without_waiting_until: float = 0) -> None:
+        self._publisher.publish(without_waiting_until)
+        self._report_metrics("files", self._publisher.write_error)
+        self._outages.publish()
 
     def _position(self) -> _Position:
         return _Position(self._publisher.progress.attempt, self._publisher.progress.step)
@@ -147,11 +194,18 @@ class Monitor:
     def _warn_once(self, topic: str, text: str) -> None:
         self._publisher.warn_once(topic, text)
 
-    def _on_upload_error(self, error: OSError) -> None:
-        self._warn_once("storage", f"Cannot store the metrics: {error}. Training goes on.")
+    def _report_metrics(self, writer: str, error: OSError | None) -> None:
+        cause = None if error is None else describe_failure(f"store the metrics in {self._mirror.folder}", error)
+        self._outages.report(writer, cause)
 
 
-def start_monitor(mirror: LocalMirror, schema: MetricSchema, wandb: WandbRun, ofu: Ofu) -> Any:
+def start_monitor(
+    mirror: LocalMirror,
+    schema: MetricSchema,
+    wandb: WandbRun,
+    ofu: Ofu,
+    storage_timeout_s: float = _DEFAULT_STORAGE_TIMEOUT_S,
+) -> Any:
     """Returns the actor's handle. A replacement for a dead monitor reads its state from the run's folder."""
     actor_class = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, label_selector=this_node())
-    return actor_class(Monitor).remote(mirror, schema, wandb, ofu)
+    return actor_class(Monitor).remote(mirror, schema, wandb, ofu, storage_timeout_s)

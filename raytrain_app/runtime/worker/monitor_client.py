@@ -75,6 +75,11 @@ class MonitorClient:
         metrics.node = metrics.node or self._node_name
         self._unsent.append(metrics)
 
+    def report_storage(self, cause: str | None) -> None:
+        """Says why the storage is failing, or with None that it works. It never waits."""
+        with suppress(RayError):
+            self._monitor.report_storage.remote(cause)
+
     def flush_metrics(self, step: int, *, has_peers: bool) -> None:
         """Waits until the rows up to `step` are stored, because a run that resumes there will not make them again."""
         started_at = time.monotonic()

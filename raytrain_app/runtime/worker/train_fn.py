@@ -183,6 +183,7 @@ class _Worker:
             poll_signals=self._member.poll_signals,
             flush_metrics=lambda step: self._monitor.flush_metrics(step, has_peers=self._shard.world_size > 1),
             on_checkpoint=self._reporter.on_checkpoint,
+            report_storage=self._monitor.report_storage,
             breadcrumb=self._breadcrumb,
             kill_controller=ray_compat.kill_own_controller,
         )
