@@ -169,8 +169,7 @@ def advance_run(run: Run, last_step: int) -> None:
     store = checkpoints.CheckpointManager(Location.of(run.folder / "checkpoints"), keep=3)
     _, snapshot = store.read_newest(print)
     snapshot.values["state"]["step"] = last_step
-    store.save(snapshot, lambda: None, lambda folder: None)
-    store.wait()
+    store.write(snapshot, before_publishing=lambda: None)
 
     metrics_file = run.folder / "metrics.jsonl"
     last_row = json.loads(metrics_file.read_text().splitlines()[-1])

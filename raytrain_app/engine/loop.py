@@ -95,7 +95,7 @@ class Trainer:
             "teachers": self._checks.teachers,
             "due": self.due,
         }
-        self._storage_faults = StorageFaults(config.guard.faults)
+        self._storage_faults = StorageFaults(config.guard.faults, self.group, io.folder)
         self._saver = Saver(
             self.parts,
             settings=config.checkpoint,

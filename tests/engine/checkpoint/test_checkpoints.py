@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from raytrain_app.engine.checkpoint import checkpoints
-from raytrain_app.errors import RunFailed
 from raytrain_app.utils.storage import Location
 
 
@@ -14,13 +13,12 @@ def test_a_failed_upload_leaves_earlier_checkpoints_whole(s3):
 
     def save(step):
         snapshot = checkpoints.Snapshot(tensors={"w": torch.full([3], step)}, values={"state": {"step": step}})
-        files.save(snapshot, before_publishing=lambda: None, after_publishing=lambda folder: None)
-        files.wait()
+        files.write(snapshot, before_publishing=lambda: None)
 
     save(1)
     save(2)
     s3.refuse_uploads = True
-    with pytest.raises(RunFailed, match=r"ACCESS_DENIED.*earlier checkpoints are whole"):
+    with pytest.raises(OSError, match="ACCESS_DENIED"):
         save(3)
     assert files.read_newest(warn=pytest.fail).snapshot.tensors["w"].tolist() == [2, 2, 2]
     assert len(folder.children()) == 1

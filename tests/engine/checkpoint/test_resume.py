@@ -259,7 +259,7 @@ def test_a_failed_write_ends_every_rank_and_leaves_earlier_checkpoints_whole(und
 
         io.on_checkpoint = break_storage_after_step_6
 
-    job = hard_job(undisturbed)
+    job = hard_job(undisturbed, {"run.storage_timeout_s": 0})
     for result in run_engine(job, tmp_path, 3, fill, may_fail=True):
         assert result.type is RunFailed
         assert "Cannot write" in result.message
