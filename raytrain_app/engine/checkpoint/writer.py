@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from raytrain_app.utils.outage import describe_failure, next_pause, timeout_error
@@ -170,8 +171,9 @@ class BackgroundWriter:
             # A traceback would keep the serialised tensors in memory.
             failure = error.with_traceback(None) if isinstance(error, OSError) else error
         if not write.is_abandoned:
-            # This comes first, because the run may end as soon as the write has.
-            self._report_outcome(write, failure)
+            # This comes first, because the run may end as soon as the write has. Telemetry must not end the thread.
+            with suppress(Exception):
+                self._report_outcome(write, failure)
         with self._changed:
             if not write.is_abandoned:
                 self._record_outcome(write, failure)
