@@ -91,6 +91,13 @@ class Command:
                 process.kill()
 
 
+def wait_until(condition, deadline=30):
+    end = time.monotonic() + deadline
+    while not condition():
+        assert time.monotonic() < end, f"never saw {condition}"
+        time.sleep(0.01)
+
+
 def _is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from urllib.parse import urlparse
 
 import ray
@@ -13,6 +13,7 @@ import torch
 
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.runtime import ray_compat
+from raytrain_app.runtime.cluster.reaper import Reaper
 from raytrain_app.utils.submission import JOB_CONFIG_VARIABLE
 
 _WANDB_KEY = "WANDB_API_KEY"
@@ -59,15 +60,19 @@ def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        stack.callback(ray.shutdown)
         stack.enter_context(default_environment({"RAY_COLOR_PREFIX": "0"}))
         if address:
+            stack.callback(ray.shutdown)
             _join_cluster(address)
         else:
+            reaper = stack.enter_context(closing(Reaper()))
+            stack.callback(ray.shutdown)
             stack.enter_context(loopback_only())
             # A local cluster has no dashboard, and statistics for one would take CPU time from the workers.
             stack.enter_context(default_environment(ray_compat.no_dashboard_environment()))
-            _start_local_cluster(cpus)
+            with reaper.marking():
+                _start_local_cluster(cpus)
+            reaper.set_session_folder(ray_compat.session_folder())
         yield
 
 

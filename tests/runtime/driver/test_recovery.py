@@ -80,9 +80,7 @@ def killed(folder, bucket, job):
         command.until(f"step 25{VALIDATION_LINE}")
         command.until(lambda: any(key.endswith("/state.json") for key in bucket.keys("runs/run/checkpoints")))
         command.process.kill()
-        # Ray's two agents take a minute more to give up on their cluster.
-        processes = [process for process in command.family() if "Agent" not in process.name()]
-        _, surviving_processes = psutil.wait_procs(processes, timeout=30)
+        _, surviving_processes = psutil.wait_procs(command.family(), timeout=30)
     return SimpleNamespace(output=command.output, surviving_processes=surviving_processes)
 
 
