@@ -6,7 +6,8 @@ Start at `publisher`. The monitor actor hands it every rank's `RankMetrics`, and
 - `jsonl` appends to metrics.jsonl and incidents.jsonl, and rolls them back after a restart.
 - `progress` holds the state that must survive a restart of the monitor or the driver, such as the run's warnings,
   and computes goodput.
-- `wandb_sink` sends the rows to wandb, and `console` prints for the user.
+- `wandb_sink` sends the rows to wandb, and `wandb_files` repairs the offline files of a start that was killed.
+- `console` prints for the user.
 - `scores` formats eval.json, and `report` renders report.html from the files in the run's folder.
 
 Nothing here may stop training. A full disk, a closed terminal or an unreachable wandb causes a warning at most.

@@ -18,6 +18,8 @@ from urllib.parse import urlparse
 from raytrain_app.config.schema import Job
 from raytrain_app.redaction import redact_values
 from raytrain_app.telemetry.stats import Row
+from raytrain_app.telemetry.wandb_files import repair_offline_files
+from raytrain_app.utils.storage import Location
 
 _MAX_INCIDENTS = 5000
 _MAX_SAMPLES_PER_INCIDENT = 20
@@ -106,14 +108,18 @@ def _dashboard_config(job: Job, epochs: float) -> dict[str, Any]:
 class WandbSink:
     """Queues calls to wandb for a background thread. Only `close` waits for that thread.
 
-    wandb keeps its files in `folder`. If it fails, `warn` is called and nothing is raised.
+    wandb keeps its files in `folder`, and `stored_folder` has those of earlier starts if they were uploaded.
+    If wandb fails, `warn` is called and nothing is raised.
     """
 
-    def __init__(self, run: WandbRun, folder: Path, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, run: WandbRun, folder: Path, warn: Callable[[str], None], stored_folder: Location | None = None
+    ) -> None:
         # The address of the run's page. It is set once the run has opened online.
         self.url: str | None = None
         self._settings = run
         self._folder = folder
+        self._stored_folder = stored_folder
         self._warn = warn
         self._model_name = "model"
         # None in the queue tells the thread to finish the run.
@@ -191,6 +197,8 @@ class WandbSink:
     def _process_calls(self) -> None:
         """Opens the run, makes the queued calls and finishes the run. It is the body of the background thread."""
         with self._warn_on_error():
+            self._repair_earlier_files()
+        with self._warn_on_error():
             run = self._open_run()
             # Steps are replayed after a restart, and wandb drops rows at or below its own last step.
             # So `global_step` is the axis, in place of wandb's step.
@@ -210,6 +218,13 @@ class WandbSink:
             if not self._has_warned:
                 self._warn(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every row.")
             self._has_warned = True
+
+    def _repair_earlier_files(self) -> None:
+        for folder in {Location.of(self._folder), self._stored_folder}:
+            # An outage of the storage has a warning of its own, and the next start tries again.
+            with suppress(OSError):
+                if folder is not None:
+                    repair_offline_files(folder)
 
     def _open_run(self) -> Any:
         """Opens the run in the mode that was asked for, or offline if that fails."""
@@ -240,6 +255,7 @@ class WandbSink:
             dir=self._folder,
             config=self._settings.config | self._settings.user_config,
             mode=mode,
-            resume="allow" if mode == "online" else None,
+            # An offline run records this too. Without it, `wandb sync` would replace the rows of earlier starts.
+            resume="allow",
             settings=wandb.Settings(silent=True, console="off", init_timeout=_INIT_TIMEOUT_S),
         )

@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from PIL import Image
@@ -12,10 +14,29 @@ from PIL import Image
 from raytrain_app.telemetry.wandb_sink import WandbRun, WandbSink
 from tests.support.commands import wandb_records, wandb_rows
 from tests.support.toys import make_job
+from tests.support.wandb_server import API_KEY, WandbServer
 
 pytestmark = pytest.mark.slow
-API_KEY = "0123456789abcdef0123456789abcdef01234567"
 ROWS = [{"global_step": step, "train_stats_loss/<script>/é": 1 / step} for step in range(1, 4)]
+# Each start after the first resumes from a checkpoint, and the last one logs step 4 again.
+STEPS_BY_START = [[1, 2], [3], [3, 4, 5], [4, 5, 6]]
+# It takes the stored folder, and logs in the current one. A killed start leaves only the blocks that were full, so the
+# script cuts off the second start before its first block, and the third one in its long last row.
+LOG_OFFLINE_STARTS = f"""
+import pathlib, sys
+from {WandbSink.__module__} import Location, WandbRun, WandbSink
+run = WandbRun("offline", "test", "abc", None, config={{}}, user_config={{}}, log_artifacts=False, environment={{}})
+stored_folder = Location.of(sys.argv[1])
+for start, (steps, kept_bytes) in enumerate(zip({STEPS_BY_START}, [None, 7, 2 * 32768, None])):
+    folder = pathlib.Path(f"start-{{start}}")
+    folder.mkdir()
+    sink = WandbSink(run, folder, warn=print, stored_folder=stored_folder)
+    for step in steps:
+        sink.log(dict(global_step=step, loss=1 / step, text="x" * 70000 * (step == 5)))
+    sink.close()
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    (stored_folder / f"wandb/offline-run-{{start}}/run-abc.wandb").write_bytes(file.read_bytes()[:kept_bytes])
+"""
 INCIDENT = {"step": 2, "rank": None, "kind": "oom", "action": "retried", "phase": "", "detail": "", "samples": []}
 
 
@@ -62,3 +83,21 @@ def test_an_unreachable_server_loses_nothing_and_the_key_is_in_no_file(tmp_path,
     assert API_KEY not in result.stdout + result.stderr
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not [file for file in files if API_KEY.encode() in file.read_bytes()]
+
+
+def test_syncing_a_resumed_offline_run_keeps_the_rows_of_every_start_even_after_kills(tmp_path, s3):
+    def run_python(*arguments, **environment):
+        options = {"cwd": tmp_path, "env": os.environ | environment, "capture_output": True, "timeout": 120}
+        result = subprocess.run([sys.executable, *arguments], text=True, **options)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    warnings = run_python("-c", LOG_OFFLINE_STARTS, s3("run")).stdout
+    assert not warnings
+    s3.download("run", tmp_path)
+    with closing(WandbServer()) as server:
+        assert "ERROR" not in run_python("-m", "wandb", "sync", "wandb", **server.environment).stderr
+
+    steps = [1, 2, 3, 4, 4, 5, 6]
+    assert [(row["global_step"], row["loss"]) for row in server.history] == [(step, 1 / step) for step in steps]
+    assert [row["_step"] for row in server.history] == list(range(len(steps)))

@@ -75,7 +75,7 @@ class Monitor:
         self._mirror = mirror
         self._samplers = OfuSamplers(ofu, self._warn_once)
         self._publisher = Publisher(mirror.local, schema, self._log_to_wandb, self._samplers.aggregator.update)
-        self._wandb = WandbSink(wandb, mirror.local, self._publisher.warn)
+        self._wandb = WandbSink(wandb, mirror.local, self._publisher.warn, stored_folder=mirror.folder)
         self._model_info: dict[str, Any] = {}
         self._outages = OutageLog(self._publisher, storage_timeout_s)
         self._metrics_upload = BackgroundUpload(mirror, MONITOR_FILES, partial(self._report_metrics, "upload"))
