@@ -7,6 +7,9 @@ from ray.train.backend import Backend, BackendConfig
 
 @dataclass
 class WithoutProcessGroup(BackendConfig):
+    # `TorchTrainer` reads this, and sets it if it is empty. Nothing uses it.
+    backend: str = "gloo"
+
     @property
     def backend_cls(self) -> type:
         return _Backend
