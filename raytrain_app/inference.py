@@ -14,7 +14,8 @@ from raytrain_app.config import live
 from raytrain_app.core.contract import Task, seed_everything
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
-from raytrain_app.export import find_export, read_meta, read_weights
+from raytrain_app.export import find_export, read_meta
+from raytrain_app.model_state.exported import load_state, read_state
 from raytrain_app.tasks import find_task
 from raytrain_app.utils.storage import Location
 
@@ -60,8 +61,9 @@ def load(
         task_class, settings = find_task(task_section)
         task_instance = task_class(settings, DataSpec.model_validate(meta["data"]))
         module = task_instance.rebuild_model(meta["model"]).float()
+    state = read_state(folder, meta, device=torch.device(device), weights=weights)
     try:
-        module.load_state_dict(read_weights(folder, meta, weights))
+        load_state(module, state)
     except RuntimeError as error:
         raise JobError(f"The weights in {folder} do not fit the model. Has its code changed?\n{error}") from None
     return Trained(task_instance, module.to(device).eval(), meta)

@@ -76,7 +76,9 @@ class Trainer:
             backend = "inductor" if config.train.compile is True else config.train.compile
             self.task_runner.compile(backend)
         self.replica = Replica(self.task_runner, self.group)
-        self.state = TrainState(built.model, config, is_fp16=self.precision.name == "fp16")
+        self.state = TrainState(
+            built.model, config, is_fp16=self.precision.name == "fp16", buffers=self.replica.buffers
+        )
         self.step = GuardedStep(replica=self.replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
         self.micro_batches = PerRank(self.state.micro_batch, self.group)
@@ -211,7 +213,12 @@ class Trainer:
             return ""
         with self.group.sync_errors("while reading run.init_from"):
             folder = Location.of(self._config.run.init_from)
-            message = warm_start(self.state.model, folder, embodiment_count=len(self._task.data.embodiments))
+            message = warm_start(
+                self.state.model,
+                folder,
+                buffers=self.replica.buffers,
+                embodiment_count=len(self._task.data.embodiments),
+            )
         self.state.reset_ema()
         return message
 
@@ -276,6 +283,9 @@ class Trainer:
     def _finish_step(self) -> None:
         """Does the work that is due. Each part may be done again by another group, if a rank is lost during it."""
         due = self.due
+        if (due.validate or due.save) and (warning := self.replica.model_sync.find_missed()):
+            self.meter.warn(warning)
+            due.send_metrics = True
         if due.validate:
             due.export_best = self._validate()
             due.validate = False
@@ -309,6 +319,7 @@ class Trainer:
         with (
             self.group.sync_errors(f"in the validation at step {self.state.step}"),
             self.state.use_ema_weights(),
+            self.replica.buffers.left_unchanged(),
             self.task_runner.eager_mode(),
         ):
             local_result = validate(

@@ -10,11 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_app.core.contract import Task, seed_everything
 from raytrain_app.core.notes import Note
+from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.modes import TrainingModes
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.errors import JobError, format_differences, format_list
-from raytrain_app.export import find_export, read_meta, read_weights
+from raytrain_app.export import find_export, read_meta
+from raytrain_app.model_state.encoding import encode, require_storable
+from raytrain_app.model_state.exported import is_extra_state_key, read_state, resize_slots
+from raytrain_app.model_state.slots import overwrite
+from raytrain_app.model_state.sparse import is_sparse
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.user_code import summarise_traceback
 
@@ -55,30 +60,41 @@ def build_model(task: Task, seed: int, device: torch.device) -> BuiltModel:
         return BuiltModel(model.to(device).float(), modes, notes)
 
 
-def warm_start(model: nn.Module, folder: Location, embodiment_count: int) -> str:
+def warm_start(model: nn.Module, folder: Location, *, buffers: Buffers, embodiment_count: int) -> str:
     """Loads an earlier run's weights by name, and returns sentences about it. New layers keep their initial values."""
     export = find_export(folder)
     meta = read_meta(export)
-    old_weights = read_weights(export, meta)
-    new_weights = model.state_dict()
+    old_state = read_state(export, meta, device=buffers.device)
+    resize_slots(model, old_state.resized, buffers.device)
+    old_weights = old_state.state_dict | old_state.buffers
+    new_buffers = {name: buffer for name, buffer in model.named_buffers() if name in old_state.buffers}
+    new_weights = model.state_dict() | new_buffers
     old_embodiment_count = len(meta["data"]["embodiments"])
 
     common_names = [name for name in new_weights if name in old_weights]
-    for name in common_names:
+    # Extra state has no fixed shape. Its module decides what it accepts.
+    tensor_names = [name for name in common_names if isinstance(new_weights[name], Tensor)]
+    tensor_names = [name for name in tensor_names if not is_extra_state_key(name)]
+    for name in tensor_names:
         old = old_weights[name]
         new = new_weights[name]
         if _has_row_count(old, old_embodiment_count) and _has_row_count(new, embodiment_count):
             old_weights[name] = _extend_table(old, new)
 
-    old_shapes = {name: list(old_weights[name].shape) for name in common_names}
-    new_shapes = {name: list(new_weights[name].shape) for name in common_names}
-    if not common_names or old_shapes != new_shapes:
+    old_shapes = {name: list(old_weights[name].shape) for name in tensor_names}
+    new_shapes = {name: list(new_weights[name].shape) for name in tensor_names}
+    if not tensor_names or old_shapes != new_shapes:
         differences = format_differences(old_shapes, new_shapes) or "  No tensor has the same name in both."
         raise JobError(
             f"run.init_from: the weights in {export} do not fit this model. Use that run's task.model and "
             f"task.model_args.\n{differences}"
         )
     model.load_state_dict({name: old_weights[name] for name in common_names}, strict=False)
+    for name, buffer in new_buffers.items():
+        overwrite(buffer, old_weights[name])
+    # This run's exports must hold these too, even if its own steps leave them as they are.
+    buffers.set_changing([*buffers.changing_names, *old_state.buffers, *old_state.resized])
+    buffers.take_checksums()
 
     new_layers = _format_layers(name for name in new_weights if name not in old_weights)
     unused_layers = _format_layers(name for name in old_weights if name not in new_weights)
@@ -102,18 +118,12 @@ def _as_job_error() -> Iterator[None]:
 
 
 def _require_exportable(model: nn.Module) -> None:
-    """Exports and checkpoints are safetensors files, which hold only dense tensors."""
+    """Exports and checkpoints hold only tensors of the standard types, and the values that `encode` takes."""
     for name, value in (*model.state_dict().items(), *model.named_buffers()):
-        if not isinstance(value, Tensor):
-            raise JobError(
-                f"task.model: {name} in its state_dict is a {type(value).__name__}, and an export holds only tensors. "
-                "Return a tensor from get_extra_state, or keep that state in buffers."
-            )
-        if value.layout != torch.strided:
-            raise JobError(
-                f"task.model: {name} is a sparse tensor, which cannot be saved. Keep its indices and values in dense "
-                "buffers, or keep a constant one in a plain attribute."
-            )
+        if isinstance(value, Tensor):
+            require_storable(value, name)
+        else:
+            encode(value, name)
 
 
 def _narrowing_notes(model: nn.Module) -> list[Note]:
@@ -129,7 +139,7 @@ def _narrowing_notes(model: nn.Module) -> list[Note]:
 
 
 def _has_row_count(tensor: Tensor, row_count: int) -> bool:
-    return tensor.ndim > 0 and len(tensor) == row_count
+    return not is_sparse(tensor) and tensor.ndim > 0 and len(tensor) == row_count
 
 
 def _extend_table(old: Tensor, new: Tensor) -> Tensor:
@@ -139,7 +149,7 @@ def _extend_table(old: Tensor, new: Tensor) -> Tensor:
     """
     if old.shape[1:] != new.shape[1:]:
         return old
-    return torch.cat([old, new[len(old) :]])
+    return torch.cat([old, new[len(old) :].cpu()])
 
 
 def _format_layers(tensor_names: Iterable[str]) -> str:
@@ -163,6 +173,8 @@ def _why_unsupported(module: nn.Module) -> str | None:
         return "is a SyncBatchNorm, which would hang when one rank retries. Use GroupNorm, LayerNorm or BatchNorm"
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
         return "has sparse gradients. Build it with sparse=False"
+    if any(is_sparse(parameter) and parameter.requires_grad for parameter in parameters):
+        return "has a sparse parameter, which cannot be trained. Freeze it, or train its values as a dense parameter"
     if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
         return "is lazy, so its shape is not known yet. Give it its input size"
     if any(tensor.is_meta for tensor in (*parameters, *module.buffers(recurse=False))):

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.config.resolved import ResolvedConfig
-from raytrain_app.engine.guard.buffers import BufferSlot
+from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.guard.spikes import SpikeDetector
 from raytrain_app.engine.memory import MicroBatch, copy_to_host
+from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries
 from raytrain_app.engine.precision import LossScale
 from raytrain_app.engine.schedules import ema_decay, learning_rate
-from raytrain_app.errors import Diverged, JobError, format_differences
+from raytrain_app.errors import Diverged
+from raytrain_app.model_state.exported import EXTRA_FILE_STEM, dense_tensors_of, extra_tensors
 
 # `torch.nn.utils.clip_grad_norm_` adds the same amount to the norm.
 _CLIP_EPSILON = 1e-6
@@ -30,8 +32,9 @@ class TrainState:
     bit-identical.
     """
 
-    def __init__(self, model: nn.Module, config: ResolvedConfig, *, is_fp16: bool) -> None:
+    def __init__(self, model: nn.Module, config: ResolvedConfig, *, is_fp16: bool, buffers: Buffers) -> None:
         self._config = config
+        self._buffers = buffers
         self.model = model
         # These are the parameters that are trained. Gradients, flags and `ema` all follow their order.
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -86,16 +89,24 @@ class TrainState:
             self._swap_ema_weights()
 
     def copy_weights(self) -> dict[str, dict[str, Tensor]]:
-        """Returns host copies of the model's state dict, as `model` and `ema`. Tied weights get a copy per name."""
-        weights = {"model": copy_to_host(self.model.state_dict())}
+        """Returns host copies of an export's tensors, by file: `model`, and `ema` and `extra` if there are any.
+
+        Tied weights get a copy per name.
+        """
+        state_dict = self.model.state_dict()
+        weights = {"model": copy_to_host(dense_tensors_of(state_dict))}
         if self.ema is not None:
             with self.use_ema_weights():
-                weights["ema"] = copy_to_host(self.model.state_dict())
+                weights["ema"] = copy_to_host(dense_tensors_of(self.model.state_dict()))
+        changed = [self._buffers.slots[name] for name in self._buffers.changing_names]
+        if extra := extra_tensors(state_dict, changed=changed, resized=self._buffers.resized_slots()):
+            weights[EXTRA_FILE_STEM] = copy_to_host(extra)
         return weights
 
     def is_finite(self) -> bool:
         """Returns whether the trained weights, their EMA and the optimiser's state are free of NaN and infinity."""
         tensors: list[Tensor] = [*self.parameters, *(self.ema or ())]
+        tensors.extend(self._buffers.changing_values())
         for parameter_state in self.optimizer.state.values():
             tensors.extend(parameter_state.values())
         non_empty = [tensor.detach() for tensor in tensors if tensor.numel()]
@@ -112,7 +123,7 @@ class TrainState:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns JSON values, and the live tensors under `model/NAME`, `optimizer/KEY/NAME` and `ema/NAME`.
+        """Returns JSON values, and the live tensors of `model_entries`, `optimizer/KEY/NAME` and `ema/NAME`.
 
         `micro_batch` differs between the ranks, so it has a state dict of its own and is not included.
         """
@@ -125,9 +136,7 @@ class TrainState:
             "loss_scale": self.loss_scale.state_dict(),
             "spikes": self.spike_detector.state_dict(),
         }
-        # Unlike the model's own state dict, this has tied weights only once and includes non-persistent buffers.
-        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
-            state_dict[f"model/{name}"] = tensor.detach()
+        state_dict |= model_entries(self._buffers)
         for index, (name, parameter) in enumerate(self._named_trained_parameters()):
             for key, tensor in self.optimizer.state.get(parameter, {}).items():
                 state_dict[f"optimizer/{key}/{name}"] = tensor
@@ -138,7 +147,7 @@ class TrainState:
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a stored state. Raises JobError if its parameters are not those of this model."""
-        self._load_model(state_dict)
+        load_model_entries(self._buffers, state_dict)
         self._load_optimizer(state_dict)
         self._load_ema(state_dict)
         self.step = state_dict["step"]
@@ -173,30 +182,6 @@ class TrainState:
             parameter.data = average.data
             average.data = parameter_data
 
-    def _load_model(self, state_dict: Mapping[str, Any]) -> None:
-        stored_parameters: dict[str, Tensor] = {}
-        stored_buffers: list[tuple[BufferSlot, Tensor]] = []
-        modules = dict(self.model.named_modules())
-        for key, tensor in state_dict.items():
-            if not key.startswith("model/"):
-                continue
-            name = key.removeprefix("model/")
-            slot = _find_buffer(modules, name)
-            if slot is None:
-                stored_parameters[name] = tensor
-            else:
-                stored_buffers.append((slot, tensor))
-
-        parameters = dict(self.model.named_parameters())
-        differences = format_differences(_shapes_of(stored_parameters), _shapes_of(parameters))
-        if differences:
-            raise JobError(f"The model has changed since this run's checkpoint. Use a new run.name.\n{differences}")
-        for name, tensor in stored_parameters.items():
-            parameters[name].copy_(tensor)
-        # A buffer may have changed its shape during training, so it is replaced and not copied into.
-        for slot, tensor in stored_buffers:
-            slot.set(tensor.to(self.parameters[0].device, copy=True))
-
     def _load_optimizer(self, state_dict: Mapping[str, Any]) -> None:
         for name, parameter in self._named_trained_parameters():
             for key in _OPTIMIZER_STATE_KEYS:
@@ -216,16 +201,3 @@ class TrainState:
 
     def _named_trained_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self.model.named_parameters() if parameter.requires_grad]
-
-
-def _find_buffer(modules: Mapping[str, nn.Module], name: str) -> BufferSlot | None:
-    """Returns the slot of the buffer with this dotted name, even if it holds None, or None if there is no slot."""
-    module_name, _, buffer_name = name.rpartition(".")
-    module = modules.get(module_name)
-    if module is None or buffer_name not in module._buffers:
-        return None
-    return BufferSlot(module, buffer_name)
-
-
-def _shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in tensors.items()}

@@ -23,13 +23,15 @@ class Net(nn.Module):
         self.fault = fault
         self.layer = nn.Linear(5, 2)
         self.register_buffer("steps", torch.zeros(()))
+        self.shift = 0
         self.register_buffer("offset", torch.zeros(2), persistent=False)
 
     def forward(self, x):
         self.steps += self.training
+        self.offset += 0.01 * self.training
         if self.fault:
             getattr(self, self.fault)(x)
-        return self.layer(x) + self.offset
+        return self.layer(x) + self.offset + self.shift
 
     def second_rank(self, x):
         if dist.get_rank() == 1 and self.training:
@@ -48,7 +50,7 @@ class Net(nn.Module):
             raise KeyError("the fourth step")
 
     def unsaved_state(self, x):
-        self.offset += self.training
+        self.shift += self.training
 
     def mixes_samples(self, x):
         if not Path("no-mixing").exists():
@@ -68,6 +70,22 @@ class Net(nn.Module):
             Path("pids.partial").write_text(f"{os.getpid()} {child.pid}")
             Path("pids.partial").rename("pids")
             time.sleep(600)
+
+
+class Forgetful(Net):
+    """Counts its calls in extra state that it never takes back, and that no output depends on."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        pass
 
 
 class UnpicturedTask(SupervisedTask):

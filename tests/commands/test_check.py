@@ -97,7 +97,8 @@ def test_a_sound_job_passes_on_two_workers_without_a_warning(check):
         ("after_resume", [], ["the fourth step", "at step 4"]),
         # Of five samples, the last of four workers gets one.
         ("batch_of_one", ["scaling.workers=4", "train.batch_size=5"], ["a batch of one"]),
-        ("unsaved_state", [], ["exported model gives other outputs", "buffers: offset."]),
+        ("unsaved_state", [], ["exported model gives other outputs", "Training changes shift"]),
+        ("", ["task.model=tests.commands.models:Forgetful"], ["differs from the trained model's: _extra_state."]),
         ("segfault", [], ["Rank 1 died at step 1", "(signal 11)", "in segfault"]),
         ("exit", [], ["Rank 1 died at step 1: it exited with status 3"]),
     ],

@@ -24,14 +24,14 @@ def complex_layer():
     return nn.Linear(2, 2, dtype=torch.cfloat)
 
 
-class DictState(nn.Linear):
+class ObjectState(nn.Linear):
     def get_extra_state(self):
-        return {"version": 2}
+        return {"version": object()}
 
 
-def sparse_buffer():
+def sparse_parameter():
     model = nn.Linear(2, 2)
-    model.register_buffer("edges", torch.eye(2).to_sparse(), persistent=False)
+    model.edges = nn.Parameter(torch.eye(2).to_sparse())
     return model
 
 
@@ -79,8 +79,8 @@ def test_a_sharded_model_is_refused_at_the_start():
         ("torch.nn:Linear", {"in_features": 2, "out_features": 2, "device": "meta"}, "meta device"),
         ("torch.ao.nn.quantized:Quantize", {"scale": 1, "zero_point": 0, "dtype": None}, "is quantised"),
         (f"{__name__}:broken_factory", {}, r"task.model raised KeyError: 'width'\n.*test_model.py"),
-        (f"{__name__}:DictState", {"in_features": 2, "out_features": 2}, "_extra_state in its state_dict is a dict"),
-        (f"{__name__}:sparse_buffer", {}, "edges is a sparse tensor"),
+        (f"{__name__}:ObjectState", {"in_features": 2, "out_features": 2}, r"_extra_state\['version'\] .* pickle"),
+        (f"{__name__}:sparse_parameter", {}, "has a sparse parameter"),
         ("builtins:dict", {}, "must return a torch.nn.Module"),
     ],
 )

@@ -6,7 +6,7 @@ Start at `step.py`, which has the loop of tries that makes up one step. It draws
 - `lookahead.py` counts the next batch early, so that a healthy step needs only one of those all-reduces.
 - `handler.py` decides what to change after a failed try, and `search.py` finds the bad samples for it.
 - `recovery.py` holds what the next try will use, and records the events that become incidents.
-- `buffers.py` undoes what a failed try did to the model's buffers.
+- `buffers.py` undoes what a failed try did to the model's state, with `tracked.py` and `extra_state.py`.
 - `spikes.py` says how large a gradient norm may be.
 
 Two modules stand apart. `limits.py` ends a run that drops or skips too much, and `faults.py` injects faults on

@@ -1,96 +1,205 @@
-"""Saving and restoring a model's buffers, which a forward pass changes even if no update follows it."""
+"""Saving and restoring all of a model's state that a forward pass may change even if no update follows it.
 
-from typing import NamedTuple
+That is its buffers, its extra state, and the parameters that the forward pass writes to. A tensor is in one of three
+classes, which are the same on every rank:
+
+- A guarded tensor is copied before every step, and sent to the other ranks after it. Small persistent buffers start
+  here, and any tensor that is seen to change comes here for the rest of the run.
+- A watched tensor has a lazy copy, which costs next to nothing until something writes to it. Its first change is
+  undone or sent like any later one. The other buffers start here, and so do the smallest frozen parameters.
+- A change to any other parameter is found by the probe, or else too late by `parallel/model_sync.py`.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from raytrain_app.engine.guard.extra_state import ExtraState
+from raytrain_app.engine.guard.tracked import TrackedTensor
+from raytrain_app.model_state.slots import Slot, as_words, find_slots, layout_of
+from raytrain_app.model_state.sparse import parts_of
 
-class BufferSlot(NamedTuple):
-    """Where a buffer is registered. A model may assign a new tensor to a buffer, so it is looked up on every use."""
-
-    module: nn.Module
-    name: str
-
-    def get(self) -> Tensor | None:
-        return self.module._buffers[self.name]
-
-    def set(self, tensor: Tensor | None) -> None:
-        self.module._buffers[self.name] = tensor
-
-    @property
-    def is_persistent(self) -> bool:
-        return self.name not in self.module._non_persistent_buffers_set
-
-
-class _SavedBuffer(NamedTuple):
-    """The tensor that was in a slot, and a copy of the values that it had."""
-
-    tensor: Tensor
-    values: Tensor
+# A persistent buffer with more elements than this is more often a constant table than a running statistic.
+_MAX_SMALL_BUFFER_SIZE = 2**16
+# Lazy copies become real ones under some kernels, so this bounds the memory and the time that watching can take.
+MAX_WATCHED_PARAMETER_BYTES = 128 * 2**20
+# A plain sum would miss values that only change places, so every so many words are summed once more.
+_CHECKSUM_STRIDE = 61
 
 
 class Buffers:
-    """All buffers of a model, such as BatchNorm's running statistics."""
+    """A model's buffers, such as BatchNorm's running statistics, and the other state that behaves like them."""
 
     def __init__(self, model: nn.Module) -> None:
-        # A scripted module's `_buffers` is no dict, and can be iterated only through its methods.
-        self._slots = [BufferSlot(module, name) for module in model.modules() for name, _ in module._buffers.items()]
-        self._persistent_slots = [slot for slot in self._slots if slot.is_persistent]
-        # A buffer that starts with infinities in it, such as an attention mask, is meant to have them.
-        self._finite_slots = [slot for slot in self._persistent_slots if _is_finite_float(slot.get())]
-        self._saved: list[_SavedBuffer | None] = []
+        self.device = next(parameter.device for parameter in model.parameters() if parameter.requires_grad)
+        self.slots = find_slots(model)
+        self.extra_state = ExtraState(model, self.device)
+        # These are the names of the tensors that a forward pass is known to change.
+        self.changing_names: set[str] = set()
+        # This is false until the probe has looked for such tensors, or a checkpoint has named them.
+        self.is_examined = False
+        self.trained_names = {name for name, slot in self.slots.items() if _is_trained(slot)}
+        self._tracked = {name: TrackedTensor(slot) for name, slot in self.slots.items()}
 
-    def persistent(self) -> list[Tensor]:
-        """Returns the buffers that are part of the model's `state_dict`."""
-        return _tensors_in(self._persistent_slots)
+        untrained = [slot for slot in self.slots.values() if slot.name not in self.trained_names]
+        # This is false if the ranks have nothing to copy from the first rank with rows.
+        self.has_state = bool(untrained or self.extra_state.modules)
+        self._small_buffer_names = {slot.name for slot in untrained if _is_small_persistent_buffer(slot)}
+        self._watchable_names = _smallest_names([slot for slot in untrained if slot.is_parameter])
+        self._watchable_names |= {slot.name for slot in untrained if not slot.is_parameter and not is_rotary(slot)}
+        # These are the checksums of the frozen parameters that no step watches.
+        self._checksums: dict[str, list[int]] = {}
+        self.guarded: list[TrackedTensor] = []
+        self._watched: list[TrackedTensor] = []
+        self.set_changing(())
+
+    def set_changing(self, names: Iterable[str]) -> None:
+        """Says which tensors a forward pass changes. All ranks must pass the same names before their next step."""
+        self.changing_names = set(names) & self.slots.keys()
+        guarded_names = self.changing_names | self._small_buffer_names
+        watched_names = self._watchable_names - guarded_names
+        self.guarded = [tracked for name, tracked in self._tracked.items() if name in guarded_names]
+        self._watched = [tracked for name, tracked in self._tracked.items() if name in watched_names]
+
+    def take_checksums(self) -> None:
+        """Remembers the frozen parameters that no step watches. Call it whenever the model has been loaded."""
+        self._checksums = self._compute_checksums()
+
+    def unwatched_changed_names(self) -> set[str]:
+        """Returns those of them that have changed since. It reads all their values."""
+        checksums = self._compute_checksums()
+        return {name for name, checksum in checksums.items() if checksum != self._checksums.get(name, checksum)}
+
+    def is_cache(self, slot: Slot) -> bool:
+        """Returns whether a buffer may change its shape on each rank by itself, as a table of positions does.
+
+        A cache's module may remember its size, so undoing a change or copying another rank's would break the module.
+        """
+        return not slot.is_persistent and slot.name not in self.changing_names
+
+    def resized_slots(self) -> list[Slot]:
+        """Returns the slots, other than caches, whose layout is not the one that the model was built with."""
+        slots = [item.slot for item in self._tracked.values() if layout_of(item.slot.get()) != item.built_layout]
+        return [slot for slot in slots if not self.is_cache(slot)]
 
     def expected_finite(self) -> list[Tensor]:
-        """Returns the buffers in which a NaN or an infinity is a fault."""
-        return [tensor for tensor in _tensors_in(self._finite_slots) if tensor.numel()]
+        """Returns tensors in which a NaN or an infinity is a fault. They cover all that may have changed."""
+        tensors = []
+        for tracked in self.guarded:
+            tensors.append(tracked.values_to_check(is_changing=tracked.slot.name in self.changing_names))
+        for tracked in self._touched():
+            tensors.append(tracked.values_to_check(is_changing=True))
+        if self.extra_state.modules and self.extra_state.has_become_nonfinite():
+            tensors.append(torch.full((1,), math.nan, device=self.device))
+        return [tensor for tensor in tensors if tensor is not None]
+
+    def changing_values(self) -> list[Tensor]:
+        """Returns the values that must be finite in the tensors that are known to change."""
+        tensors = [self._tracked[name].values_to_check(is_changing=True) for name in self.changing_names]
+        return [tensor for tensor in tensors if tensor is not None]
 
     def save(self) -> None:
-        self._saved = [_save(slot) for slot in self._slots]
+        for tracked in self.guarded:
+            tracked.save()
+        for tracked in self._watched:
+            tracked.save_lazily()
+        self.extra_state.save()
 
     @torch.no_grad()
     def restore(self) -> None:
-        """Puts the buffers back as they were at the last `save`. It may be called many times for one `save`."""
-        for slot, saved in zip(self._slots, self._saved, strict=True):
-            if _is_resized_cache(slot, saved):
-                continue
-            if saved is None:
-                slot.set(None)
-            elif saved.tensor.is_contiguous():
-                saved.tensor.resize_(saved.values.shape)
-                saved.tensor.copy_(saved.values)
-                slot.set(saved.tensor)
-            else:
-                # The tensor may be an expanded view, which cannot be written to.
-                slot.set(saved.values.clone())
+        """Puts the state back as it was at the last `save`. It may be called many times for one `save`."""
+        for tracked in self.guarded:
+            tracked.restore()
+        for tracked in self._touched():
+            if not self._is_resized_cache(tracked) or _has_nan(tracked):
+                tracked.restore()
+        self.extra_state.restore()
+
+    @contextmanager
+    def left_unchanged(self) -> Iterator[None]:
+        """Undoes what the forward passes in the body do to the state. It must not be used within a step."""
+        self.save()
+        try:
+            yield
+        finally:
+            self.restore()
+
+    def newly_changed_names(self) -> list[str]:
+        """Returns the watched tensors that have changed since the last `save`, apart from caches that were resized."""
+        touched = [tracked for tracked in self._touched() if not self._is_resized_cache(tracked)]
+        if not touched or _are_all_unchanged(touched):
+            return []
+        return [tracked.slot.name for tracked in touched if tracked.is_changed()]
+
+    def _compute_checksums(self) -> dict[str, list[int]]:
+        known_names = self.trained_names | self._watchable_names | self.changing_names
+        unwatched = {name: slot.get() for name, slot in self.slots.items() if slot.is_parameter}
+        return {
+            name: _checksum(tensor)
+            for name, tensor in unwatched.items()
+            if name not in known_names and tensor is not None
+        }
+
+    def _touched(self) -> list[TrackedTensor]:
+        return [tracked for tracked in self._watched if tracked.is_touched()]
+
+    def _is_resized_cache(self, tracked: TrackedTensor) -> bool:
+        return self.is_cache(tracked.slot) and tracked.is_resized()
 
 
-def _save(slot: BufferSlot) -> _SavedBuffer | None:
+def is_rotary(slot: Slot) -> bool:
+    """Returns whether this is a cache of rotary frequencies, which may follow the sequence length at a fixed shape."""
+    return not slot.is_persistent and slot.key.endswith("inv_freq")
+
+
+def _is_trained(slot: Slot) -> bool:
     tensor = slot.get()
-    if tensor is None:
-        return None
-    return _SavedBuffer(tensor, tensor.detach().clone())
+    return slot.is_parameter and tensor is not None and tensor.requires_grad
 
 
-def _is_resized_cache(slot: BufferSlot, saved: _SavedBuffer | None) -> bool:
-    """Returns whether a non-persistent buffer has been created or resized since it was saved.
-
-    Such a buffer is a cache whose module remembers its new size, so undoing the change would break the module.
-    """
+def _is_small_persistent_buffer(slot: Slot) -> bool:
     tensor = slot.get()
-    if tensor is None or slot.is_persistent:
-        return False
-    return saved is None or tensor.shape != saved.values.shape
+    is_small = tensor is None or tensor.numel() <= _MAX_SMALL_BUFFER_SIZE
+    return is_small and slot.is_persistent and not slot.is_parameter
 
 
-def _is_finite_float(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.is_floating_point() and bool(tensor.isfinite().all())
+def _smallest_names(slots: Collection[Slot]) -> set[str]:
+    """Returns the names of the smallest of these parameters, as many as may be watched."""
+    sizes = {slot.name: parts_of(tensor)[-1].nbytes for slot in slots if (tensor := slot.get()) is not None}
+    names = set()
+    total_bytes = 0
+    for name in sorted(sizes, key=sizes.__getitem__):
+        total_bytes += sizes[name]
+        if total_bytes <= MAX_WATCHED_PARAMETER_BYTES:
+            names.add(name)
+    return names
 
 
-def _tensors_in(slots: list[BufferSlot]) -> list[Tensor]:
-    tensors = [slot.get() for slot in slots]
-    return [tensor for tensor in tensors if tensor is not None]
+def _are_all_unchanged(touched: Collection[TrackedTensor]) -> bool:
+    """Compares many tensors with one read from the device."""
+    current = []
+    saved = []
+    for tracked in touched:
+        tensor = tracked.slot.get()
+        if tensor is None or tracked.values is None or tracked.is_resized():
+            return False
+        if not tensor.is_cpu:
+            current += [as_words(part).view(torch.uint8) for part in parts_of(tensor)]
+            saved += [as_words(part).view(torch.uint8) for part in parts_of(tracked.values)]
+        elif tracked.is_changed():
+            return False
+    return not current or torch.equal(torch.cat(current), torch.cat(saved))
+
+
+def _checksum(tensor: Tensor) -> list[int]:
+    """The sums wrap around, so they are exact in any order. A wider type would take a copy of the tensor."""
+    words = as_words(parts_of(tensor)[-1])
+    return torch.stack([words.sum(dtype=words.dtype), words[::_CHECKSUM_STRIDE].sum(dtype=words.dtype)]).tolist()
+
+
+def _has_nan(tracked: TrackedTensor) -> bool:
+    values = tracked.values_to_check(is_changing=True)
+    return values is not None and bool(values.isnan().any())

@@ -53,6 +53,8 @@ class GlobalStatus:
     tally: np.ndarray
     # This is true if any rank has events or a new micro-batch size, which the other ranks must then be told.
     any_news: bool
+    # This is true if `ModelSync.has_changes_to_tell` on any rank.
+    any_model_changes: bool
 
 
 def all_reduce_counts(group: Group, recovery: Recovery, signals: Signals | None) -> GlobalCounts:
@@ -79,6 +81,7 @@ def all_reduce_status(
     *,
     has_rows: bool,
     has_buffers: bool,
+    has_model_changes: bool,
     signals: Signals | None,
     next_counts: np.ndarray,
     tally: np.ndarray,
@@ -94,14 +97,16 @@ def all_reduce_status(
     if group.rank < len(has_rows_by_rank):
         has_rows_by_rank[group.rank] = has_rows
 
-    scalars, ranks_with_rows, parameter_uses, signal_sums, next_count_sums, tally_sums = group.all_reduce_coalesced(
+    sums = group.all_reduce_coalesced(
         [bool(result.errors), result.loss_is_nonfinite.any(), local_norm, has_news],
         has_rows_by_rank,
+        [has_model_changes] if has_buffers else [],
         result.used_parameters,
         signals or (),
         next_counts,
         tally,
     )
+    scalars, ranks_with_rows, model_changes, parameter_uses, signal_sums, next_count_sums, tally_sums = sums
     ranks_with_error, ranks_with_nonfinite_loss, grad_norm, ranks_with_news = scalars
     return GlobalStatus(
         any_error=bool(ranks_with_error),
@@ -113,6 +118,7 @@ def all_reduce_status(
         next_counts=next_count_sums,
         tally=tally_sums,
         any_news=bool(ranks_with_news),
+        any_model_changes=bool(model_changes.any()),
     )
 
 

@@ -179,7 +179,8 @@ class GuardedStep:
             self._group,
             result,
             has_rows=len(recovery.rows) > 0,
-            has_buffers=bool(self._replica.buffers.persistent()),
+            has_buffers=self._replica.buffers.has_state,
+            has_model_changes=not result.errors and self._replica.model_sync.has_changes_to_tell(),
             signals=signals,
             next_counts=self._lookahead.pop_local_counts(),
             tally=tally,
@@ -207,7 +208,9 @@ class GuardedStep:
         micro_batch = self._next_micro_batch(recovery)
         news = self._share_news(recovery, micro_batch) if status.any_news else []
         # Each rank has updated its buffers from its own samples. One rank's are copied to keep the replicas identical.
-        self._group.broadcast(self._replica.buffers.persistent(), source=status.first_rank_with_rows)
+        self._replica.model_sync.copy_after_step(
+            source=status.first_rank_with_rows, any_changes_to_tell=status.any_model_changes
+        )
         self._state.apply_update(
             self._replica.reducer.gradients,
             used_parameters=status.used_parameters,

@@ -17,14 +17,15 @@ from torch import Tensor
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.parallel.process_group import host_group
 from raytrain_app.errors import Diverged, JobError, RunFailed
+from raytrain_app.model_state.slots import overwrite
 
 T = TypeVar("T")
 
 # Up to this world size, every rank sends its values straight to every other rank.
 _MAX_ALL_TO_ALL_WORLD_SIZE = 64
 _BROADCAST_BUCKET_BYTES = 250 * 2**20
-# Gloo or NCCL lacks each of these types, so they travel as bytes.
-_TYPES_SENT_AS_BYTES = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
+# Gloo and NCCL both have these types. Any other travels as bytes.
+_NATIVE_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8, torch.int32, torch.int64}
 _HARDWARE_ERROR = re.compile(
     r"CUDA error: (uncorrectable|unspecified launch failure|unknown error)|GPU is lost|NCCL error"
 )
@@ -174,11 +175,18 @@ class Group:
         """Overwrites the tensors on every rank with those of the rank `source`."""
         if self.world_size == 1 or not tensors:
             return
-        messages = [_as_bytes(tensor) if tensor.dtype in _TYPES_SENT_AS_BYTES else tensor for tensor in tensors]
+        messages = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+        messages = [tensor if tensor.dtype in _NATIVE_TYPES else _as_bytes(tensor) for tensor in messages]
+        # A tensor may be an expanded view on some ranks only, and such a view cannot be written to.
+        expanded = {index: tensor for index, tensor in enumerate(messages) if 0 in tensor.stride()}
+        for index, tensor in expanded.items():
+            messages[index] = tensor.clone(memory_format=torch.contiguous_format)
         # DDP uses this helper too. It takes one collective for each dtype, and not one for each tensor.
         world: Any = dist.group.WORLD
         with lost_peer_errors():
             dist._broadcast_coalesced(world, messages, _BROADCAST_BUCKET_BYTES, source)
+        for index, tensor in expanded.items():
+            overwrite(tensor, messages[index])
 
     def raise_if_any_failed(self, failure: RankError | None, when: str) -> None:
         """If any ranks pass a failure, raises the lowest rank's on all ranks. `when` goes into the message."""

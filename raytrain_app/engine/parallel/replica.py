@@ -16,6 +16,7 @@ from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.memory import free_unused_memory, split_into_micro_batches
 from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.model_sync import ModelSync
 from raytrain_app.engine.parallel.statistics import share_batch_statistics
 from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner
 
@@ -49,6 +50,7 @@ class Replica:
         self.trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.task_runner = task_runner
         self.buffers = Buffers(model)
+        self.model_sync = ModelSync(self.buffers, group)
         self.reducer = GradientReducer(self.trained_parameters, group)
         self._group = group
         self._is_reducer_prepared = False
@@ -56,13 +58,15 @@ class Replica:
         # DDP takes the first part for the whole, so the reduction must then wait for the end of the backward pass.
         # The collectives stay the same, so the ranks need not agree on this. It is None until a graph has been seen.
         self._is_reentrant: bool | None = None
-        self._copy_untrained_state()
+        self.model_sync.copy_from_rank_zero()
 
     def attach(self, *, copy_from_rank_zero: bool) -> None:
         """Joins the group's reduction, after `reducer.detach`. Every rank must call it."""
         self.reducer.attach(self._group, copy_from_rank_zero=copy_from_rank_zero)
         if copy_from_rank_zero:
-            self._copy_untrained_state()
+            self.model_sync.copy_from_rank_zero()
+        else:
+            self.model_sync.agree()
 
     def forward_backward(
         self,
@@ -126,12 +130,6 @@ class Replica:
             result = BackwardResult(losses=np.zeros((0, len(token_weights))), errors=[losses_or_error])
         self.buffers.restore()
         return result
-
-    def _copy_untrained_state(self) -> None:
-        """DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model."""
-        parameters = self.task_runner.model.parameters()
-        frozen_parameters = [parameter.detach() for parameter in parameters if not parameter.requires_grad]
-        self._group.broadcast([*frozen_parameters, *self.buffers.persistent()])
 
     def _run_micro_batch(
         self, batch: Batch, rows: np.ndarray, loss_factors: np.ndarray, *, reduce_gradients: bool

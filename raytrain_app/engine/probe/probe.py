@@ -16,6 +16,7 @@ from raytrain_app.engine.memory import free_unused_memory, halve, is_oom
 from raytrain_app.engine.modes import TrainingModes, eval_mode
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
+from raytrain_app.engine.probe.changing import find_changing_tensors, find_renormalised_embeddings
 from raytrain_app.engine.probe.independence import find_dependent_terms, has_hidden_batch_norm, score_rows
 from raytrain_app.engine.probe.samples import MIN_ROWS, choose_samples, has_finite_losses
 from raytrain_app.engine.probe.snapshot import Snapshot
@@ -44,6 +45,8 @@ class _Findings:
 
     notes: list[Note] = field(default_factory=list)
     refusal: str | None = None
+    # These name the tensors that a forward pass changes.
+    changing_names: set[str] = field(default_factory=set)
 
 
 class Probe:
@@ -87,6 +90,7 @@ class Probe:
                 with suppress(Exception):
                     self._compare_passes(batch, snapshot, findings)
                 snapshot.restore()
+                self._find_changing_tensors(batch, snapshot, findings)
                 local_trace = self._trace(batch, snapshot)
                 findings.notes += _unregistered_parameter_notes(self._model, snapshot)
                 snapshot.restore()
@@ -96,6 +100,9 @@ class Probe:
 
         # The ranks' notes differ only in the numbers that they quote, so the first rank that has any speaks for all.
         all_findings = self._group.all_gather_object(findings)
+        buffers = self._replica.buffers
+        buffers.set_changing(buffers.changing_names.union(*(found.changing_names for found in all_findings)))
+        buffers.is_examined = True
         notes = next((found.notes for found in all_findings if found.notes), [])
         refusal = next((found.refusal for found in all_findings if found.refusal), None)
         return ProbeResult([*self._modes.notes(), *notes], refusal, trace)
@@ -169,6 +176,17 @@ class Probe:
             findings.notes.append(Note(text))
         elif names:
             findings.refusal = _describe_comparison(names)
+
+    def _find_changing_tensors(self, batch: Batch, snapshot: Snapshot, findings: _Findings) -> None:
+        """Looks only once in a run, so that what is guarded does not depend on when the run restarts."""
+        buffers = self._replica.buffers
+        if buffers.is_examined:
+            return
+        findings.changing_names = find_renormalised_embeddings(self._model, buffers)
+        with suppress(Exception):
+            score_rows(self._task_runner, batch, range(len(batch)))
+            findings.changing_names |= find_changing_tensors(self._task_runner, buffers, batch, snapshot)
+        snapshot.restore()
 
     def _trace(self, batch: Batch, snapshot: Snapshot) -> Trace | None:
         """Traces a training pass over one sample, or over the two that BatchNorm may need, or else over others."""

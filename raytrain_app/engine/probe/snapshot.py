@@ -15,6 +15,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_app.core.contract import Task
+from raytrain_app.engine.guard.extra_state import ExtraState
+from raytrain_app.model_state.slots import has_same_bits, overwrite
+from raytrain_app.model_state.sparse import is_sparse
 from raytrain_app.utils.user_code import is_user_file
 
 # A module keeps its members in these dicts, whose names are no part of a member's dotted name.
@@ -41,6 +44,9 @@ class Snapshot:
         self._restore_fns: list[Callable[[], Any]] = []
         self._seen_ids: set[int] = set()
 
+        # A module may keep its extra state where the search below does not look.
+        self._extra_state = ExtraState(model, device)
+        self._extra_state.save()
         # A scripted module does not keep these in its attributes.
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             self._save(tensor, name)
@@ -63,14 +69,24 @@ class Snapshot:
     def changed_names(self) -> list[str]:
         """Returns the dotted names of the tensors that have other values, and of the attributes that were set."""
         names = [saved.name for saved in self._saved_tensors if saved.is_changed()]
-        for saved_dict in self._saved_dicts:
-            names += [_item_name(saved_dict.name, key) for key in saved_dict.changed_keys()]
+        names += self.changed_attributes()
         return [name for name in dict.fromkeys(names) if name not in self._cached_names]
+
+    def changed_attributes(self) -> dict[str, Any]:
+        """Returns the present values of the attributes that were set, by their dotted names."""
+        return {
+            _item_name(saved.name, key): saved.items.get(key)
+            for saved in self._saved_dicts
+            for key in saved.changed_keys()
+        }
+
+    def written_ids(self) -> set[int]:
+        """Returns the ids of the tensors that have other values, whichever names they have."""
+        return {id(self.tensors[saved.name]) for saved in self._saved_tensors if saved.is_changed()}
 
     def has_counted(self) -> bool:
         """Returns whether a Python number among the attributes has changed, as a count of calls does."""
-        values = [saved.items.get(key) for saved in self._saved_dicts for key in saved.changed_keys()]
-        return any(type(value) in (int, float) for value in values)
+        return any(type(value) in (int, float) for value in self.changed_attributes().values())
 
     def restore(self, but_for: Collection[str] = ()) -> None:
         """Puts everything back in place, but for some of the `changed_names`. It may be called many times."""
@@ -81,6 +97,7 @@ class Snapshot:
             saved_dict.restore({*but_for, *self._cached_names})
         for restore_fn in self._restore_fns:
             restore_fn()
+        self._extra_state.restore()
 
     def _save(self, value: Any, name: str) -> None:
         if isinstance(value, str | int | float | None) or id(value) in self._seen_ids:
@@ -101,13 +118,13 @@ class Snapshot:
             self._save_leaf(value)
 
     def _save_tensor(self, tensor: Tensor, name: str) -> None:
-        if tensor.layout != torch.strided or tensor.is_meta:
+        if tensor.is_nested or tensor.is_mkldnn or tensor.is_meta:
             return
         self.tensors[name] = tensor
         if tensor.is_leaf:
             self._restore_fns.append(partial(tensor.requires_grad_, tensor.requires_grad))
         saved = _SavedTensor(name, tensor)
-        if not isinstance(tensor, nn.Parameter) or tensor.numel() < _LARGE_PARAMETER_SIZE:
+        if is_sparse(tensor) or not isinstance(tensor, nn.Parameter) or tensor.numel() < _LARGE_PARAMETER_SIZE:
             saved.copy_values()
         self._saved_tensors.append(saved)
 
@@ -133,14 +150,15 @@ class Snapshot:
 class _SavedTensor:
     def __init__(self, name: str, tensor: Tensor) -> None:
         self.name = name
-        self.data = tensor.data
+        # An operator may give a sparse tensor new parts, which its `.data` would not follow.
+        self.data = tensor if is_sparse(tensor) else tensor.data
         # While this is None, nothing has written to `data`.
         self.values: Tensor | None = None
         self._tensor = tensor
 
     def copy_values(self) -> None:
         if self.values is None:
-            self.values = self.data.to("cpu", copy=True)
+            self.values = self.data.detach().to("cpu", copy=True)
 
     def is_changed(self) -> bool:
         return self._is_replaced() or self._is_overwritten()
@@ -150,13 +168,15 @@ class _SavedTensor:
             self._tensor.data = self.data
         # An unchanged tensor is not written to, because it may be an expanded view or read-only memory.
         if self.values is not None and self._is_overwritten():
-            self.data.copy_(self.values)
+            overwrite(self.data, self.values)
 
     def _is_replaced(self) -> bool:
+        if is_sparse(self._tensor):
+            return False
         return self._tensor.data_ptr() != self.data.data_ptr() or self._tensor.shape != self.data.shape
 
     def _is_overwritten(self) -> bool:
-        return self.values is not None and not torch.equal(self.data.cpu(), self.values)
+        return self.values is not None and not has_same_bits(self.values, self.data)
 
 
 class _SavedDict:
@@ -188,16 +208,21 @@ class _CopyOnWrite(TorchDispatchMode):
         super().__init__()
         self._tensors_by_storage: dict[int, list[_SavedTensor]] = {}
         for saved in tensors:
-            self._tensors_by_storage.setdefault(saved.data.untyped_storage().data_ptr(), []).append(saved)
+            self._tensors_by_storage.setdefault(_storage_id(saved.data), []).append(saved)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         for tensor in _written_tensors(func, args, kwargs):
-            for saved in self._tensors_by_storage.pop(tensor.untyped_storage().data_ptr(), ()):
+            for saved in self._tensors_by_storage.pop(_storage_id(tensor), ()):
                 saved.copy_values()
         return func(*args, **kwargs)
+
+
+def _storage_id(tensor: Tensor) -> int:
+    """The address of the values would not do, because a write moves them if the tensor has a lazy copy."""
+    return tensor.untyped_storage()._cdata
 
 
 def _written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:

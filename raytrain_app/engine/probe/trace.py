@@ -68,7 +68,8 @@ def trace_training_pass(replica: Replica, batch: Batch, snapshot: Snapshot) -> T
     torch._foreach_zero_(replica.reducer.gradients)
     if result.errors:
         return None
-    if snapshot.has_counted() or _has_drawn_in_python(seed=int(batch.tags["key"][0])):
+    has_counted = snapshot.has_counted() or bool(replica.buffers.extra_state.changing_names)
+    if has_counted or _has_drawn_in_python(seed=int(batch.tags["key"][0])):
         branching_modules.add(model)
     branching_ids = {id(parameter) for module in branching_modules for parameter in module.parameters()}
     return Trace(

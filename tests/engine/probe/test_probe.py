@@ -57,7 +57,7 @@ def test_a_run_is_bit_identical_without_the_probe(monkeypatch, precision, large_
     assert probed.model.calls == plain.model.calls
     assert probed.trainer.meter.counts["guard_retried/oom"] == 1
     (warning,) = probed.warnings
-    assert warning.startswith("Training changes plain, calls, total in task.model")
+    assert warning.startswith("Training changes plain, calls in task.model")
 
 
 class Caches(nn.Linear):
@@ -83,10 +83,32 @@ class WarmsUp(nn.Linear):
     def get_extra_state(self):
         return torch.tensor(self.calls)
 
+    def set_extra_state(self, calls):
+        self.calls = int(calls)
+
 
 @pytest.mark.parametrize("factory", [Caches, WarmsUp])
 def test_a_cache_and_extra_state_are_not_taken_for_unsaved_state(factory):
     assert not train(FunctionTask(factory), steps=1).warnings
+
+
+class WarmsUpInTraining(WarmsUp):
+    """Its extra state leaves out `scale`."""
+
+    scale = 1.0
+
+    def forward(self, x):
+        if not self.training:
+            return super().forward(x)
+        self.scale *= 0.9
+        return super().forward(x) * self.scale
+
+
+def test_state_that_only_training_reads_and_extra_state_lacks_is_named():
+    (warning,) = train(FunctionTask(WarmsUpInTraining), steps=1).warnings
+    assert warning.startswith("Training changes scale in task.model")
+    assert "other weights" in warning
+    assert "exported" not in warning
 
 
 class Reports(FunctionTask):

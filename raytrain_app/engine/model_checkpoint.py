@@ -1,0 +1,84 @@
+"""The model's entries in a checkpoint, which are also what a rank hands to a newcomer.
+
+The tensors are `model/NAME` and `extra_state/NAME`. Unlike the model's own state dict, they have tied weights only
+once and include non-persistent buffers. A sparse tensor is encoded, as `sparse/model/NAME`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from raytrain_app.engine.guard.buffers import Buffers, is_rotary
+from raytrain_app.errors import JobError, format_differences
+from raytrain_app.model_state.encoding import bytes_to_tensor, pack_sparse, tensor_to_bytes, unpack_sparse
+from raytrain_app.model_state.slots import Slot, has_same_bits, layout_of, overwrite
+
+
+def model_entries(buffers: Buffers) -> dict[str, Any]:
+    """Returns JSON values and live tensors."""
+    tensors = {name: slot.get() for name, slot in buffers.slots.items()}
+    entries: dict[str, Any] = {
+        "changing_tensors": sorted(buffers.changing_names),
+        "is_model_examined": buffers.is_examined,
+        "absent_buffers": [name for name, tensor in tensors.items() if tensor is None],
+    }
+    entries |= pack_sparse({f"model/{name}": tensor.detach() for name, tensor in tensors.items() if tensor is not None})
+    entries |= {f"extra_state/{name}": bytes_to_tensor(data) for name, data in buffers.extra_state.read().items()}
+    return entries
+
+
+def load_model_entries(buffers: Buffers, entries: Mapping[str, Any]) -> None:
+    """Raises JobError if the parameters are not those of this model. Older checkpoints have only `model/NAME`."""
+    stored = _with_prefix("model/", unpack_sparse(entries))
+    changing_names = entries.get("changing_tensors", [])
+    _require_same_parameters(buffers, stored, may_be_resized=set(changing_names) - buffers.trained_names)
+    buffers.set_changing(changing_names)
+    buffers.is_examined = entries.get("is_model_examined", False)
+
+    # A setter may rebuild its module's tensors, so it runs before those are loaded.
+    states = _with_prefix("extra_state/", entries)
+    names = [name for name in buffers.extra_state.modules if name in states]
+    buffers.extra_state.write({name: tensor_to_bytes(states[name]) for name in names})
+
+    loaded_ids = set()
+    for name, values in stored.items():
+        slot = buffers.slots[name]
+        tensor = slot.get()
+        if "changing_tensors" in entries and _keeps_own_cache(buffers, slot, values):
+            continue
+        # Two buffers that are built as one tensor may have parted during training.
+        has_parted = id(tensor) in loaded_ids and not has_same_bits(tensor, values)
+        if tensor is None or has_parted or layout_of(tensor) != layout_of(values):
+            slot.replace(values.to(buffers.device, copy=True))
+        else:
+            overwrite(tensor, values)
+        loaded_ids.add(id(slot.get()))
+    for name in entries.get("absent_buffers", []):
+        if name in buffers.slots and not buffers.is_cache(buffers.slots[name]):
+            buffers.slots[name].set(None)
+    buffers.take_checksums()
+
+
+def _keeps_own_cache(buffers: Buffers, slot: Slot, stored: Tensor) -> bool:
+    """A module that has filled a cache may remember for which size it did so."""
+    tensor = slot.get()
+    if not buffers.is_cache(slot) or tensor is None or not tensor.numel():
+        return False
+    return is_rotary(slot) or layout_of(tensor) != layout_of(stored)
+
+
+def _require_same_parameters(buffers: Buffers, stored: Mapping[str, Tensor], may_be_resized: set[str]) -> None:
+    buffer_names = {name for name, slot in buffers.slots.items() if not slot.is_parameter}
+    stored_shapes = {name: list(tensor.shape) for name, tensor in stored.items() if name not in buffer_names}
+    shapes = {}
+    for name, slot in buffers.slots.items():
+        tensor = slot.get()
+        if slot.is_parameter and tensor is not None:
+            shapes[name] = list(stored.get(name, tensor).shape if name in may_be_resized else tensor.shape)
+    if differences := format_differences(stored_shapes, shapes):
+        raise JobError(f"The model has changed since this run's checkpoint. Use a new run.name.\n{differences}")
+
+
+def _with_prefix(prefix: str, entries: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}

@@ -1,0 +1,7 @@
+"""The parts of a model's state that `safetensors` and `load_state_dict` cannot handle by themselves.
+
+- `slots.py` finds a model's buffers and parameters by name, and writes to them.
+- `sparse.py` takes a sparse tensor apart into dense ones.
+- `encoding.py` turns a sparse tensor or the value of `get_extra_state` into bytes and back, without pickle.
+- `exported.py` divides a model's state between an export's files, and puts it together again.
+"""
