@@ -1,6 +1,8 @@
 """Validation of one rank's rows. It runs no collective, so each rank recovers from its faults by itself."""
 
+import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +13,14 @@ from raytrain_app.core.contract import Samples
 from raytrain_app.core.metrics import LossSums
 from raytrain_app.engine.crashes.blame import blame_validation_row
 from raytrain_app.engine.crashes.screening import screen_validation
-from raytrain_app.engine.guard.recovery import NO_ROWS, Event, RankEvents
+from raytrain_app.engine.guard.layers import LoneRowNorm
+from raytrain_app.engine.guard.outliers import find_validation_outliers
+from raytrain_app.engine.guard.recovery import NO_ROWS, OUTLIER_DETAIL, Event, RankEvents
+from raytrain_app.engine.guard.search import RowSearch
 from raytrain_app.engine.memory import free_unused_memory, halve, split_into_micro_batches
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.modes import eval_mode
+from raytrain_app.engine.parallel.replica import BackwardResult
 from raytrain_app.engine.task_runner import MAX_DETAIL_LENGTH, MicroBatchError, TaskRunner, find_nonfinite_inputs
 
 _MAX_IMAGE_SAMPLES = 4
@@ -110,7 +116,9 @@ class _BatchScorer:
     @torch.no_grad()
     def _forward(self, rows: np.ndarray) -> np.ndarray | MicroBatchError:
         try:
-            return self._task_runner.compute_losses(self._batch.take(rows)).cpu().numpy()
+            # A BatchNorm without running statistics uses the batch's in validation too.
+            with LoneRowNorm() if len(rows) == 1 else nullcontext():
+                return self._task_runner.compute_losses(self._batch.take(rows)).cpu().numpy()
         except Exception as error:
             return self._task_runner.describe_error(error, rows)
 
@@ -119,8 +127,12 @@ class _BatchScorer:
         is_finite = np.isfinite(losses)
         is_good_row = is_finite[:, self._is_loss_term].all(axis=1)
         if not is_good_row.any() and len(rows) > 1:
-            # One sample may have spoilt all the others, so the halves are scored apart.
-            self._push(np.array_split(rows, 2))
+            self._leave_out_spoilers(rows)
+            return
+        loss_by_row = losses[:, self._is_loss_term].sum(axis=1)
+        outliers = find_validation_outliers(self._task_runner, self._batch, rows[is_good_row], loss_by_row[is_good_row])
+        if len(outliers):
+            self._leave_out("outlier", outliers, rows, detail=OUTLIER_DETAIL)
             return
 
         finite_losses = np.where(is_finite, losses, 0)
@@ -134,6 +146,26 @@ class _BatchScorer:
         )
         if not is_good_row.all():
             self._record_event("nonfinite_loss", "dropped", rows[~is_good_row])
+
+    def _leave_out_spoilers(self, rows: np.ndarray) -> None:
+        """Handles rows whose losses are all bad. One sample may have spoilt the others, which are then scored again."""
+        search = RowSearch(self._run_for_search, max_grad_norm=math.inf, max_bad_samples=math.inf)
+        bad_rows = search.find_rows([rows]).bad_rows.get("nonfinite_loss")
+        if bad_rows:
+            self._leave_out("nonfinite_loss", np.sort(bad_rows), rows)
+        else:
+            self._push(np.array_split(rows, 2))
+
+    def _run_for_search(self, rows: np.ndarray) -> BackwardResult:
+        losses_or_error = self._forward(rows)
+        if isinstance(losses_or_error, np.ndarray):
+            return BackwardResult(losses=losses_or_error[:, self._is_loss_term])
+        return BackwardResult(losses=np.zeros((0, 0)), errors=[losses_or_error])
+
+    def _leave_out(self, kind: str, bad_rows: np.ndarray, rows: np.ndarray, detail: str = "") -> None:
+        """Names `bad_rows`, and makes the rest of `rows` the next to be scored."""
+        self._record_event(kind, "dropped", bad_rows, detail=detail)
+        self._push(split_into_micro_batches(np.setdiff1d(rows, bad_rows), self.micro_batch_size))
 
     def _handle_oom(self, error: MicroBatchError) -> None:
         """Retries at half the size, or drops a sample that has twice failed to fit alone, as training does."""

@@ -5,6 +5,8 @@ Start at `step.py`, which has the loop of tries that makes up one step. It draws
 - `status.py` has the two small all-reduces from which every rank reaches the same decision.
 - `lookahead.py` counts the next batch early, so that a healthy step needs only one of those all-reduces.
 - `handler.py` decides what to change after a failed try, and `search.py` finds the bad samples for it.
+- `tracing.py` shows the search in which rows a NaN begins, by watching the calls that `layers.py` recognises.
+- `outliers.py` finds the rows whose finite but absurd values would wreck the model's running statistics.
 - `recovery.py` holds what the next try will use, and records the events that become incidents.
 - `buffers.py` undoes what a failed try did to the model's state, with `tracked.py` and `extra_state.py`.
 - `spikes.py` says how large a gradient norm may be.

@@ -19,14 +19,17 @@ from torch import Tensor
 from raytrain_app.config.schema import Fault
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.parallel.group import Group
+from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 logger = logging.getLogger(__name__)
 
 # An injected spike multiplies its samples' gradient by this.
 _SPIKE_FACTOR = 1e6
+# An injected outlier is this many times the largest value of its column.
+_OUTLIER_FACTOR = 1e5
 # These kinds spoil one sample if the fault does not say how many.
-_SAMPLE_KINDS = ("nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike")
+_SAMPLE_KINDS = ("nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike", "outlier")
 
 
 @dataclass
@@ -68,7 +71,7 @@ class FaultInjector:
         return any(_is_due(fault, after=step - 1, until=step) for fault in self._faults)
 
     def begin_step(self, step: int, batch: Batch) -> Batch:
-        """Activates this step's faults, and returns the batch with any NaN inputs that they ask for."""
+        """Activates this step's faults, and returns the batch with any bad inputs that they ask for."""
         faults = [fault for fault in self._faults if fault.phase != "validation"]
         due = [fault for fault in faults if _is_due(fault, after=step - 1, until=step)]
         return self._activate(due, step, batch)
@@ -91,6 +94,8 @@ class FaultInjector:
             fault_phase = "forward" if fault.phase == "validation" else fault.phase
             if phase != fault_phase:
                 continue
+            if fault.kind == "outlier":  # It is active only if the batch had no input to put it in.
+                raise JobError("guard.faults has an outlier, but the model has no float input. Remove that fault.")
             if fault.kind == "error":
                 raise RuntimeError(f"an error scripted for step {fault.step}")
             if fault.kind == "oom" and _runs_out_of_memory(active, batch):
@@ -132,6 +137,8 @@ class FaultInjector:
             float_inputs = [name for name, values in batch.inputs.items() if values.dtype.kind == "f"]
             if fault.kind == "nonfinite_input" and float_inputs:
                 batch = _with_nan_input(batch, float_inputs[0], rows)
+            elif fault.kind == "outlier" and (model_inputs := [name for name in float_inputs if name != "target"]):
+                batch = _with_absurd_input(batch, model_inputs[0], rows)
             else:
                 self._active.append(_ActiveFault(fault, sample_keys=batch.tags["key"][rows]))
         return batch
@@ -182,6 +189,13 @@ def _runs_out_of_memory(active: _ActiveFault, batch: Batch) -> bool:
     if active.fault.samples:
         return bool(active.affects(batch).any())
     return not active.has_fired
+
+
+def _with_absurd_input(batch: Batch, name: str, rows: slice) -> Batch:
+    values = batch.inputs[name].copy()
+    largest = float(np.abs(values[np.isfinite(values)]).max(initial=1))
+    values[rows] = min(_OUTLIER_FACTOR * largest, float(np.finfo(values.dtype).max))
+    return replace(batch, inputs=batch.inputs | {name: values})
 
 
 def _with_nan_input(batch: Batch, name: str, rows: slice) -> Batch:

@@ -1,18 +1,23 @@
 """Deciding what to change after a failed try, so that the next try can succeed."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
+
+import numpy as np
 
 from raytrain_app.config.schema import Guard
 from raytrain_app.engine.crashes.blame import blame_training_row
-from raytrain_app.engine.guard.recovery import Recovery
-from raytrain_app.engine.guard.search import SearchResult, classify_fault, find_bad_samples
+from raytrain_app.engine.guard.layers import LoneRowNorm
+from raytrain_app.engine.guard.recovery import NO_ROWS, Recovery
+from raytrain_app.engine.guard.search import RowSearch, SearchResult, classify_fault
 from raytrain_app.engine.guard.status import GlobalCounts, GlobalStatus
 from raytrain_app.engine.memory import split_into_micro_batches
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import BackwardResult, Replica
 from raytrain_app.engine.precision import MIN_LOSS_SCALE
 from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.task_runner import MicroBatchError
 
 
 class FaultHandler:
@@ -28,6 +33,8 @@ class FaultHandler:
         """Prepares the next try, or gives up on the step. Every rank must call it, whichever rank met the fault."""
         if status.any_error:
             self._handle_errors(recovery, result)
+        elif status.any_outlier:
+            recovery.drop_outliers()
         else:
             self._handle_bad_numbers(recovery, counts=counts, result=result, status=status)
 
@@ -39,10 +46,37 @@ class FaultHandler:
             if error.failure is None:
                 recovery.handle_oom(error)
             elif recovery.may_have_caused(error):
-                recovery.give_up_on_small_batch(error)
+                self._handle_small_batch(recovery, error)
             else:
                 failure = blame_training_row(self._replica, error, recovery.batch, recovery.rows)
         self._group.raise_if_any_failed(failure, when=f"at step {self._state.step}")
+
+    def _handle_small_batch(self, recovery: Recovery, error: MicroBatchError) -> None:
+        """Handles a model that refuses a micro-batch which recovery has made small, as BatchNorm refuses one row."""
+        if recovery.size_after_oom == 1:
+            # BatchNorm cannot train on single rows throughout. The step is saved only if one row took the memory.
+            if not self._drop_rows_that_do_not_fit(recovery):
+                recovery.give_up_on_small_batch(error)
+        elif len(error.rows) == 1 and not recovery.has_lone_row:
+            recovery.allow_lone_row(error)
+        else:
+            recovery.give_up_on_small_batch(error)
+
+    def _drop_rows_that_do_not_fit(self, recovery: Recovery) -> bool:
+        """Runs each row of the micro-batch that last ran out of memory alone. Returns whether any was dropped."""
+        rows_before = len(recovery.rows)
+        term_weights = self._replica.task_runner.term_weights
+        last_oom = next(event for event in reversed(recovery.events) if event.kind == "oom")
+        for row in last_oom.rows:
+            while row in recovery.rows:
+                with LoneRowNorm():
+                    result = self._replica.local_forward_backward(
+                        recovery.batch, np.array([row]), token_weights=term_weights, loss_scale=1.0
+                    )
+                if not result.errors or result.errors[0].failure is not None:
+                    break
+                recovery.handle_oom(result.errors[0])
+        return len(recovery.rows) < rows_before
 
     def _handle_bad_numbers(
         self, recovery: Recovery, *, counts: GlobalCounts, result: BackwardResult, status: GlobalStatus
@@ -84,22 +118,26 @@ class FaultHandler:
             token_weights=self._replica.task_runner.token_weights(counts.tokens),
             loss_scale=loss_scale,
         )
-
-        # Under `drop_samples`, the search may stop once most of the global batch is bad, because the step is then
-        # skipped. The other policies drop the whole shard or the step, so they only ask whether any sample is bad.
-        drops_single_samples = self._policy == "drop_samples"
-        max_bad_samples = (counts.remaining_samples - counts.bad_samples) / 2 if drops_single_samples else 0
-        search = find_bad_samples(
+        search = RowSearch(
             run_rows,
-            split_into_micro_batches(recovery.rows, recovery.micro_batch_size),
             max_grad_norm=self._state.spike_detector.threshold() if kind == "spike" else math.inf,
-            max_bad_samples=max_bad_samples,
-            bisect=drops_single_samples,
+            # The search may stop once most of the global batch is bad, because the step is then skipped.
+            max_bad_samples=(counts.remaining_samples - counts.bad_samples) / 2,
         )
-        if not drops_single_samples and not search.bad_rows and result.loss_is_nonfinite.any():
-            # These policies act on a loss that was not finite in the try, even if the search could not repeat it.
-            search.add(kind, recovery.rows[result.loss_is_nonfinite])
-        return search
+        micro_batches = split_into_micro_batches(recovery.rows, recovery.micro_batch_size)
+        rows_with_bad_loss = NO_ROWS
+        if kind == "nonfinite_loss":
+            # The try has shown where to look. A bad gradient elsewhere will show in the next try.
+            rows_with_bad_loss = recovery.rows[result.loss_is_nonfinite]
+            micro_batches = [rows for rows in micro_batches if np.isin(rows, rows_with_bad_loss).any()]
+
+        if self._policy == "drop_samples":
+            return search.find_rows(micro_batches)
+        # The other policies drop the whole shard or the step, so they only ask whether any sample is bad.
+        if len(rows_with_bad_loss):
+            return SearchResult({kind: rows_with_bad_loss.tolist()})
+        with LoneRowNorm() if recovery.has_lone_row else nullcontext():
+            return search.find_micro_batch(micro_batches)
 
     def _retry_once(self, recovery: Recovery, *, kind: str, result: BackwardResult, status: GlobalStatus) -> None:
         """Handles a fault that no sample causes by itself. It may be chance, so it gets one retry before a skip."""

@@ -12,6 +12,7 @@ from raytrain_app.engine.memory import halve
 from raytrain_app.engine.task_runner import MicroBatchError, find_nonfinite_inputs
 
 NO_ROWS = np.zeros(0, np.int64)
+OUTLIER_DETAIL = "its values are far beyond those of the other samples, and of the model's running statistics"
 
 
 @dataclass
@@ -73,6 +74,10 @@ class Recovery:
         self.size_after_oom: int | None = None
         # This is the global gradient norm of the step's first spike.
         self.spike_norm: float | None = None
+        # These are the rows in which the last try found absurd values.
+        self.outliers = NO_ROWS
+        # This is true once the model has refused a micro-batch of one row. Later tries then run under `LoneRowNorm`.
+        self.has_lone_row = False
 
         self._policy = policy
         self._initial_micro_batch_size = micro_batch_size
@@ -89,6 +94,10 @@ class Recovery:
             self._drop_bad_rows("crash", rows)
             self.events[-1].phase = phase
             self.events[-1].detail = detail
+
+    def drop_outliers(self) -> None:
+        if len(self.outliers):
+            self._drop_bad_rows("outlier", self.outliers, detail=OUTLIER_DETAIL)
 
     def apply_search(self, search: SearchResult, kind: str) -> None:
         """Drops the samples that a search for a fault of this `kind` found, and gives up if the search failed."""
@@ -139,6 +148,14 @@ class Recovery:
         smallest_planned_size = shard_size // planned_micro_batches
         return len(error.rows) < smallest_planned_size
 
+    def allow_lone_row(self, error: MicroBatchError) -> None:
+        """Has the next try normalise a row that is alone in its micro-batch by BatchNorm's running statistics."""
+        self.has_lone_row = True
+        # Later steps must not learn a size that leaves a row over.
+        self.size_after_oom = None
+        detail = f"a lone sample gets BatchNorm's running statistics, because the model refused it: {error.detail}"
+        self.record_event(self.events[-1].kind, action="retried", detail=detail)
+
     def give_up_on_small_batch(self, error: MicroBatchError) -> None:
         """Gives up because the model refuses a small micro-batch. The fault that made it so small is the cause."""
         self.gave_up = True
@@ -162,13 +179,13 @@ class Recovery:
                 cause = SkipCause(event.kind, event.detail)
         return cause
 
-    def _drop_bad_rows(self, kind: str, rows: np.ndarray) -> None:
+    def _drop_bad_rows(self, kind: str, rows: np.ndarray, detail: str = "") -> None:
         """Applies the policy to rows that are known to be bad."""
         if self._policy == "drop_rank":
             rows = self.rows
         elif self._policy == "skip_step":
             self.gave_up = True
-        self._drop(Event(kind, action="dropped", phase=_phase_of(kind), rows=rows))
+        self._drop(Event(kind, action="dropped", phase=_phase_of(kind), rows=rows, detail=detail))
 
     def _drop(self, event: Event) -> None:
         self.events.append(event)
@@ -183,6 +200,6 @@ def _phase_of(kind: str) -> str:
     """Returns the phase of the step in which a fault of this kind shows."""
     if kind == "nonfinite_input":
         return "transfer"
-    if kind == "nonfinite_loss":
+    if kind in ("nonfinite_loss", "outlier"):
         return "forward"
     return "backward"

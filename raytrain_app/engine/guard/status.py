@@ -40,6 +40,8 @@ class GlobalStatus:
     # This is true if a micro-batch raised an exception, which includes running out of memory.
     any_error: bool
     any_nonfinite_loss: bool
+    # This is true if a row has an absurd value that has wrecked a rank's running statistics.
+    any_outlier: bool
     # This is infinite if a gradient or a buffer is not finite on any rank.
     grad_norm: float
     # The model's buffers are copied from this rank.
@@ -82,6 +84,7 @@ def all_reduce_status(
     has_rows: bool,
     has_buffers: bool,
     has_model_changes: bool,
+    has_outliers: bool,
     signals: Signals | None,
     next_counts: np.ndarray,
     tally: np.ndarray,
@@ -101,16 +104,18 @@ def all_reduce_status(
         [bool(result.errors), result.loss_is_nonfinite.any(), local_norm, has_news],
         has_rows_by_rank,
         [has_model_changes] if has_buffers else [],
+        [has_outliers] if has_buffers else [],
         result.used_parameters,
         signals or (),
         next_counts,
         tally,
     )
-    scalars, ranks_with_rows, model_changes, parameter_uses, signal_sums, next_count_sums, tally_sums = sums
+    scalars, ranks_with_rows, model_changes, outliers, parameter_uses, signal_sums, next_count_sums, tally_sums = sums
     ranks_with_error, ranks_with_nonfinite_loss, grad_norm, ranks_with_news = scalars
     return GlobalStatus(
         any_error=bool(ranks_with_error),
         any_nonfinite_loss=bool(ranks_with_nonfinite_loss),
+        any_outlier=bool(outliers.any()),
         grad_norm=float(grad_norm),
         first_rank_with_rows=int(ranks_with_rows.argmax()),
         used_parameters=parameter_uses > 0,

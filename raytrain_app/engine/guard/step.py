@@ -19,7 +19,6 @@ the step either whole or not at all. By then it also knows all ranks' sums and e
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -28,7 +27,9 @@ from raytrain_app.config.schema import Guard
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.crashes.screening import drop_convicted_rows
 from raytrain_app.engine.guard.handler import FaultHandler
+from raytrain_app.engine.guard.layers import LoneRowNorm
 from raytrain_app.engine.guard.lookahead import Lookahead
+from raytrain_app.engine.guard.outliers import OutlierWatch
 from raytrain_app.engine.guard.recovery import NO_ROWS, Event, RankEvents, Recovery, SkipCause
 from raytrain_app.engine.guard.status import GlobalCounts, GlobalStatus, all_reduce_counts, all_reduce_status
 from raytrain_app.engine.memory import MicroBatch
@@ -89,6 +90,7 @@ class GuardedStep:
         self._policy = settings.policy
         self._group = group
         self._lookahead = Lookahead(replica.task_runner)
+        self._outlier_watch = OutlierWatch(replica, settings)
         self._tally = Tally(self._task_runner.task.data, self._task_runner.terms)
         self._fault_handler = FaultHandler(replica, state, settings, group)
 
@@ -120,7 +122,12 @@ class GuardedStep:
             counts = all_reduce_counts(self._group, recovery, signals)
 
         while self._should_try(counts):
-            result = self._forward_backward(recovery, counts, next_batch)
+            if recovery.has_lone_row:
+                with self._task_runner.eager_mode(), LoneRowNorm():
+                    result = self._forward_backward(recovery, counts, next_batch)
+            else:
+                result = self._forward_backward(recovery, counts, next_batch)
+            recovery.outliers = self._outlier_watch.find_rows(recovery)
             status = self._all_reduce_status(recovery, result, signals)
             if self._is_healthy(status):
                 return self._apply(recovery, counts, result, status)
@@ -136,6 +143,7 @@ class GuardedStep:
 
     def _begin(self, batch: Batch) -> Recovery:
         """Advances the step count, saves the buffers, and returns the settings for the first try."""
+        self._outlier_watch.check_injected_faults()
         self._state.step += 1
         batch = self._task_runner.fault_injector.begin_step(self._state.step, batch)
         self._replica.buffers.save()
@@ -154,19 +162,18 @@ class GuardedStep:
 
     def _forward_backward(self, recovery: Recovery, counts: GlobalCounts, next_batch: Batch | None) -> BackwardResult:
         """Computes the gradient of the remaining samples, and prepares the next batch while the device is busy."""
-        prepare_next_batch = partial(
-            self._lookahead.prepare,
-            next_batch,
-            step=self._state.step + 1,
-            micro_batch_size=recovery.micro_batch_size,
-        )
+
+        def overlap() -> None:
+            self._outlier_watch.compare_statistics()
+            self._lookahead.prepare(next_batch, step=self._state.step + 1, micro_batch_size=recovery.micro_batch_size)
+
         return self._replica.forward_backward(
             recovery.batch,
             recovery.rows,
             micro_batch_size=recovery.micro_batch_size,
             token_weights=self._task_runner.token_weights(counts.tokens),
             loss_scale=recovery.loss_scale,
-            overlap_fn=prepare_next_batch,
+            overlap_fn=overlap,
         )
 
     def _all_reduce_status(self, recovery: Recovery, result: BackwardResult, signals: Signals | None) -> GlobalStatus:
@@ -181,6 +188,7 @@ class GuardedStep:
             has_rows=len(recovery.rows) > 0,
             has_buffers=self._replica.buffers.has_state,
             has_model_changes=not result.errors and self._replica.model_sync.has_changes_to_tell(),
+            has_outliers=len(recovery.outliers) > 0,
             signals=signals,
             next_counts=self._lookahead.pop_local_counts(),
             tally=tally,
@@ -190,7 +198,7 @@ class GuardedStep:
         return status
 
     def _is_healthy(self, status: GlobalStatus) -> bool:
-        if status.any_error or status.any_nonfinite_loss or math.isinf(status.grad_norm):
+        if status.any_error or status.any_nonfinite_loss or status.any_outlier or math.isinf(status.grad_norm):
             return False
         return status.grad_norm <= self._state.spike_detector.threshold()
 

@@ -140,7 +140,7 @@ class Replica:
         """
         try:
             # The prefetcher recognises only the batch's own arrays, so a whole batch must not be copied.
-            micro_batch = batch if len(rows) == len(batch) else batch.take(rows)
+            micro_batch = batch if np.array_equal(rows, np.arange(len(batch))) else batch.take(rows)
             losses = self.task_runner.compute_losses(micro_batch, active_terms=loss_factors != 0)
             self.task_runner.phase = "backward"
             if losses.requires_grad:

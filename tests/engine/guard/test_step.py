@@ -115,7 +115,15 @@ def test_bad_inputs_are_not_the_models_fault_however_many():
     ("size", "codes"), [(8, {1: toys.NAN_LOSS}), (4, {1: toys.NAN_INPUT}), (8, {1: toys.HUGE_FORWARD})]
 )
 def test_a_model_that_refuses_small_batches_skips_the_step_and_goes_on(size, codes):
-    run = run_steps([make_batch(0, size, codes), make_batch(1, size)], model_args={"batch_norm": True})
+    def refuse_small_batches(trainer, rank):
+        def check_size(hidden):
+            if len(hidden) < size // 2:
+                raise ValueError("too few rows")
+            return hidden
+
+        trainer.state.model.interfere = check_size
+
+    run = run_steps([make_batch(0, size, codes), make_batch(1, size)], prepare=refuse_small_batches)
     assert [step.action for step in run.steps_by_rank[0]] == ["skipped", "applied"]
 
 
