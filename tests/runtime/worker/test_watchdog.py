@@ -1,72 +1,77 @@
-"""The watchdog tells a hung rank from a waiting one, and a slow save from a hang. These run on gloo ranks."""
+"""The watchdog tells a hung rank from a waiting one, and slow work from a hang. These run on gloo ranks."""
 
 import time
-from functools import partial
 
 import pytest
+import torch
 
-from raytrain_app.runtime.worker import watchdog
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.trainer_io import NO_SIGNALS
+from raytrain_app.runtime.worker.watchdog import Watchdog
 from tests.support import datasets
 from tests.support.jobs import run_engine, table_job
-from tests.support.ranks import Killed
+from tests.support.ranks import Killed, on_ranks
 
 pytestmark = pytest.mark.slow
-TIMEOUT_S = 2.0
+TIMEOUT_S = 1.5
 
 
-def watch(io, answer_file):
-    """Starts a watchdog that writes down whether it took its own rank for the culprit."""
-    dog = watchdog.Watchdog(TIMEOUT_S, on_hang=lambda is_culprit: answer_file.write_text(str(is_culprit)))
-    load_batches = io.batches
-    io.batches = lambda steps_taken: dog.track(load_batches(steps_taken))
+def watch(io, verdict_file):
+    """Starts a watchdog as a worker does. If it ends the process, it first writes its reason to the file."""
+    dog = Watchdog(TIMEOUT_S, on_hang=verdict_file.write_text)
+    io.poll_signals = lambda: dog.begin_step() or NO_SIGNALS
+    return dog
 
 
 @pytest.mark.parametrize("phase", ["forward", "validation"])
-def test_a_rank_that_waits_for_a_hung_one_does_not_blame_itself(tmp_path, phase):
+def test_of_two_stalled_ranks_only_the_hung_one_is_ended(tmp_path, phase):
     def prepare(trainer, io, rank):
-        watchdog._PEER_GRACE_S = 0.1
-        # The hung rank has no watchdog here, so that the waiting rank's own must speak.
-        if rank == 0:
-            watch(io, tmp_path / "is_culprit")
-        else:
-            trainer.state.model.register_forward_hook(partial(hang_in_phase, trainer))
+        watch(io, tmp_path / f"verdict-{rank}")
 
-    def hang_in_phase(trainer, model, inputs, output):
-        if trainer.state.step > 3 and model.training == (phase == "forward"):
-            while not (tmp_path / "is_culprit").exists():
-                time.sleep(0.05)
-            time.sleep(0.5)
+        def hang(model, inputs, output):
+            if rank == 1 and trainer.state.step > 3 and model.training == (phase == "forward"):
+                time.sleep(60)
+
+        trainer.state.model.register_forward_hook(hang)
 
     job = table_job(datasets.table(tmp_path / "t.parquet"))
-    results = run_engine(job, tmp_path / "run", world_size=2, prepare=prepare, may_fail=True)
-    assert isinstance(results[0], Killed)
-    assert (tmp_path / "is_culprit").read_text() == "False"
+    waiting, hung = run_engine(job, tmp_path / "run", world_size=2, prepare=prepare, may_fail=True)
+    assert isinstance(hung, Killed)
+    assert "no progress for 1.5 s" in (tmp_path / "verdict-1").read_text()
+    assert waiting.type.__name__ == "PeerLost"
+    assert not (tmp_path / "verdict-0").exists()
 
 
-def test_a_hung_rank_blames_itself(tmp_path):
-    job = table_job(datasets.table(tmp_path / "t.parquet"), {"guard.faults": [{"kind": "hang", "step": 5}]})
-    (result,) = run_engine(
-        job, tmp_path / "run", prepare=lambda trainer, io, rank: watch(io, tmp_path / "is_culprit"), may_fail=True
-    )
-    assert isinstance(result, Killed)
-    assert (tmp_path / "is_culprit").read_text() == "True"
+def test_a_rank_that_waits_in_a_broadcast_says_that_it_is_stalled_and_lives(tmp_path):
+    def wait_or_sleep(rank):
+        group = Group()
+        if rank == 0:
+            time.sleep(2.5 * TIMEOUT_S)
+            group.broadcast([torch.ones(1)])
+            return None
+        dog = Watchdog(TIMEOUT_S, on_hang=(tmp_path / "verdict").write_text)
+        dog.begin_step()
+        dog.begin_step()
+        group.broadcast([torch.zeros(1)])
+        return dog.is_stalled
+
+    assert on_ranks(2, wait_or_sleep) == [None, True]
+    assert not (tmp_path / "verdict").exists()
 
 
-def test_a_save_that_outlasts_the_timeout_is_no_hang(tmp_path):
+def test_a_probe_a_first_step_and_a_save_that_outlast_the_timeout_are_no_hang(tmp_path):
     def prepare(trainer, io, rank):
-        watch(io, tmp_path / "is_culprit")
+        watch(io, tmp_path / "verdict")
+        trainer.task_runner.task.model_notes = lambda model, samples: time.sleep(2 * TIMEOUT_S) or []
         io.flush_metrics = lambda step: time.sleep(2 * TIMEOUT_S)
 
-    job = table_job(datasets.table(tmp_path / "t.parquet"))
-    assert run_engine(job, tmp_path / "run", prepare=prepare) == [True]
-    assert not (tmp_path / "is_culprit").exists()
+        def compile_slowly(*_):
+            # By now the loop has fetched the second batch too, which is not progress.
+            if trainer.state.updates == 0:
+                time.sleep(2 * TIMEOUT_S)
 
-
-def test_a_probe_that_outlasts_the_timeout_is_no_hang(tmp_path):
-    def prepare(trainer, io, rank):
-        watch(io, tmp_path / "is_culprit")
-        trainer.task_runner.task.model_notes = lambda model, samples: time.sleep(2 * TIMEOUT_S) or []
+        trainer.state.optimizer.register_step_pre_hook(compile_slowly)
 
     job = table_job(datasets.table(tmp_path / "t.parquet"))
     assert run_engine(job, tmp_path / "run", prepare=prepare) == [True]
-    assert not (tmp_path / "is_culprit").exists()
+    assert not (tmp_path / "verdict").exists()
