@@ -1,6 +1,7 @@
 """What a driver leaves on its own machine, so that the next one can tell an outage from a crash.
 
 Both leave a run without a summary. The note is in the user's cache folder, and is deleted when the summary is stored.
+A summary that could not be stored is kept beside it until then.
 """
 
 import hashlib
@@ -23,6 +24,7 @@ class FarewellNote:
         cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         name = hashlib.sha256(str(folder).encode()).hexdigest()[:32]
         self._path = Path(cache_home, "raytrain", "drivers", f"{name}.json")
+        self._summary_path = self._path.with_name(f"{name}-summary.json")
 
     def read(self, driver_id: str | None) -> str | None:
         """Returns why that driver gave up, an empty string if it did not, and None if it left no note here."""
@@ -40,6 +42,15 @@ class FarewellNote:
             with self._path.open("r+b") as file:
                 file.write(text.encode().ljust(_NOTE_BYTES))
 
+    def keep_summary(self, content: bytes) -> Path | None:
+        """Returns where the summary is, or None if this disk fails too."""
+        try:
+            Location.of(self._summary_path).write_bytes(content)
+        except OSError:
+            return None
+        return self._summary_path
+
     def delete(self) -> None:
-        with suppress(OSError):
-            self._path.unlink()
+        for path in (self._path, self._summary_path):
+            with suppress(OSError):
+                path.unlink()

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from raytrain_app.config.fingerprint import Fingerprint
@@ -130,9 +131,10 @@ class RunRecord:
             with suppress(OSError):
                 (self._folder / _RESERVE_FILE).delete()
 
-    def note_missing_summary(self, cause: str) -> None:
-        """Leaves word on this machine that the driver did not crash, although it has stored no summary."""
+    def note_missing_summary(self, summary: Mapping[str, Any], cause: str) -> Path | None:
+        """Leaves word on this machine that the driver did not crash. Returns where the summary is kept, if it is."""
         self._note.write(self._driver_id, cause)
+        return self._note.keep_summary(json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=1).encode())
 
     def undo_start(self) -> bool:
         """Puts back the files that `write_start` replaced or deleted. Returns whether there were any."""

@@ -30,6 +30,10 @@ _URI_WITH_ONE_SLASH = re.compile(r"(s3|gs|gcs|abfss?|hdfs):/(?!/)")
 _NULL_OR_UNDECODED = re.compile("[\0\ud800-\udfff]")
 
 
+class _Unreachable(JobError, OSError):
+    """A client could not be made. At a run's start the job is at fault, but a worker that joins in an outage waits."""
+
+
 @dataclass(frozen=True)
 class Location:
     """A file or a folder. Its path is literal text, so characters such as `%` and `#` have no special meaning."""
@@ -193,5 +197,7 @@ def _filesystem(root: str) -> fs.FileSystem:
             _, (options,) = filesystem.__reduce__()
             filesystem = fs.S3FileSystem(**options, retry_strategy=fs.AwsStandardS3RetryStrategy(_S3_TRIES))
     except (OSError, ValueError, ImportError, pa.ArrowException) as error:
-        raise JobError(f"Cannot open {root}: {error}. Check the address and the credentials.") from error
+        # Arrow asks AWS for the bucket's region, unless the URI gives it.
+        error_type = _Unreachable if isinstance(error, OSError) else JobError
+        raise error_type(f"Cannot open {root}: {error}. Check the address and the credentials.") from error
     return filesystem

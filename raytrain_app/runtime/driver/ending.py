@@ -1,5 +1,6 @@
 """The end of a run: stores its metrics, its summary, its scores and its report, and tells the user how it ended."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -82,7 +83,7 @@ class RunEnding:
         if own_error:
             raise own_error
 
-    def _try_to_store(self, what: str, write: Any) -> str | None:
+    def _try_to_store(self, what: str, write: Callable[[], object]) -> str | None:
         """Returns the cause if the storage has not come back in time."""
         try:
             self.storage.store(f"{what} in {self.mirror.folder}", write)
@@ -97,11 +98,11 @@ class RunEnding:
             self.mirror.upload([*MONITOR_FILES, "wandb"])
 
     def _store_last_summary(self, summary: dict[str, Any]) -> bool:
-        """Stores the summary of a run that has not finished, or else leaves a note of why there is none."""
+        """Stores the summary of a run that has not finished, or else keeps it on this machine."""
         failure = self._try_to_store("summary.json", lambda: self.record.write_summary(summary))
         if failure:
-            self.console.warn(f"{failure}.")
-            self.record.note_missing_summary(failure)
+            local_copy = self.record.note_missing_summary(summary, failure)
+            self.console.warn(f"{failure}. It is kept in {local_copy}." if local_copy else f"{failure}.")
         return not failure
 
     def _score_model(self, summary: dict[str, Any]) -> None:
