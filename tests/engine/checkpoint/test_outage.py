@@ -47,6 +47,7 @@ def test_a_full_disk_holds_up_no_step_and_changes_nothing(tmp_path):
 
         def send_metrics(metrics):
             send(metrics)
+            assert metrics.step != 12 or saved_steps(run) in ([], [2])
             # A step that waited for the disk would wait for ever.
             os.fsync = no_space if 4 <= metrics.step < 12 else fsync
 
@@ -60,7 +61,6 @@ def test_a_full_disk_holds_up_no_step_and_changes_nothing(tmp_path):
     assert_trained_cleanly(run, job)
     toys.assert_identical(exported(run, "best"), exported(tmp_path / "undisturbed", "best"))
     assert steady_metrics(run) == steady_metrics(tmp_path / "undisturbed")
-    assert not {4, 6, 8} & set(saved_steps(run))
     assert saved_steps(run)[-1] == 12
     (outage,) = [incident for incident in lines(run / "incidents.jsonl") if incident["kind"] == "storage"]
     assert "No space left on device" in outage["detail"]
