@@ -11,6 +11,6 @@ Start at `step.py`, which has the loop of tries that makes up one step. It draws
 - `buffers.py` undoes what a failed try did to the model's state, with `tracked.py` and `extra_state.py`.
 - `spikes.py` says how large a gradient norm may be.
 
-Two modules stand apart. `limits.py` ends a run that drops or skips too much, and `faults.py` injects faults on
-request. docs/guard.md describes all this from the user's side.
+Some modules stand apart. `limits.py` ends a run that drops or skips too much. `faults.py` and `storage_faults.py`
+inject faults on request. docs/guard.md describes all this from the user's side.
 """
