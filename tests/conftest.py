@@ -29,8 +29,6 @@ def pytest_configure(config):
         RAY_USAGE_STATS_REPORT_URL="",  # Otherwise a head would report that usage statistics are off.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_worker_niceness="0",  # Otherwise other tests could starve Ray's workers until they look hung.
-        # This watcher is one more process for each start of Ray Train. The test of preemption switches it back on.
-        RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
         GLOO_SOCKET_IFNAME="lo",
         WANDB_MODE="offline",
         WANDB_ERROR_REPORTING="false",

@@ -5,9 +5,10 @@ import functools
 import hashlib
 import os
 import resource
-from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.support import toys
@@ -17,8 +18,14 @@ SEGFAULT = 7
 _FILE = "updates.txt"
 
 
+class _Update(NamedTuple):
+    pid: str
+    rank: str
+    digest: str
+
+
 class WitnessedNet(toys.TableNet):
-    """Each update appends the process's id and a digest of the new weights to a file in the current folder."""
+    """Each update appends the process's id, its rank and a digest of the weights to a file in the current folder."""
 
     def __init__(self, **arguments):
         super().__init__(**arguments)
@@ -36,21 +43,23 @@ def _witness_updates():
     def record(optimizer, *_):
         weights = b"".join(weight.detach().numpy().tobytes() for weight in optimizer.param_groups[0]["params"])
         with open(_FILE, "a") as file:
-            file.write(f"{os.getpid()} {hashlib.sha256(weights).hexdigest()}\n")
+            file.write(f"{os.getpid()} {os.environ['RANK']} {hashlib.sha256(weights).hexdigest()}\n")
 
     register_optimizer_step_post_hook(record)
 
 
+def process_of_rank(folder, rank):
+    """Returns the process that last made an update as this rank."""
+    pids = [update.pid for update in _read_updates(folder) if update.rank == str(rank)]
+    return psutil.Process(int(pids[-1]))
+
+
 def assert_no_step_was_repeated(folder, steps):
-    """A repeated step gives other weights than before, or else the same weights after later ones."""
-    digests_by_process = {}
-    for line in Path(folder, _FILE).read_text().splitlines():
-        process, digest = line.split()
-        digests_by_process.setdefault(process, []).append(digest)
-    digests = [line.split()[1] for line in Path(folder, _FILE).read_text().splitlines()]
-    step_of = {digest: step for step, digest in enumerate(Counter(digests))}
-    assert len(step_of) == steps
-    steps_in_order = [step_of[digest] for digest in digests]
-    assert steps_in_order == sorted(steps_in_order)
-    for own_digests in digests_by_process.values():
-        assert len(own_digests) == len(set(own_digests))
+    """A repeated step would give other weights than the first time, or the same weights again on the same rank."""
+    updates = _read_updates(folder)
+    assert len({update.digest for update in updates}) == steps
+    assert len({(update.rank, update.digest) for update in updates}) == len(updates)
+
+
+def _read_updates(folder):
+    return [_Update(*line.split()) for line in Path(folder, _FILE).read_text().splitlines()]

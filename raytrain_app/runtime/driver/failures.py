@@ -105,7 +105,7 @@ class FailureLog:
         self._inquiries.append((loss, self._threads.submit(_inquire, loss)))
 
     def record_training(self, step: int) -> None:
-        """Notes that all members are training, and have begun this step."""
+        """Notes that all members are training, and have completed this step."""
         self._failures.record_step(step)
         self._ledger.record_progress(step - 1)
         if self._has_unrecovered_loss and not self.is_over_limit:

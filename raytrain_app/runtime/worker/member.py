@@ -50,6 +50,8 @@ class Member:
         # This is the process group that the training thread is in, together with its generation's number.
         self._current: tuple[int, ProcessGroup] | None = None
         self._seen_save_requests = 0
+        # This is set from the start of a step until the next. The trainer's own count includes the step under way.
+        self._completed_step: int | None = None
         self._saved_position: regroup.Position | None = None
         mailbox.live_fields = self._live_fields
         threading.Thread(target=self._interrupt_broken_groups, name="interrupter", daemon=True).start()
@@ -88,6 +90,8 @@ class Member:
     def poll_signals(self) -> Signals:
         """The trainer calls this before each step."""
         self._watchdog.begin_step()
+        assert self.trainer is not None
+        self._completed_step = self.trainer.state.step
         orders = self._mailbox.orders
         should_save = orders.save_requests > self._seen_save_requests
         self._seen_save_requests = orders.save_requests
@@ -160,6 +164,7 @@ class Member:
         assert self._current is not None
         _, process_group = self._current
         self._current = None
+        self._completed_step = None
         self._watchdog.allow_start_up()
         if is_broken:
             # This frees any peer that is waiting for this worker.
@@ -182,7 +187,8 @@ class Member:
         trainer = self.trainer
         if trainer is None or trainer.attempt is None:
             return {"is_stalled": self._watchdog.is_stalled}
-        position = regroup.position_of(trainer)
+        completed_step = self._completed_step
+        position = regroup.position_of(trainer) if completed_step is None else (completed_step, 0)
         return {
             "is_stalled": self._watchdog.is_stalled,
             "position": position and tuple(position),

@@ -11,6 +11,7 @@ from tests.support import datasets, toys
 from tests.support.commands import Command, reached, run_command, summary, whole_checkpoints, write_job
 from tests.support.jobs import SGD, exported, lines, run_engine, steady_metrics, table_job
 from tests.support.nvidia import H100, assert_gone, stand_ins, started
+from tests.support.updates import assert_no_step_was_repeated
 
 pytestmark = pytest.mark.ray
 # With a maximum clock of 2000, the OFUs of these GPUs are 40, 20 and 6.
@@ -26,6 +27,7 @@ def test_a_run_of_fixed_size_waits_for_a_lost_nodes_replacement_and_measures_ofu
         "run.name": "run",
         "scaling.workers": 2,
         "checkpoint.every": 40,
+        "task.model": "tests.support.updates:WitnessedNet",
         "ofu.backend": "dmon",
         "ofu.interval_s": 1,
         "task.model_args.pause": 0.06,  # Each row of metrics then spans two OFU samples or more.
@@ -48,6 +50,7 @@ def test_a_run_of_fixed_size_waits_for_a_lost_nodes_replacement_and_measures_ofu
 
     run_engine(table_job(path, training), tmp_path / "reference", world_size=2)
     toys.assert_identical(exported(run), exported(tmp_path / "reference"))
+    assert_no_step_was_repeated(tmp_path, steps=160)
     cluster.assert_no_placement_group_is_left()
 
     assert_gone([*started(h100_programs), *started(b200_programs)])
@@ -67,8 +70,7 @@ def assert_ofu_of_two_h100s_and_a_b200(row):
     assert row["ofu/overall"] == pytest.approx(22, abs=3)
 
 
-def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back(cluster, tmp_path, monkeypatch):
-    monkeypatch.delenv("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER")
+def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back(cluster, tmp_path):
     path = datasets.table(tmp_path / "t.parquet")
     run = tmp_path / "runs/run"
     training = SGD | {"optim.lr": 0.003, "train.steps": 900, "train.validate_every": 300}
@@ -89,9 +91,9 @@ def test_it_saves_on_a_preemption_notice_shrinks_without_the_node_and_grows_back
             command.until(lambda: whole_checkpoints(run))
         finally:
             cluster.kill_node(doomed)  # A node with a notice takes no work, so later tests must not get it.
-        command.until("on 1 CPU worker. Resumed from the checkpoint")
+        command.until("on 1 CPU worker. Going on from step")
         cluster.add_node()
-        command.until("on 2 CPU workers. Resumed from the checkpoint")
+        command.until("on 2 CPU workers. Going on from step")
         (tmp_path / "hurry").touch()
         output = command.ends_with(0)
 

@@ -1,8 +1,8 @@
 """One run on S3 meets every kind of failure in turn, and must end as if it had met none.
 
 Three drivers train it, each on a local Ray. The first is killed, and the second gets Ctrl-C. Under the third, the
-monitor and the control actor are killed, then a worker is killed, and then a worker hangs. Five rows of the data are
-faulty throughout.
+monitor and the control actor are killed, then a worker is killed, then a worker hangs, and then Ray Train's
+controller is killed. Five rows of the data are faulty throughout.
 """
 
 import json
@@ -28,7 +28,11 @@ STEPS = 300
 FAULTY_ROWS = dict(zip([3, 20, 42, 77, 90], toys.KINDS, strict=True))
 TRAINING = {"train.steps": STEPS, "train.validate_every": 25, "checkpoint.every": 20, "task.model_args.dropout": 0.1}
 DISTURBANCES = {
-    "guard.faults": [{"kind": "kill", "step": 198, "rank": 0}, {"kind": "hang", "step": 221, "rank": 1}],
+    "guard.faults": [
+        {"kind": "kill", "step": 198, "rank": 0},
+        {"kind": "hang", "step": 221, "rank": 1},
+        {"kind": "kill_controller", "step": 268},
+    ],
     "scaling.hang_timeout_s": 10,
     # Steps are slow until the file `hurry` exists, so the test has done its part long before the injected faults.
     "task.model_args.pause": 0.05,
@@ -153,12 +157,20 @@ def test_each_faulty_sample_is_dropped_named_and_counted_once(killed, interrupte
 def test_each_failure_is_an_incident_and_a_restart(finished):
     failures = [incident for incident in lines(finished.run / "incidents.jsonl") if incident["kind"] == "worker_lost"]
     ranks_and_actions = [(failure["rank"], failure["action"]) for failure in failures]
-    assert ranks_and_actions == [(None, "restarted"), (0, "restarted"), (1, "restarted")], finished.output
-    killed_driver, _, hung_worker = failures
+    assert ranks_and_actions == [(None, "restarted"), (0, "restarted"), (1, "restarted"), (None, "restarted")]
+    killed_driver, _, hung_worker, killed_controller = failures
     assert killed_driver["detail"] == "the driver died"
     assert "Lost rank 0" in finished.output
     assert "no progress for 10 s" in hung_worker["detail"]
-    assert summary(finished.run)["restarts"] == 3
+    assert killed_controller["detail"] == "Ray Train's controller died"
+    assert summary(finished.run)["restarts"] == 4
+
+
+def test_a_survivor_keeps_the_state_of_a_killed_or_hung_worker(finished):
+    assert "Lost rank 0 after step 197" in finished.output
+    assert "Going on from step 197, with no step undone." in finished.output
+    assert "Lost rank 1 after step 220" in finished.output
+    assert "Going on from step 220, with no step undone." in finished.output
 
 
 def test_warnings_are_shown_once_and_outlive_restarts_and_drivers(finished):
