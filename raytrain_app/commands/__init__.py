@@ -4,7 +4,7 @@
   two ranks.
 - `evaluation` is `raytrain eval`. `eval_results` builds the `eval.json` that it writes.
 - `reporting` is `raytrain report`.
-- `device` chooses the device for `evaluation`.
+- `device` chooses the device for `evaluation`, and `death_report` speaks for it if the model ends its process.
 
 At the end of a run, the driver also calls `evaluation` and `reporting`.
 """

@@ -15,6 +15,7 @@ from raytrain_app.config.schema import Job
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import JobResolver, run_name
+from raytrain_app.runfolder.crashes import read_convictions
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
 
@@ -46,7 +47,8 @@ def check(job: Job, console: Console) -> Job:
             console.info(f"Training would resume the run in {folder}.")
             stored_run = StoredRun(folder, record.id)
 
-        DryRunDriver(resolved, ranks, console, stored_run, is_finished=is_finished).run()
+        crashes = read_convictions(folder)
+        DryRunDriver(resolved, ranks, console, stored_run, is_finished=is_finished, crashes=crashes).run()
         if missing_gpus:
             console.info(f"Not tried: the job's GPUs. {missing_gpus} It can train only on a cluster that has them.")
     return resolved.stored_config

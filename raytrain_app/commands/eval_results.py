@@ -14,6 +14,7 @@ import torch
 
 from raytrain_app import demo
 from raytrain_app.config.schema import Source
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.robot import Robot, unwrap
 from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.source import PreparedSource
@@ -38,7 +39,7 @@ _DOMINANT_SHARE = 0.75
 
 @torch.no_grad()
 def build_results(
-    resolved: ResolvedJob, trained: Trained, *, export_name: str, row: Row, device: torch.device
+    resolved: ResolvedJob, trained: Trained, *, export_name: str, row: Row, device: torch.device, crashes: CrashFindings
 ) -> dict[str, Any]:
     """Returns the content of `eval.json`. `row` is a row of metrics that holds the model's validation scores."""
     task = trained.task
@@ -50,9 +51,11 @@ def build_results(
             embodiment = prepared.embodiment
             needs_plot = embodiment not in chunks and len(chunks) < _MAX_PLOTTED_ROBOTS
             if needs_plot and task.metrics and len(prepared.validation):
-                chunks[embodiment] = _predict_chunks(
-                    resolved, source_index, task=task, model=trained.model, device=device
+                plot = _predict_chunks(
+                    resolved, source_index, task=task, model=trained.model, device=device, crashes=crashes
                 )
+                if plot is not None:
+                    chunks[embodiment] = plot
             if _can_simulate(source):
                 # A poor policy drives the arm out of the training range, and its success rate already says so.
                 with warnings.catch_warnings(action="ignore", category=UnseenInputWarning):
@@ -100,8 +103,14 @@ def _simulate(trained: Trained, task: PolicyTask, source: Source, embodiment: st
 
 
 def _predict_chunks(
-    resolved: ResolvedJob, source_index: int, *, task: PolicyTask, model: torch.nn.Module, device: torch.device
-) -> dict[str, Any]:
+    resolved: ResolvedJob,
+    source_index: int,
+    *,
+    task: PolicyTask,
+    model: torch.nn.Module,
+    device: torch.device,
+    crashes: CrashFindings,
+) -> dict[str, Any] | None:
     """Returns the true actions of a source's first held-out episode, and chunks predicted at points spread over it."""
     source = resolved.mixture.sources[source_index]
     episode_rows = _first_validation_episode(source)
@@ -115,6 +124,10 @@ def _predict_chunks(
     source_indices = np.full(len(chunk_starts), source_index)
     indices = SampleIndices(source=source_indices, position=chunk_starts, key=keyed_hash(chunk_starts))
     batch = resolved.mixture.load(indices, is_validation=True)
+    chunk_starts = chunk_starts[~crashes.is_convicted(batch)]
+    batch = crashes.without_convicted(batch)
+    if not len(batch):
+        return None
     # Unwrapped angles are plotted without jumps of a whole turn.
     angles = task.data.robots[source.embodiment].action_angles
     true_actions = unwrap(source.read("action", episode_rows), angles)

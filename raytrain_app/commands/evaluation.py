@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, Literal
 
 import torch
 
+from raytrain_app.commands.death_report import reporting_death
 from raytrain_app.commands.device import local_device
 from raytrain_app.commands.eval_results import build_results
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.config.schema import Job, replace_keys
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.core.notes import warnings_of
 from raytrain_app.core.spec import DataSpec
@@ -28,6 +31,7 @@ from raytrain_app.export import find_export
 from raytrain_app.inference import Trained, load
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
+from raytrain_app.runfolder.crashes import read_convictions
 from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
@@ -58,11 +62,15 @@ def evaluate(
 
     # The task is built again, because the overrides may have changed its data or its sampling.
     trained = Trained(resolved.build_task(), exported.model, exported.meta)
-    row = _run_validation(resolved, trained, batches=batches, device=device)
+    # The run's row numbers mean nothing in other sources.
+    has_other_sources = any(key.startswith("data.sources") for key in overrides)
+    crashes = CrashFindings() if has_other_sources else read_convictions(export.parent)
+    row = _run_validation(resolved, trained, batches=batches, device=device, crashes=crashes)
     num_dropped = row["val/samples_dropped"]
     if num_dropped:
-        console.warn(f"{num_dropped:,} held-out rows have no finite loss, and are left out.")
-    results = build_results(resolved, trained, export_name=export.name, row=row, device=device)
+        or_crash = " or end their process" if crashes.convicted else ""
+        console.warn(f"{num_dropped:,} held-out rows have no finite loss{or_crash}, and are left out.")
+    results = build_results(resolved, trained, export_name=export.name, row=row, device=device, crashes=crashes)
     scores.print_scores(results, console)
 
     if overrides or weights:
@@ -77,7 +85,9 @@ def evaluate(
     return folder
 
 
-def evaluate_finished_run(resolved: ResolvedJob, folder: Location) -> dict[str, Any] | None:
+def evaluate_finished_run(
+    resolved: ResolvedJob, folder: Location, crashes: CrashFindings | None = None
+) -> dict[str, Any] | None:
     """Stores and returns the results of a policy that has just been trained. Returns None for any other task.
 
     It does not validate again. The scores are those that the run logged at the step of the exported model.
@@ -89,7 +99,10 @@ def evaluate_finished_run(resolved: ResolvedJob, folder: Location) -> dict[str, 
     exported = load(str(export))
     trained = Trained(task, exported.model, exported.meta)
     row = _logged_row(folder, step=trained.meta["step"])
-    results = build_results(resolved, trained, export_name=export.name, row=row, device=torch.device("cpu"))
+    crashes = crashes or read_convictions(folder)
+    results = build_results(
+        resolved, trained, export_name=export.name, row=row, device=torch.device("cpu"), crashes=crashes
+    )
     _write_results(results, folder)
     return results
 
@@ -141,7 +154,9 @@ def _warnings(resolved: ResolvedJob, is_version_1: bool) -> list[str]:
     return warnings if mixture.spec.robots else list(dict.fromkeys([*warnings, *resolved.warnings]))
 
 
-def _run_validation(resolved: ResolvedJob, trained: Trained, batches: BatchStream, device: torch.device) -> Row:
+def _run_validation(
+    resolved: ResolvedJob, trained: Trained, batches: BatchStream, device: torch.device, crashes: CrashFindings
+) -> Row:
     """Runs the training loop's validation as a single rank, and returns its row of metrics."""
     train_config = resolved.config.train
     group = Group()
@@ -151,7 +166,9 @@ def _run_validation(resolved: ResolvedJob, trained: Trained, batches: BatchStrea
     meter = Meter(trained.task.data, runner.terms, group=group, warmup_steps=0)
     # The step matters only for fault injection and for the incident log, and neither is used here.
     step = 0
-    sums = validate(runner, batches, step, train_config.micro_batch_size, meter=meter).sums
+    with reporting_death(trained.task.data.sources) as breadcrumb, closing(runner.crashes):
+        runner.crashes.start(crashes, breadcrumb)
+        sums = validate(runner, batches, step, train_config.micro_batch_size, meter=meter).sums
     # Validation ends by calling `train()` and restoring the flags, but in some layers that call has other effects.
     trained.model.eval()
     metrics = RankMetrics(step=trained.meta["step"], rank=0, world_size=1, validation=sums)

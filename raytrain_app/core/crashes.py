@@ -8,7 +8,8 @@ import faulthandler
 import mmap
 import re
 import struct
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -16,6 +17,7 @@ from typing import NamedTuple, TextIO
 import numpy as np
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.errors import format_list
 from raytrain_app.utils.user_code import most_telling_frame, parse_frames
 
 STAGES = ("training", "probe", "validation")
@@ -28,6 +30,7 @@ _HEADER = struct.Struct("5q")
 _ROWS_OFFSET = _COUNT.size + _HEADER.size
 _ROW_BYTES = 16
 _INITIAL_ROWS = 1024
+_MAX_NAMED_ROWS = 8
 
 _FATAL_SIGNAL = re.compile(r"^Fatal Python error: (.+)$", re.MULTILINE)
 _LINE_NUMBER = re.compile(r'", line (\d+)')
@@ -57,7 +60,8 @@ class Suspicion(NamedTuple):
 
     # The row is no longer suspected after this step.
     last_step: int
-    lone_deaths: int = 0
+    # This has `CrashRecord.passes_survived` for each death in which the row was alone.
+    lone_deaths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,9 @@ class CrashFindings:
             return np.zeros(len(batch), bool)
         return np.array([row in self.convicted for row in row_ids(batch)], bool)
 
+    def without_convicted(self, batch: Batch) -> Batch:
+        return batch.take(np.flatnonzero(~self.is_convicted(batch))) if self.convicted else batch
+
 
 @dataclass(frozen=True)
 class CrashRecord:
@@ -90,8 +97,9 @@ class CrashRecord:
     rows: tuple[RowId, ...]
     # This is faulthandler's dump. It is empty if the process exited or was killed.
     trace: str = ""
-    # These say whether the process had just run any row alone and survived, and whether it had so run all of `rows`.
-    has_cleared_any: bool = False
+    # The process had just survived this many passes of screening, each on one row.
+    passes_survived: int = 0
+    # This says whether those passes included all of `rows`.
     has_cleared_all: bool = False
 
     @property
@@ -112,13 +120,16 @@ class CrashRecord:
         line_number = _LINE_NUMBER.findall(frame.text)[-1]
         return f"{self.fatal_signal} in {Path(frame.path).name}, line {line_number}"
 
+    def name_rows(self, source_names: Sequence[str]) -> str:
+        return format_list((f"{source_names[source]} row {row}" for source, row in self.rows), _MAX_NAMED_ROWS)
+
 
 class _Header(NamedTuple):
     step: int
     # These are positions in `STAGES` and in `PHASES`.
     stage: int
     phase: int
-    has_cleared_any: int
+    passes_survived: int
     has_cleared_all: int
 
 
@@ -133,23 +144,31 @@ class Breadcrumb:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._map_file(_INITIAL_ROWS)
         self._trace_file: TextIO = _trace_path(path).open("w")
+        self._had_fault_handler = faulthandler.is_enabled()
         faulthandler.enable(self._trace_file)
 
     def write(
-        self, batch: Batch, *, step: int, stage: str, phase: str, has_cleared_any: bool, has_cleared_all: bool
+        self, batch: Batch, *, step: int, stage: str, phase: str, passes_survived: int, has_cleared_all: bool
     ) -> None:
         count = len(batch)
         if count > len(self._rows):
             self._map_file(2 * count)
         self._rows[:count, 0] = batch.tags["source"]
         self._rows[:count, 1] = batch.tags["index"]
-        header = (step, STAGES.index(stage), PHASES.index(phase), has_cleared_any, has_cleared_all)
+        header = (step, STAGES.index(stage), PHASES.index(phase), passes_survived, has_cleared_all)
         _HEADER.pack_into(self._memory, _COUNT.size, *header)
         # The count comes last, so that a death in the middle of this method blames no row.
         _COUNT.pack_into(self._memory, 0, count)
 
     def clear(self) -> None:
         _COUNT.pack_into(self._memory, 0, 0)
+
+    def close(self) -> None:
+        """Gives faulthandler back, for a process that goes on with other work."""
+        faulthandler.disable()
+        if self._had_fault_handler and sys.__stderr__ is not None:
+            faulthandler.enable(sys.__stderr__)
+        self._trace_file.close()
 
     def _map_file(self, max_rows: int) -> None:
         # The zeros are really written, because storing into a hole of a file on a full disk would end the process.
@@ -162,7 +181,8 @@ class Breadcrumb:
 def take_crash_record(path: Path) -> CrashRecord | None:
     """Reads and deletes a dead process's breadcrumb. Returns None if its model was not running."""
     content = _take_file(path)
-    trace = _take_file(_trace_path(path)).decode(errors="replace")
+    trace = read_trace(path)
+    _trace_path(path).unlink(missing_ok=True)
     if len(content) < _ROWS_OFFSET:
         return None
     (count,) = _COUNT.unpack_from(content)
@@ -178,9 +198,17 @@ def take_crash_record(path: Path) -> CrashRecord | None:
         phase=PHASES[header.phase],
         rows=tuple(dict.fromkeys(RowId(*pair) for pair in pairs.tolist())),
         trace=trace,
-        has_cleared_any=bool(header.has_cleared_any),
+        passes_survived=header.passes_survived,
         has_cleared_all=bool(header.has_cleared_all),
     )
+
+
+def read_trace(path: Path) -> str:
+    """Returns faulthandler's dump beside a breadcrumb, whether or not the model was running."""
+    try:
+        return _trace_path(path).read_text(errors="replace")
+    except FileNotFoundError:
+        return ""
 
 
 def _trace_path(path: Path) -> Path:

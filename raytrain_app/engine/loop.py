@@ -251,7 +251,7 @@ class Trainer:
         signals = self.io.poll_signals()
         starts_outage = self._storage_faults.begin_step(self.state.step + 1)
         signals = signals._replace(save=signals.save or starts_outage or self._saver.is_checkpoint_due())
-        screen_step(self.replica, self.state.step + 1, batch)
+        screen_step(self.replica, self.state.step + 1, batch, next_batch)
         result = self.step(batch, signals, next_batch)
 
         # Nothing below runs a collective, so a rank that has taken the step has also recorded it.

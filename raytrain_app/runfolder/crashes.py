@@ -13,16 +13,14 @@ from raytrain_app.utils.storage import Location
 
 FILE = "crashes.json"
 FORMAT_VERSION = 1
+_NO_SIGNAL = "its process exited or was killed"
 
-# A row that dies alone is convicted if it has been in this many deaths. A kill may be chance, but a fatal signal
-# hardly is. A micro-batch of sound rows is halved after as many deaths as a kill needs.
+# A row is convicted once it has been in this many deaths, and alone in two that came at different points of screening.
+# A micro-batch of sound rows is halved after as many.
 _DEATHS_TO_CONVICT = 3
-_DEATHS_TO_CONVICT_BY_SIGNAL = 2
-# This many convictions are forgiven while the run gets no further. There may be more if other rows have passed their
-# screening, because the model then does not crash on every row.
-_MAX_STREAK = 5
-_MAX_STREAK_AMONG_SOUND_ROWS = 20
-_MAX_FORGIVEN = 100
+# After this many deaths of single rows, with no row that survived, the run ends whatever `scaling.max_failures` is.
+_HOPELESS_DEATHS = 8
+_MAX_FORGIVEN_CONVICTIONS = 100
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,9 @@ class _Death:
     """A death in work that the run has yet to complete."""
 
     rows: frozenset[RowId]
-    has_signal: bool
+    # This is `CrashRecord.describe`, so it is empty without a fatal signal.
+    signal: str
+    passes_survived: int
     step: int
     # The work is complete once this step is.
     last_step: int
@@ -52,40 +52,42 @@ class CrashLedger:
         # These are not stored, because the next start may have more memory, and gets its own allowance of failures.
         self._micro_batch_limits: dict[str, int] = {}
         self._new_convictions = 0
-        # These are the rows that were convicted since the run last got further, with the step that will end that.
-        self._streak: list[RowId] = []
-        self._streak_ends_at = 0
-        self._has_sound_rows = False
+        self._has_forgiven_suspicion = False
+        # These are this driver's latest deaths of single rows, as long as no row has survived being run alone.
+        self._unwitnessed_deaths: list[_Death] = []
+        # This counts the latest deaths, as long as each was in the probe's own passes.
+        self._deaths_in_probe = 0
         self._lock = threading.Lock()
         self._save_lock = threading.Lock()
 
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether the model crashes on every row so surely that the run should end even if it has failures to spare."""
+        return len(self._unwitnessed_deaths) >= _HOPELESS_DEATHS
+
     def record(self, record: CrashRecord) -> bool:
-        """Returns whether this death has convicted a row, and the run is to be forgiven its recent failures."""
+        """Returns whether this death explains the run's recent failures, so that they are to be forgiven."""
         # Validation follows its step, and the probe may borrow rows from the step after its own.
         last_step = record.step if record.stage == "training" else record.step + 1
-        death = _Death(frozenset(record.rows), bool(record.fatal_signal), step=record.step, last_step=last_step)
+        death = _Death(frozenset(record.rows), record.describe(), record.passes_survived, record.step, last_step)
         with self._lock:
             self._deaths.append(death)
-            self._has_sound_rows |= record.has_cleared_any
-            if len(death.rows) > 1:
-                self._limit_micro_batch(record)
-                return False
-            if not self._is_proven(death):
-                return False
-            (row,) = death.rows
-            self._convicted[row] = Conviction(record.phase, record.describe() or "its process exited or was killed")
-            self._new_convictions += 1
-            self._streak.append(row)
-            self._streak_ends_at = max(self._streak_ends_at, last_step)
-            return not self.explain_giving_up()
+            is_in_probe = record.stage == "probe" and len(death.rows) > 1
+            self._deaths_in_probe = self._deaths_in_probe + 1 if is_in_probe else 0
+            if death.passes_survived:
+                self._unwitnessed_deaths = []
+            elif len(death.rows) == 1:
+                self._unwitnessed_deaths.append(death)
+            return self._judge_row(record) if len(death.rows) == 1 else self._limit_micro_batch(record)
 
     def record_progress(self, step: int) -> None:
         """Forgets the suspicions about the steps up to this one, which the run has completed."""
         with self._lock:
             self._deaths = [death for death in self._deaths if death.last_step > step]
-            if step >= self._streak_ends_at:
-                self._streak = []
-                self._has_sound_rows = False
+            self._unwitnessed_deaths = [death for death in self._unwitnessed_deaths if death.last_step > step]
+            if not self._deaths:
+                self._has_forgiven_suspicion = False
+                self._deaths_in_probe = 0
 
     def findings(self, *, screen_first_death: bool) -> CrashFindings:
         """Returns what the next group of workers must know.
@@ -94,24 +96,30 @@ class CrashLedger:
         """
         with self._lock:
             deaths_by_row = Counter(row for death in self._deaths for row in death.rows)
-            lone_deaths = Counter(row for death in self._deaths if len(death.rows) == 1 for row in death.rows)
+            lone_deaths = self._lone_deaths()
             suspects = {}
             for death in sorted(self._deaths, key=lambda death: death.last_step):
                 is_repeated = any(deaths_by_row[row] > 1 for row in death.rows)
-                if screen_first_death or death.has_signal or is_repeated:
+                if screen_first_death or death.signal or is_repeated or len(death.rows) == 1:
                     for row in death.rows.difference(self._convicted):
-                        suspects[row] = Suspicion(death.last_step, lone_deaths[row])
+                        suspects[row] = Suspicion(death.last_step, lone_deaths.get(row, ()))
             return CrashFindings(dict(self._convicted), suspects, dict(self._micro_batch_limits))
 
     def explain_giving_up(self) -> str:
-        """Returns sentences that say why convictions are no longer forgiven, or an empty string if they still are."""
-        if self._crashes_on_every_row():
-            _, detail = self._convicted[self._streak[-1]]
+        """Returns sentences for the last message of a run that lost too many workers. It may have nothing to say."""
+        rows = {death.rows for death in self._unwitnessed_deaths}
+        if len(rows) > 1:
+            how = self._unwitnessed_deaths[-1].signal or _NO_SIGNAL
             return (
-                f"Each of the {len(self._streak)} rows that were run alone ended its process ({detail}), so the "
-                "fault is in the model and not in the data. Check task.model."
+                f"The model crashes on every row that it is given ({how}). {len(rows)} rows were tried one at a time, "
+                "and none got through. Check task.model, and that a worker has enough memory for one row."
             )
-        if len(self._streak) > _MAX_STREAK_AMONG_SOUND_ROWS or self._new_convictions > _MAX_FORGIVEN:
+        if self._deaths_in_probe >= _DEATHS_TO_CONVICT:
+            return (
+                "The model crashes on every row that the start-up probe gives it. The probe runs it on up to 8 rows at "
+                "once, also in evaluation mode and without gradients. Check task.model."
+            )
+        if self._new_convictions > _MAX_FORGIVEN_CONVICTIONS:
             return (
                 f"{len(self._convicted)} rows have each ended their process, and {FILE} lists them. Repair the data "
                 "or task.model, or run the job again to go on without them."
@@ -122,10 +130,8 @@ class CrashLedger:
         """Writes the file, unless there is nothing to store. It may raise OSError."""
         with self._save_lock:
             with self._lock:
-                # Such rows are not at fault, and must be trained on once the model has been repaired.
-                acquitted = self._streak if self._crashes_on_every_row() else []
-                convicted = {row: how for row, how in self._convicted.items() if row not in acquitted}
-                deaths = [] if acquitted else list(self._deaths)
+                convicted = dict(self._convicted)
+                deaths = list(self._deaths)
             if not convicted and not deaths:
                 self._file.delete()
                 return
@@ -137,28 +143,50 @@ class CrashLedger:
             }
             self._file.write_bytes(f"{json.dumps(values)}\n".encode())
 
-    def _is_proven(self, death: _Death) -> bool:
-        """Returns whether a death of one row convicts it anew."""
-        if death.rows <= self._convicted.keys():
+    def _lone_deaths(self) -> dict[RowId, tuple[int, ...]]:
+        """Returns `Suspicion.lone_deaths` for each row that has any."""
+        lone_deaths: dict[RowId, tuple[int, ...]] = {}
+        for death in self._deaths:
+            if len(death.rows) == 1:
+                (row,) = death.rows
+                lone_deaths[row] = (*lone_deaths.get(row, ()), death.passes_survived)
+        return lone_deaths
+
+    def _judge_row(self, record: CrashRecord) -> bool:
+        """Convicts a row that has just died alone, if that is proven. Returns whether the failures are forgiven."""
+        (row,) = record.rows
+        if row in self._convicted or sum(row in death.rows for death in self._deaths) < _DEATHS_TO_CONVICT:
             return False
-        deaths = [other for other in self._deaths if death.rows <= other.rows]
-        if death.has_signal:
-            return len(deaths) >= _DEATHS_TO_CONVICT_BY_SIGNAL
-        # A kill is not what ended a process by a fatal signal, so such a death is no evidence for it.
-        return sum(not other.has_signal for other in deaths) >= _DEATHS_TO_CONVICT
+        # Of two different counts, one is above zero. The model therefore does not crash on every row.
+        if len(set(self._lone_deaths()[row])) > 1:
+            self._convicted[row] = Conviction(record.phase, record.describe() or _NO_SIGNAL)
+            self._new_convictions += 1
+            self._has_forgiven_suspicion = False
+            self._unwitnessed_deaths = []
+            return self._new_convictions <= _MAX_FORGIVEN_CONVICTIONS
+        if record.passes_survived and not self._has_forgiven_suspicion:
+            # One more death may close the case, and the run must not end just short of that.
+            self._has_forgiven_suspicion = True
+            return True
+        return False
 
-    def _limit_micro_batch(self, record: CrashRecord) -> None:
-        """Halves a micro-batch that keeps ending its process although each of its rows is sound alone."""
-        if not record.has_cleared_all or record.stage == "probe":
-            return
-        unexplained = [death for death in self._deaths if death.rows.isdisjoint(self._convicted)]
-        repeats = [death for death in unexplained if death.step == record.step and death.rows & set(record.rows)]
-        if len(repeats) >= _DEATHS_TO_CONVICT:
-            half = math.ceil(len(record.rows) / 2)
-            self._micro_batch_limits[record.stage] = min(half, self._micro_batch_limits.get(record.stage, half))
-
-    def _crashes_on_every_row(self) -> bool:
-        return len(self._streak) > _MAX_STREAK and not self._has_sound_rows
+    def _limit_micro_batch(self, record: CrashRecord) -> bool:
+        """Halves a micro-batch that keeps ending its process although each row is sound. Returns whether it did."""
+        limit = self._micro_batch_limits.get(record.stage, math.inf)
+        if not record.has_cleared_all or record.stage == "probe" or len(record.rows) > limit:
+            return False
+        repeats = [
+            death
+            for death in self._deaths
+            if death.step == record.step
+            and 1 < len(death.rows) <= limit
+            and death.rows.isdisjoint(self._convicted)
+            and not death.rows.isdisjoint(record.rows)
+        ]
+        if len(repeats) < _DEATHS_TO_CONVICT:
+            return False
+        self._micro_batch_limits[record.stage] = math.ceil(len(record.rows) / 2)
+        return True
 
     def _load(self) -> None:
         if not self._file.is_file():
@@ -172,7 +200,8 @@ class CrashLedger:
                     self._convicted[row] = Conviction(str(item["phase"]), str(item["detail"]))
                 for item in values["deaths"]:
                     rows = frozenset(RowId(int(source), int(index)) for source, index in item["rows"])
-                    self._deaths.append(_Death(rows, item["has_signal"], int(item["step"]), int(item["last_step"])))
+                    numbers = (int(item[key]) for key in ("passes_survived", "step", "last_step"))
+                    self._deaths.append(_Death(rows, str(item["signal"]), *numbers))
         except (ValueError, KeyError, TypeError):
             raise JobError(f"{self._file} is damaged. Delete it, and the run will find those rows again.") from None
         if is_newer:

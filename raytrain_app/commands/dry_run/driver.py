@@ -8,6 +8,7 @@ from raytrain_app.commands.dry_run import stages
 from raytrain_app.commands.dry_run.batches import DryRunBatches
 from raytrain_app.commands.dry_run.placement import free_host_bytes, place_ranks, usable_gpus
 from raytrain_app.commands.dry_run.ranks import MAX_RANKS, Ranks
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.metrics import Attempt, Incident, RankMetrics
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolved import ResolvedJob
@@ -34,9 +35,17 @@ class DryRunDriver:
     """The constructor has the model built once, to choose the ranks. `run` does the rest. Both raise JobError."""
 
     def __init__(
-        self, job: ResolvedJob, ranks: Ranks, console: Console, stored_run: StoredRun | None, *, is_finished: bool
+        self,
+        job: ResolvedJob,
+        ranks: Ranks,
+        console: Console,
+        stored_run: StoredRun | None,
+        *,
+        is_finished: bool,
+        crashes: CrashFindings,
     ) -> None:
         self._ranks = ranks
+        ranks.source_names = job.mixture.spec.sources
         self._console = console
         self._stored_run = stored_run
         gpus = usable_gpus(job.config)
@@ -60,6 +69,7 @@ class DryRunDriver:
             folder=ranks.folder / "run",
             has_stored_checkpoint=stored_run is not None,
             has_begun=stored_run is not None or is_finished,
+            crashes=crashes,
         )
         self._dry_run.folder.mkdir()
         self._schema = job.metric_schema()

@@ -44,6 +44,7 @@ def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> Ex
             "returns, and let no hook of state_dict or load_state_dict change a value."
         )
     batch = batches.example_rows(min(_MAX_ROWS, trainer.state.micro_batch.size() or _MAX_ROWS))
+    batch = trainer.io.crashes.without_convicted(batch)
 
     with trainer.state.use_ema_weights(), task_runner.eager_mode():
         try:

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from raytrain_app.commands.dry_run import failures
+from raytrain_app.core.crashes import read_trace, take_crash_record
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.errors import JobError
@@ -53,6 +54,7 @@ class Rank:
         self.number = number
         # This is the temporary folder that all ranks share.
         self.folder = folder
+        self.breadcrumb = _breadcrumb_path(folder, number)
         self._connection = connection
 
     def enter_stage(self, text: str) -> None:
@@ -82,6 +84,8 @@ class Ranks:
 
     def __init__(self, handles: list[_Handle], folder: Path) -> None:
         self.folder = folder
+        # These name the rows that a dead rank was running.
+        self.source_names: Sequence[str] = ()
         self._handles = handles
 
     def call(
@@ -113,7 +117,7 @@ class Ranks:
             elif isinstance(message, _Returned):
                 results[handle.number] = message.value
             else:
-                raise _explain_error(message, handle, handles)
+                raise _explain_error(message, handle, handles, self.source_names)
         return [results[number] for number in range(world_size)]
 
     def _receive(self, handles: list[_Handle], timeout_s: float) -> tuple[_Handle, Any]:
@@ -127,27 +131,35 @@ class Ranks:
                     try:
                         return handle, handle.connection.recv()
                     except (EOFError, OSError):
-                        raise _explain_death(handle) from None
+                        raise _explain_death(handle, self.source_names) from None
                 if not was_alive:
-                    raise _explain_death(handle)
+                    raise _explain_death(handle, self.source_names)
         raise _explain_hang(handles, timeout_s)
 
 
-def _explain_error(error: RankError, handle: _Handle, handles: list[_Handle]) -> JobError:
+def _explain_error(error: RankError, handle: _Handle, handles: list[_Handle], source_names: Sequence[str]) -> JobError:
     """When a rank dies, its peer's next collective raises. The death is then the cause to name."""
     if error.exception_type is not JobError:
         may_have_lost_peer = error.is_transient or "gloo" in error.text
         wait([other.process.sentinel for other in handles], _GRACE_S if may_have_lost_peer else 0)
         for other in handles:
             if wait([other.process.sentinel], 0):
-                return _explain_death(other)
+                return _explain_death(other, source_names)
     return failures.describe_exception(error, handle.stage)
 
 
-def _explain_death(handle: _Handle) -> JobError:
+def _explain_death(handle: _Handle, source_names: Sequence[str]) -> JobError:
     handle.process.join(_GRACE_S)
     exit_code = handle.process.exitcode or 0
-    return failures.describe_death(handle.number, exit_code, stage=handle.stage, stack_dump=handle.read_stack())
+    breadcrumb = _breadcrumb_path(handle.stack_file.parent, handle.number)
+    stack_dump = handle.read_stack() + read_trace(breadcrumb)
+    record = take_crash_record(breadcrumb)
+    rows = record.name_rows(source_names) if record else ""
+    return failures.describe_death(handle.number, exit_code, stage=handle.stage, stack_dump=stack_dump, rows=rows)
+
+
+def _breadcrumb_path(folder: Path, rank: int) -> Path:
+    return folder / f"breadcrumb-{rank}"
 
 
 def _explain_hang(handles: list[_Handle], timeout_s: float) -> JobError:

@@ -21,6 +21,7 @@ from raytrain_app.commands.dry_run.ranks import Rank
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Checkpoint, replace_keys
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import Signals, TrainerIO
 from raytrain_app.job.resolved import ResolvedJob
@@ -43,6 +44,8 @@ class DryRun:
     has_stored_checkpoint: bool
     # A run that has begun or finished gets a warning where a new one would be refused for its model.
     has_begun: bool
+    # These are the rows that the stored run has found to end their process.
+    crashes: CrashFindings
 
     @property
     def config(self) -> ResolvedConfig:
@@ -141,7 +144,7 @@ def score_export(rank: Rank, dry_run: DryRun) -> str | None:
     """Scores a policy as the end of a run does. A failure is only a warning there, and is returned as one here."""
     rank.enter_stage("while scoring the export")
     try:
-        evaluation.evaluate_finished_run(dry_run.job, Location.of(dry_run.folder))
+        evaluation.evaluate_finished_run(dry_run.job, Location.of(dry_run.folder), dry_run.crashes)
     except Exception as error:
         return f"The finished run will have no scores, because scoring raised {type(error).__name__}: {error}"
     return None
@@ -154,6 +157,8 @@ def _trainer_io(rank: Rank, dry_run: DryRun) -> TrainerIO:
         folder=Location.of(dry_run.folder),
         resumes_version_1=dry_run.job.resumes_version_1,
         stands_for_begun_run=dry_run.has_begun,
+        breadcrumb=rank.breadcrumb,
+        crashes=dry_run.crashes,
     )
 
 

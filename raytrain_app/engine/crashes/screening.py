@@ -1,6 +1,10 @@
 """Acting on the driver's findings: suspects are run alone, and convicted rows are not run at all.
 
 Screening runs no collective and leaves no trace. If a suspect is at fault, the process dies in it.
+
+A row that has died alone is run again after a witness, which is another row. If the process survives the witness, the
+model does not crash on every row. The witness also moves the suspect to another place in the order of passes, so that
+a kill which comes at the same point of each start does not hit the same row twice.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,26 +14,28 @@ import numpy as np
 import torch
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.crashes import row_ids
+from raytrain_app.engine.crashes.watch import CrashWatch
 from raytrain_app.engine.guard.recovery import Recovery
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.probe.samples import MIN_ROWS
 from raytrain_app.engine.probe.snapshot import Snapshot
-from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner
+from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner, find_nonfinite_inputs
 
 # This runs some rows of a batch on this rank alone, and returns the exception if there is one.
 TryRows = Callable[[Batch, np.ndarray], MicroBatchError | None]
 
 
-def screen_step(replica: Replica, step: int, batch: Batch) -> None:
-    """Comes before each training step."""
+def screen_step(replica: Replica, step: int, batch: Batch, next_batch: Batch | None) -> None:
+    """Comes before each training step. The next batch may have to supply a witness."""
     replica.task_runner.crashes.begin("training", step, batch)
-    _screen_for_training(replica, batch)
+    _screen_for_training(replica, batch, [batch] if next_batch is None else [batch, next_batch])
 
 
 def screen_validation(task_runner: TaskRunner, step: int, batch: Batch, *, is_first_batch: bool) -> None:
     """Comes before each validation batch."""
     task_runner.crashes.begin("validation", step, batch, is_first_batch=is_first_batch)
-    _screen(task_runner, batch, partial(try_validation_pass, task_runner))
+    _screen(task_runner, batch, [batch], partial(try_validation_pass, task_runner))
 
 
 def batches_for_probe(replica: Replica, step: int, batches: Sequence[Batch]) -> Sequence[Batch]:
@@ -38,14 +44,14 @@ def batches_for_probe(replica: Replica, step: int, batches: Sequence[Batch]) -> 
     watch.begin("probe", step, batches[0])
     if not watch.findings.convicted and not watch.findings.suspects:
         return batches
-    batches = [batch.take(np.flatnonzero(~watch.findings.is_convicted(batch))) for batch in batches]
+    for batch in batches:
+        _screen_for_training(replica, batch, batches)
+    batches = [watch.findings.without_convicted(batch) for batch in batches]
+    # The probe also runs the model in ways that screening does not, so it avoids the suspects if it can.
     trusted = [batch.take(np.delete(np.arange(len(batch)), watch.suspect_rows(batch))) for batch in batches]
     if sum(map(len, trusted)) >= MIN_ROWS:
-        return [batch for batch in trusted if len(batch)]
-    # The probe settles the modes of the model's parts, so it cannot go without rows.
-    for batch in batches:
-        _screen_for_training(replica, batch)
-    return batches
+        batches = trusted
+    return [batch for batch in batches if len(batch)] or batches
 
 
 def drop_convicted_rows(task_runner: TaskRunner, recovery: Recovery) -> None:
@@ -75,25 +81,55 @@ def try_validation_pass(task_runner: TaskRunner, batch: Batch, rows: np.ndarray)
     return None
 
 
-def _screen_for_training(replica: Replica, batch: Batch) -> None:
+def _screen_for_training(replica: Replica, batch: Batch, witness_pool: Sequence[Batch]) -> None:
     if not replica.task_runner.crashes.suspect_rows(batch):
         return
     replica.buffers.save()
     # These are the last step's. Each try of a step computes its own.
     replica.task_runner.statistics = None
-    _screen(replica.task_runner, batch, partial(try_training_pass, replica))
+    _screen(replica.task_runner, batch, witness_pool, partial(try_training_pass, replica))
 
 
-def _screen(task_runner: TaskRunner, batch: Batch, try_rows: TryRows) -> None:
+def _screen(task_runner: TaskRunner, batch: Batch, witness_pool: Sequence[Batch], try_rows: TryRows) -> None:
     """Runs each suspect alone. An exception is left for the real pass to meet."""
-    suspect_rows = task_runner.crashes.suspect_rows(batch)
-    if not suspect_rows:
+    watch = task_runner.crashes
+    suspects = [batch.take(np.array([row])) for row in watch.suspect_rows(batch)]
+    if not suspects:
         return
+    (lone_deaths,) = watch.lone_deaths(suspects[0])
+    witness_passes = len(lone_deaths)
+    while watch.passes_survived + witness_passes in lone_deaths:
+        witness_passes += 1
+    witnesses = []
+    if witness_passes:
+        witness = _choose_witness(watch, suspects[0], witness_pool)
+        if witness is None:
+            # This rank has no other row, so the number of deaths alone has to decide.
+            watch.passes_survived += witness_passes
+        else:
+            witnesses = [witness] * witness_passes
+
     snapshot = Snapshot(task_runner.model, task_runner.task, task_runner.device)
     with snapshot.watch():
-        for row in suspect_rows:
-            if try_rows(batch, np.array([row])) is not None:
+        for sample in (*witnesses, *suspects):
+            if try_rows(sample, np.array([0])) is not None:
                 # BatchNorm refuses a single sample. The row's own copy is company that cannot be to blame.
-                try_rows(batch, np.array([row, row]))
-            task_runner.crashes.mark_cleared(batch.take(np.array([row])))
+                try_rows(sample, np.array([0, 0]))
+            watch.mark_cleared(sample)
         snapshot.restore()
+
+
+def _choose_witness(watch: CrashWatch, suspect: Batch, pool: Sequence[Batch]) -> Batch | None:
+    """Returns the other row that has died alone least often, among those that the guard would let the model see."""
+    (suspect_id,) = row_ids(suspect)
+    candidates = []
+    for number, batch in enumerate(pool):
+        is_usable = ~watch.findings.is_convicted(batch)
+        is_usable[find_nonfinite_inputs(batch)] = False
+        for row, (row_id, deaths) in enumerate(zip(row_ids(batch), watch.lone_deaths(batch), strict=True)):
+            if is_usable[row] and row_id != suspect_id:
+                candidates.append((len(deaths), number, row))
+    if not candidates:
+        return None
+    _, number, row = min(candidates)
+    return pool[number].take(np.array([row]))

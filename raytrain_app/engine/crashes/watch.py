@@ -25,6 +25,7 @@ class CrashWatch:
         self._last_suspected_step = -1
         # These rows of the current shard have been run alone, and the process has survived.
         self._cleared: set[RowId] = set()
+        self.passes_survived = 0
         self._announced_limits: set[tuple[str, int]] = set()
 
     def start(self, findings: CrashFindings, breadcrumb: Path | None = None) -> None:
@@ -33,11 +34,17 @@ class CrashWatch:
         if breadcrumb is not None and (self._breadcrumb is None or self._breadcrumb.path != breadcrumb):
             self._breadcrumb = Breadcrumb(breadcrumb)
 
+    def close(self) -> None:
+        if self._breadcrumb is not None:
+            self._breadcrumb.close()
+            self._breadcrumb = None
+
     def begin(self, stage: str, step: int, batch: Batch, *, is_first_batch: bool = True) -> None:
         """Says which shard the next passes belong to. Only a validation has more than one batch."""
         self._stage = stage
         self._step = step
         self._cleared.clear()
+        self.passes_survived = 0
         if self.injector is not None:
             self.injector.begin(stage, step, batch, is_first_batch=is_first_batch)
 
@@ -49,7 +56,7 @@ class CrashWatch:
                 step=self._step,
                 stage=self._stage,
                 phase=phase,
-                has_cleared_any=bool(self._cleared),
+                passes_survived=self.passes_survived,
                 has_cleared_all=bool(self._cleared) and self._cleared.issuperset(row_ids(batch)),
             )
         if self.injector is not None:
@@ -88,10 +95,16 @@ class CrashWatch:
             suspicion = self.findings.suspects.get(row_id)
             if suspicion is not None and self._step <= suspicion.last_step:
                 lone_deaths[row] = suspicion.lone_deaths
-        return sorted(lone_deaths, key=lambda row: -lone_deaths[row])
+        return sorted(lone_deaths, key=lambda row: -len(lone_deaths[row]))
+
+    def lone_deaths(self, batch: Batch) -> list[tuple[int, ...]]:
+        """Returns `Suspicion.lone_deaths` for each row."""
+        suspects = self.findings.suspects
+        return [suspects[row].lone_deaths if row in suspects else () for row in row_ids(batch)]
 
     def mark_cleared(self, batch: Batch) -> None:
         self._cleared.update(row_ids(batch))
+        self.passes_survived += 1
 
     def limit(self, micro_batch_size: int | None) -> int | None:
         """Returns the micro-batch size to use at this stage. None means the whole shard."""
