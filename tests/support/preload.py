@@ -9,6 +9,7 @@ MODULES = (
     "numpy.ma",
     "torch._dynamo",
     "tests.support.jobs",  # It imports the engine, the job resolver and the toy models.
+    "tests.support.regrouping",
 )
 
 for name in MODULES:

@@ -15,8 +15,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-_FORK = multiprocessing.get_context("forkserver")
-_FORK.set_forkserver_preload(["tests.support.preload"])
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(["tests.support.preload"])
 
 
 class Killed:
@@ -36,7 +36,7 @@ def on_ranks(world_size, function, *, deadline=120, backend="gloo", may_fail=Fal
     """Returns each rank's `function(rank)`. A rank that raises or dies fails the test, unless `may_fail`."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = (cloudpickle.dumps(function), world_size, backend, folder, dict(os.environ))
-        processes = [_FORK.Process(target=_main, args=(rank, *arguments), daemon=True) for rank in range(world_size)]
+        processes = [FORK.Process(target=_main, args=(rank, *arguments), daemon=True) for rank in range(world_size)]
         end = time.monotonic() + deadline
         try:
             for process in processes:
