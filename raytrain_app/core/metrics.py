@@ -231,7 +231,7 @@ class Attempt:
     """One start from a checkpoint, or from nothing. It lasts for as long as any worker holds its state in memory.
 
     The monitor discards whatever an earlier attempt sent about steps after `step`. When the workers regroup, only
-    `generation`, `world_size` and `description` change.
+    `generation`, `world_size` and `description` change. A divergence that ends the run is added to `divergences`.
     """
 
     id: str
@@ -243,3 +243,5 @@ class Attempt:
     # These facts about the model are added to wandb's config.
     model_info: dict[str, Any] = field(default_factory=dict)
     generation: int = 0
+    # These are all of the run's divergences so far. Every attempt repeats them, so that no failure can lose one.
+    divergences: list[Incident] = field(default_factory=list)

@@ -12,10 +12,13 @@ class Due:
     A rank may be lost at any moment. The flags are therefore part of the state, and whoever holds it does the rest.
     """
 
+    examine: bool = False
     validate: bool = False
     export_best: bool = False
     send_metrics: bool = False
     save: bool = False
+    # This is set once the model is known to have diverged, and takes the place of all other work.
+    roll_back: bool = False
 
     # These are no work of their own. The first says that the metrics close a logging window.
     log: bool = False
@@ -23,7 +26,9 @@ class Due:
 
     def count(self) -> int:
         """Returns how much work is left. It only falls between two steps, so it tells which rank is ahead."""
-        return sum([self.validate, self.export_best, self.send_metrics, self.save])
+        if self.roll_back:
+            return -1
+        return sum([self.examine, self.validate, self.export_best, self.send_metrics, self.save])
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

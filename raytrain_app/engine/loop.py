@@ -9,6 +9,7 @@ import gc
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 
@@ -18,6 +19,7 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.engine.checkpoint import marks
 from raytrain_app.engine.checkpoint.saver import Saver
 from raytrain_app.engine.checkpoint.spare import Export
 from raytrain_app.engine.checkpoint.stateful import Merged, PerRank, Stateful
@@ -25,21 +27,24 @@ from raytrain_app.engine.crashes.injection import CrashInjector
 from raytrain_app.engine.crashes.screening import screen_step
 from raytrain_app.engine.due import Due
 from raytrain_app.engine.flops import FlopsEstimator
+from raytrain_app.engine.guard.blow_up import blow_up_if_due
 from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.guard.limits import DropLimits
 from raytrain_app.engine.guard.step import GuardedStep, StepResult
 from raytrain_app.engine.guard.storage_faults import StorageFaults
+from raytrain_app.engine.health import NOT_FINITE, Health
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.model import build_model, warm_start
 from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.checks import ModelChecks
+from raytrain_app.engine.rollback import Rollbacks
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.engine.validation import validate
-from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.errors import Diverged, JobError, RunFailed
 from raytrain_app.utils.storage import Location
 
 
@@ -87,6 +92,19 @@ class Trainer:
         self._limits = DropLimits(config.guard)
         self._checks = ModelChecks(built, self.replica, config, self.group, io)
         self._has_model_warnings = False
+        self._health = Health(
+            config,
+            replica=self.replica,
+            state=self.state,
+            limits=self._limits,
+            meter=self.meter,
+            due=self.due,
+            group=self.group,
+            io=io,
+        )
+        self._rollbacks = Rollbacks(
+            task, config, state=self.state, buffers=self.replica.buffers, health=self._health, group=self.group
+        )
 
         # These names are the keys of the checkpoint's entries, so they must not change.
         self.parts: dict[str, Stateful] = {
@@ -96,7 +114,11 @@ class Trainer:
             "micro_batch": self.micro_batches,
             "teachers": self._checks.teachers,
             "due": self.due,
+            "health": self._health,
+            marks.PART: self._health.marks,
+            "rollbacks": self._rollbacks,
         }
+        self._rollbacks.remember_fresh_parts(self.parts)
         self._storage_faults = StorageFaults(config.guard.faults, self.group, io.folder)
         self._saver = Saver(
             self.parts,
@@ -125,14 +147,20 @@ class Trainer:
 
     def start(self) -> None:
         """Loads the run's checkpoint, or else the weights of `run.init_from`. Every rank must call it."""
-        self._start_attempt(self._resume_or_warm_start())
+        message = self._resume_or_warm_start()
+        self._rollbacks.read_history(self._saver)
+        self._start_attempt(self._new_attempt_id(), message)
 
     def run(self) -> bool:
         """Trains to the last step and returns True, or saves and returns False after a signal to stop."""
         self.task_runner.crashes.start(self.io.crashes, self.io.breadcrumb)
         try:
             self._finish_step()
-            if not self.due.stop:
+            if not self.due.stop and not self.due.roll_back:
+                self._train()
+            while self.due.roll_back:
+                self._roll_back()
+                self._finish_step()
                 self._train()
             self._saver.wait()
             if self.state.step != self._config.train.steps:
@@ -150,8 +178,9 @@ class Trainer:
 
     def save_checkpoint(self, *, wait: bool) -> None:
         """Saves the state as it is. Every rank must call it, and a rank that has left its group may do so alone."""
-        if not self.io.writes_checkpoints:
+        if not self.io.writes_checkpoints or self.due.roll_back:
             return
+        self._health.marks.add(self.state.step)
         metrics_step = self.last_metrics.step if self.last_metrics else 0
         self._saver.save_checkpoint(self.state.step, metrics_step=metrics_step)
         if wait:
@@ -182,21 +211,42 @@ class Trainer:
             description=f"{description} {message}".rstrip(),
             model_info={"model": type(self.state.model).__name__, "params": parameter_count, "precision": precision},
             generation=self.generation,
+            divergences=self._rollbacks.incidents,
         )
         self.io.on_attempt(self.attempt)
 
-    def _start_attempt(self, message: str) -> None:
+    def _new_attempt_id(self) -> str:
+        return self.group.all_gather_object(uuid.uuid4().hex)[0]
+
+    def _start_attempt(self, attempt_id: str, message: str) -> None:
         """Begins a new attempt from the state that has just been loaded. Every rank must call it."""
         # Whatever made the earlier attempt save or stop does not apply to this one.
         self.due.save = False
         self.due.stop = False
         self.last_metrics = None
-        self.micro_batches.share()
-        attempt_id = self.group.all_gather_object(uuid.uuid4().hex)[0]
+        self._health.start()
         # A survivor may have saved the state before the metrics of its last step were sent.
         published_step = self.state.step - 1 if self.due.send_metrics else self.state.step
         seconds = sum(count for key, count in self.meter.counts.items() if key.startswith("seconds/"))
         self.describe_attempt(attempt_id=attempt_id, step=published_step, seconds=seconds, message=message)
+        # This collective comes last, so that no rank is left with a rolled-back state under the earlier attempt.
+        self.micro_batches.share()
+
+    def _roll_back(self) -> None:
+        """Does the work of `Due.roll_back`: goes back to the last healthy checkpoint, or raises Diverged."""
+        assert self.attempt is not None
+        try:
+            rollback = self._rollbacks.prepare(self._saver, self.io.folder, warn=self.meter.warn)
+        except Diverged:
+            self.attempt = replace(self.attempt, divergences=self._rollbacks.incidents)
+            self.io.on_attempt(self.attempt)
+            raise
+        # These metrics tell the monitor how much time is undone.
+        self.meter.record_time("checkpoint")
+        self._send_metrics(close_window=False)
+        attempt_id = self._new_attempt_id()
+        self._rollbacks.load(rollback, self.parts)
+        self._start_attempt(attempt_id, f"Rolled back to step {self.state.step:,}.")
 
     def _resume_or_warm_start(self) -> str:
         """Returns a sentence that says where the weights came from."""
@@ -235,7 +285,7 @@ class Trainer:
             self._warn_of_model(self._checks.record_step(batch, result, is_last=self.due.stop or next_batch is None))
             self.due.send_metrics |= self._has_model_warnings
             self._finish_step()
-            if self.due.stop:
+            if self.due.stop or self.due.roll_back:
                 return
             if result.signals.regroup:
                 raise RegroupRequested
@@ -262,9 +312,8 @@ class Trainer:
         flops = self._flops.estimate(batch, result, warn=self.meter.warn)
         self.meter.record_step(self.state.step, batch, result, flops=flops)
         self.meter.record_time("steps" if result.action == "applied" else "skipped_steps")
-        warning = self._limits.check_step(result, self.state)
-        if warning:
-            self.meter.warn(warning)
+        blow_up_if_due(self._config.guard.faults, self.state, after_step=self._rollbacks.last_step)
+        self._health.record_step(batch, result)
         return result
 
     def _set_due(self, *, save: bool, stop: bool) -> None:
@@ -282,6 +331,20 @@ class Trainer:
 
     def _finish_step(self) -> None:
         """Does the work that is due. Each part may be done again by another group, if a rank is lost during it."""
+        if self.due.examine and not self.due.roll_back:
+            self._health.examine()
+            self.meter.record_time("validation")
+        if self.due.roll_back:
+            return
+        try:
+            self._validate_and_save()
+        except Diverged:
+            if not self.io.judges_divergence:
+                raise
+            # The saver has refused the state, on all ranks.
+            self._health.declare_divergence(NOT_FINITE)
+
+    def _validate_and_save(self) -> None:
         due = self.due
         if (due.validate or due.save) and (warning := self.replica.model_sync.find_missed()):
             self.meter.warn(warning)
@@ -331,17 +394,19 @@ class Trainer:
                 make_image=self.group.rank == 0,
             )
         results = self.group.all_gather_object(local_result)
+        sums = reduce(add, [result.sums for result in results])
+        loss = sums.loss(self.task_runner.terms, validation=True)
+        is_best = False
+        if loss is not None and self.state.updates and (self.state.best is None or loss < self.state.best):
+            is_best = self._health.may_export_best(loss, has_dropped_rows=any(result.events for result in results))
+
         for result in results:
             for rank_events in result.events:
                 self.meter.record_events(self.state.step, rank_events)
-        sums = reduce(add, [result.sums for result in results])
         self.meter.validation = sums
-
-        loss = sums.loss(self.task_runner.terms, validation=True)
-        if loss is None or not self.state.updates or (self.state.best is not None and loss >= self.state.best):
-            return False
-        self.state.best = loss
-        return True
+        if is_best:
+            self.state.best = loss
+        return is_best
 
     def _export(self, name: str, scores: Mapping[str, float | None]) -> None:
         self._saver.export(name, partial(self._make_export, scores))

@@ -43,6 +43,8 @@ class TrainState:
         self.updates = 0
         # This is the learning rate of the last update.
         self.lr = 0.0
+        # Rollbacks lower this factor on the schedule's rate, and `rollback.py` stores it.
+        self.lr_factor = 1.0
         # This is the lowest validation loss so far.
         self.best: float | None = None
         # This is true if the state was loaded from a checkpoint that a run of format version 1 wrote.
@@ -159,7 +161,8 @@ class TrainState:
         self.spike_detector.load_state_dict(state_dict["spikes"])
 
     def _step_optimizer(self, gradients: Sequence[Tensor], used_parameters: np.ndarray) -> None:
-        self.lr = learning_rate(self._config.optim, self.updates, total_steps=self._config.train.steps)
+        scheduled_lr = learning_rate(self._config.optim, self.updates, total_steps=self._config.train.steps)
+        self.lr = self.lr_factor * scheduled_lr
         self.optimizer.param_groups[0]["lr"] = self.lr
         # A parameter that no rank used gets None in place of its zeros, so momentum and weight decay leave it alone.
         unused_indices = np.flatnonzero(~used_parameters).tolist()
@@ -183,6 +186,8 @@ class TrainState:
             average.data = parameter_data
 
     def _load_optimizer(self, state_dict: Mapping[str, Any]) -> None:
+        # After a rollback, a parameter may have moments that it did not have yet in the stored state.
+        self.optimizer.state.clear()
         for name, parameter in self._named_trained_parameters():
             for key in _OPTIMIZER_STATE_KEYS:
                 stored = state_dict.get(f"optimizer/{key}/{name}")

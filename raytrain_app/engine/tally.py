@@ -32,6 +32,7 @@ class Tally:
             # There may be thousands of sources, so they have no columns for the terms.
             "source": (len(data.sources), _COUNT_COLUMNS),
         }
+        self._term_weights = [term.weight for term in terms]
         self.table_size = sum(rows * columns for rows, columns in self._shapes.values())
 
     def zeros(self, batch: Batch) -> np.ndarray:
@@ -57,6 +58,13 @@ class Tally:
         if self._names["mode"]:
             sums.modes = self._to_loss_sums(tables["mode"])
         return sums
+
+    def mean_loss(self, vector: np.ndarray) -> float:
+        """Returns the step's training loss. It is called for every step, and is faster than going by `loss_sums`."""
+        rows, columns = self._shapes["embodiment"]
+        totals = vector[: rows * columns].reshape(rows, columns).sum(axis=0).tolist()
+        terms = zip(self._term_weights, totals[self._loss_columns], totals[self._token_columns], strict=True)
+        return sum(weight * loss_sum / tokens for weight, loss_sum, tokens in terms if weight and tokens)
 
     def token_counts(self, vector: np.ndarray, batch: Batch) -> dict[str, int]:
         """Returns the number of tokens of each kind. `batch` is any shard of the run, and gives the kinds' names."""

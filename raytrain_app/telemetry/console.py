@@ -140,6 +140,8 @@ class Console:
             f"steps skipped {summary['steps_skipped']:,}",
             f"restarts {summary['restarts']:,}",
         ]
+        if summary.get("rollbacks"):
+            totals.append(f"rollbacks {summary['rollbacks']:,}")
         if summary["goodput"] is not None:
             totals.append(f"goodput {summary['goodput']:.0%}")
         self.info(f"{summary['status'].capitalize()} at step {summary['steps']:,}: {', '.join(totals)}.", style="bold")

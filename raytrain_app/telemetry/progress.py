@@ -31,7 +31,7 @@ _UNUSED_KEY = "failures"
 # This key holds the first pending failure, or null. Any further ones are under `pending_failures`.
 _FIRST_FAILURE_KEY = "loss"
 # The file has these keys only if they hold something.
-_OPTIONAL_KEYS = ("job_warnings", "run_warnings", "pending_failures")
+_OPTIONAL_KEYS = ("job_warnings", "run_warnings", "pending_failures", "divergences", "written_divergences")
 
 
 @dataclass
@@ -55,6 +55,9 @@ class Progress:
     # The `worker_lost` incidents that the run has outlived, until they are written to incidents.jsonl.
     unwritten_failures: list[dict[str, Any]] = field(default_factory=list)
     restarts: int = 0
+    # The `diverged` incidents, and how many of them are in incidents.jsonl.
+    divergences: list[dict[str, Any]] = field(default_factory=list)
+    written_divergences: int = 0
     # The warnings about the job and its data. Each start of a driver replaces them, because the job may have changed.
     job_warnings: list[str] = field(default_factory=list)
     # The warnings about what has been trained so far, by topic. They stay when the run resumes.
@@ -170,6 +173,7 @@ class Progress:
             "samples_skipped": latest.get("guard/samples_skipped", 0),
             "steps_skipped": latest.get("guard/steps_skipped", 0),
             "restarts": self.restarts,
+            "rollbacks": sum(incident["action"] == "rolled_back" for incident in self.divergences),
             "goodput": latest.get("goodput"),
             "badput": with_prefix("badput/", latest),
             "best/val_loss": latest.get("best/val_loss"),

@@ -27,6 +27,8 @@ from raytrain_app.utils.storage import Location
 METRICS_FILE = "metrics.jsonl"
 INCIDENTS_FILE = "incidents.jsonl"
 SAMPLES_IMAGE_FILE = "samples.png"
+# These kinds befall the whole run and not a step, so they stay in the file when their step is undone.
+RUN_INCIDENT_KINDS = ("worker_lost", "storage", "diverged")
 _MAX_MESSAGES = 1000
 # The console gets this many incidents of a kind. After that it gets only the 10th, the 100th and so on.
 _INCIDENTS_ALWAYS_SHOWN = 3
@@ -98,6 +100,8 @@ class Publisher:
         elif self._generation is not None and attempt.generation > self._generation:
             self._info(attempt.description)
         self._generation = max(attempt.generation, self._generation or 0)
+        for incident in attempt.divergences:
+            self._record_divergence(incident)
         for metrics in rank_metrics:
             # Warnings do not wait for the other ranks, because a run that fails may never publish their step.
             for warning in metrics.warnings:
@@ -151,6 +155,7 @@ class Publisher:
                 if step <= last_step:
                     self._publish_step(rank_metrics)
                     self.progress.step = step
+            self._write_divergences()
             self.write_error = None
         except OSError as error:
             self.write_error = error
@@ -222,6 +227,21 @@ class Publisher:
         self.publish()
         self._save_progress()
 
+    def _record_divergence(self, incident: Incident) -> None:
+        """Keeps a new divergence. One that ends the run needs no warning, because the error tells of it."""
+        if asdict(incident) in self.progress.divergences:
+            return
+        self.progress.divergences.append(asdict(incident))
+        if incident.action == "rolled_back":
+            self.warn(f"The model diverged at step {incident.step:,}: {incident.detail}.")
+
+    def _write_divergences(self) -> None:
+        progress = self.progress
+        if progress.written_divergences < len(progress.divergences):
+            jsonl.append(self._folder / INCIDENTS_FILE, progress.divergences[progress.written_divergences :])
+            progress.written_divergences = len(progress.divergences)
+            self._save_progress()
+
     def _roll_back_files(self) -> None:
         """Removes the records after `progress.step`, which a restart or an interrupted write has left behind."""
         progress = self.progress
@@ -232,7 +252,7 @@ class Publisher:
         jsonl.roll_back(
             self._folder / INCIDENTS_FILE,
             is_undone=lambda incident: incident["step"] > progress.step,
-            is_permanent=lambda incident: incident["kind"] in ("worker_lost", "storage"),
+            is_permanent=lambda incident: incident["kind"] in RUN_INCIDENT_KINDS,
         )
         jsonl.append(self._folder / INCIDENTS_FILE, progress.unwritten_failures)
         progress.unwritten_failures = []

@@ -102,6 +102,11 @@ class TableNet(nn.Module):
         return self.second(self.drop(hidden.tanh()))
 
 
+def relu_net():
+    """A model for the same tables that can blow up, since nothing in it saturates."""
+    return nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2))
+
+
 class ToyTask(Task):
     """A squared error on three outputs and an absolute error on two, each with a mask of its own."""
 

@@ -159,6 +159,7 @@ def _trainer_io(rank: Rank, dry_run: DryRun) -> TrainerIO:
         stands_for_begun_run=dry_run.has_begun,
         breadcrumb=rank.breadcrumb,
         crashes=dry_run.crashes,
+        judges_divergence=False,
     )
 
 

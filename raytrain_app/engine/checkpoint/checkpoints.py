@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,12 +16,15 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
+from raytrain_app.engine.checkpoint.marks import CheckpointMarks, steps_to_keep
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
 _TENSORS_FILE = "state.safetensors"
 _MANIFEST_FILE = "state.json"
+# This file lies beside the checkpoints of a run that has diverged. It names those that must not be resumed.
+_DIVERGENCES_FILE = "divergences.json"
 _FOLDER_NAME = re.compile(r"step-\d{12}-[0-9a-f]{8}")
 
 
@@ -76,7 +79,7 @@ def read_checkpoint(folder: Location) -> Snapshot:
 
 
 class CheckpointManager:
-    """Manages a run's `checkpoints/` folder on rank 0. It keeps the newest `keep` checkpoints."""
+    """Manages a run's `checkpoints/` folder on rank 0. It keeps the newest `keep`, and the last healthy one."""
 
     def __init__(self, folder: Location, keep: int) -> None:
         self._folder = folder
@@ -85,7 +88,11 @@ class CheckpointManager:
 
     def read_newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
         """Reads the newest checkpoint that is not damaged, and warns about each newer one that is."""
+        discarded_names = self.read_divergences().get("discarded", [])
         for folder in reversed(self._list_folders()):
+            if folder.name in discarded_names:
+                self._damaged_folders.append(folder)
+                continue
             if not _is_published(folder):
                 continue
             try:
@@ -94,6 +101,42 @@ class CheckpointManager:
                 self._damaged_folders.append(folder)
                 warn(f"The checkpoint {folder} is damaged ({error}). Falling back to what came before it.")
         return None
+
+    def find_healthy_step(self, marks: CheckpointMarks) -> int:
+        """Returns the step of the newest checkpoint that a diverged run can go back to, or 0 if there is none."""
+        for folder in reversed(self._list_folders()):
+            step = _step_of(folder)
+            if folder in self._damaged_folders or not _is_published(folder):
+                continue
+            is_unmarked = step < marks.first_marked_step
+            if not marks.is_healthy(step) and not is_unmarked:
+                continue
+            with suppress(DamagedCheckpoint):
+                snapshot = read_checkpoint(folder)
+                if not (is_unmarked and _was_overflowing(snapshot)):
+                    return step
+        return 0
+
+    def discard_after(self, step: int, values: Mapping[str, Any]) -> None:
+        """Stores `values` for `read_divergences`, and deletes the later checkpoints. One write decides both."""
+        folders = [folder for folder in self._list_folders() if _step_of(folder) > step]
+        record = {"format_version": FORMAT_VERSION, **values, "discarded": [folder.name for folder in folders]}
+        (self._folder / _DIVERGENCES_FILE).write_bytes(json.dumps(record).encode())
+        self._damaged_folders += folders
+        for folder in folders:
+            _delete(folder)
+
+    def read_divergences(self) -> dict[str, Any]:
+        """Returns what `discard_after` has stored, or an empty dict if the run has never diverged."""
+        file = self._folder / _DIVERGENCES_FILE
+        if not file.is_file():
+            return {}
+        try:
+            return dict(json.loads(file.read_bytes()))
+        except (ValueError, TypeError):
+            raise JobError(
+                f"{file} is damaged. Delete it, and the run goes on with what its checkpoint says."
+            ) from None
 
     def write(self, snapshot: Snapshot, before_publishing: Callable[[], None]) -> Location:
         """Writes a checkpoint, deletes the old ones, and returns its folder. `before_publishing` may raise to stop."""
@@ -107,14 +150,16 @@ class CheckpointManager:
             raise
         # If the old checkpoints cannot be deleted now, the next save tries again.
         with suppress(OSError):
-            self._delete_old_folders(new_folder=folder)
+            self._delete_old_folders(new_folder=folder, values=snapshot.values)
         return folder
 
-    def _delete_old_folders(self, new_folder: Location) -> None:
-        """Deletes all but the new checkpoint and the newest `keep` good ones. Damaged and unfinished ones go too."""
+    def _delete_old_folders(self, new_folder: Location, values: Mapping[str, Any]) -> None:
+        """Deletes all but the new checkpoint, the newest `keep` whole ones, and those that its marks ask for."""
         undamaged = [folder for folder in self._list_folders() if folder not in self._damaged_folders]
         published = [folder for folder in undamaged if _is_published(folder)]
-        folders_to_keep = {new_folder, *published[-self._keep :]}
+        folders_by_step = {_step_of(folder): folder for folder in [*published, new_folder]}
+        marked_folders = [folders_by_step[step] for step in steps_to_keep(values, folders_by_step)]
+        folders_to_keep = {new_folder, *published[-self._keep :], *marked_folders}
         for folder in set(self._list_folders()) - folders_to_keep:
             _delete(folder)
 
@@ -125,6 +170,17 @@ class CheckpointManager:
 
 def _is_published(folder: Location) -> bool:
     return (folder / _MANIFEST_FILE).is_file()
+
+
+def _step_of(folder: Location) -> int:
+    _, step, _ = folder.name.split("-")
+    return int(step)
+
+
+def _was_overflowing(snapshot: Snapshot) -> bool:
+    """Returns whether the run was skipping its steps for NaN or infinity. An unmarked checkpoint tells no more."""
+    skips_by_cause = snapshot.values["guard"]["streak"]
+    return "nonfinite_loss" in skips_by_cause or "nonfinite_grad" in skips_by_cause
 
 
 def _delete(folder: Location) -> None:

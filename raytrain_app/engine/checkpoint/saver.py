@@ -146,13 +146,22 @@ class Saver:
 
     def resume(self, warn: Callable[[str], None]) -> bool:
         """Loads the newest undamaged checkpoint into the parts, and returns whether there was one."""
+        snapshot = self.read_newest(warn)
+        if snapshot is None:
+            return False
+        with self._group.sync_errors("while loading the checkpoint"):
+            load_snapshot(snapshot, self._parts)
+        return True
+
+    def read_newest(self, warn: Callable[[str], None]) -> Snapshot | None:
+        """Returns the newest undamaged checkpoint on every rank, or None if there is none."""
         with self._group.sync_errors("while looking for a checkpoint"):
             checkpoint = self._read(partial(self._find_checkpoint, warn))
         # Rank 0 chooses for all ranks, so that they cannot resume from different checkpoints.
         folders = self._group.all_gather_object(None if checkpoint is None else checkpoint.folder)
         folder = folders[0]
         if folder is None:
-            return False
+            return None
 
         with self._group.sync_errors(f"while reading {folder}"):
             # Rank 0 has already read the files, to check them.
@@ -161,8 +170,16 @@ class Saver:
                 raise JobError(
                     "The checkpoints in this folder belong to another run. Use a new run.name and run.init_from."
                 )
-            load_snapshot(snapshot, self._parts)
-        return True
+        return snapshot
+
+    def ask_writer(self, doing: str, use: Callable[[CheckpointManager], T]) -> T | None:
+        """Calls `use` on the rank that writes, and returns its result on all ranks. It is None without a folder.
+
+        `use` must be safe to repeat, because it is tried again while the storage fails.
+        """
+        with self._group.sync_errors(doing):
+            result = None if self._checkpoints is None else self._read(partial(use, self._checkpoints))
+        return self._group.all_gather_object(result)[0]
 
     def export(self, name: str, make_export: Callable[[], Export]) -> None:
         """Writes a model to the folder `name` in the run's folder, or leaves that to the background in an outage.

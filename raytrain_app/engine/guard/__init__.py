@@ -12,5 +12,8 @@ Start at `step.py`, which has the loop of tries that makes up one step. It draws
 - `spikes.py` says how large a gradient norm may be.
 
 Some modules stand apart. `limits.py` ends a run that drops or skips too much. `faults.py` and `storage_faults.py`
-inject faults on request. docs/guard.md describes all this from the user's side.
+inject faults on request.
+
+`divergence.py` and `examination.py` tell whether the model itself has blown up, and `blow_up.py` injects that fault.
+docs/guard.md describes all this from the user's side.
 """

@@ -77,6 +77,9 @@ def _guard_warnings(config: ResolvedConfig) -> Iterator[str]:
         reason = f"spikes are looked for only after step {_STEPS_BEFORE_SPIKES}, and the run ends at step {steps}"
         yield from no_effect(guard, "guard", ["spike_factor"], reason)
 
+    if not guard.max_rollbacks:
+        yield from no_effect(guard, "guard", ["rollback_lr_factor"], "guard.max_rollbacks is 0")
+
     is_limit_chosen = is_changed(guard, "max_drop_rate") or is_changed(guard, "window")
     if guard.max_drop_rate and guard.window > steps and is_limit_chosen:
         yield (
@@ -113,6 +116,8 @@ def _fault_key_warnings(fault: Fault, key: str, max_workers: int | None) -> Iter
         )
     if fault.kind not in ("oom", "error") and fault.phase != "validation":
         yield from no_effect(fault, key, ["phase"], "only an `oom` or an `error` is raised in a chosen phase of a step")
+    if fault.kind == "diverged":
+        yield from no_effect(fault, key, ["rank", "samples"], "a fault of the kind `diverged` strikes all ranks alike")
     if fault.kind in ("error", "kill", "hang", "freeze", "kill_controller"):
         yield from no_effect(fault, key, ["samples"], f"a fault of the kind `{fault.kind}` strikes the whole rank")
 

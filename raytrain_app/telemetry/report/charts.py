@@ -22,6 +22,7 @@ _COLOURS_BY_ACTION = {
     "retried": "#b7950b",
     "restarted": _PURPLE,
     "stopped": _PURPLE,
+    "rolled_back": ORANGE,
 }
 # A line with more points than this is drawn without a dot at each.
 _MAX_DOTS = 24

@@ -3,14 +3,14 @@
 The steps are divided into bins of equal width. A curve keeps one point for each bin, and so does each kind of mark.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from raytrain_app.telemetry import jsonl
-from raytrain_app.telemetry.publisher import INCIDENTS_FILE, METRICS_FILE
+from raytrain_app.telemetry.publisher import INCIDENTS_FILE, METRICS_FILE, RUN_INCIDENT_KINDS
 from raytrain_app.telemetry.stats import Row
 
 # The bins are as wide as is needed for about this many points on a curve.
@@ -18,6 +18,7 @@ _POINTS_PER_CURVE = 500
 # Only the metrics whose keys start with one of these are binned. Of the others, only the last value is kept.
 _BINNED_PREFIXES = ("train/loss", "val/loss", "train_stats_loss/", "val_stats_loss/", "ofu", "train/mfu", "time")
 _MAX_DROPPED_SAMPLES = 200_000
+_MAX_RUN_INCIDENTS = 50
 
 
 class DroppedSample(NamedTuple):
@@ -48,6 +49,9 @@ class History:
         # The number of incidents, by kind and action.
         self.incident_counts: Counter[tuple[str, str]] = Counter()
         self.drop_counts: Counter[DroppedSample] = Counter()
+        # These are the latest lost workers, outages and divergences, and the number of all of them.
+        self.run_incidents: deque[jsonl.Record] = deque(maxlen=_MAX_RUN_INCIDENTS)
+        self.run_incident_count = 0
         self._bin_width = max(1, steps // _POINTS_PER_CURVE)
         # The bins of each metric, by key and then by the bin's number.
         self._bins: dict[str, dict[float, _Bin]] = defaultdict(lambda: defaultdict(_Bin))
@@ -102,6 +106,9 @@ class History:
         step = incident["step"]
         action = incident["action"]
         self.incident_counts[incident["kind"], action] += 1
+        if incident["kind"] in RUN_INCIDENT_KINDS:
+            self.run_incidents.append(incident)
+            self.run_incident_count += 1
         # Other incidents may name samples too, but those samples were still trained on.
         samples = incident["samples"] if action in ("dropped", "skipped") else []
         sources = {sample["source"] for sample in samples}

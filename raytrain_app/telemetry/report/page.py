@@ -15,6 +15,7 @@ from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import SAMPLES_IMAGE_FILE
 from raytrain_app.telemetry.report.charts import data_uri, line_chart
 from raytrain_app.telemetry.report.history import History
+from raytrain_app.telemetry.report.incidents import incident_section
 from raytrain_app.telemetry.report.policy_charts import chunk_chart, reach_animation
 from raytrain_app.telemetry.stats import Row, with_prefix
 from raytrain_app.telemetry.timing import STEP_PARTS
@@ -22,7 +23,6 @@ from raytrain_app.telemetry.timing import STEP_PARTS
 REPORT_FILE = "report.html"
 _MAX_EMBODIMENT_CHARTS = 24
 _MAX_GPUS_LISTED = 16
-_MAX_DROPPED_SAMPLES_LISTED = 10
 # Each of these completes the sentence "The run ... 600 steps".
 _VERBS_BY_STATUS = {
     "finished": "finished",
@@ -59,8 +59,7 @@ def render(folder: Path, name: str) -> str:
         percentage_by_mode=with_prefix("train_stats_mode/", history.latest),
         **_time_section(history, summary),
         **_gpu_section(history),
-        incident_counts=history.incident_counts.most_common(),
-        drop_counts=history.drop_counts.most_common(_MAX_DROPPED_SAMPLES_LISTED),
+        **incident_section(history),
         job_yaml=_without_secrets(job_file) if job_file.exists() else "",
     )
 
@@ -99,7 +98,11 @@ def _describe_outcome(summary: Mapping[str, Any]) -> str:
     dropped = _format_count(summary["samples_dropped"], "sample")
     skipped = _format_count(summary["steps_skipped"], "step")
     restarts = _format_count(summary["restarts"], "restart")
-    return f"{sentence}, with {dropped} dropped, {skipped} skipped and {restarts}."
+    outcome = f"{sentence}, with {dropped} dropped, {skipped} skipped and {restarts}."
+    if summary.get("rollbacks"):
+        rollbacks = _format_count(summary["rollbacks"], "rollback")
+        outcome += f" Its model diverged, which took {rollbacks}. The figures leave out the steps that were undone."
+    return outcome
 
 
 def _format_count(count: int, noun: str) -> str:

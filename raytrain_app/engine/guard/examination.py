@@ -1,0 +1,163 @@
+"""Scoring the model on samples that it has trained on without trouble, so that the data cannot be to blame."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raytrain_app.core.batch import Batch
+from raytrain_app.engine.memory import split_into_micro_batches
+from raytrain_app.engine.modes import eval_mode
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.replica import Replica
+from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.task_runner import find_nonfinite_inputs
+
+
+class Rows(NamedTuple):
+    """Rows of one of this rank's shards, and the micro-batch size at which they fit in memory."""
+
+    batch: Batch
+    rows: np.ndarray
+    micro_batch_size: int | None
+
+
+class _Losses(NamedTuple):
+    """The summed losses and the token counts of some rows, both as `[rows, terms]`."""
+
+    sums: np.ndarray
+    tokens: np.ndarray
+
+
+class Examiner:
+    """Runs forward passes that leave the state as it was. Every rank must call the methods that give a score."""
+
+    def __init__(
+        self, replica: Replica, state: TrainState, group: Group, batches: Callable[[int], Iterable[Batch]]
+    ) -> None:
+        self._replica = replica
+        self._task_runner = replica.task_runner
+        self._state = state
+        self._group = group
+        self._batches = batches
+        # These are what the last calm step and the last applied step have trained on.
+        self.calm: Rows | None = None
+        self.latest: Rows | None = None
+
+    def score(self, *, of_ema: bool, high_loss: float) -> float | None:
+        """Returns the loss, which is infinite if most samples overflow, or None if the model cannot be scored."""
+        self.calm = self._or_last_batch(self.calm)
+        score = self._mean_loss(self._forward(self.calm, of_ema=of_ema, is_training=False))
+        if score is None or high_loss < score < math.inf:
+            # A model may compute its loss only in training mode, and BatchNorm's statistics lag in a short run.
+            training_score = self._mean_loss(self._forward(self.calm, of_ema=of_ema, is_training=True))
+            return min((value for value in (score, training_score) if value is not None), default=None)
+        return score
+
+    def score_initial_weights(self, build_initial_model: Callable[[], nn.Module]) -> float | None:
+        """Returns the loss of the initial weights on the latest batch.
+
+        It returns None if they cannot be scored, or if the trained weights do much worse on most of the samples.
+        """
+        self.latest = self._or_last_batch(self.latest)
+        trained = self._forward(self.latest, of_ema=False, is_training=True)
+        try:
+            weights = [
+                parameter.detach() for parameter in build_initial_model().parameters() if parameter.requires_grad
+            ]
+        except Exception:
+            # The files that the model was built from may be gone. The verdict then rests on the other evidence.
+            weights = []
+        initial = self._no_losses()
+        if [weight.shape for weight in weights] == [parameter.shape for parameter in self._state.parameters]:
+            with _swapped(self._state.parameters, weights):
+                initial = self._forward(self.latest, of_ema=False, is_training=True)
+
+        is_no_worse = np.zeros(0, bool)
+        if len(initial.sums) == len(trained.sums):
+            initial_losses = self._loss_of_each_row(initial)
+            is_no_worse = self._loss_of_each_row(trained) <= initial_losses + np.maximum(1, abs(initial_losses))
+        ((rows_no_worse, rows),) = self._group.all_reduce_coalesced([is_no_worse.sum(), len(is_no_worse)])
+        score = self._mean_loss(initial)
+        return score if rows_no_worse > rows / 2 and score != math.inf else None
+
+    def weight_norm(self) -> float:
+        """Returns the norm of the trained weights on this rank."""
+        return float(torch.nn.utils.get_total_norm([parameter.detach() for parameter in self._state.parameters]))
+
+    def _or_last_batch(self, remembered: Rows | None) -> Rows | None:
+        """Loads the last step's shard if no rank remembers any rows, as after a resume."""
+        if self._group.any(remembered is not None and len(remembered.rows) > 0):
+            return remembered
+        batch = next(iter(self._batches(self._state.step - 1)), None)
+        if batch is None:
+            return None
+        is_convicted = self._task_runner.crashes.findings.is_convicted(batch)
+        rows = np.setdiff1d(np.flatnonzero(~is_convicted), find_nonfinite_inputs(batch))
+        return Rows(batch, rows, self._state.micro_batch.size())
+
+    def _forward(self, chosen: Rows | None, *, of_ema: bool, is_training: bool) -> _Losses:
+        """Runs no collective. The result has no rows if the model raises."""
+        if chosen is None or not len(chosen.rows):
+            return self._no_losses()
+        task_runner = self._task_runner
+        no_active_terms = np.zeros(len(task_runner.terms), bool)
+        try:
+            with (
+                self._state.use_ema_weights() if of_ema else nullcontext(),
+                self._replica.buffers.left_unchanged(),
+                nullcontext() if is_training else eval_mode(task_runner.model),
+                task_runner.eager_mode(),
+                # A model may differentiate within its forward pass, as training allows it to.
+                torch.set_grad_enabled(is_training),
+            ):
+                sums = [
+                    task_runner.compute_losses(chosen.batch.take(rows), no_active_terms).detach().cpu().numpy()
+                    for rows in split_into_micro_batches(chosen.rows, chosen.micro_batch_size)
+                ]
+        except Exception:
+            # An error says nothing about divergence, and must not end a run that trains well.
+            return self._no_losses()
+        # A term without weight is only a metric, and may be anything.
+        weighted_sums = np.where(task_runner.term_weights != 0, np.concatenate(sums).astype(np.float64), 0)
+        return _Losses(weighted_sums, task_runner.count_tokens(chosen.batch)[chosen.rows])
+
+    def _mean_loss(self, losses: _Losses) -> float | None:
+        is_finite = np.isfinite(losses.sums).all(axis=1)
+        (finite_rows, rows), loss_sums, token_counts = self._group.all_reduce_coalesced(
+            [is_finite.sum(), len(is_finite)], losses.sums[is_finite].sum(axis=0), losses.tokens[is_finite].sum(axis=0)
+        )
+        if not rows:
+            return None
+        if finite_rows < rows / 2:
+            return math.inf
+        return float(loss_sums @ self._task_runner.token_weights(token_counts))
+
+    def _loss_of_each_row(self, losses: _Losses) -> np.ndarray:
+        return (losses.sums / np.maximum(1, losses.tokens)) @ self._task_runner.term_weights
+
+    def _no_losses(self) -> _Losses:
+        no_rows = np.zeros((0, len(self._task_runner.terms)))
+        return _Losses(no_rows, no_rows)
+
+
+@contextmanager
+def _swapped(parameters: Sequence[Tensor], weights: list[Tensor]) -> Iterator[None]:
+    """Exchanges the values of the two lists for a while, one tensor at a time, so that the device needs no room."""
+
+    @torch.no_grad()
+    def swap() -> None:
+        for index, parameter in enumerate(parameters):
+            previous = parameter.detach().to("cpu", copy=True)
+            parameter.copy_(weights[index])
+            weights[index] = previous
+
+    swap()
+    try:
+        yield
+    finally:
+        swap()

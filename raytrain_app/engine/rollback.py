@@ -1,0 +1,211 @@
+"""What follows a divergence: the run returns to its last healthy checkpoint, or fails so that the next start does.
+
+The checkpoint to which it returns knows nothing of the divergence. The history of divergences is therefore also stored
+beside the checkpoints, before anything else changes, and every start reads it from there.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.core.contract import Task
+from raytrain_app.core.metrics import Incident
+from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, Snapshot
+from raytrain_app.engine.checkpoint.saver import Saver
+from raytrain_app.engine.checkpoint.stateful import Stateful, load_snapshot, split_state
+from raytrain_app.engine.guard.buffers import Buffers
+from raytrain_app.engine.handover import hand_over
+from raytrain_app.engine.health import Health
+from raytrain_app.engine.initial_model import build_initial_model
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.state import TrainState
+from raytrain_app.errors import Diverged
+from raytrain_app.utils.storage import Location
+
+# The probe chooses the teachers only once, so they stay as they are when a run goes back to its first step.
+_PARTS_NOT_RESET = ("state", "teachers")
+
+
+@dataclass(frozen=True)
+class History:
+    """A run's divergences, and what they have done to its learning rate."""
+
+    # The next two values hold for this `optim.lr`. A job with another rate starts them afresh.
+    lr: float
+    lr_factor: float = 1.0
+    rollbacks_used: int = 0
+    incidents: list[dict[str, Any]] = field(default_factory=list)
+    # The checkpoint to which the run went back does not know that it has been found healthy.
+    healthy_step: int = 0
+    # Nor does it know the validation loss of `best/`, which may be from a later step. Only a lower loss may replace it.
+    best: float | None = None
+
+
+class Rollback(NamedTuple):
+    """All that a rank needs to go back without a collective."""
+
+    snapshot: Snapshot
+    history: History
+
+
+class Rollbacks:
+    """Holds the history of divergences, and carries out a rollback in two stages."""
+
+    def __init__(
+        self, task: Task, config: ResolvedConfig, *, state: TrainState, buffers: Buffers, health: Health, group: Group
+    ) -> None:
+        self._task = task
+        self._config = config
+        self._state = state
+        self._buffers = buffers
+        self._health = health
+        self._group = group
+        self._history = History(lr=config.optim.lr)
+        self._fresh_parts = Snapshot(tensors={}, values={})
+        # This is the furthest step at which the run has diverged.
+        self.last_step = 0
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return [Incident(**incident) for incident in self._history.incidents]
+
+    def remember_fresh_parts(self, parts: Mapping[str, Stateful]) -> None:
+        """Keeps the state of a run that has not begun, for the parts that a checkpoint lacks."""
+        state_dicts = {name: part.state_dict() for name, part in parts.items() if name not in _PARTS_NOT_RESET}
+        self._fresh_parts = split_state(state_dicts)
+
+    def read_history(self, saver: Saver) -> None:
+        """Takes the stored history, which is newer than that in any checkpoint. Every rank must call it."""
+        stored = saver.ask_writer("while looking for earlier divergences", CheckpointManager.read_divergences)
+        if stored:
+            self.load_state_dict(stored["history"])
+
+    def prepare(self, saver: Saver, folder: Location | None, warn: Callable[[str], None]) -> Rollback:
+        """Discards the checkpoints that cannot be trusted, and reads the one to go back to. Every rank must call it.
+
+        It raises Diverged if no rollback is left. Otherwise it changes no state, so it may be done again.
+        """
+        guard = self._config.guard
+        saver.wait()
+        find_step = partial(CheckpointManager.find_healthy_step, marks=self._health.marks)
+        healthy_step = saver.ask_writer("while looking for a healthy checkpoint", find_step) or 0
+        with self._group.sync_errors("while looking for final/"):
+            has_final = not healthy_step and folder is not None and (folder / "final").exists()
+        # Starting afresh would overwrite the finished model.
+        is_dead_end = self._group.any(has_final)
+
+        if self._history.rollbacks_used >= guard.max_rollbacks or is_dead_end:
+            history = self._with_incident("stopped", self._health.verdict, healthy_step)
+            _store(history, saver, healthy_step)
+            message = self._explain_failure(healthy_step, is_dead_end=is_dead_end)
+            self.load_state_dict(asdict(history))
+            raise Diverged(message)
+
+        lr_factor = self._history.lr_factor * guard.rollback_lr_factor
+        rollbacks_used = self._history.rollbacks_used + 1
+        detail = (
+            f"{self._health.verdict}; rollback {rollbacks_used} of {guard.max_rollbacks} goes back to "
+            f"{_describe_start(healthy_step)}, with optim.lr lowered to {self._history.lr * lr_factor:.3g}"
+        )
+        history = replace(
+            self._with_incident("rolled_back", detail, healthy_step), lr_factor=lr_factor, rollbacks_used=rollbacks_used
+        )
+        _store(history, saver, healthy_step)
+        snapshot = saver.read_newest(warn)
+        return Rollback(snapshot or self._initial_snapshot(), history)
+
+    def load(self, rollback: Rollback, parts: Mapping[str, Stateful]) -> None:
+        """Puts all parts back. It runs no collective, so a rank does it either whole or not at all."""
+        load_snapshot(self._fresh_parts, parts)
+        load_snapshot(rollback.snapshot, parts)
+        self.load_state_dict(asdict(rollback.history))
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._history)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        history = History(**state_dict)
+        if history.lr != self._config.optim.lr:
+            history = replace(history, lr=self._config.optim.lr, lr_factor=1.0, rollbacks_used=0)
+        self._history = history
+        state = self._state
+        state.lr_factor = history.lr_factor
+        if history.best is not None and (state.best is None or history.best < state.best):
+            state.best = history.best
+        if state.step and state.step == history.healthy_step:
+            self._health.marks.mark_healthy(state.step)
+        self.last_step = max((incident["step"] for incident in history.incidents), default=0)
+
+    def _with_incident(self, action: str, detail: str, healthy_step: int) -> History:
+        incident = Incident(
+            step=self._state.step, rank=None, kind="diverged", action=action, phase="", samples=[], detail=detail
+        )
+        return replace(
+            self._history,
+            incidents=[*self._history.incidents, asdict(incident)],
+            healthy_step=healthy_step if self._health.marks.is_healthy(healthy_step) else 0,
+            best=self._state.best,
+        )
+
+    def _initial_snapshot(self) -> Snapshot:
+        """Builds the run's first state again, on the host."""
+        config = self._config
+        with self._group.sync_errors("while building the initial model again"):
+            model, buffers = build_initial_model(self._task, config)
+            # The probe does not run again, so what it has found about the model must stay known.
+            buffers.set_changing(self._buffers.changing_names)
+            buffers.is_examined = self._buffers.is_examined
+            state = TrainState(model, config, is_fp16=self._state.loss_scale.dynamic, buffers=buffers)
+        # A model's own code may draw other weights on each rank.
+        hand_over({"state": state}, self._group, source=0, receivers=list(range(1, self._group.world_size)))
+        return split_state({"state": state.state_dict()})
+
+    def _explain_failure(self, healthy_step: int, *, is_dead_end: bool) -> str:
+        state = self._state
+        history = self._history
+        trouble = self._health.watch.trouble
+        sentences = [f"The model diverged, and the run stopped at step {state.step:,}: {self._health.verdict}."]
+        if trouble is not None:
+            sentences.append(
+                f"The trouble began at step {trouble.first_step:,}, "
+                "so the data is not to blame for samples that were dropped or skipped since then."
+            )
+        sentences.append(f"The last update had learning rate {state.lr:.3g}.")
+        if history.rollbacks_used:
+            sentences.append(
+                f"The run had already gone back as often as guard.max_rollbacks allows ({history.rollbacks_used})."
+            )
+
+        lower_rate = f"optim.lr below {history.lr * history.lr_factor:.3g}"
+        if is_dead_end:
+            sentences.append(f"None of its checkpoints is healthy. Use a new run.name, with {lower_rate}.")
+        elif not healthy_step:
+            sentences.append(
+                f"None of its checkpoints is known to be healthy. Run the job again with {lower_rate}, "
+                "and it starts from its initial weights."
+            )
+        elif self._health.marks.is_healthy(healthy_step):
+            sentences.append(
+                f"Run the job again with {lower_rate}, and it continues from the last healthy checkpoint, "
+                f"at step {healthy_step:,}."
+            )
+        else:
+            sentences.append(
+                f"Run the job again with {lower_rate}, and it tries the checkpoint at step {healthy_step:,}. "
+                "An earlier release wrote that one, so it is not known to be healthy."
+            )
+        if not self._config.guard.max_rollbacks and not is_dead_end:
+            sentences.append("With guard.max_rollbacks, a run does that by itself.")
+        return " ".join(sentences)
+
+
+def _store(history: History, saver: Saver, healthy_step: int) -> None:
+    """Stores the history beside the checkpoints, and deletes those after `healthy_step`."""
+    discard = partial(CheckpointManager.discard_after, step=healthy_step, values={"history": asdict(history)})
+    saver.ask_writer("while discarding checkpoints", discard)
+
+
+def _describe_start(step: int) -> str:
+    return f"the checkpoint at step {step:,}" if step else "the initial weights"
