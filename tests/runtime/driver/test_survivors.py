@@ -12,7 +12,7 @@ from tests.support.updates import SEGFAULT, assert_no_step_was_repeated, process
 pytestmark = pytest.mark.ray
 STEPS = 1000
 CRASHING_ROW = 41
-FAULTY_ROWS = {CRASHING_ROW: SEGFAULT, 20: toys.NAN_GRAD, 77: toys.HUGE_BACKWARD}
+FAULTY_ROWS = {CRASHING_ROW: SEGFAULT, 20: toys.NAN_GRAD, 77: toys.NAN_LOSS}
 TRAINING = SGD | {"train.steps": STEPS, "train.ema_decay": None, "train.log_every": 10, "data.validation": 0}
 SETTINGS = {
     "run.name": "run",
