@@ -18,7 +18,7 @@ import numpy as np
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.errors import format_list
-from raytrain_app.utils.user_code import most_telling_frame, parse_frames
+from raytrain_app.utils.user_code import find_model_frame, parse_frames
 
 STAGES = ("training", "probe", "validation")
 PHASES = ("forward", "backward")
@@ -112,11 +112,10 @@ class CrashRecord:
         """Returns a phrase such as "Segmentation fault in model.py, line 12". It is empty without a fatal signal."""
         _, _, from_own_stack = self.trace.partition("Current thread")
         own_stack, _, _ = from_own_stack.partition("\n\n")
-        frames = parse_frames(own_stack)
-        if not self.fatal_signal or not frames:
-            return self.fatal_signal
         # faulthandler lists the innermost frame first.
-        frame = most_telling_frame(frames)
+        frame = find_model_frame(parse_frames(own_stack))
+        if not self.fatal_signal or frame is None:
+            return self.fatal_signal
         line_number = _LINE_NUMBER.findall(frame.text)[-1]
         return f"{self.fatal_signal} in {Path(frame.path).name}, line {line_number}"
 

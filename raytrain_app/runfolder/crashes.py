@@ -34,6 +34,13 @@ class _Death:
     step: int
     # The work is complete once this step is.
     last_step: int
+    # This is `CrashRecord.has_cleared_all`.
+    has_cleared_all: bool
+
+    @property
+    def accuses_one_row(self) -> bool:
+        """A row that has just survived being run alone is not to blame, as when it dies waiting for another rank."""
+        return len(self.rows) == 1 and not self.has_cleared_all
 
 
 class CrashLedger:
@@ -69,16 +76,23 @@ class CrashLedger:
         """Returns whether this death explains the run's recent failures, so that they are to be forgiven."""
         # Validation follows its step, and the probe may borrow rows from the step after its own.
         last_step = record.step if record.stage == "training" else record.step + 1
-        death = _Death(frozenset(record.rows), record.describe(), record.passes_survived, record.step, last_step)
+        death = _Death(
+            rows=frozenset(record.rows),
+            signal=record.describe(),
+            passes_survived=record.passes_survived,
+            step=record.step,
+            last_step=last_step,
+            has_cleared_all=record.has_cleared_all,
+        )
         with self._lock:
             self._deaths.append(death)
-            is_in_probe = record.stage == "probe" and len(death.rows) > 1
+            is_in_probe = record.stage == "probe" and not death.accuses_one_row
             self._deaths_in_probe = self._deaths_in_probe + 1 if is_in_probe else 0
             if death.passes_survived:
                 self._unwitnessed_deaths = []
-            elif len(death.rows) == 1:
+            elif death.accuses_one_row:
                 self._unwitnessed_deaths.append(death)
-            return self._judge_row(record) if len(death.rows) == 1 else self._limit_micro_batch(record)
+            return self._judge_row(record) if death.accuses_one_row else self._limit_micro_batch(record)
 
     def record_progress(self, step: int) -> None:
         """Forgets the suspicions about the steps up to this one, which the run has completed."""
@@ -147,7 +161,7 @@ class CrashLedger:
         """Returns `Suspicion.lone_deaths` for each row that has any."""
         lone_deaths: dict[RowId, tuple[int, ...]] = {}
         for death in self._deaths:
-            if len(death.rows) == 1:
+            if death.accuses_one_row:
                 (row,) = death.rows
                 lone_deaths[row] = (*lone_deaths.get(row, ()), death.passes_survived)
         return lone_deaths
@@ -173,7 +187,7 @@ class CrashLedger:
     def _limit_micro_batch(self, record: CrashRecord) -> bool:
         """Halves a micro-batch that keeps ending its process although each row is sound. Returns whether it did."""
         limit = self._micro_batch_limits.get(record.stage, math.inf)
-        if not record.has_cleared_all or record.stage == "probe" or len(record.rows) > limit:
+        if not record.has_cleared_all or record.stage == "probe" or not 1 < len(record.rows) <= limit:
             return False
         repeats = [
             death
@@ -200,8 +214,9 @@ class CrashLedger:
                     self._convicted[row] = Conviction(str(item["phase"]), str(item["detail"]))
                 for item in values["deaths"]:
                     rows = frozenset(RowId(int(source), int(index)) for source, index in item["rows"])
-                    numbers = (int(item[key]) for key in ("passes_survived", "step", "last_step"))
-                    self._deaths.append(_Death(rows, str(item["signal"]), *numbers))
+                    numbers = {key: int(item[key]) for key in ("passes_survived", "step", "last_step")}
+                    has_cleared_all = bool(item["has_cleared_all"])
+                    self._deaths.append(_Death(rows, str(item["signal"]), has_cleared_all=has_cleared_all, **numbers))
         except (ValueError, KeyError, TypeError):
             raise JobError(f"{self._file} is damaged. Delete it, and the run will find those rows again.") from None
         if is_newer:

@@ -5,6 +5,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from raytrain_app.errors import JobError, RunFailed
 # Python's tracebacks and faulthandler's dumps both give a frame in this form.
 _FRAME = re.compile(r'^  File "(?P<path>.+)", line \d+.*$', re.MULTILINE)
 _PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
+_ENGINE_FOLDER = f"{_PACKAGE_FOLDER}engine/"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 _MAX_EXCEPTION_LENGTH = 600
 
@@ -47,6 +49,16 @@ def parse_frames(text: str) -> list[Frame]:
 def most_telling_frame(innermost_first: Sequence[Frame]) -> Frame:
     """Prefers the user's own files to an installed model library, and that to torch and this package."""
     return min(innermost_first, key=lambda frame: (frame.is_framework, frame.is_installed))
+
+
+def find_model_frame(innermost_first: Sequence[Frame]) -> Frame | None:
+    """Returns the most telling frame of the model or task that the engine has called, unless all are the framework's.
+
+    The frames outside the engine only say who started it, such as Ray or the `raytrain` script.
+    """
+    called_frames = takewhile(lambda frame: not frame.path.startswith(_ENGINE_FOLDER), innermost_first)
+    frames = [frame for frame in called_frames if not frame.is_framework]
+    return most_telling_frame(frames) if frames else None
 
 
 def summarise_traceback(text: str) -> str:

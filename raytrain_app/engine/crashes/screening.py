@@ -120,7 +120,10 @@ def _screen(task_runner: TaskRunner, batch: Batch, witness_pool: Sequence[Batch]
 
 
 def _choose_witness(watch: CrashWatch, suspect: Batch, pool: Sequence[Batch]) -> Batch | None:
-    """Returns the other row that has died alone least often, among those that the guard would let the model see."""
+    """Returns the other row that has died alone least often, among those that the guard would let the model see.
+
+    Of several such rows it takes the last, because rows that end their process may lie side by side.
+    """
     (suspect_id,) = row_ids(suspect)
     candidates = []
     for number, batch in enumerate(pool):
@@ -128,8 +131,8 @@ def _choose_witness(watch: CrashWatch, suspect: Batch, pool: Sequence[Batch]) ->
         is_usable[find_nonfinite_inputs(batch)] = False
         for row, (row_id, deaths) in enumerate(zip(row_ids(batch), watch.lone_deaths(batch), strict=True)):
             if is_usable[row] and row_id != suspect_id:
-                candidates.append((len(deaths), number, row))
+                candidates.append((-len(deaths), number, row))
     if not candidates:
         return None
-    _, number, row = min(candidates)
+    _, number, row = max(candidates)
     return pool[number].take(np.array([row]))

@@ -95,7 +95,8 @@ class FailureLog:
 
     @property
     def is_over_limit(self) -> bool:
-        return self._max_failures is not None and self._failures.count > self._max_failures
+        has_too_many = self._max_failures is not None and self._failures.count > self._max_failures
+        return has_too_many or self._ledger.is_hopeless
 
     @property
     def has_open_inquiries(self) -> bool:
@@ -126,6 +127,16 @@ class FailureLog:
 
     def crash_findings(self, *, is_in_a_hurry: bool) -> CrashFindings:
         return self._ledger.findings(screen_first_death=not is_in_a_hurry)
+
+    def explain_giving_up(self) -> str:
+        """Returns the last message of a run that is over its limit."""
+        if explanation := self._ledger.explain_giving_up():
+            return f"{explanation}\nlog.txt has the details."
+        return (
+            f"Workers were lost more often than scaling.max_failures ({self._max_failures}) allows, with little "
+            f"progress in between. The last time: {self.last_detail}\n"
+            "log.txt has the details. Run the job again to continue."
+        )
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -88,11 +88,7 @@ class Supervisor:
                 if self._should_stop():
                     raise Interrupted
                 if self._failures.is_over_limit:
-                    raise RunFailed(
-                        f"Workers were lost more often than scaling.max_failures ({self._config.scaling.max_failures}) "
-                        f"allows, with little progress in between. The last time: {self._failures.last_detail}\n"
-                        "log.txt has the details. Run the job again to continue."
-                    )
+                    raise RunFailed(self._failures.explain_giving_up())
 
     def _wait_for_room(self) -> int:
         """Returns how many workers to start, once the cluster has room for at least the minimum."""
