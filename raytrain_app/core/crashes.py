@@ -74,6 +74,8 @@ class CrashFindings:
     suspects: Mapping[RowId, Suspicion] = field(default_factory=dict)
     # If larger micro-batches ended their process although each row was sound, this has the limit for that stage.
     micro_batch_limits: Mapping[str, int] = field(default_factory=dict)
+    # These are the steps in which, or in whose validation, the suspects' process died.
+    suspect_steps: frozenset[int] = frozenset()
 
     def is_convicted(self, batch: Batch) -> np.ndarray:
         """Returns a flag for each row."""

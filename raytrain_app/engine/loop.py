@@ -47,6 +47,8 @@ from raytrain_app.engine.validation import validate
 from raytrain_app.errors import Diverged, JobError, RunFailed
 from raytrain_app.utils.storage import Location
 
+_SAVE_WAIT_BEFORE_SUSPECTS_S = 60.0
+
 
 class RegroupRequested(Exception):
     """All ranks have finished a step after a signal to regroup."""
@@ -325,9 +327,13 @@ class Trainer:
         due.export_best = due.validate
         due.log = is_last or _is_due(step, train.log_every)
         due.stop = is_last or stop
-        due.save = due.stop or save or _is_due(step, self._config.checkpoint.every)
+        due.save = due.stop or save or _is_due(step, self._config.checkpoint.every) or self._is_about_to_risk_state()
         # The metrics are stored before each checkpoint, so that a run which resumes from it has all earlier rows.
         due.send_metrics = due.log or due.save or due.validate
+
+    def _is_about_to_risk_state(self) -> bool:
+        """Whether the next step may end the only process that holds the state."""
+        return self.group.world_size == 1 and self.state.step + 1 in self.task_runner.crashes.findings.suspect_steps
 
     def _finish_step(self) -> None:
         """Does the work that is due. Each part may be done again by another group, if a rank is lost during it."""
@@ -364,6 +370,8 @@ class Trainer:
         if due.save:
             # The last checkpoint is due until it is written, because the rank that writes it may yet be lost.
             self.save_checkpoint(wait=due.stop)
+            if self._is_about_to_risk_state():
+                self._saver.wait_briefly(_SAVE_WAIT_BEFORE_SUSPECTS_S)
             due.save = False
             self.meter.record_time("checkpoint")
 

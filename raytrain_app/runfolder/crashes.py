@@ -112,12 +112,14 @@ class CrashLedger:
             deaths_by_row = Counter(row for death in self._deaths for row in death.rows)
             lone_deaths = self._lone_deaths()
             suspects = {}
+            steps = set()
             for death in sorted(self._deaths, key=lambda death: death.last_step):
                 is_repeated = any(deaths_by_row[row] > 1 for row in death.rows)
                 if screen_first_death or death.signal or is_repeated or len(death.rows) == 1:
                     for row in death.rows.difference(self._convicted):
                         suspects[row] = Suspicion(death.last_step, lone_deaths.get(row, ()))
-            return CrashFindings(dict(self._convicted), suspects, dict(self._micro_batch_limits))
+                        steps.add(death.step)
+            return CrashFindings(dict(self._convicted), suspects, dict(self._micro_batch_limits), frozenset(steps))
 
     def explain_giving_up(self) -> str:
         """Returns sentences for the last message of a run that lost too many workers. It may have nothing to say."""

@@ -82,7 +82,7 @@ class _Inquiry(NamedTuple):
 
 class FailureLog:
     def __init__(self, monitor: Any, ledger: CrashLedger, max_failures: int | None) -> None:
-        self.last_detail = ""
+        self._last_detail = ""
         self._monitor = monitor
         self._ledger = ledger
         self._max_failures = max_failures
@@ -134,7 +134,7 @@ class FailureLog:
             return f"{explanation}\nlog.txt has the details."
         return (
             f"Workers were lost more often than scaling.max_failures ({self._max_failures}) allows, with little "
-            f"progress in between. The last time: {self.last_detail}\n"
+            f"progress in between. The last time: {self._last_detail}\n"
             "log.txt has the details. Run the job again to continue."
         )
 
@@ -167,7 +167,7 @@ class FailureLog:
                 # The failures are explained, and the row that caused them will not be run again.
                 self._failures.count = 0
             self._save_ledger_at = time.monotonic()
-        self.last_detail = detail
+        self._last_detail = detail
         self._has_unrecovered_loss = True
         self._monitor.record_worker_failure.remote(loss.rank, detail, loss.step)
 

@@ -82,6 +82,34 @@ def test_a_row_that_ends_its_process_is_dropped_in_every_epoch_and_after_a_resum
     assert stored["index"] == row and detail in stored["detail"]
 
 
+@pytest.mark.parametrize(
+    ("how", "places", "world_size"),
+    [
+        # Each of these is first in line for screening, and the probe meets them all.
+        ("kill", [(1, 0), (1, 1), (1, 2)], 1),
+        # Both ranks die together, and then one does again in the next step.
+        ("abort", [(2, 2), (2, 5), (3, 0)], 2),
+    ],
+)
+def test_several_rows_are_found_within_the_default_failures(tmp_path, order, how, places, world_size):
+    rows = [order[step][place] for step, place in places]
+    job = make_job(tmp_path, dict.fromkeys(rows, POISON), overrides={"train.steps": 4}, how=how)
+    outcome = drive(job, tmp_path / "run", (world_size,), screen_first_death=False)
+    assert outcome.results == [True] * world_size
+    assert drops(tmp_path / "run") == {(step, "forward", order[step][place]) for step, place in places}
+    assert_same_weights(exported(tmp_path / "run"), plain_table_loop(job))
+
+
+def test_a_single_worker_saves_before_the_suspects_and_so_repeats_steps_only_once(tmp_path, order):
+    def record_start(trainer, start):
+        (tmp_path / f"start-{start}").write_text(str(trainer.state.step))
+
+    job = make_job(tmp_path, {order[4][3]: POISON}, overrides={"train.steps": 4})
+    assert drive(job, tmp_path / "run", prepare=record_start).results == [True]
+    assert [int(file.read_text()) for file in sorted(tmp_path.glob("start-*"))] == [0, 0, 3, 3]
+    assert_same_weights(exported(tmp_path / "run"), plain_table_loop(job))
+
+
 def test_a_held_out_row_is_left_out_of_the_validation_loss(tmp_path, order):
     row = order["validation"][2]
     outcome = drive(make_job(tmp_path, {row: POISON}, how="abort"), tmp_path / "run")
@@ -113,6 +141,24 @@ def test_kills_at_the_same_point_of_each_start_convict_no_row(tmp_path):
     assert_same_weights(exported(tmp_path / "run"), plain_table_loop(job))
 
 
+def test_kills_in_the_real_pass_convict_no_row_that_has_a_micro_batch_to_itself(tmp_path, order):
+    def kill_in_step_three(trainer, start):
+        def forward_backward(*arguments, **keywords):
+            if start < 3 and trainer.state.step == 3:
+                trainer.state.model.register_forward_pre_hook(lambda *_: die("kill"))
+            return real_pass(*arguments, **keywords)
+
+        real_pass = trainer.replica.forward_backward
+        trainer.replica.forward_backward = forward_backward
+
+    job = make_job(tmp_path, overrides={"train.micro_batch_size": 1, "train.steps": 4})
+    outcome = drive(job, tmp_path / "run", prepare=kill_in_step_three)
+    assert outcome.results == [True]
+    assert [death.rows for death in outcome.deaths] == [((0, order[3][0]),)] * 3
+    assert not drops(tmp_path / "run")
+    assert_same_weights(exported(tmp_path / "run"), plain_table_loop(job))
+
+
 def test_a_model_that_crashes_on_every_row_is_blamed_and_no_row_is(tmp_path):
     job = make_job(tmp_path, dict.fromkeys(range(ROWS), POISON), overrides={"train.batch_size": 2}, how="exit")
     outcome = drive(job, tmp_path / "run")
@@ -133,7 +179,10 @@ def test_a_micro_batch_too_large_for_the_host_is_halved(tmp_path):
 def test_a_rehearsed_crash_follows_its_row_to_another_number_of_workers(tmp_path, order):
     faults = [{"kind": "crash", "step": 2, "rank": 1}]
     job = make_job(tmp_path, overrides={"guard.faults": faults, "train.steps": 4})
-    assert drive(job, tmp_path / "run", (2, 1)).results == [True]
+    outcome = drive(job, tmp_path / "run", (2, 1))
+    assert outcome.results == [True]
+    # No code of the user's is on the stack.
+    assert {death.describe() for death in outcome.deaths} == {"Segmentation fault"}
     row = order[2][1]
     assert drops(tmp_path / "run") == {(2, "forward", row)}
     without_row = make_job(tmp_path, {row: POISON}, name="marked", overrides={"train.steps": 4})
