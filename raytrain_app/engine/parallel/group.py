@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from raytrain_app.engine.memory import is_oom
-from raytrain_app.engine.parallel.process_group import host_group
+from raytrain_app.engine.parallel.process_group import host_group, is_interrupted
 from raytrain_app.errors import Diverged, JobError, RunFailed
 from raytrain_app.model_state.slots import overwrite
 
@@ -185,6 +185,8 @@ class Group:
         world: Any = dist.group.WORLD
         with lost_peer_errors():
             dist._broadcast_coalesced(world, messages, _BROADCAST_BUCKET_BYTES, source)
+        if self._host_group is not None:
+            self._confirm_broadcast(messages[0].device)
         for index, tensor in expanded.items():
             overwrite(tensor, messages[index])
 
@@ -213,10 +215,18 @@ class Group:
             failure = RankError.from_exception(error)
         self.raise_if_any_failed(failure, when)
 
+    def _confirm_broadcast(self, device: torch.device) -> None:
+        """Raises PeerLost unless NCCL has finished on all ranks. It only queues its work, and hides an abort."""
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        self.all_reduce([0])
+
 
 @contextmanager
 def lost_peer_errors() -> Iterator[None]:
     """Turns the error of a failed collective into PeerLost. Gloo raises a plain RuntimeError."""
+    if is_interrupted():
+        raise PeerLost("the group has been interrupted")
     try:
         yield
     except RuntimeError as error:

@@ -18,6 +18,8 @@ _COLLECTIVE_TIMEOUT = timedelta(days=7)
 _MEETING_TIMEOUT = timedelta(seconds=30)
 # Each gloo group that stands beside an NCCL group, by the NCCL group's `id`.
 _host_groups: dict[int, Any] = {}
+# This is set from the interruption of the default group until that group is closed.
+_interrupted = threading.Event()
 
 
 class StoreAddress(NamedTuple):
@@ -42,6 +44,11 @@ def host_group(timeout: timedelta = _COLLECTIVE_TIMEOUT) -> Any:
     if key not in _host_groups:
         _host_groups[key] = dist.new_group(backend="gloo", timeout=timeout)
     return _host_groups[key]
+
+
+def is_interrupted() -> bool:
+    """Returns whether the default group has been interrupted, so that none of its results can be trusted."""
+    return _interrupted.is_set()
 
 
 @contextmanager
@@ -71,6 +78,7 @@ class ProcessGroup:
         self._addresses: set[tuple[str, int]] = {store}
         self._world: Any = None
         self._is_interrupted = False
+        self._is_aborted = False
         self._lock = threading.Lock()
 
     def open(self) -> None:
@@ -103,21 +111,22 @@ class ProcessGroup:
         """Makes the collective that is under way fail, and every later one. It may be called repeatedly."""
         with self._lock:
             self._is_interrupted = True
-            # Gloo comes first. An aborted NCCL all-reduce leaves wrong gradients and raises nothing, so the status
-            # all-reduce that follows it must be sure to fail.
+            # An aborted NCCL collective raises nothing, and may leave wrong values on any rank. The abort therefore
+            # comes last, when this rank is sure to stay away from the gloo collective that would confirm them.
+            if self._world is not None:
+                _interrupted.set()
             _shut_down_connections(self._addresses)
-            if self._backend == "nccl" and self._world is not None:
-                self._world.abort()
+            self._abort_nccl()
 
     def close(self) -> None:
         """Call this when DDP and all else has let go of the group."""
         with self._lock:
+            # An orderly shutdown of NCCL would wait for every peer.
+            self._abort_nccl()
             self._addresses = set()
             world = self._world
             self._world = None
-        if self._backend == "nccl" and world is not None:
-            # An orderly shutdown of NCCL would wait for every peer.
-            world.abort()
+            _interrupted.clear()
         gloo_group = _host_groups.pop(id(world), None)
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -128,6 +137,11 @@ class ProcessGroup:
         # The last references must be dropped from Python, which releases the GIL for gloo's threads to end. If DDP's
         # reducer dropped them, the process would deadlock.
         del world, gloo_group
+
+    def _abort_nccl(self) -> None:
+        if self._backend == "nccl" and self._world is not None and not self._is_aborted:
+            self._is_aborted = True
+            self._world.abort()
 
     def _raise_if_interrupted(self) -> None:
         if self._is_interrupted:
