@@ -13,7 +13,7 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.engine.checkpoint.marks import CheckpointMarks
 from raytrain_app.engine.due import Due
 from raytrain_app.engine.guard.divergence import HIGH, LossWatch
-from raytrain_app.engine.guard.examination import Examiner, Rows
+from raytrain_app.engine.guard.examination import Examiner
 from raytrain_app.engine.guard.limits import DropLimits
 from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.initial_model import build_initial_model
@@ -139,6 +139,7 @@ class Health:
     def state_dict(self) -> dict[str, Any]:
         return {
             **self.watch.state_dict(),
+            **self._examiner.state_dict(),
             "verdict": self.verdict,
             "held_warning": self._held_warning,
             "held_error": self._held_error,
@@ -146,6 +147,7 @@ class Health:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.watch.load_state_dict(state_dict)
+        self._examiner.load_state_dict(state_dict)
         self.verdict = state_dict["verdict"]
         self._held_warning = state_dict["held_warning"]
         self._held_error = state_dict["held_error"]
@@ -168,9 +170,9 @@ class Health:
                 ),
             )
             self.marks.record_step(is_calm=is_calm)
-            self._examiner.latest = Rows(batch, result.rows, result.micro_batch_size)
+            self._examiner.record_step(batch, result)
             if is_calm:
-                self._examiner.calm = self._examiner.latest
+                self._examiner.take_latest_as_calm()
         elif result.cause in _OVERFLOW_KINDS:
             # The weights stay as they are, so the next applied step will speak for them or against them.
             self.watch.record_overflow(step)
@@ -184,7 +186,7 @@ class Health:
             return False
         if not self.watch.accept_shift(self._examiner.score_initial_weights(self._build_initial_model)):
             return False
-        self._examiner.calm = self._examiner.latest
+        self._examiner.take_latest_as_calm()
         return True
 
     def _score(self, *, of_ema: bool) -> float | None:

@@ -121,7 +121,7 @@ class Trainer:
             "rollbacks": self._rollbacks,
         }
         self._rollbacks.remember_fresh_parts(self.parts)
-        self._storage_faults = StorageFaults(config.guard.faults, self.group, io.folder)
+        self.storage_faults = StorageFaults(config.guard.faults, self.group, io.folder)
         self._saver = Saver(
             self.parts,
             settings=config.checkpoint,
@@ -129,7 +129,7 @@ class Trainer:
             group=self.group,
             check_before_saving=self.state.check_finite,
             storage_timeout_s=config.run.storage_timeout_s,
-            check_storage=self._storage_faults.check,
+            check_storage=self.storage_faults.check,
         )
         # This numbers the group that the trainer is in.
         self.generation = 0
@@ -179,14 +179,14 @@ class Trainer:
         return True
 
     def save_checkpoint(self, *, wait: bool) -> None:
-        """Saves the state as it is. Every rank must call it, and a rank that has left its group may do so alone."""
-        if not self.io.writes_checkpoints or self.due.roll_back:
-            return
-        self._health.marks.add(self.state.step)
-        metrics_step = self.last_metrics.step if self.last_metrics else 0
-        self._saver.save_checkpoint(self.state.step, metrics_step=metrics_step)
-        if wait:
-            self._saver.wait()
+        """Saves the state out of turn. Every rank must call it, and a rank that has left its group may do so alone.
+
+        It changes no state. A rollback therefore never returns to this checkpoint, and does not depend on lost workers.
+        """
+        if self.io.writes_checkpoints and not self.due.roll_back:
+            # Weights that are not finite are refused. The group finds them by itself, and may then roll back.
+            with suppress(Diverged):
+                self._write_checkpoint(wait=wait)
 
     def wait_for_checkpoint(self, timeout_s: float | None = None) -> None:
         """Waits until the last checkpoint is stored. Only a rank that is alone may pass a timeout."""
@@ -276,6 +276,8 @@ class Trainer:
 
     def _train(self) -> None:
         self.step.forget_next_batch()
+        # Only some ranks of an earlier group may have come as far as a warning.
+        self._has_model_warnings = False
         has_checked_model = False
         for batch, next_batch in _with_next(self.io.batches(self.state.step)):
             if not has_checked_model:
@@ -301,7 +303,7 @@ class Trainer:
     def _take_step(self, batch: Batch, next_batch: Batch | None) -> StepResult:
         """Takes one guarded step, records it, and checks that the run is still within the guard's limits."""
         signals = self.io.poll_signals()
-        starts_outage = self._storage_faults.begin_step(self.state.step + 1)
+        starts_outage = self.storage_faults.begin_step(self.state.step + 1)
         signals = signals._replace(save=signals.save or starts_outage or self._saver.is_checkpoint_due())
         screen_step(self.replica, self.state.step + 1, batch, next_batch)
         result = self.step(batch, signals, next_batch)
@@ -356,7 +358,8 @@ class Trainer:
             self.meter.warn(warning)
             due.send_metrics = True
         if due.validate:
-            due.export_best = self._validate()
+            with self.task_runner.fault_injector.due_again_after_error():
+                due.export_best = self._validate()
             due.validate = False
             self.meter.record_time("validation")
         if due.export_best:
@@ -368,12 +371,20 @@ class Trainer:
             due.send_metrics = False
             due.log = False
         if due.save:
-            # The last checkpoint is due until it is written, because the rank that writes it may yet be lost.
-            self.save_checkpoint(wait=due.stop)
+            if self.io.writes_checkpoints:
+                self._health.marks.add(self.state.step)
+                # The last checkpoint is due until it is written, because the rank that writes it may yet be lost.
+                self._write_checkpoint(wait=due.stop)
             if self._is_about_to_risk_state():
                 self._saver.wait_briefly(_SAVE_WAIT_BEFORE_SUSPECTS_S)
             due.save = False
             self.meter.record_time("checkpoint")
+
+    def _write_checkpoint(self, *, wait: bool) -> None:
+        metrics_step = self.last_metrics.step if self.last_metrics else 0
+        self._saver.save_checkpoint(self.state.step, metrics_step=metrics_step)
+        if wait:
+            self._saver.wait()
 
     def _send_metrics(self, *, close_window: bool) -> None:
         metrics = self.meter.collect_metrics(self.state, close_window)

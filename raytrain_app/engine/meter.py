@@ -178,6 +178,7 @@ class Meter:
             "norms": list(self._grad_norms),
             "incidents": [asdict(incident) for incident in self.incidents],
             "validation": None if self.validation is None else self.validation.to_json(),
+            "warnings": list(self._warnings),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -188,6 +189,7 @@ class Meter:
         self.incidents = [Incident(**incident) for incident in state_dict.get("incidents", [])]
         validation = state_dict.get("validation")
         self.validation = None if validation is None else LossSums.from_json(validation)
+        self._warnings += [warning for warning in state_dict.get("warnings", []) if warning not in self._warnings]
         # The stored counts account for the time until now.
         self._activity_start = None
 

@@ -5,8 +5,11 @@ other workers. The survivors may be up to a step apart, so the one that is furth
 Whoever runs the trainer decides who is in the next group, and forms it between `leave` and `join`.
 """
 
+import hashlib
+import json
 from typing import NamedTuple
 
+from raytrain_app.engine.checkpoint.stateful import split_state
 from raytrain_app.engine.handover import hand_over
 from raytrain_app.engine.loop import Trainer
 
@@ -17,6 +20,15 @@ class Position(NamedTuple):
     step: int
     # This is the negative of the work that is due after that step.
     work_done: int
+
+
+class _Standing(NamedTuple):
+    """What a rank that holds the run's state tells a new group about it."""
+
+    # These are the number of divergences, since a rollback lowers the step, the position, and the last metrics' step.
+    progress: tuple[int, Position, int]
+    # This covers all but the tensors. At one position, only some ranks may have finished the probe, for example.
+    digest: str
 
 
 def position_of(trainer: Trainer) -> Position | None:
@@ -41,32 +53,55 @@ def join(trainer: Trainer, generation: int) -> None:
     group.attach()
     trainer.generation = generation
     trainer.meter.restart_rates()
-    trainer.saver.regroup()
-    # The attempt is compared too, because a rollback starts a new one at an earlier step.
-    own_standing = (position_of(trainer), trainer.attempt and trainer.attempt.id)
-    standings = group.all_gather_object(own_standing)
-    positions = [position for position, _ in standings if position is not None]
-    if not positions:
+    trainer.storage_faults.share()
+    may_have_lost_checkpoint = trainer.saver.regroup()
+    standings = group.all_gather_object(_standing_of(trainer))
+    if not any(standings):
         trainer.replica.attach(copy_from_rank_zero=True)
         trainer.start()
         return
 
-    source = [position for position, _ in standings].index(max(positions))
-    receivers = [rank for rank, standing in enumerate(standings) if standing != standings[source]]
     trainer.meter.record_time("restarts")
+    _catch_up(trainer, standings)
+    trainer.micro_batches.take_own_item()
+    trainer.micro_batches.share()
+    trainer.replica.attach(copy_from_rank_zero=False)
+    if may_have_lost_checkpoint and not trainer.due.save:
+        trainer.save_checkpoint(wait=False)
+    trainer.meter.record_time("restarts")
+
+
+def _standing_of(trainer: Trainer) -> _Standing | None:
+    position = position_of(trainer)
+    if position is None or trainer.attempt is None:
+        return None
+    # The meter has this rank's own times, and the rest of it follows from the progress.
+    state_dicts = {name: part.state_dict() for name, part in trainer.parts.items() if part is not trainer.meter}
+    values = json.dumps([trainer.attempt.id, split_state(state_dicts).values], sort_keys=True)
+    metrics_step = trainer.last_metrics.step if trainer.last_metrics else 0
+    return _Standing(
+        progress=(len(trainer.attempt.divergences), position, metrics_step),
+        digest=hashlib.sha256(values.encode()).hexdigest(),
+    )
+
+
+def _catch_up(trainer: Trainer, standings: list[_Standing | None]) -> None:
+    """Gives the state of the furthest rank to each rank whose own differs from it."""
+    group = trainer.group
+    progress_by_rank = {rank: standing.progress for rank, standing in enumerate(standings) if standing}
+    source = max(progress_by_rank, key=progress_by_rank.__getitem__)
+    receivers = [rank for rank, standing in enumerate(standings) if standing != standings[source]]
     own_records = (trainer.attempt, trainer.last_metrics) if group.rank == source else None
     attempt, last_metrics = group.all_gather_object(own_records)[source] or (None, None)
     if receivers:
         hand_over(trainer.parts, group, source=source, receivers=receivers)
+
+    # Nothing below runs a collective, so a rank that has the source's state also has its attempt.
     assert attempt is not None
     message = f"Going on from step {trainer.state.step:,}, with no step undone."
     trainer.describe_attempt(attempt_id=attempt.id, step=attempt.step, seconds=attempt.seconds, message=message)
-    if group.rank in receivers and last_metrics is not None:
-        # The source may be the only rank that has these metrics, and it may be lost before it has delivered them.
+    if group.rank in receivers:
         trainer.last_metrics = last_metrics
-        trainer.io.send_metrics(last_metrics)
-
-    trainer.micro_batches.take_own_item()
-    trainer.micro_batches.share()
-    trainer.replica.attach(copy_from_rank_zero=False)
-    trainer.meter.record_time("restarts")
+        if last_metrics is not None:
+            # The source may be the only rank that has these metrics, and it may be lost before it has delivered them.
+            trainer.io.send_metrics(last_metrics)

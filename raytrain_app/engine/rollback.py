@@ -64,6 +64,7 @@ class Rollbacks:
         self._group = group
         self._history = History(lr=config.optim.lr)
         self._fresh_parts = Snapshot(tensors={}, values={})
+        self._fresh_micro_batch = state.micro_batch.state_dict()
         # This is the furthest step at which the run has diverged.
         self.last_step = 0
 
@@ -119,6 +120,8 @@ class Rollbacks:
     def load(self, rollback: Rollback, parts: Mapping[str, Stateful]) -> None:
         """Puts all parts back. It runs no collective, so a rank does it either whole or not at all."""
         load_snapshot(self._fresh_parts, parts)
+        # A rank that was built alone has a fresh list of micro-batch sizes that does not fit this group.
+        self._state.micro_batch.load_state_dict(self._fresh_micro_batch)
         load_snapshot(rollback.snapshot, parts)
         self.load_state_dict(asdict(rollback.history))
 

@@ -72,6 +72,8 @@ class Saver:
         self._last_save_time = time.monotonic()
         self._last_pause_s = 0.0
         self._last_write_s = 0.0
+        self._has_saved = False
+        self._is_writer_of_last_checkpoint = False
 
     @property
     def _folder(self) -> Location | None:
@@ -98,6 +100,8 @@ class Saver:
 
         It is published once the metrics up to `metrics_step` are stored. The default is `step`.
         """
+        self._has_saved = True
+        self._is_writer_of_last_checkpoint = self._checkpoints is not None
         with self._group.sync_errors(f"while saving step {step}"):
             if self._checkpoints is None:
                 return
@@ -135,14 +139,21 @@ class Saver:
         """
         return self._writer.wait_briefly(timeout_s)
 
-    def regroup(self) -> None:
-        """Moves the writer's role, and any export that is not stored yet, to rank 0 of a new group."""
+    def regroup(self) -> bool:
+        """Moves the writer's role, and any export that is not stored yet, to rank 0 of a new group.
+
+        Returns whether the last checkpoint may have been lost, because no rank has stored it or is still writing it.
+        """
         if self._folder is None:
+            self._is_writer_of_last_checkpoint &= not self._writer.is_pending(_CHECKPOINT)
             # The collective below keeps the new writer from starting before this one has stopped.
             self._writer.abandon(_HANDOVER_TIMEOUT_S)
             self._spare.is_submitted = False
         self._spare.share(self._group)
         self._write_spare()
+        savers, writers = self._group.all_reduce([self._has_saved, self._is_writer_of_last_checkpoint])
+        self._has_saved = bool(savers)
+        return self._has_saved and not writers
 
     def resume(self, warn: Callable[[str], None]) -> bool:
         """Loads the newest undamaged checkpoint into the parts, and returns whether there was one."""

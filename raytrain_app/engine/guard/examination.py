@@ -1,15 +1,17 @@
 """Scoring the model on samples that it has trained on without trouble, so that the data cannot be to blame."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.engine.guard.step import StepResult
 from raytrain_app.engine.memory import split_into_micro_batches
 from raytrain_app.engine.modes import eval_mode
 from raytrain_app.engine.parallel.group import Group
@@ -24,6 +26,17 @@ class Rows(NamedTuple):
     batch: Batch
     rows: np.ndarray
     micro_batch_size: int | None
+
+
+@dataclass
+class _TrainedStep:
+    """A step whose samples any rank can load again, after a resume or in another group."""
+
+    step: int
+    dropped_keys: list[int]
+    # These are this rank's rows, and the rank and the world size that they were dealt for.
+    rows: Rows | None = None
+    dealt_for: tuple[int, int] | None = None
 
 
 class _Losses(NamedTuple):
@@ -45,16 +58,39 @@ class Examiner:
         self._group = group
         self._batches = batches
         # These are what the last calm step and the last applied step have trained on.
-        self.calm: Rows | None = None
-        self.latest: Rows | None = None
+        self._calm: _TrainedStep | None = None
+        self._latest: _TrainedStep | None = None
+
+    def record_step(self, batch: Batch, result: StepResult) -> None:
+        """Remembers the samples of the step that has just been applied."""
+        dropped_keys = [
+            int(rank.tags["key"][row])
+            for rank in result.all_events
+            for event in rank.events
+            if event.action == "dropped"
+            for row in event.rows
+        ]
+        rows = Rows(batch, result.rows, result.micro_batch_size)
+        self._latest = _TrainedStep(self._state.step, dropped_keys, rows, (self._group.rank, self._group.world_size))
+
+    def take_latest_as_calm(self) -> None:
+        self._calm = self._latest
+
+    def state_dict(self) -> dict[str, Any]:
+        steps = {"calm_step": self._calm, "latest_step": self._latest}
+        return {name: None if item is None else [item.step, list(item.dropped_keys)] for name, item in steps.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        stored = [state_dict.get(name) for name in ("calm_step", "latest_step")]
+        self._calm, self._latest = [None if item is None else _TrainedStep(*item) for item in stored]
 
     def score(self, *, of_ema: bool, high_loss: float) -> float | None:
         """Returns the loss, which is infinite if most samples overflow, or None if the model cannot be scored."""
-        self.calm = self._or_last_batch(self.calm)
-        score = self._mean_loss(self._forward(self.calm, of_ema=of_ema, is_training=False))
+        calm = self._rows_of(self._calm)
+        score = self._mean_loss(self._forward(calm, of_ema=of_ema, is_training=False))
         if score is None or high_loss < score < math.inf:
             # A model may compute its loss only in training mode, and BatchNorm's statistics lag in a short run.
-            training_score = self._mean_loss(self._forward(self.calm, of_ema=of_ema, is_training=True))
+            training_score = self._mean_loss(self._forward(calm, of_ema=of_ema, is_training=True))
             return min((value for value in (score, training_score) if value is not None), default=None)
         return score
 
@@ -63,8 +99,8 @@ class Examiner:
 
         It returns None if they cannot be scored, or if the trained weights do much worse on most of the samples.
         """
-        self.latest = self._or_last_batch(self.latest)
-        trained = self._forward(self.latest, of_ema=False, is_training=True)
+        latest = self._rows_of(self._latest)
+        trained = self._forward(latest, of_ema=False, is_training=True)
         try:
             weights = [
                 parameter.detach() for parameter in build_initial_model().parameters() if parameter.requires_grad
@@ -75,7 +111,7 @@ class Examiner:
         initial = self._no_losses()
         if [weight.shape for weight in weights] == [parameter.shape for parameter in self._state.parameters]:
             with _swapped(self._state.parameters, weights):
-                initial = self._forward(self.latest, of_ema=False, is_training=True)
+                initial = self._forward(latest, of_ema=False, is_training=True)
 
         is_no_worse = np.zeros(0, bool)
         if len(initial.sums) == len(trained.sums):
@@ -89,15 +125,23 @@ class Examiner:
         """Returns the norm of the trained weights on this rank."""
         return float(torch.nn.utils.get_total_norm([parameter.detach() for parameter in self._state.parameters]))
 
-    def _or_last_batch(self, remembered: Rows | None) -> Rows | None:
-        """Loads the last step's shard if no rank remembers any rows, as after a resume."""
-        if self._group.any(remembered is not None and len(remembered.rows) > 0):
-            return remembered
-        batch = next(iter(self._batches(self._state.step - 1)), None)
+    def _rows_of(self, trained: _TrainedStep | None) -> Rows | None:
+        """Returns this rank's rows of a step. If no step is remembered, the last one stands in."""
+        trained = trained or _TrainedStep(self._state.step, dropped_keys=[])
+        place = (self._group.rank, self._group.world_size)
+        if trained.dealt_for != place:
+            trained.rows = self._load_rows(trained)
+            trained.dealt_for = place
+        return trained.rows
+
+    def _load_rows(self, trained: _TrainedStep) -> Rows | None:
+        batch = next(iter(self._batches(trained.step - 1)), None)
         if batch is None:
             return None
+        keys = batch.tags["key"]
+        is_dropped = np.isin(keys, np.array(trained.dropped_keys, keys.dtype))
         is_convicted = self._task_runner.crashes.findings.is_convicted(batch)
-        rows = np.setdiff1d(np.flatnonzero(~is_convicted), find_nonfinite_inputs(batch))
+        rows = np.setdiff1d(np.flatnonzero(~is_dropped & ~is_convicted), find_nonfinite_inputs(batch))
         return Rows(batch, rows, self._state.micro_batch.size())
 
     def _forward(self, chosen: Rows | None, *, of_ema: bool, is_training: bool) -> _Losses:

@@ -8,7 +8,8 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,6 +86,16 @@ class FaultInjector:
         due = [fault for fault in faults if _is_due(fault, after=self._last_validation_step, until=step)]
         self._last_validation_step = step
         return self._activate(due, step, batch)
+
+    @contextmanager
+    def due_again_after_error(self) -> Iterator[None]:
+        """Wraps a validation, which the next group runs again if a rank is lost. It must then meet the same faults."""
+        last_validation_step = self._last_validation_step
+        try:
+            yield
+        except Exception:
+            self._last_validation_step = last_validation_step
+            raise
 
     def maybe_raise(self, phase: str, batch: Batch) -> None:
         """Raises the exception, if any, that an active fault asks for in this phase of this micro-batch."""

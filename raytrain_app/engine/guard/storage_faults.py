@@ -28,6 +28,12 @@ class StorageFaults:
         self._ends_at = max(self._ends_at, time.monotonic() + max(seconds))
         return True
 
+    def share(self) -> None:
+        """Makes an outage that is under way last as long on a newcomer. Every rank must call it."""
+        if self._faults:
+            remaining_s = max(self._group.all_gather_object(self._ends_at - time.monotonic()))
+            self._ends_at = time.monotonic() + remaining_s
+
     def check(self) -> None:
         """Raises OSError during an outage."""
         if time.monotonic() < self._ends_at:

@@ -97,6 +97,7 @@ class Probe:
             trace = merge_traces(self._group.all_gather_object(local_trace))
             if not self._teachers.are_known:
                 self._find_teachers(batch, trace, snapshot)
+                self._teachers.are_known = True
 
         # The ranks' notes differ only in the numbers that they quote, so the first rank that has any speaks for all.
         all_findings = self._group.all_gather_object(findings)

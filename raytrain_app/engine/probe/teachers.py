@@ -25,7 +25,6 @@ class Teachers:
         if parts or self._flags_by_part:
             self._modes.apply(frozen_parts=parts)
         self._flags_by_part = {part: self.parameter_flags(part) for part in parts}
-        self.are_known = True
 
     def parameter_flags(self, part: nn.Module) -> np.ndarray:
         """Returns a flag for each trained parameter of the model, which is true if the part has it."""
@@ -41,7 +40,9 @@ class Teachers:
             self.set_parts(remaining)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"names": [name for name, module in self._model.named_modules() if module in self._flags_by_part]}
+        names = [name for name, module in self._model.named_modules() if module in self._flags_by_part]
+        return {"names": names, "are_known": self.are_known}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.set_parts([module for name, module in self._model.named_modules() if name in state_dict["names"]])
+        self.are_known = state_dict.get("are_known", True)
