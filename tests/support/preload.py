@@ -9,7 +9,7 @@ MODULES = (
     "numpy.ma",
     "torch._dynamo",
     "tests.support.jobs",  # It imports the engine, the job resolver and the toy models.
-    "tests.support.regrouping",
+    "tests.support.regrouping.worker",
 )
 
 for name in MODULES:

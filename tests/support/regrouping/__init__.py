@@ -1,0 +1,1 @@
+"""A run of the engine whose workers are killed at chosen collectives, with a small coordinator in place of Ray."""
