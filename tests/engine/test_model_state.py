@@ -251,6 +251,56 @@ def test_a_late_change_to_a_parameter_that_is_too_large_to_watch_is_named(monkey
     assert run.model.teacher.tolist() == [3] * 5
 
 
+class Renormalised(nn.Module):
+    """Has no buffer. Its forward pass shortens the rows of a trained table that it looks up."""
+
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Embedding(16, 5, max_norm=0.5)
+
+    def forward(self, x):
+        return self.codes((8 + 4 * x[:, 0]).long().clamp(0, 15))
+
+
+def test_what_each_rank_writes_to_a_trained_parameter_reaches_all_ranks():
+    def train_rank(rank):
+        run = train(FunctionTask(Renormalised), batch_fn=lambda step: toys.deal(make_batch(step), rank, 2))
+        return run.model.state_dict()
+
+    torch.manual_seed(0)
+    model = Renormalised()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(3):
+        inputs = {name: torch.tensor(values) for name, values in make_batch(step).inputs.items()}
+        optimizer.zero_grad()
+        squared_error(model, inputs).mean().backward()
+        optimizer.step()
+    first, second = on_ranks(2, train_rank)
+    toys.assert_identical(first, second)
+    toys.assert_close(first, model.state_dict())
+
+
+class LateBuffer(nn.Linear):
+    def __init__(self, is_declared):
+        super().__init__(4, 5)
+        if is_declared:
+            self.register_buffer("centre", None)
+
+    def forward(self, x):
+        centre = getattr(self, "centre", None)
+        centre = torch.zeros(4) if centre is None else centre
+        if self.training:
+            self.register_buffer("centre", centre.lerp(x.mean(dim=0), 0.5))
+        return super().forward(x - centre)
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_buffer_that_only_the_forward_pass_registers_gets_a_warning(is_declared):
+    run = train(FunctionTask(lambda: LateBuffer(is_declared)))
+    assert any("Training changes centre" in warning for warning in run.warnings) != is_declared
+    assert ("model/centre" in run.trainer.state.state_dict()) == is_declared
+
+
 def test_extra_state_comes_back_with_its_types():
     value = {
         (1, "key"): [None, True, 2**70, -math.inf, 1j, b"\n", torch.int8, torch.Size([2])],

@@ -45,8 +45,7 @@ class Buffers:
         self._tracked = {name: TrackedTensor(slot) for name, slot in self.slots.items()}
 
         untrained = [slot for slot in self.slots.values() if slot.name not in self.trained_names]
-        # This is false if the ranks have nothing to copy from the first rank with rows.
-        self.has_state = bool(untrained or self.extra_state.modules)
+        self._has_untrained_state = bool(untrained or self.extra_state.modules)
         self._small_buffer_names = {slot.name for slot in untrained if _is_small_persistent_buffer(slot)}
         self._watchable_names = _smallest_names([slot for slot in untrained if slot.is_parameter])
         self._watchable_names |= {slot.name for slot in untrained if not slot.is_parameter and not is_rotary(slot)}
@@ -55,6 +54,11 @@ class Buffers:
         self.guarded: list[TrackedTensor] = []
         self._watched: list[TrackedTensor] = []
         self.set_changing(())
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a step may leave the ranks with different models. It is the same on every rank."""
+        return self._has_untrained_state or bool(self.changing_names)
 
     def set_changing(self, names: Iterable[str]) -> None:
         """Says which tensors a forward pass changes. All ranks must pass the same names before their next step."""

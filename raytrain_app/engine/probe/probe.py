@@ -158,7 +158,7 @@ class Probe:
         # A layer that updates running statistics may rightly normalise by its batch, as BatchNorm does.
         changed_tensors = [snapshot.tensors[name] for name in snapshot.changed_names() if name in snapshot.tensors]
         has_running_statistics = any(tensor.is_floating_point() and tensor.ndim for tensor in changed_tensors)
-        findings.notes += unsaved_state_notes(task_runner, batch, snapshot)
+        findings.notes += unsaved_state_notes(task_runner, self._replica.buffers, batch, snapshot)
         snapshot.restore()
         is_trained = task_runner.term_weights != 0
         is_tested = eval_losses is not None and np.allclose(

@@ -6,6 +6,7 @@ import numpy as np
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.notes import Note
+from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.modes import eval_mode
 from raytrain_app.engine.probe.independence import score_rows
 from raytrain_app.engine.probe.snapshot import TASK_PREFIX, Snapshot
@@ -23,10 +24,10 @@ class _Losses(NamedTuple):
     training: np.ndarray
 
 
-def unsaved_state_notes(task_runner: TaskRunner, batch: Batch, snapshot: Snapshot) -> list[Note]:
+def unsaved_state_notes(task_runner: TaskRunner, buffers: Buffers, batch: Batch, snapshot: Snapshot) -> list[Note]:
     """Call it after a pass in training mode, and restore the snapshot afterwards. A cache gets no warning."""
     model = task_runner.model
-    names = _unsaved_names(task_runner, snapshot)
+    names = _unsaved_names(task_runner, buffers, snapshot)
     if not names:
         return []
 
@@ -49,14 +50,17 @@ def unsaved_state_notes(task_runner: TaskRunner, batch: Batch, snapshot: Snapsho
         consequence += ", and the exported model will give other outputs than the trained one"
     text = (
         f"Training changes {format_list(names, _MAX_LISTED_NAMES)} in task.model, which cannot be saved as it is. "
-        f"{consequence}. Keep that state in a buffer, or cover it with both get_extra_state and set_extra_state."
+        f"{consequence}. Keep that state in a buffer that __init__ registers, if need be as None, or cover it with "
+        "both get_extra_state and set_extra_state."
     )
     return [Note(text)]
 
 
-def _unsaved_names(task_runner: TaskRunner, snapshot: Snapshot) -> list[str]:
+def _unsaved_names(task_runner: TaskRunner, buffers: Buffers, snapshot: Snapshot) -> list[str]:
     """Returns what the pass changed, apart from registered tensors and whatever `set_extra_state` puts back."""
-    saved_names = {*task_runner.model.state_dict(), *find_slots(task_runner.model)}
+    # Only the tensors that the model was built with are guarded and saved.
+    late_names = find_slots(task_runner.model).keys() - buffers.slots.keys()
+    saved_names = {*task_runner.model.state_dict(), *buffers.slots} - late_names
     names = [name for name in snapshot.changed_names() if name not in saved_names and not name.startswith(TASK_PREFIX)]
     if not names:
         return []
