@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import skimage
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -11,10 +12,12 @@ from torch import nn
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.guard.outliers import OutlierWatch
+from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import resolve
 from tests.engine.steps import run_steps, take_steps
-from tests.support import toys
+from tests.support import probing, toys
 from tests.support.jobs import SGD, lines, run_engine
 from tests.support.toys import make_batch, make_trainer, weights_of
 
@@ -99,6 +102,56 @@ def test_heavy_tails_raise_no_alarm_and_change_no_bit(distribution, batch_size):
     with mock.patch.object(OutlierWatch, "compare_statistics"):
         take_steps(unwatched, batches)
     toys.assert_identical(weights_of(trainer), weights_of(unwatched))
+
+
+def photograph_batch(step, scale):
+    """Has patches of a photograph, some of them blank. In every third batch, all are black but one."""
+    random = np.random.default_rng(step)
+    patches = skimage.util.view_as_blocks(skimage.data.camera(), (16, 16)).reshape(-1, 1, 16, 16)
+    pictures = random.choice(patches, 12).astype(np.float32)
+    pictures[0] = 255
+    pictures[1 : 2 if step % 3 else None] = 0
+    batch = probing.make_batch(step)
+    batch.inputs["picture"] = scale * pictures
+    return batch
+
+
+def convolutional_net():
+    layers = [nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Conv2d(4, 5, 3), nn.BatchNorm2d(5)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def train_on_pictures(batches):
+    task = probing.FunctionTask(
+        convolutional_net, lambda model, samples: (model(samples["picture"]) - samples["y"]).square().mean(dim=1)
+    )
+    trainer = Trainer(task, toys.make_job(), torch.device("cpu"), TrainerIO(list))
+    results = take_steps(trainer, batches)
+    return trainer, [event for pair in zip(batches, results, strict=True) for event in toys.events_of(*pair)]
+
+
+@pytest.mark.parametrize("scale", [1 / 255, 1, 257])
+def test_photographs_of_any_depth_raise_no_alarm(scale):
+    _, events = train_on_pictures([photograph_batch(step, scale) for step in range(9)])
+    assert events == []
+
+
+@pytest.mark.parametrize("value", [65535, 3e38])
+def test_one_absurd_pixel_costs_its_picture_alone(value):
+    batches = [photograph_batch(step, 1 / 255) for step in range(3)]
+    batches[1].inputs["picture"][5, 0, 8, 8] = value
+    trainer, events = train_on_pictures(batches)
+    assert events == [("outlier", "dropped", [1005])]
+
+    torch.manual_seed(0)
+    model = convolutional_net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in [batches[0], without(batches[1], [5]), batches[2]]:
+        optimizer.zero_grad()
+        output = model(torch.tensor(batch.inputs["picture"]))
+        nn.functional.mse_loss(output, torch.tensor(batch.inputs["y"])).backward()
+        optimizer.step()
+    toys.assert_close(trainer.state.model.state_dict(), model.state_dict())
 
 
 def test_an_injected_outlier_is_found_on_any_rank():
