@@ -3,6 +3,7 @@
 import gc
 import os
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -80,6 +81,8 @@ class ProcessGroup:
         self._is_interrupted = False
         self._is_aborted = False
         self._lock = threading.Lock()
+        # Torch wraps this hook for each new group, and never unwraps it.
+        self._excepthook = sys.excepthook
 
     def open(self) -> None:
         """Meets the other ranks. It raises torch's RuntimeError if one of them is lost."""
@@ -133,6 +136,7 @@ class ProcessGroup:
         else:
             # Torch names each group by a count, which a failed start has raised and which must match on all ranks.
             dist.distributed_c10d._world.group_count = 0
+        sys.excepthook = self._excepthook
         gc.collect()
         # The last references must be dropped from Python, which releases the GIL for gloo's threads to end. If DDP's
         # reducer dropped them, the process would deadlock.

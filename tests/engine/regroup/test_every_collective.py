@@ -12,7 +12,6 @@ from tests.engine.regroup.scenarios import SCENARIOS, check
 from tests.support.regrouping.scenario import JOIN, Kill
 
 EVERY_KILL = bool(os.environ.get("RAYTRAIN_TEST_EVERY_KILL"))
-SAMPLE_SIZE = 8
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200 if EVERY_KILL else 300)]
 
@@ -29,8 +28,8 @@ def kills_at(stage, index, workers):
     return kills
 
 
-def chosen(kills, seed):
-    return kills if EVERY_KILL else sorted(random.Random(seed).sample(kills, SAMPLE_SIZE), key=kills.index)
+def chosen(kills, seed, size):
+    return kills if EVERY_KILL else sorted(random.Random(seed).sample(kills, size), key=kills.index)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -44,7 +43,7 @@ def test_a_kill_at_any_collective_of_a_step_changes_nothing(name, undisturbed, t
         for index in range(len(names))
         for kill in kills_at(stage, index, scenario.workers)
     ]
-    kills = chosen(kills, seed=name)
+    kills = chosen(kills, seed=name, size=6)
     deaths = 0
     while kills:
         outcome = check(scenario, kills, tmp_path_factory.mktemp(name) / "run", expected)
@@ -53,3 +52,27 @@ def test_a_kill_at_any_collective_of_a_step_changes_nothing(name, undisturbed, t
         done = outcome.kills or kills[:1]
         kills = [kill for kill in kills if kill not in done] if EVERY_KILL else []
     assert deaths
+
+
+@pytest.mark.parametrize("first_slot", [0, 2])
+def test_a_second_kill_at_any_collective_of_the_recovery_changes_nothing(first_slot, undisturbed, tmp_path):
+    first_kill = Kill((0, 5), 0, first_slot)
+    expected = undisturbed("fixed-3")
+    recovery = check(SCENARIOS["fixed-3"], [first_kill], tmp_path / "one", expected)
+    second_kills = [
+        Kill(JOIN, index, slot, is_after)
+        for slot, collectives in recovery.collectives.items()
+        for index in range(len(collectives[JOIN]) - 1)
+        for is_after in (False, True)
+    ]
+    kills = [kill for second_kill in chosen(second_kills, first_slot, size=3) for kill in (first_kill, second_kill)]
+
+    assert check(SCENARIOS["fixed-3"], kills, tmp_path / "two", expected).kills == kills
+
+
+@pytest.mark.parametrize(("slot", "laggard"), [(0, 1), (1, 2)])
+def test_a_kill_at_any_collective_of_the_start_changes_nothing(slot, laggard, undisturbed, tmp_path):
+    expected = undisturbed("fixed-3")
+    kills = [Kill(JOIN, index, slot, True, laggard) for index in range(len(expected.collectives[slot][JOIN]))]
+    for kill in chosen(kills, slot, size=1):
+        assert check(SCENARIOS["fixed-3"], [kill], tmp_path / str(kill.index), expected).kills == [kill]

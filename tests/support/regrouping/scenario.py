@@ -18,7 +18,8 @@ class Kill(NamedTuple):
 
     # This is JOIN, or else the number of rollbacks so far and a step, which includes the work that follows it.
     stage: tuple[int, int] | str
-    index: int
+    # This is the collective's place in the stage. A name stands for the first collective that has it.
+    index: int | str
     slot: int
     is_after: bool = False
     # The worker in this slot does not get the collective's result, as if the victim's last message had been cut off.

@@ -196,8 +196,11 @@ class _Worker:
             if self._is_in_collective or self._stage is None:
                 return collective(*arguments, **keywords)
             names = self._collectives[self._stage]
+            if collective.__name__ in ("send", "receive") and names[-2:] == [collective.__name__] * 2:
+                # A hand-over's first two tensors stand for all the others.
+                return collective(*arguments, **keywords)
             kill = self._generation.kill
-            is_due = kill is not None and (kill.stage, kill.index) == (self._stage, len(names))
+            is_due = kill is not None and kill.stage == self._stage and kill.index in (len(names), collective.__name__)
             names.append(collective.__name__)
             if is_due and kill.slot == self._slot and not kill.is_after:
                 self._die_of(kill)
