@@ -7,14 +7,14 @@ samples, and then does this for every batch:
    which hands each micro-batch to the `TaskRunner`. If the gradient is sound, `state.py` applies the update.
 2. `meter.py` adds the step to this rank's metrics, with an estimate of its FLOPs from `flops.py`.
 3. `health.py` follows the loss. If the model has diverged, `rollback.py` goes back to a healthy checkpoint.
-4. When they are due, `validation.py` scores the held-out rows and `checkpoint/` saves the run.
+4. `due_work.py` does what is due: `validation.py` scores the held-out rows, and `checkpoint/` saves the run.
 
 `crashes/` finds the row behind an exception, or behind the death of a worker.
 
-The other modules support these. `model.py` builds the model, `initial_model.py` builds that of step 0 again,
-`modes.py` puts its parts in training mode, `schedules.py` gives the learning rate and the EMA's decay, `precision.py`
-has autocast and the fp16 loss scale, `memory.py` deals with running out of memory, and `prefetch.py`
-copies the next batch to the GPU early.
+The other modules support these. `model.py` builds the model, `starting.py` loads its first weights,
+`initial_model.py` builds that of step 0 again, and `modes.py` puts its parts in training mode. `schedules.py` gives
+the learning rate and the EMA's decay, `precision.py` has autocast and the fp16 loss scale, `memory.py` deals with
+running out of memory, and `prefetch.py` copies the next batch to the GPU early.
 
 A "shard" is one rank's part of a global batch, and "rows" are the positions of samples in a shard.
 """

@@ -78,7 +78,7 @@ def _standing_of(trainer: Trainer) -> _Standing | None:
     # The meter has this rank's own times, and the rest of it follows from the progress.
     state_dicts = {name: part.state_dict() for name, part in trainer.parts.items() if part is not trainer.meter}
     values = json.dumps([trainer.attempt.id, split_state(state_dicts).values], sort_keys=True)
-    metrics_step = trainer.last_metrics.step if trainer.last_metrics else 0
+    metrics_step = trainer.due_work.last_metrics.step if trainer.due_work.last_metrics else 0
     return _Standing(
         progress=(len(trainer.attempt.divergences), position, metrics_step),
         digest=hashlib.sha256(values.encode()).hexdigest(),
@@ -91,7 +91,7 @@ def _catch_up(trainer: Trainer, standings: list[_Standing | None]) -> None:
     progress_by_rank = {rank: standing.progress for rank, standing in enumerate(standings) if standing}
     source = max(progress_by_rank, key=progress_by_rank.__getitem__)
     receivers = [rank for rank, standing in enumerate(standings) if standing != standings[source]]
-    own_records = (trainer.attempt, trainer.last_metrics) if group.rank == source else None
+    own_records = (trainer.attempt, trainer.due_work.last_metrics) if group.rank == source else None
     attempt, last_metrics = group.all_gather_object(own_records)[source] or (None, None)
     if receivers:
         hand_over(trainer.parts, group, source=source, receivers=receivers)
@@ -101,7 +101,7 @@ def _catch_up(trainer: Trainer, standings: list[_Standing | None]) -> None:
     message = f"Going on from step {trainer.state.step:,}, with no step undone."
     trainer.describe_attempt(attempt_id=attempt.id, step=attempt.step, seconds=attempt.seconds, message=message)
     if group.rank in receivers:
-        trainer.last_metrics = last_metrics
+        trainer.due_work.last_metrics = last_metrics
         if last_metrics is not None:
             # The source may be the only rank that has these metrics, and it may be lost before it has delivered them.
             trainer.io.send_metrics(last_metrics)
