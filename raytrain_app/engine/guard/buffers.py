@@ -42,6 +42,7 @@ class Buffers:
         # This is false until the probe has looked for such tensors, or a checkpoint has named them.
         self.is_examined = False
         self.trained_names = {name for name, slot in self.slots.items() if _is_trained(slot)}
+        self._renormalised_names = _renormalised_names(model, self.slots.values())
         self._tracked = {name: TrackedTensor(slot) for name, slot in self.slots.items()}
 
         untrained = [slot for slot in self.slots.values() if slot.name not in self.trained_names]
@@ -62,7 +63,7 @@ class Buffers:
 
     def set_changing(self, names: Iterable[str]) -> None:
         """Says which tensors a forward pass changes. All ranks must pass the same names before their next step."""
-        self.changing_names = set(names) & self.slots.keys()
+        self.changing_names = (set(names) & self.slots.keys()) | self._renormalised_names
         guarded_names = self.changing_names | self._small_buffer_names
         watched_names = self._watchable_names - guarded_names
         self.guarded = [tracked for name, tracked in self._tracked.items() if name in guarded_names]
@@ -162,6 +163,13 @@ def is_rotary(slot: Slot) -> bool:
 def _is_trained(slot: Slot) -> bool:
     tensor = slot.get()
     return slot.is_parameter and tensor is not None and tensor.requires_grad
+
+
+def _renormalised_names(model: nn.Module, slots: Iterable[Slot]) -> set[str]:
+    """Returns the weights of embeddings with a `max_norm`, which the probe's few samples may leave as they are."""
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    weight_ids = {id(module.weight) for module in embeddings if module.max_norm is not None}
+    return {slot.name for slot in slots if id(slot.get()) in weight_ids}
 
 
 def _is_small_persistent_buffer(slot: Slot) -> bool:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.buffers import Buffers
@@ -34,10 +34,3 @@ def find_changing_tensors(task_runner: TaskRunner, buffers: Buffers, batch: Batc
             if layout_of(first) == layout_of(last) and not has_same_bits(first, last):
                 names.add(slot.name)
     return names
-
-
-def find_renormalised_embeddings(model: nn.Module, buffers: Buffers) -> set[str]:
-    """Returns the weights of embeddings with a `max_norm`, which a few samples may well leave as they are."""
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    weight_ids = {id(module.weight) for module in embeddings if module.max_norm is not None}
-    return {name for name, slot in buffers.slots.items() if id(slot.get()) in weight_ids}

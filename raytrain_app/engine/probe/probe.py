@@ -16,7 +16,7 @@ from raytrain_app.engine.memory import free_unused_memory, halve, is_oom
 from raytrain_app.engine.modes import TrainingModes, eval_mode
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
-from raytrain_app.engine.probe.changing import find_changing_tensors, find_renormalised_embeddings
+from raytrain_app.engine.probe.changing import find_changing_tensors
 from raytrain_app.engine.probe.independence import find_dependent_terms, has_hidden_batch_norm, score_rows
 from raytrain_app.engine.probe.samples import MIN_ROWS, choose_samples, has_finite_losses
 from raytrain_app.engine.probe.snapshot import Snapshot
@@ -183,10 +183,9 @@ class Probe:
         buffers = self._replica.buffers
         if buffers.is_examined:
             return
-        findings.changing_names = find_renormalised_embeddings(self._model, buffers)
         with suppress(Exception):
             score_rows(self._task_runner, batch, range(len(batch)))
-            findings.changing_names |= find_changing_tensors(self._task_runner, buffers, batch, snapshot)
+            findings.changing_names = find_changing_tensors(self._task_runner, buffers, batch, snapshot)
         snapshot.restore()
 
     def _trace(self, batch: Batch, snapshot: Snapshot) -> Trace | None:
