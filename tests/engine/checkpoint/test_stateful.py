@@ -227,7 +227,7 @@ def test_a_checkpoint_has_the_keys_of_format_1_and_takes_one_collective(tmp_path
     assert list(values["state"]) == [*released_keys, "changing_tensors", "is_model_examined", "absent_buffers"]
     assert list(values["state"]["loss_scale"]) == ["value", "dynamic", "streak", "needed"]
     assert values["state"]["spikes"] == []
-    assert list(values["meter"]) == ["counts", "sums", "norms", "incidents", "validation"]
+    assert list(values["meter"]) == ["counts", "sums", "norms", "incidents", "validation", "warnings"]
     assert list(values["guard"]) == ["streak", "recent", "warn_at", "detail", "validated_at"]
     micro_batch_keys = ["ceiling", "learnt", "last_failure", "probing", "patience", "probe_at"]
     assert [list(rank_state) for rank_state in values["micro_batch"]] == [micro_batch_keys] * 2
