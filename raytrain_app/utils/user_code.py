@@ -14,7 +14,7 @@ from raytrain_app.errors import JobError, RunFailed
 # Python's tracebacks and faulthandler's dumps both give a frame in this form.
 _FRAME = re.compile(r'^  File "(?P<path>.+)", line \d+.*$', re.MULTILINE)
 _PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
-_ENGINE_FOLDER = f"{_PACKAGE_FOLDER}engine/"
+_CALLER_FOLDERS = (f"{_PACKAGE_FOLDER}engine/", f"{_PACKAGE_FOLDER}commands/")
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 _MAX_EXCEPTION_LENGTH = 600
 
@@ -52,11 +52,11 @@ def most_telling_frame(innermost_first: Sequence[Frame]) -> Frame:
 
 
 def find_model_frame(innermost_first: Sequence[Frame]) -> Frame | None:
-    """Returns the most telling frame of the model or task that the engine has called, unless all are the framework's.
+    """Returns the most telling frame that the engine or a command has called, unless all are the framework's.
 
-    The frames outside the engine only say who started it, such as Ray or the `raytrain` script.
+    The frames further out only say who started the work, such as Ray or the `raytrain` script.
     """
-    called_frames = takewhile(lambda frame: not frame.path.startswith(_ENGINE_FOLDER), innermost_first)
+    called_frames = takewhile(lambda frame: not frame.path.startswith(_CALLER_FOLDERS), innermost_first)
     frames = [frame for frame in called_frames if not frame.is_framework]
     return most_telling_frame(frames) if frames else None
 

@@ -5,7 +5,7 @@ import signal
 
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.errors import JobError
-from raytrain_app.utils.user_code import most_telling_frame, parse_frames, summarise_traceback
+from raytrain_app.utils.user_code import find_model_frame, most_telling_frame, parse_frames, summarise_traceback
 
 _HEADING = re.compile(r"Rank \d+ failed (.+):\n")
 
@@ -53,6 +53,6 @@ def _advice(exception: str) -> str:
 
 def _user_frame_lines(stack_dump: str) -> list[str]:
     """Returns an indented line for the most telling frame, or none if the dump has no frame of the user's model."""
-    # faulthandler lists the innermost frame first.
-    frames = [frame for frame in parse_frames(stack_dump) if not frame.is_framework]
+    # faulthandler puts an empty line between threads, and lists each one's innermost frame first.
+    frames = [frame for stack in stack_dump.split("\n\n") if (frame := find_model_frame(parse_frames(stack)))]
     return [most_telling_frame(frames).text] if frames else []

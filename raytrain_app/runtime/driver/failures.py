@@ -157,9 +157,12 @@ class FailureLog:
 
     def _book(self, loss: Loss, crash: CrashRecord | None) -> None:
         detail = loss.detail
+        step = loss.step
         if loss.key is not None:
             self._failures.record_failure(loss.key)
         if crash is not None:
+            # The roster hears of a worker's step only about once a second.
+            step = crash.step if crash.stage == "validation" else crash.step - 1
             if crash.describe():
                 detail = f"its process died: {crash.describe()}"
                 logger.error("Rank %s died.\n%s", loss.rank, crash.trace)
@@ -169,7 +172,7 @@ class FailureLog:
             self._save_ledger_at = time.monotonic()
         self._last_detail = detail
         self._has_unrecovered_loss = True
-        self._monitor.record_worker_failure.remote(loss.rank, detail, loss.step)
+        self._monitor.record_worker_failure.remote(loss.rank, detail, step)
 
     def _save_ledger_if_due(self) -> None:
         save = self._ledger_save
