@@ -54,10 +54,12 @@ class Health:
         self._tally = Tally(replica.task_runner.task.data, replica.task_runner.terms)
         self._examiner = Examiner(replica, state, group, batches=lambda steps_taken: io.batches(steps_taken))
         self._build_initial_model = lambda: build_initial_model(replica.task_runner.task, config)[0]
-        self.watch = LossWatch()
+        self.watch = LossWatch(config.guard.max_loss_rise)
         self.marks = CheckpointMarks()
         # This says how the model has diverged, while `Due.roll_back` is set.
         self.verdict = ""
+        # This is true from a resume in trouble with a lower `optim.lr`, until the model is cleared or rolled back.
+        self.is_rate_lowered = False
         # The limits blame the data, so what they say waits until the model has been cleared.
         self._held_warning: str | None = None
         self._held_error: str | None = None
@@ -73,6 +75,12 @@ class Health:
             self.watch.first_weight_norm = self._examiner.weight_norm()
         if state.step == self._last_step and not self.marks.is_healthy(state.step):
             self._due.examine = self._may_have_diverged
+
+    def note_lower_rate(self) -> None:
+        """Has a checkpoint that was saved in trouble judged at once, since the user has given up on that rate."""
+        if self.watch.trouble is not None and self._may_have_diverged:
+            self.is_rate_lowered = True
+            self._due.examine = True
 
     def record_step(self, batch: Batch, result: StepResult) -> None:
         """Follows a step, and checks the guard's limits. It runs no collective."""
@@ -97,7 +105,7 @@ class Health:
         score = self._score(of_ema=False)
         ema_score = self._score(of_ema=True) if is_last and state.ema is not None else None
         # Different hardware may round a norm differently, so rank 0 judges for all.
-        verdict = self._group.all_gather_object(self._judge(score, is_last=is_last))[0]
+        verdict = self._group.all_gather_object(self._judge(score, is_last=is_last or self.is_rate_lowered))[0]
         is_finite = score is not None and math.isfinite(score) and NOT_FINITE not in (verdict or "")
         if is_finite and (verdict or self.watch.may_have_shifted) and self._has_data_shifted():
             verdict = None
@@ -106,7 +114,10 @@ class Health:
         if verdict:
             self.declare_divergence(verdict)
             return
+        self.is_rate_lowered = False
         self._release_limits()
+        if is_last and score is not None and (setback := self.watch.describe_setback(score)):
+            self._meter.warn(f"The training loss {setback}. If the data has not become harder, lower optim.lr.")
         if is_last:
             self.marks.mark_healthy(state.step)
         if score is not None and ema_score is not None and self.watch.is_ema_spoilt(ema_score, score):
@@ -125,7 +136,9 @@ class Health:
         """Returns whether the weights that gave this validation loss are fit to export. Every rank must call it."""
         if not self._may_have_diverged:
             return True
-        if self.watch.has_collapsed or not self._state.is_finite():
+        # Different hardware may round a norm differently, and all ranks must agree.
+        has_run_away = self._group.any(self.watch.has_run_away(self._examiner.weight_norm()))
+        if has_run_away or self.watch.has_collapsed or not self._state.is_finite():
             return False
         high_loss = self.watch.level(HIGH)
         scores = []
@@ -141,6 +154,7 @@ class Health:
             **self.watch.state_dict(),
             **self._examiner.state_dict(),
             "verdict": self.verdict,
+            "is_rate_lowered": self.is_rate_lowered,
             "held_warning": self._held_warning,
             "held_error": self._held_error,
         }
@@ -149,6 +163,7 @@ class Health:
         self.watch.load_state_dict(state_dict)
         self._examiner.load_state_dict(state_dict)
         self.verdict = state_dict["verdict"]
+        self.is_rate_lowered = state_dict["is_rate_lowered"]
         self._held_warning = state_dict["held_warning"]
         self._held_error = state_dict["held_error"]
 

@@ -63,6 +63,8 @@ class Rollbacks:
         self._health = health
         self._group = group
         self._history = History(lr=config.optim.lr)
+        # This is the `optim.lr` of the job that wrote the history that was loaded last.
+        self._earlier_lr = config.optim.lr
         self._fresh_parts = Snapshot(tensors={}, values={})
         self._fresh_micro_batch = state.micro_batch.state_dict()
         # This is the furthest step at which the run has diverged.
@@ -79,6 +81,8 @@ class Rollbacks:
 
     def read_history(self, saver: Saver) -> None:
         """Takes the stored history, which is newer than that in any checkpoint. Every rank must call it."""
+        if self._config.optim.lr < self._earlier_lr:
+            self._health.note_lower_rate()
         stored = saver.ask_writer("while looking for earlier divergences", CheckpointManager.read_divergences)
         if stored:
             self.load_state_dict(stored["history"])
@@ -97,22 +101,15 @@ class Rollbacks:
         # Starting afresh would overwrite the finished model.
         is_dead_end = self._group.any(has_final)
 
-        if self._history.rollbacks_used >= guard.max_rollbacks or is_dead_end:
+        may_go_back = self._health.is_rate_lowered or self._history.rollbacks_used < guard.max_rollbacks
+        if is_dead_end or not may_go_back:
             history = self._with_incident("stopped", self._health.verdict, healthy_step)
             _store(history, saver, healthy_step)
             message = self._explain_failure(healthy_step, is_dead_end=is_dead_end)
             self.load_state_dict(asdict(history))
             raise Diverged(message)
 
-        lr_factor = self._history.lr_factor * guard.rollback_lr_factor
-        rollbacks_used = self._history.rollbacks_used + 1
-        detail = (
-            f"{self._health.verdict}; rollback {rollbacks_used} of {guard.max_rollbacks} goes back to "
-            f"{_describe_start(healthy_step)}, with optim.lr lowered to {self._history.lr * lr_factor:.3g}"
-        )
-        history = replace(
-            self._with_incident("rolled_back", detail, healthy_step), lr_factor=lr_factor, rollbacks_used=rollbacks_used
-        )
+        history = self._with_rollback(healthy_step)
         _store(history, saver, healthy_step)
         snapshot = saver.read_newest(warn)
         return Rollback(snapshot or self._initial_snapshot(), history)
@@ -130,6 +127,7 @@ class Rollbacks:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         history = History(**state_dict)
+        self._earlier_lr = history.lr
         if history.lr != self._config.optim.lr:
             history = replace(history, lr=self._config.optim.lr, lr_factor=1.0, rollbacks_used=0)
         self._history = history
@@ -140,6 +138,23 @@ class Rollbacks:
         if state.step and state.step == history.healthy_step:
             self._health.marks.mark_healthy(state.step)
         self.last_step = max((incident["step"] for incident in history.incidents), default=0)
+
+    def _with_rollback(self, healthy_step: int) -> History:
+        guard = self._config.guard
+        verdict = self._health.verdict
+        start = _describe_start(healthy_step)
+        if self._health.is_rate_lowered:
+            # The user has already lowered the rate, so this uses up no rollback.
+            detail = f"{verdict}; the job now has a lower optim.lr, and goes back to {start}"
+            return self._with_incident("rolled_back", detail, healthy_step)
+        lr_factor = self._history.lr_factor * guard.rollback_lr_factor
+        rollbacks_used = self._history.rollbacks_used + 1
+        detail = (
+            f"{verdict}; rollback {rollbacks_used} of {guard.max_rollbacks} goes back to {start}, "
+            f"with optim.lr lowered to {self._history.lr * lr_factor:.3g}"
+        )
+        history = self._with_incident("rolled_back", detail, healthy_step)
+        return replace(history, lr_factor=lr_factor, rollbacks_used=rollbacks_used)
 
     def _with_incident(self, action: str, detail: str, healthy_step: int) -> History:
         incident = Incident(
@@ -173,7 +188,7 @@ class Rollbacks:
         if trouble is not None:
             sentences.append(
                 f"The trouble began at step {trouble.first_step:,}, "
-                "so the data is not to blame for samples that were dropped or skipped since then."
+                "and any samples that were dropped or skipped since then are not to blame."
             )
         sentences.append(f"The last update had learning rate {state.lr:.3g}.")
         if history.rollbacks_used:

@@ -1,10 +1,8 @@
 """Runs whose model blows up, and runs whose loss only looks as if it had."""
 
 import json
-import math
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,10 +11,9 @@ from torch import nn
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine import regroup
 from raytrain_app.engine.checkpoint.stateful import split_state
-from raytrain_app.engine.guard.divergence import LossWatch
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.parallel.group import PeerLost
-from raytrain_app.engine.trainer_io import TrainerIO
+from raytrain_app.engine.trainer_io import Signals, TrainerIO
 from raytrain_app.errors import Diverged
 from raytrain_app.job.resolver import resolve
 from raytrain_app.telemetry.progress import Progress
@@ -38,7 +35,7 @@ def blow_up(step, **keys):
     return {"guard.faults": [{"kind": "diverged", "step": step, **keys}]}
 
 
-def plain_loop(job, rate_of_step):
+def plain_loop(job, rate_of_step, loss=nn.functional.mse_loss):
     """Stock torch on the clean rows of the job's batches."""
     torch.manual_seed(0)
     model = toys.TableNet()
@@ -46,7 +43,7 @@ def plain_loop(job, rate_of_step):
         rows = batch.inputs["x"][:, 0] == 0
         x, target = (torch.tensor(batch.inputs[name][rows]) for name in ("x", "target"))
         model.zero_grad()
-        nn.functional.mse_loss(model(x), target).backward()
+        loss(model(x), target).backward()
         torch.optim.SGD(model.parameters(), rate_of_step(step)).step()
     return model.state_dict()
 
@@ -207,28 +204,48 @@ def test_hard_or_bad_data_is_not_divergence(tmp_path):
     assert_final_equals(tmp_path / "shifted", toys.plain_loop(batches, lr=0.02))
 
 
-@pytest.mark.parametrize(
-    "loss_of_step",
-    [
-        pytest.param(lambda step, noise: math.exp(noise), id="noisy"),
-        pytest.param(lambda step, noise: 1e-9 * math.exp(3 * noise), id="near zero"),
-        pytest.param(lambda step, noise: -5 - step / 100 + noise, id="negative"),
-        pytest.param(lambda step, noise: 50.0 if 300 < step < 900 else 1.0, id="rises for a while"),
-    ],
-)
-def test_a_loss_that_recovers_is_given_the_time(loss_of_step):
-    watch = LossWatch()
-    watch.first_weight_norm = 1.0
-    for step, noise in enumerate(np.random.default_rng(0).normal(size=2000), start=1):
-        loss = loss_of_step(step, noise)
-        watch.record_loss(step, loss, samples=4, has_overflowed=False)
-        assert watch.judge(loss, weight_norm=2.0, is_last=False) is None
-    assert watch.trouble is None
+def test_a_run_that_was_stopped_while_blown_up_goes_back_when_its_rate_is_lowered(tmp_path):
+    def stop_after_step_12(trainer, io, rank):
+        io.poll_signals = lambda: Signals(save=False, stop=trainer.state.step == 11)
+
+    folder = tmp_path / "run"
+    # The Huber loss stays finite, so the model gets time to recover, and is saved as it is.
+    job = job_in(tmp_path, blow_up(11) | {"task.loss": "huber"})
+    assert run_engine(job, folder, 1, prepare=stop_after_step_12) == [False]
+    assert stored_steps(folder) == [8, 12]
+
+    assert run_engine(job_in(tmp_path, {"task.loss": "huber", "optim.lr": 0.02}), folder, 2) == [True, True]
+    expected = plain_loop(job, lambda step: 0.1 if step <= 8 else 0.02, nn.functional.huber_loss)
+    assert_final_equals(folder, expected)
+    assert divergences(folder) == [(12, "rolled_back")]
 
 
-def test_an_explosion_that_leaves_a_dead_model_is_divergence():
-    watch = LossWatch()
-    for step, loss in enumerate([1.0, *[0.01] * 30, 1e8, *[0.9] * 30], start=1):
-        watch.record_loss(step, loss, samples=16, has_overflowed=False)
-    assert "has come back only to 0.9" in watch.judge(0.9, weight_norm=1.0, is_last=True)
-    assert watch.judge(0.02, weight_norm=1.0, is_last=True) is None
+def test_a_blow_up_within_the_first_samples_is_not_taken_for_the_first_loss(tmp_path):
+    settings = {"task.model": "tests.support.toys:relu_net", "train.batch_size": 1, "train.steps": 18}
+    job = job_in(tmp_path, settings | {"optim.name": "adamw", "optim.lr": 2.0})
+    (result,) = run_engine(job, tmp_path / "run", 1, may_fail=True)
+    assert result.type is Diverged
+    assert not (tmp_path / "run/final").exists()
+
+
+def test_scoring_the_initial_weights_changes_no_random_draw(tmp_path):
+    batches = [toys.make_batch(step, 4) for step in range(1, 7)]
+    batches[1].inputs["y"][:] = 10
+
+    def train(rank):
+        results = []
+        for max_loss_rise in (10, None):
+            trainer = toys.make_trainer(
+                TrainerIO(lambda taken: batches[taken:]),
+                model_args={"dropout": 0.2, "batch_norm": True},
+                train={"steps": 6},
+                optim={"lr": 0.01},
+                guard={"max_loss_rise": max_loss_rise},
+            )
+            assert trainer.run()
+            results.append((trainer._health.watch.first_loss, toys.weights_of(trainer)))
+        return results
+
+    (raised_loss, examined), (first_loss, unexamined) = on_ranks(1, train)[0]
+    assert raised_loss > 10 * first_loss
+    toys.assert_identical(examined, unexamined)
