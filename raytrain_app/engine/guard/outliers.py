@@ -1,7 +1,7 @@
 """Finding the rows whose finite but absurd values would wreck a model's running statistics.
 
 Such a row does little to the training loss, because BatchNorm scales it away. The running variance keeps it for
-hundreds of steps, though, and spoils every validation and export in that time.
+a hundred steps or more, though, and spoils every validation and export in that time.
 
 A row is an outlier only on two pieces of evidence. The running statistics jumped in its step, and the row is far
 beyond both those statistics and the other rows where it enters them. Nothing is remembered between steps, so a resumed
@@ -58,10 +58,10 @@ class OutlierWatch:
 
     def check_injected_faults(self) -> None:
         """Refuses to inject an outlier that the guard would not look for, since the model would then train on it."""
-        if self._injects_outliers and not self._find_statistics():
+        if self._injects_outliers and not any(self._moves(tracked.slot) for tracked in self._find_statistics()):
             raise JobError(
-                "guard.faults has an outlier, but the model has no running statistics for it to wreck, such as "
-                "BatchNorm's. Remove that fault, or inject a spike and set guard.spike_factor."
+                "guard.faults has an outlier, but the model has no running statistics for it to wreck, such as those "
+                "of a BatchNorm in training mode. Remove that fault, or inject a spike and set guard.spike_factor."
             )
 
     def compare_statistics(self) -> None:
@@ -102,6 +102,14 @@ class OutlierWatch:
             self._guarded = self._buffers.guarded
             self._statistics = [tracked for tracked in self._guarded if self._is_statistic(tracked.slot)]
         return self._statistics
+
+    def _moves(self, statistic: Slot) -> bool:
+        """Returns False for a frozen BatchNorm's statistics, and for a constant that is only named like a statistic."""
+        if statistic.key != "running_var":
+            return statistic.name in self._buffers.changing_names
+        # The probe holds BatchNorm's statistics still, so it never sees them change.
+        module_name, _, _ = statistic.name.rpartition(".")
+        return self._task_runner.model.get_submodule(module_name).training
 
     def _is_statistic(self, slot: Slot) -> bool:
         tensor = slot.get()

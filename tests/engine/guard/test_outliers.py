@@ -1,5 +1,6 @@
 """Finite but absurd values that would wreck a model's running statistics."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -164,6 +165,18 @@ def test_an_outlier_is_not_injected_into_a_model_without_running_statistics():
     trainer = make_trainer(guard={"faults": [{"kind": "outlier", "step": 50}]})
     with pytest.raises(JobError, match="the model has no running statistics"):
         trainer.step(make_batch(0, 8))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_outlier_is_injected_only_if_the_statistics_move(is_frozen):
+    def build():
+        norm = nn.BatchNorm1d(5).requires_grad_(not is_frozen).train(not is_frozen)
+        return nn.Sequential(nn.Linear(4, 5), norm)
+
+    guard = {"faults": [{"kind": "outlier", "step": 2}]}
+    with pytest.raises(JobError, match="no running statistics") if is_frozen else nullcontext():
+        run = probing.train(probing.FunctionTask(build), guard=guard)
+        assert run.trainer.meter.counts["guard_dropped/outlier"] == 1
 
 
 class TableNorm(nn.Sequential):
