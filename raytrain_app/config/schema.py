@@ -199,7 +199,7 @@ class Guard(Section):
     max_drop_rate: Proportion | None = 0.5
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     window: Annotated[int, Field(ge=1, le=100_000)] = 100
-    max_loss_rise: Annotated[float, Field(ge=1)] | None = 10
+    max_loss_rise: Annotated[float, Field(ge=1)] | None = 10.0
     max_rollbacks: Natural = 0
     rollback_lr_factor: Proportion = 0.5
     faults: list[Fault] = []
