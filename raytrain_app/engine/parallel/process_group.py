@@ -17,6 +17,8 @@ import torch.distributed as dist
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 # All members are ready when they are told to meet, so one that has not come by then has been lost.
 _MEETING_TIMEOUT = timedelta(seconds=30)
+# Gloo waits five times this long for a peer that has died while connecting, and nothing can interrupt that.
+_CONNECTING_TIMEOUT = timedelta(seconds=10)
 # Each gloo group that stands beside an NCCL group, by the NCCL group's `id`.
 _host_groups: dict[int, Any] = {}
 # This is set from the interruption of the default group until that group is closed.
@@ -90,18 +92,17 @@ class ProcessGroup:
             # NCCL's own watchdog would otherwise end a survivor's process, and its state with it.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         earlier_listeners = _listening_addresses()
-        client = dist.TCPStore(*self._store_address, timeout=_MEETING_TIMEOUT)
+        store = dist.PrefixStore(self._name, dist.TCPStore(*self._store_address, timeout=_MEETING_TIMEOUT))
         self._raise_if_interrupted()
+        # The ranks wait for each other here, where a death holds nobody up, so that connecting takes only a moment.
+        store.set(f"present/{self._rank}", "1")
+        store.wait([f"present/{rank}" for rank in range(self._world_size)])
         dist.init_process_group(
-            self._backend,
-            store=dist.PrefixStore(self._name, client),
-            rank=self._rank,
-            world_size=self._world_size,
-            timeout=_MEETING_TIMEOUT,
+            self._backend, store=store, rank=self._rank, world_size=self._world_size, timeout=_CONNECTING_TIMEOUT
         )
         with self._lock:
             self._world = dist.group.WORLD
-        gloo_group = host_group(_MEETING_TIMEOUT)
+        gloo_group = host_group(_CONNECTING_TIMEOUT)
         listeners: list[Any] = [None] * self._world_size
         dist.all_gather_object(listeners, _listening_addresses() - earlier_listeners, group=gloo_group)
         with self._lock:

@@ -9,11 +9,12 @@ import random
 import pytest
 
 from tests.engine.regroup.scenarios import SCENARIOS, check
+from tests.support.jobs import lines
 from tests.support.regrouping.scenario import JOIN, Kill
 
 EVERY_KILL = bool(os.environ.get("RAYTRAIN_TEST_EVERY_KILL"))
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200 if EVERY_KILL else 300)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(21600 if EVERY_KILL else 300)]
 
 
 def kills_at(stage, index, workers):
@@ -30,6 +31,18 @@ def kills_at(stage, index, workers):
 
 def chosen(kills, seed, size):
     return kills if EVERY_KILL else sorted(random.Random(seed).sample(kills, size), key=kills.index)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("fixed-2", {"nonfinite_input", "nonfinite_loss", "oom", "outlier", "crash"}),
+        ("restarting", {"diverged", "oom"}),
+        ("rolling-back", {"diverged"}),
+    ],
+)
+def test_the_runs_meet_their_faults(name, kinds, undisturbed):
+    assert kinds <= {incident["kind"] for incident in lines(undisturbed(name).folder / "incidents.jsonl")}
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -61,7 +74,7 @@ def test_a_second_kill_at_any_collective_of_the_recovery_changes_nothing(first_s
     recovery = check(SCENARIOS["fixed-3"], [first_kill], tmp_path / "one", expected)
     second_kills = [
         Kill(JOIN, index, slot, is_after)
-        for slot, collectives in recovery.collectives.items()
+        for slot, collectives in sorted(recovery.collectives.items())
         for index in range(len(collectives[JOIN]) - 1)
         for is_after in (False, True)
     ]

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import threading
+import time
 from collections import Counter
 from dataclasses import replace
 from unittest import mock
@@ -71,6 +73,28 @@ def test_an_interrupted_rank_joins_no_collective_even_if_its_sockets_stay_open()
         return results
 
     assert on_ranks(2, use_groups) == [[None, 2], [None, 2]]
+    del store
+
+
+def test_a_rank_that_died_while_waiting_for_the_others_does_not_hold_them_up():
+    store, address = process_group.serve_store("127.0.0.1")
+
+    def meet(rank):
+        pids = Group().all_gather_object(os.getpid())
+        dist.destroy_process_group()
+        current = process_group.ProcessGroup(backend="gloo", store=address, name="late", rank=rank, world_size=2)
+        if rank == 1:
+            threading.Timer(0.5, os._exit, [1]).start()
+        else:
+            while psutil.pid_exists(pids[1]):
+                time.sleep(0.05)
+            threading.Timer(0.5, current.interrupt).start()
+        current.open()
+
+    # Gloo would wait for the dead rank's connection beyond this deadline.
+    survivor, _ = on_ranks(2, meet, may_fail=True, deadline=40)
+
+    assert issubclass(survivor.type, dist.DistError)
     del store
 
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import time
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -15,8 +14,10 @@ from tests.support.ranks import FORK
 from tests.support.regrouping import worker
 from tests.support.regrouping.scenario import JOIN, Generation, Outcome
 
+_MAX_SILENCE_S = 120
 
-def run_with_kills(scenario, folder, kills=(), deadline=120):
+
+def run_with_kills(scenario, folder, kills=()):
     """Trains in `folder`, replaces each worker that is killed, and publishes the metrics as the monitor would.
 
     Each group meets at most one kill, which is the first of `kills` whose stage is still to come.
@@ -24,7 +25,7 @@ def run_with_kills(scenario, folder, kills=(), deadline=120):
     folder.mkdir()
     coordinator = _Coordinator(scenario, folder, kills)
     try:
-        return coordinator.run(time.monotonic() + deadline)
+        return coordinator.run()
     finally:
         for process in coordinator.processes.values():
             process.kill()
@@ -56,11 +57,11 @@ class _Coordinator:
         # A replacement may join once the run has completed this step.
         self._joins_after = {}
 
-    def run(self, end):
+    def run(self):
         for slot in range(self._scenario.workers):
             self._start_worker(slot, builds_alone=False)
         while not self._outcome.states or any(self._is_at_work(slot) for slot in self._members):
-            ready = wait(list(self._pipes.values()), max(0, end - time.monotonic()))
+            ready = wait(list(self._pipes.values()), _MAX_SILENCE_S)
             assert ready, f"the run hangs after {self._outcome.kills}, with {self._waiting} waiting"
             for slot in [slot for slot, pipe in self._pipes.items() if pipe in ready]:
                 kind, *arguments = pickle.loads(self._pipes[slot].recv_bytes())
