@@ -73,10 +73,10 @@ def _nonfinite_kinds(value: Any) -> set[str]:
     if isinstance(value, float | np.floating):
         return {"nan"} if math.isnan(value) else set()
     if isinstance(value, np.ndarray) and value.dtype.kind in "fc":
-        found = {"nan": np.isnan(value).any(), "inf": np.isinf(value).any()}
+        found = {"nan": bool(np.isnan(value).any()), "inf": bool(np.isinf(value).any())}
     elif isinstance(value, Tensor) and value.element_size() > 1:
         values = parts_of(value)[-1]
-        found = {"nan": values.isnan().any(), "inf": values.isinf().any()}
+        found = {"nan": bool(values.isnan().any()), "inf": bool(values.isinf().any())}
     else:
         return set()
     return {kind for kind, is_found in found.items() if is_found}

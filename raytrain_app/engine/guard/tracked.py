@@ -57,7 +57,7 @@ class TrackedTensor:
                 self.values = torch._lazy_clone(tensor.data)
                 self._tensor = tensor
                 self._data = tensor.data
-                self._address = torch._C._data_address(tensor)
+                self._address = _address_of(tensor)
                 return
         self.save()
 
@@ -68,7 +68,7 @@ class TrackedTensor:
             return True
         if tensor is None:
             return False
-        return self._address is None or torch._C._data_address(tensor) != self._address
+        return self._address is None or _address_of(tensor) != self._address
 
     def is_resized(self) -> bool:
         """Returns whether the tensor has got another shape or type since it was saved, or has come or gone."""
@@ -108,6 +108,11 @@ class TrackedTensor:
             # It may have grown into a mask.
             return values.clamp(-1, 1)
         return values
+
+
+def _address_of(tensor: Tensor) -> int:
+    """`Tensor.data_ptr` would ask for write access, and so move a tensor that has a lazy copy."""
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def _owns_its_memory(tensor: Tensor) -> bool:
