@@ -160,6 +160,8 @@ def _probe(copy, task, notes, changes):
     notes.mkdir()
     config, overrides = copy.job(f"finished/{task}")
     one_step = {"run.name": notes.name, "train.steps": 1, "train.precision": "fp32", "guard.faults": []}
+    # At the job's own rate, one step blows up a probe whose inputs are not scaled, and the run fails.
+    one_step["optim.lr"] = 1e-3
     support.train_without_ray(config, overrides | one_step | changes)
     return {file.stem: read_json(file) for file in sorted(notes.iterdir())}
 
