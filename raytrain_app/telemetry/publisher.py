@@ -100,8 +100,7 @@ class Publisher:
         elif self._generation is not None and attempt.generation > self._generation:
             self._info(attempt.description)
         self._generation = max(attempt.generation, self._generation or 0)
-        for incident in attempt.divergences:
-            self._record_divergence(incident)
+        self._record_divergences(attempt)
         for metrics in rank_metrics:
             # Warnings do not wait for the other ranks, because a run that fails may never publish their step.
             for warning in metrics.warnings:
@@ -222,18 +221,21 @@ class Publisher:
         self.progress.start_attempt(attempt)
         self._pending = {}
         self._needs_rollback = True
+        # The console tells of a divergence before it tells of the rollback.
+        self._record_divergences(attempt)
         self._info(attempt.description)
         # Nothing is pending, so this only rolls the files back.
         self.publish()
         self._save_progress()
 
-    def _record_divergence(self, incident: Incident) -> None:
-        """Keeps a new divergence. One that ends the run needs no warning, because the error tells of it."""
-        if asdict(incident) in self.progress.divergences:
-            return
-        self.progress.divergences.append(asdict(incident))
-        if incident.action == "rolled_back":
-            self.warn(f"The model diverged at step {incident.step:,}: {incident.detail}.")
+    def _record_divergences(self, attempt: Attempt) -> None:
+        """Keeps each new divergence. One that ends the run needs no warning, because the error tells of it."""
+        for incident in attempt.divergences:
+            if asdict(incident) in self.progress.divergences:
+                continue
+            self.progress.divergences.append(asdict(incident))
+            if incident.action == "rolled_back":
+                self.warn(f"The model diverged at step {incident.step:,}: {incident.detail}.")
 
     def _write_divergences(self) -> None:
         progress = self.progress

@@ -109,7 +109,8 @@ def test_a_rollback_equals_a_lower_rate_and_survives_a_resume(tmp_path):
     settings = {"guard.faults": faults, "guard.max_rollbacks": 1, "guard.rollback_lr_factor": 0.25}
     codes = {5: toys.NAN_LOSS}
     assert run_engine(job_in(tmp_path, settings, codes), folder, 2) == [True, True]
-    assert "rollback 1 of 1 goes back to the checkpoint at step 8" in (folder / "messages.txt").read_text()
+    messages = (folder / "messages.txt").read_text()
+    assert messages.index("rollback 1 of 1 goes back to the checkpoint at step 8") < messages.index("Rolled back to")
 
     longer_job = job_in(tmp_path, settings | {"train.steps": 25}, codes)
     assert run_engine(longer_job, folder, 1) == [True]
@@ -135,6 +136,7 @@ def test_rollbacks_reach_the_initial_weights_and_run_out(tmp_path):
     assert "as often as guard.max_rollbacks allows (2)" in result.message
     assert "optim.lr below 0.025" in result.message
     assert [action for _, action in divergences(tmp_path / "often")] == ["rolled_back", "rolled_back", "stopped"]
+    assert "while the model was blown up are not to blame" in render(tmp_path / "often", "often")
 
 
 def test_a_newcomer_is_handed_a_rollback_that_is_due(tmp_path):
