@@ -133,7 +133,7 @@ def train_environment(*, health_check_interval_s: float, worker_start_timeout_s:
     }
 
 
-def lean_torch_trainer(train_fn: Callable[[], Any], *, is_local_cluster: bool, **arguments: Any) -> Any:
+def lean_torch_trainer(train_fn: Callable[[], Any], **arguments: Any) -> Any:
     """Returns a `TorchTrainer` without the parts that cost start-up time and do nothing for raytrain."""
     from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator
     from ray.train.torch import TorchTrainer
@@ -141,9 +141,9 @@ def lean_torch_trainer(train_fn: Callable[[], Any], *, is_local_cluster: bool, *
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
     # Each of these callbacks starts a Python process. The first serves `datasets=`, which raytrain does not use.
-    # The second needs the dashboard, which a local cluster does not have.
+    # The second needs the dashboard, and without one it only logs a warning every second.
     unused_callbacks: tuple[type, ...] = (DatasetsCallback,)
-    if is_local_cluster:
+    if not ray._private.worker.get_dashboard_url():
         unused_callbacks += (PlacementGroupCleanerCallback,)
 
     class LeanTorchTrainer(TorchTrainer):

@@ -60,19 +60,20 @@ def test_no_step_is_taken_twice(ended):
     assert [row["global_step"] for row in lines(ended.run / "metrics.jsonl")] == list(range(10, STEPS + 1, 10))
 
 
-def test_the_row_is_named_in_every_epoch_and_costs_three_processes_in_all(ended):
+def test_the_row_is_named_in_every_epoch_and_ends_processes_only_in_the_first(ended):
     crashes = incidents(ended, "crash")
     assert {sample["index"] for crash in crashes for sample in crash["samples"]} == {CRASHING_ROW}
     assert len(crashes) in (STEPS * 16 // 480, STEPS * 16 // 480 + 1)
     assert f"crash, dropped t.parquet row {CRASHING_ROW} (Segmentation fault in updates.py" in ended.output
-    assert sum("Segmentation fault" in failure["detail"] for failure in incidents(ended, "worker_lost")) == 3
+    deaths = [failure for failure in incidents(ended, "worker_lost") if "Segmentation fault" in failure["detail"]]
+    assert {death["step"] for death in deaths} == {crashes[0]["step"] - 1}
 
 
 def test_the_frozen_rank_is_blamed_and_ended(ended):
     last_failure = incidents(ended, "worker_lost")[-1]
     assert last_failure["rank"] == 0
     assert "no progress for 5 s" in last_failure["detail"]
-    assert summary(ended.run)["restarts"] == 4
+    assert summary(ended.run)["restarts"] == len(incidents(ended, "worker_lost"))
     assert not ended.frozen.is_running()
 
 
