@@ -157,6 +157,8 @@ class CheckpointManager:
         """Deletes all but the new checkpoint, the newest `keep` whole ones, and those that its marks ask for."""
         undamaged = [folder for folder in self._list_folders() if folder not in self._damaged_folders]
         published = [folder for folder in undamaged if _is_published(folder)]
+        # An earlier checkpoint of the same step was saved out of turn, and may still have work due that is now done.
+        published = [folder for folder in published if folder == new_folder or _step_of(folder) != _step_of(new_folder)]
         folders_by_step = {_step_of(folder): folder for folder in [*published, new_folder]}
         marked_folders = [folders_by_step[step] for step in steps_to_keep(values, folders_by_step)]
         folders_to_keep = {new_folder, *published[-self._keep :], *marked_folders}

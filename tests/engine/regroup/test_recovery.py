@@ -90,6 +90,17 @@ def test_a_checkpoint_that_may_have_died_with_rank_zero_is_replaced_at_once(tmp_
     assert 5 in published_steps(outcome)
 
 
+def test_a_regular_checkpoint_replaces_the_one_that_a_survivor_saved_with_work_still_due(tmp_path):
+    scenario = replace(ELASTIC, workers=2, steps_alone=0, saves_alone=True, sections={"checkpoint": {"every": 4}})
+    # This healthy step gathers objects only once it has been applied.
+    kill = Kill((0, 4), "all_gather_object", slot=0)
+
+    outcome = run_with_kills(scenario, tmp_path / "run", [kill])
+
+    assert outcome.kills == [kill]
+    assert published_steps(outcome) == [4, 7]
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each of two ranks")
 @pytest.mark.parametrize("collective", ["finalize_backward", "broadcast"])
