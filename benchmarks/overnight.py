@@ -55,7 +55,10 @@ def make_job(folder: Path, minutes: float, rng: random.Random) -> dict[str, Any]
     steps = round(STEPS_PER_MINUTE * minutes)
     faults = INJECTED_FAULTS * max(1, round(minutes / 15))
     fault_steps = rng.sample(range(100, steps), len(faults))
-    faults = [fault | {"step": step, "rank": rng.randrange(2)} for fault, step in zip(faults, fault_steps, strict=True)]
+    faults = [fault | {"step": step} for fault, step in zip(faults, fault_steps, strict=True)]
+    for fault in faults:
+        if fault["kind"] not in ("storage", "diverged"):
+            fault["rank"] = rng.randrange(2)
     return {
         "run": {"name": "run", "storage": str(folder)},
         "task": {"use": "supervised", "model": "benchmarks.fragile:FragileNet", "model_args": {"pause": 0.02}},
@@ -208,7 +211,9 @@ def main() -> None:
     finally:
         run.driver.kill()
         cluster.shutdown()
-    print(f"The run ended with status {run.driver.wait()} after {(time.monotonic() - start) / 60:.1f} minutes.")
+    if run.driver.wait():
+        sys.exit(f"The run ended with status {run.driver.returncode}.")
+    print(f"The run finished after {(time.monotonic() - start) / 60:.1f} minutes.")
     compare(folder / "run", job)
 
 

@@ -94,6 +94,11 @@ class CrashLedger:
                 self._unwitnessed_deaths.append(death)
             return self._judge_row(record) if death.accuses_one_row else self._limit_micro_batch(record)
 
+    def count_deaths_like(self, record: CrashRecord) -> int:
+        """Returns how many deaths in the work that is still to be completed had a row in common with this one."""
+        with self._lock:
+            return sum(not death.rows.isdisjoint(record.rows) for death in self._deaths)
+
     def record_progress(self, step: int) -> None:
         """Forgets the suspicions about the steps up to this one, which the run has completed."""
         with self._lock:

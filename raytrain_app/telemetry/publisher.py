@@ -109,12 +109,13 @@ class Publisher:
                 metrics_by_rank = self._pending.setdefault(metrics.step, {})
                 metrics_by_rank.setdefault((metrics.generation, metrics.rank), metrics)
 
-    def record_worker_failure(self, rank: int | None, detail: str, step: int = 0) -> None:
+    def record_worker_failure(self, rank: int | None, detail: str, step: int = 0, is_step_exact: bool = False) -> None:
         """Notes that a worker was lost after `step`. `rank` is None if the failure cannot be put down to one rank.
 
         The incident is written once the run has gone on, or when it ends.
         """
-        step = max([step, self.progress.step, *self._pending])
+        if not is_step_exact:
+            step = max([step, self.progress.step, *self._pending])
         incident = Incident(
             step=step, rank=rank, kind="worker_lost", action="restarted", phase="", samples=[], detail=detail
         )

@@ -204,6 +204,8 @@ class Coordinator:
 
         if roster.can_form_generation() and self._failures.lets_workers_go_on():
             has_newcomer = any(roster.rank_of(worker_id) is None for worker_id in self._links)
+            if roster.holds_state:
+                self._failures.record_regrouping(roster.step)
             roster.form_generation(self._failures.crash_findings(is_in_a_hurry=not has_newcomer))
         if not roster.stop and roster.result is None:
             self.replacements.poll()

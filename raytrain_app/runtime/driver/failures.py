@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +72,8 @@ class Loss:
     breadcrumb: tuple[str, str] | None = None
     # This says whether the loss is only a consequence of another failure, which is recorded by itself.
     is_consequence: Callable[[], bool] = bool
+    # Until the survivors have regrouped, `step` is only the last of which the driver has heard.
+    is_step_exact: bool = False
     noticed_at: float = field(default_factory=time.monotonic)
 
 
@@ -104,6 +106,12 @@ class FailureLog:
 
     def record(self, loss: Loss) -> None:
         self._inquiries.append((loss, self._threads.submit(_inquire, loss)))
+
+    def record_regrouping(self, step: int) -> None:
+        """Notes the step from which the survivors go on. They may be far beyond it when an open inquiry ends."""
+        for index, (loss, inquiry) in enumerate(self._inquiries):
+            if not loss.is_step_exact:
+                self._inquiries[index] = (replace(loss, step=step, is_step_exact=True), inquiry)
 
     def record_training(self, step: int) -> None:
         """Notes that all members are training, and have completed this step."""
@@ -169,10 +177,13 @@ class FailureLog:
             if self._ledger.record(crash):
                 # The failures are explained, and the row that caused them will not be run again.
                 self._failures.count = 0
+            elif (deaths := self._ledger.count_deaths_like(crash)) > 1:
+                # The search for a row needs the whole allowance, whatever else has failed shortly before.
+                self._failures.count = min(self._failures.count, deaths)
             self._save_ledger_at = time.monotonic()
         self._last_detail = detail
         self._has_unrecovered_loss = True
-        self._monitor.record_worker_failure.remote(loss.rank, detail, step)
+        self._monitor.record_worker_failure.remote(loss.rank, detail, step, loss.is_step_exact or crash is not None)
 
     def _save_ledger_if_due(self) -> None:
         save = self._ledger_save
@@ -201,8 +212,5 @@ def _read_breadcrumb(node_id: str, path: str) -> CrashRecord | None:
         return take_crash_record(Path(path))
     # In a sweep, a task would otherwise join the trial's placement group, which is on the driver's node.
     task = ray.remote(num_cpus=0, label_selector=on_node(node_id), scheduling_strategy="DEFAULT")(take_crash_record)
-    call = task.remote(Path(path))
-    try:
-        return ray.get(call, timeout=_READ_TIMEOUT_S)
-    finally:
-        ray.cancel(call)
+    # The task is never cancelled, because Ray aborts this process if a cancellation crosses the task's reply.
+    return ray.get(task.remote(Path(path)), timeout=_READ_TIMEOUT_S)

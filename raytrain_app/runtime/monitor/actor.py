@@ -99,8 +99,8 @@ class Monitor:
             self._samplers.register_worker(attempt, location)
         return Receipt(self._publisher.incarnation, self._publisher.progress.step)
 
-    def record_worker_failure(self, rank: int | None, detail: str, step: int = 0) -> None:
-        self._publisher.record_worker_failure(rank, detail, step)
+    def record_worker_failure(self, rank: int | None, detail: str, step: int = 0, is_step_exact: bool = False) -> None:
+        self._publisher.record_worker_failure(rank, detail, step, is_step_exact)
 
     def record_recovery(self) -> None:
         self._publisher.record_recovery()
