@@ -47,13 +47,13 @@ def _ends_with_whole_record(file: Location) -> bool:
 
 
 def _repair(file: Location) -> None:
-    from wandb.proto import wandb_internal_pb2
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     data = file.read_bytes()
     names_its_run = False
     whole_length = 0
     for record in _records(data, start=_FILE_HEADER_BYTES):
-        names_its_run = names_its_run or wandb_internal_pb2.Record.FromString(record.content).HasField("run")
+        names_its_run = names_its_run or Record.FromString(record.content).HasField("run")
         whole_length = record.end
     if names_its_run:
         file.write_bytes(data[:whole_length])

@@ -89,6 +89,7 @@ class Watchdog:
         ]
         self._watched_thread_id = threading.get_ident()
         self._closed = threading.Event()
+        self._deadline = math.inf
         self.allow_start_up()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
