@@ -9,7 +9,8 @@ samples, and then does this for every batch:
 3. `health.py` follows the loss. If the model has diverged, `rollback.py` goes back to a healthy checkpoint.
 4. `due_work.py` does what is due: `validation.py` scores the held-out rows, and `checkpoint/` saves the run.
 
-`crashes/` finds the row behind an exception, or behind the death of a worker.
+`crashes/` finds the row behind an exception, or behind the death of a worker. After such a death, `regroup.py` takes
+the survivors into a new process group, and `handover.py` copies the state to the ranks that lack it.
 
 The other modules support these. `model.py` builds the model, `starting.py` loads its first weights,
 `initial_model.py` builds that of step 0 again, and `modes.py` puts its parts in training mode. `schedules.py` gives
