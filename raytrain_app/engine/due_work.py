@@ -127,6 +127,8 @@ class DueWork:
             self.send_metrics(close_window=due.log)
             due.send_metrics = False
             due.log = False
+            # Otherwise this time would count as waiting for the next batch.
+            self._meter.record_time("steps")
         if due.save:
             if self._io.writes_checkpoints:
                 self._health.marks.add(self._state.step)

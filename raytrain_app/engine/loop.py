@@ -289,9 +289,9 @@ class Trainer:
             self.micro_batches.items = result.micro_batch_states
         flops = self._flops.estimate(batch, result, warn=self.meter.warn)
         self.meter.record_step(self.state.step, batch, result, flops=flops)
-        self.meter.record_time("steps" if result.action == "applied" else "skipped_steps")
         blow_up_if_due(self._config.guard.faults, self.state, after_step=self._rollbacks.last_step)
         self._health.record_step(batch, result)
+        self.meter.record_time("steps" if result.action == "applied" else "skipped_steps")
         return result
 
 
