@@ -159,7 +159,8 @@ def test_each_failure_is_an_incident_and_a_restart(finished):
     ranks_and_actions = [(failure["rank"], failure["action"]) for failure in failures]
     assert ranks_and_actions == [(None, "restarted"), (0, "restarted"), (1, "restarted"), (None, "restarted")]
     killed_driver, _, hung_worker, killed_controller = failures
-    assert killed_driver["detail"] == "the driver died"
+    # The second driver stands for another machine, so it lacks the note that would rule out an outage.
+    assert killed_driver["detail"] == "the driver died, or could not store its summary"
     assert "Lost rank 0" in finished.output
     assert "no progress for 10 s" in hung_worker["detail"]
     assert killed_controller["detail"] == "Ray Train's controller died"
