@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from raytrain_app.config import live
+from raytrain_app.config.finetune import Finetune
 from raytrain_app.core.contract import Task, seed_everything
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
 from raytrain_app.export import find_export, read_meta
+from raytrain_app.finetune.adapt import adapt
 from raytrain_app.model_state.exported import load_state, read_state
 from raytrain_app.tasks import find_task
 from raytrain_app.utils.storage import Location
@@ -61,6 +63,7 @@ def load(
         task_class, settings = find_task(task_section)
         task_instance = task_class(settings, DataSpec.model_validate(meta["data"]))
         module = task_instance.rebuild_model(meta["model"]).float()
+        adapt(module, Finetune.model_validate(meta.get("finetune", {})))
     state = read_state(folder, meta, device=torch.device(device), weights=weights)
     try:
         load_state(module, state)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     ValidationError,
@@ -14,13 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-# These aliases give the ranges that many keys have. A Count starts at 1, and a Natural at 0.
-Count = Annotated[int, Field(ge=1)]
-Natural = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Proportion = Annotated[float, Field(gt=0, le=1)]
-Text = Annotated[str, Field(min_length=1)]
+from raytrain_app.config.finetune import Finetune
+from raytrain_app.config.optim import Optim
+from raytrain_app.config.section import Count, Natural, NonNegative, Positive, Proportion, Section, Text
 
 # A key that chooses between names also accepts these values for the name that switches its feature off.
 OFF_VALUES = ("no", "off", False)
@@ -38,12 +33,6 @@ def check_folder_name(name: str | None) -> str | None:
     if is_hidden or is_too_long or has_separator or not name.isprintable():
         raise ValueError("it names a folder: keep it under 200 bytes, with no slash, ? or leading dot")
     return name
-
-
-class Section(BaseModel):
-    """A section of a job. It is frozen, so `replace_keys` is the way to get a job with other values."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=(), frozen=True)
 
 
 class Run(Section):
@@ -128,6 +117,8 @@ class Train(Section):
     ema_decay: Annotated[float, Field(ge=0, lt=1)] | None = 0.9999
     log_every: Count = 10
     validate_every: Count | None = None
+    gradient_checkpointing: bool = False
+    early_stopping: Count | None = None
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -139,17 +130,6 @@ class Train(Section):
         if self.steps and self.epochs:
             raise ValueError("steps and epochs are both set; remove one, or set it to null")
         return self
-
-
-class Optim(Section):
-    """The optimiser and its learning rate schedule."""
-
-    name: Literal["adamw", "sgd"] = "adamw"
-    lr: Positive | None = None
-    weight_decay: NonNegative = 0.0
-    schedule: Literal["cosine", "constant"] = "cosine"
-    warmup_steps: Natural | None = None
-    clip_norm: Positive | None = 1.0
 
 
 class Fault(Section):
@@ -211,6 +191,8 @@ class Checkpoint(Section):
     every: Count | None = None
     every_minutes: Literal["auto"] | Positive | None = "auto"
     keep: Count = 3
+    monitor: Text = "val/loss"
+    mode: Literal["min", "max"] = "min"
 
 
 class Scaling(Section):
@@ -275,6 +257,7 @@ class Job(Section):
     # These keys are validated later, by the settings class of the task that `task.use` names.
     task: dict[str, Any]
     data: Data
+    finetune: Finetune = Finetune()
     train: Train = Train()
     optim: Optim = Optim()
     guard: Guard = Guard()
@@ -282,6 +265,9 @@ class Job(Section):
     scaling: Scaling = Scaling()
     ofu: Ofu = Ofu()
     wandb: Wandb = Wandb()
+    callbacks: list[Text] = []
+    ray_callbacks: list[Text] = []
+    tensorboard: bool = False
 
 
 SectionT = TypeVar("SectionT", bound=Section)

@@ -8,8 +8,8 @@ from operator import add
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.engine.checkpoint.saver import Saver
-from raytrain_app.engine.checkpoint.spare import Export
 from raytrain_app.engine.due import Due
+from raytrain_app.engine.exporting import make_export
 from raytrain_app.engine.flops import FlopsEstimator
 from raytrain_app.engine.health import NOT_FINITE, Health
 from raytrain_app.engine.meter import Meter
@@ -107,7 +107,7 @@ class DueWork:
         self._io.send_metrics(metrics)
 
     def export(self, name: str, scores: Mapping[str, float | None]) -> None:
-        self._saver.export(name, partial(self._make_export, scores))
+        self._saver.export(name, partial(make_export, self._task_runner.task, self._config, self._state, scores))
 
     def _validate_and_save(self) -> None:
         due = self._due
@@ -182,18 +182,6 @@ class DueWork:
         if is_best:
             self._state.best = loss
         return is_best
-
-    def _make_export(self, scores: Mapping[str, float | None]) -> Export:
-        meta = {
-            "step": self._state.step,
-            "updates": self._state.updates,
-            **scores,
-            "seed": self._config.run.seed,
-            "task": self._config.task,
-            "model": self._task_runner.task.describe_model(self._state.model),
-            "data": self._task_runner.task.data.model_dump(mode="json"),
-        }
-        return Export(weights=self._state.copy_weights(), meta=meta)
 
 
 def _is_due(step: int, every: int | None) -> bool:

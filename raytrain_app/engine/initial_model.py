@@ -6,13 +6,14 @@ from torch import nn
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.contract import Task
 from raytrain_app.engine.guard.buffers import Buffers
-from raytrain_app.engine.model import build_model, warm_start
+from raytrain_app.engine.model import build_model
+from raytrain_app.engine.warm_start import warm_start
 from raytrain_app.utils.storage import Location
 
 
 def build_initial_model(task: Task, config: ResolvedConfig) -> tuple[nn.Module, Buffers]:
     """Returns the model of step 0, on the host, and its buffers."""
-    model = build_model(task, config.run.seed, torch.device("cpu")).model
+    model = build_model(task, config, torch.device("cpu")).model
     buffers = Buffers(model)
     if config.run.init_from:
         folder = Location.of(config.run.init_from)

@@ -64,7 +64,7 @@ class Trainer:
         self.io = io
         self.group = Group()
         with self.group.sync_errors("while building the model"):
-            built = build_model(task, config.run.seed, device)
+            built = build_model(task, config, device)
             self.precision = Precision(config.train, device)
 
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)

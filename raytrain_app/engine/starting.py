@@ -7,12 +7,12 @@ import torch
 
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.engine.checkpoint.saver import Saver
-from raytrain_app.engine.model import warm_start
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.trainer_io import TrainerIO
+from raytrain_app.engine.warm_start import warm_start
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 

@@ -14,15 +14,14 @@ from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.guard.spikes import SpikeDetector
 from raytrain_app.engine.memory import MicroBatch, copy_to_host
 from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries
+from raytrain_app.engine.optimizer import ScheduledOptimizer
 from raytrain_app.engine.precision import LossScale
-from raytrain_app.engine.schedules import ema_decay, learning_rate
+from raytrain_app.engine.schedules import ema_decay
 from raytrain_app.errors import Diverged
 from raytrain_app.model_state.exported import EXTRA_FILE_STEM, dense_tensors_of, extra_tensors
 
 # `torch.nn.utils.clip_grad_norm_` adds the same amount to the norm.
 _CLIP_EPSILON = 1e-6
-# AdamW keeps these tensors for each parameter. SGD without momentum keeps none.
-_OPTIMIZER_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class TrainState:
@@ -49,8 +48,7 @@ class TrainState:
         self.best: float | None = None
         # This is true if the state was loaded from a checkpoint that a run of format version 1 wrote.
         self.was_saved_by_version_1 = False
-        optimizer_class = torch.optim.AdamW if config.optim.name == "adamw" else torch.optim.SGD
-        self.optimizer = optimizer_class(self.parameters, weight_decay=config.optim.weight_decay, fused=True)
+        self.optimizer = ScheduledOptimizer(model, config)
         self.loss_scale = LossScale(value=config.train.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
         self.micro_batch = MicroBatch(ceiling=config.train.micro_batch_size)
         self.spike_detector = SpikeDetector(config.guard)
@@ -75,7 +73,7 @@ class TrainState:
         factor = clip_factor / loss_scale
         if factor != 1:
             torch._foreach_mul_(list(gradients), factor)
-        self._step_optimizer(gradients, used_parameters)
+        self.lr = self.optimizer.step(gradients, used_parameters, update=self.updates, lr_factor=self.lr_factor)
         self._update_ema()
         self.updates += 1
         self.loss_scale.update(loss_scale)
@@ -109,8 +107,7 @@ class TrainState:
         """Returns whether the trained weights, their EMA and the optimiser's state are free of NaN and infinity."""
         tensors: list[Tensor] = [*self.parameters, *(self.ema or ())]
         tensors.extend(self._buffers.changing_values())
-        for parameter_state in self.optimizer.state.values():
-            tensors.extend(parameter_state.values())
+        tensors.extend(self.optimizer.state_tensors())
         non_empty = [tensor.detach() for tensor in tensors if tensor.numel()]
         # On the CPU, this is many times faster than a maximum norm. A NaN reaches both extremes.
         extremes = [extreme for tensor in non_empty for extreme in tensor.aminmax()]
@@ -139,10 +136,9 @@ class TrainState:
             "spikes": self.spike_detector.state_dict(),
         }
         state_dict |= model_entries(self._buffers)
-        for index, (name, parameter) in enumerate(self._named_trained_parameters()):
-            for key, tensor in self.optimizer.state.get(parameter, {}).items():
-                state_dict[f"optimizer/{key}/{name}"] = tensor
-            if self.ema is not None:
+        state_dict |= self.optimizer.state_dict()
+        if self.ema is not None:
+            for index, (name, _) in enumerate(self._named_trained_parameters()):
                 state_dict[f"ema/{name}"] = self.ema[index]
         return state_dict
 
@@ -150,7 +146,7 @@ class TrainState:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads a stored state. Raises JobError if its parameters are not those of this model."""
         load_model_entries(self._buffers, state_dict)
-        self._load_optimizer(state_dict)
+        self.optimizer.load_state_dict(state_dict)
         self._load_ema(state_dict)
         self.step = state_dict["step"]
         self.updates = state_dict["updates"]
@@ -159,18 +155,6 @@ class TrainState:
         self.was_saved_by_version_1 = "run_format_version" not in state_dict
         self.loss_scale.load_state_dict(state_dict["loss_scale"])
         self.spike_detector.load_state_dict(state_dict["spikes"])
-
-    def _step_optimizer(self, gradients: Sequence[Tensor], used_parameters: np.ndarray) -> None:
-        scheduled_lr = learning_rate(self._config.optim, self.updates, total_steps=self._config.train.steps)
-        self.lr = self.lr_factor * scheduled_lr
-        self.optimizer.param_groups[0]["lr"] = self.lr
-        # A parameter that no rank used gets None in place of its zeros, so momentum and weight decay leave it alone.
-        unused_indices = np.flatnonzero(~used_parameters).tolist()
-        for index in unused_indices:
-            self.parameters[index].grad = None
-        self.optimizer.step()
-        for index in unused_indices:
-            self.parameters[index].grad = gradients[index]
 
     def _update_ema(self) -> None:
         max_decay = self._config.train.ema_decay
@@ -184,18 +168,6 @@ class TrainState:
             parameter_data = parameter.data
             parameter.data = average.data
             average.data = parameter_data
-
-    def _load_optimizer(self, state_dict: Mapping[str, Any]) -> None:
-        # After a rollback, a parameter may have moments that it did not have yet in the stored state.
-        self.optimizer.state.clear()
-        for name, parameter in self._named_trained_parameters():
-            for key in _OPTIMIZER_STATE_KEYS:
-                stored = state_dict.get(f"optimizer/{key}/{name}")
-                if stored is None:  # The parameter has had no update yet, or the optimiser keeps no state.
-                    continue
-                # The fused optimiser needs its state on the parameter's device, and its moments in the same layout.
-                tensor = parameter.new_zeros(()) if key == "step" else torch.empty_like(parameter)
-                self.optimizer.state[parameter][key] = tensor.copy_(stored)
 
     def _load_ema(self, state_dict: Mapping[str, Any]) -> None:
         if self.ema is None:

@@ -18,6 +18,8 @@ def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Finger
     values["run.seed"] = job.run.seed
     values["train.batch_size"] = job.train.batch_size
     values["optim.name"] = job.optim.name
+    values["finetune.freeze"] = job.finetune.freeze
+    values["finetune.lora"] = job.finetune.lora
     values["run.init_from"] = job.run.init_from
     values["data.validation"] = job.data.validation
     for position, (source, prepared) in enumerate(zip(job.data.sources, prepared_sources, strict=True)):

@@ -25,8 +25,10 @@ from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.export import find_export, read_meta
 from raytrain_app.job import defaults
+from raytrain_app.job.hook_checks import check_hooks
 from raytrain_app.job.identity import run_identity
 from raytrain_app.job.idle_settings import idle_setting_notes
+from raytrain_app.job.optimizer_checks import check_optimizer
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.redaction import secret_keys
 from raytrain_app.runfolder.record import RunRecord, training_settings
@@ -137,6 +139,7 @@ class JobResolver:
         default_train = _with_step_counts(replace_keys(self.job.train, {"validate_every": None}), sum(source_rows))
         idle_notes = idle_setting_notes(resolved, default_validate_every=default_train.validate_every)
         notes = [*self._notes(sources), *mixture.notes, *task.job_notes(), *idle_notes, *_secret_notes(self.job)]
+        notes += [*check_optimizer(resolved), *check_hooks(resolved)]
         return replace(resolved, notes=notes)
 
     def _build_task(self, spec: DataSpec) -> Task:

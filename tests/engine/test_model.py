@@ -5,13 +5,15 @@ import torch
 from torch import nn
 
 import raytrain_app
-from raytrain_app.config.schema import TaskSettings
+from raytrain_app.config.schema import Job, TaskSettings
 from raytrain_app.engine.model import build_model
 from raytrain_app.errors import JobError
 from tests.support import datasets, toys
 from tests.support.jobs import policy_job, run_engine
 from tests.support.probing import FunctionTask, train
 from tests.support.ranks import on_ranks
+
+DEFAULT_JOB = Job.model_construct()
 
 
 def sharded():
@@ -61,7 +63,7 @@ def test_a_scripted_model_trains_and_resumes_like_the_plain_one(tmp_path):
 def test_a_sharded_model_is_refused_at_the_start():
     def build(rank):
         task = toys.ToyTask(TaskSettings(use="toy", model=f"{__name__}:sharded"), toys.SPEC)
-        build_model(task, 0, torch.device("cpu"))
+        build_model(task, DEFAULT_JOB, torch.device("cpu"))
 
     for result in on_ranks(2, build, may_fail=True):
         assert result.type is JobError
@@ -87,7 +89,7 @@ def test_a_sharded_model_is_refused_at_the_start():
 def test_models_that_cannot_be_guarded_are_refused(model, arguments, words):
     task = toys.ToyTask(TaskSettings(use="toy", model=model, model_args=arguments), toys.SPEC)
     with pytest.raises(JobError, match=words):
-        build_model(task, 0, torch.device("cpu"))
+        build_model(task, DEFAULT_JOB, torch.device("cpu"))
 
 
 def test_a_new_run_starts_from_earlier_weights_with_a_new_robot(tmp_path):

@@ -73,7 +73,7 @@ def first_step(job):
     """Returns a job's task, its model in evaluation mode, and its first batch."""
     resolved = resolve(job)
     task = resolved.build_task()
-    model = build_model(task, seed=0, device=torch.device("cpu")).model.eval()
+    model = build_model(task, resolved.config, torch.device("cpu")).model.eval()
     return task, model, next(iter(resolved.training_batches(DataShard(), 0)))
 
 

@@ -70,7 +70,7 @@ def test_a_probe_a_first_step_and_a_save_that_outlast_the_timeout_are_no_hang(tm
             if trainer.state.updates == 0:
                 time.sleep(2 * TIMEOUT_S)
 
-        trainer.state.optimizer.register_step_pre_hook(compile_slowly)
+        trainer.state.optimizer.inner.register_step_pre_hook(compile_slowly)
 
     job = table_job(datasets.table(tmp_path / "t.parquet"))
     assert run_engine(job, tmp_path / "run", prepare=prepare) == [True]
