@@ -33,9 +33,11 @@ _CHECKSUM_STRIDE = 61
 class Buffers:
     """A model's buffers, such as BatchNorm's running statistics, and the other state that behaves like them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, base_names: Iterable[str] = ()) -> None:
         self.device = next(parameter.device for parameter in model.parameters() if parameter.requires_grad)
         self.slots = find_slots(model)
+        # These are the tensors of a fine-tuned model's base. Ranks compare their checksums, and do not copy them.
+        self.base_names = set(base_names)
         self.extra_state = ExtraState(model, self.device)
         # These are the names of the tensors that a forward pass is known to change.
         self.changing_names: set[str] = set()
