@@ -57,6 +57,8 @@ class TrainerIO:
     kill_controller: Callable[[], None] = _do_nothing
     # The few steps of a dry run cannot tell a blow-up from a bump that the real run would get over.
     judges_divergence: bool = True
+    # A dry run takes all of its steps, whatever early stopping or a callback says.
+    may_stop_early: bool = True
     # The trainer calls this before each step. A signal on any one rank applies to all of them.
     poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
     # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.
