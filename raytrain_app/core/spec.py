@@ -69,6 +69,11 @@ class Tokens:
 
 
 @dataclass(frozen=True)
+class Labels(Tokens):
+    """Tokens that hold class ids or soft labels. They are checked before training, and give `DataSpec.classes`."""
+
+
+@dataclass(frozen=True)
 class Table:
     """The layout of a table, whose numbers reach the task unchanged. The `optional` columns may be absent."""
 
@@ -79,6 +84,18 @@ class Table:
     noised: tuple[str, ...] = ()
     # This reads images as the release of format version 1 did. It is set only for weights that were trained so.
     released_images: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptionedTable(Table):
+    """A table in which one column holds text. That column reaches the task as token ids of one length."""
+
+    caption_column: str
+    # The tokenizer is that of this diffusers pipeline, which is a folder or a Hub name.
+    pipeline: str
+    revision: str | None
+    # This changes whenever the tokenizer does, so that no stale ids are taken from the cache.
+    tokenizer_fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -110,6 +127,16 @@ class Column(BaseModel, frozen=True):
     dtype: str
 
 
+class Classes(BaseModel, frozen=True):
+    """Describes a column of labels."""
+
+    count: int
+    # In a batch of soft labels, this axis runs over the classes. It is None for class ids.
+    soft_axis: int | None = None
+    # This names a row that has the highest class id, for messages.
+    highest_row: str = ""
+
+
 class DataSpec(BaseModel, frozen=True):
     """Describes all of a job's data. A batch's tags are indices into the first four lists."""
 
@@ -126,3 +153,5 @@ class DataSpec(BaseModel, frozen=True):
     upright_cameras: bool = False
     # These columns of a table were decoded from images, to values from -1 to 1, so `predict` decodes them too.
     picture_columns: list[str] = []
+    # The keys are the columns that the layout declares as `Labels`.
+    classes: dict[str, Classes] = {}
