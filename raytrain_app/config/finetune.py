@@ -11,6 +11,8 @@ class Finetune(Section):
     freeze: list[Text] = []
     lora: dict[str, Any] | None = None
     frozen_dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    # This maps a folder or name that the base was loaded from to the one that has it now.
+    moved: dict[Text, Text] = {}
 
     @property
     def is_active(self) -> bool:

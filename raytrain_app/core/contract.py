@@ -31,6 +31,8 @@ from raytrain_app.utils import hashing
 
 # This is the learning rate of a job that trains pretrained weights and does not set `optim.lr`.
 FINE_TUNING_LR = 5e-5
+# This is the same for `finetune.lora`. An adapter starts at zero and has a low rank, so it takes larger steps.
+LORA_LR = 2e-4
 # The engine itself logs `val/NAME` for these names, so a task's metric cannot have one of them.
 _RESERVED_METRIC_NAMES = {"loss", "samples", "samples_dropped"}
 # A uniform number is made from this many random bits. float32 holds them exactly, even after a half is added.
@@ -281,6 +283,14 @@ class Task(ABC):
     def rebuild_model(self, description: Any) -> nn.Module:
         """Builds the model that an export's weights are loaded into. `description` is from `describe_model`."""
         return self.build_model()
+
+    def reload_model(self, description: Any) -> nn.Module:
+        """Builds the model of a fine-tuned export, which needs the pretrained weights that `rebuild_model` may skip."""
+        return self.build_model()
+
+    def preview_model(self) -> nn.Module | None:
+        """Returns a model with the layers of `build_model`'s, or None. It may lack weights, and is never run."""
+        return preview_model(self.build_model, {})
 
     def settings_for_evaluation(self) -> dict[str, Any]:
         """Returns the `task` keys with which `eval` must read data for the export that `rebuild_model` was given."""

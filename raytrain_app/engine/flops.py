@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,9 +90,16 @@ class FlopsEstimator:
         # The pass ends by restoring the saved buffers, which must be those from after the step's update.
         self._replica.buffers.save()
         term_weights = self._replica.task_runner.term_weights
-        with FlopCounterMode(display=False) as counter:
+        counter = FlopCounterMode(display=False)
+        counter.flop_registry = {op: partial(self._count, formula) for op, formula in counter.flop_registry.items()}
+        with counter:
             result = self._replica.local_forward_backward(batch, rows, token_weights=term_weights, loss_scale=1.0)
         if result.errors:
             warn(f"MFU is not reported, because counting FLOPs failed ({result.errors[0].detail}).")
             return None
         return counter.get_total_flops()
+
+    def _count(self, formula: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+        """Leaves out what gradient checkpointing computes again. Nothing else in a backward pass records gradients."""
+        is_recomputed = self._replica.task_runner.phase == "backward" and torch.is_grad_enabled()
+        return 0 if is_recomputed else formula(*args, **kwargs)

@@ -1,6 +1,6 @@
 """Building the model, and refusing one that the guarded step cannot serve."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -11,11 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 from raytrain_app.config.schema import Job
 from raytrain_app.core.contract import Task, seed_everything
 from raytrain_app.core.notes import Note
+from raytrain_app.engine.gradient_checkpointing import enable_gradient_checkpointing
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.modes import TrainingModes
 from raytrain_app.engine.parallel.group import RankError
+from raytrain_app.engine.precision import choose_precision
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.finetune.adapt import adapt
+from raytrain_app.finetune.frozen import frozen_dtype, hold_weights
+from raytrain_app.finetune.notes import stored_base_notes
 from raytrain_app.model_state.encoding import encode, require_storable
 from raytrain_app.model_state.sparse import is_sparse
 from raytrain_app.utils.user_code import summarise_traceback
@@ -33,13 +37,17 @@ class BuiltModel(NamedTuple):
     notes: list[Note]
 
 
-def build_model(task: Task, config: Job, device: torch.device) -> BuiltModel:
-    """Builds the task's model on the device, in fp32, with every part that trains in training mode."""
+def build_model(
+    task: Task, config: Job, device: torch.device, *, make: Callable[[], tuple[nn.Module, list[Note]]] | None = None
+) -> BuiltModel:
+    """Builds the task's model on the device, with every part that trains in fp32 and in training mode.
+
+    `make` takes the place of the task's factory and of `adapt`, and returns the model and the notes of `adapt`.
+    """
     seed_everything(config.run.seed)
     torch.cuda.manual_seed_all(config.run.seed)
     with _as_job_error():
-        model = task.build_model()
-        adapt(model, config.finetune)
+        model, notes = make() if make else _make_model(task, config)
     for name, module in model.named_modules():
         reason = _why_unsupported(module)
         if reason:
@@ -49,13 +57,27 @@ def build_model(task: Task, config: Job, device: torch.device) -> BuiltModel:
             "task.model has no parameter to train. Unfreeze some, or register them on the module. "
             "Integer and quantised parameters cannot be trained."
         )
-    notes = _narrowing_notes(model)
+    notes = [*notes, *_narrowing_notes(model)]
+    if not config.finetune.is_active:
+        notes += stored_base_notes(model)
+    dtype = frozen_dtype(config.finetune, choose_precision(config.train.precision, device))
     with _as_job_error():
         _require_exportable(model)
         modes = TrainingModes(model)
         modes.apply()
-        # Master weights narrower than fp32 would round small updates away.
-        return BuiltModel(model.to(device).float(), modes, notes)
+        if config.train.gradient_checkpointing:
+            enable_gradient_checkpointing(model)
+        if dtype == torch.float32:
+            # Master weights narrower than fp32 would round small updates away.
+            return BuiltModel(model.to(device).float(), modes, notes)
+        # This comes first, so that no fp32 copy of the base reaches the device.
+        hold_weights(model, dtype)
+        return BuiltModel(model.to(device), modes, notes)
+
+
+def _make_model(task: Task, config: Job) -> tuple[nn.Module, list[Note]]:
+    model = task.build_model()
+    return model, adapt(model, config.finetune)
 
 
 @contextmanager

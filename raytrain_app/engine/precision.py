@@ -1,4 +1,4 @@
-"""Mixed precision. The weights, the losses and the EMA stay in fp32, and only the model's arithmetic is narrower."""
+"""Mixed precision. Trained weights, losses and the EMA stay in fp32, while the model's arithmetic is narrower."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -24,7 +24,7 @@ class Precision:
     """Settles `train.precision` for one device. On a GPU it also sets the process's TF32 switches."""
 
     def __init__(self, settings: Train, device: torch.device) -> None:
-        self.name = _choose_precision(settings.precision, device)
+        self.name = choose_precision(settings.precision, device)
         # This is true if all arithmetic is in full fp32.
         self.is_exact = self.name == "fp32" and not (device.type == "cuda" and settings.tf32)
         self._device_type = device.type
@@ -39,7 +39,8 @@ class Precision:
         return torch.autocast(self._device_type, dtype)
 
 
-def _choose_precision(requested: str, device: torch.device) -> str:
+def choose_precision(requested: str, device: torch.device) -> str:
+    """Returns fp32, bf16 or fp16 for a value of `train.precision`."""
     if device.type != "cuda":
         return "fp32" if requested == "auto" else requested
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -20,6 +20,7 @@ from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.prefetch import DevicePrefetcher
 from raytrain_app.errors import JobError, format_list
+from raytrain_app.finetune.frozen import explain_dtype_error
 
 MAX_DETAIL_LENGTH = 200
 
@@ -127,6 +128,7 @@ class TaskRunner:
     def describe_error(self, error: Exception, rows: np.ndarray) -> MicroBatchError:
         """Describes an exception that the current micro-batch, of these rows, has just raised."""
         first_line, _, _ = f"{type(error).__name__}: {error}".partition("\n")
+        explain_dtype_error(error, self.model)
         failure = None if is_oom(error) else RankError.from_exception(error)
         return MicroBatchError(rows=rows, phase=self.phase, detail=first_line[:MAX_DETAIL_LENGTH], failure=failure)
 

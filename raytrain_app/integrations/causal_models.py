@@ -3,6 +3,7 @@
 The name may also be that of a peft adapter, which names its base model.
 """
 
+import copy
 import inspect
 import json
 import re
@@ -60,6 +61,11 @@ def load_model(name: str, /, **arguments: Any) -> nn.Module:
     if is_prompt:
         adapted.prompt_encoder.requires_grad_(True)
     return adapted
+
+
+def from_config(config: Any) -> nn.Module:
+    """Builds a model with the layers of this configuration, and none of its weights."""
+    return import_transformers(_KEY).AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
 def describe(model: Any) -> dict[str, Any]:

@@ -6,7 +6,9 @@ Nothing here imports a Hugging Face library. A module that holds one of their mo
 import inspect
 import re
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -90,6 +92,11 @@ def pretrained_parameters(model: nn.Module) -> set[nn.Parameter]:
     return parameters
 
 
+def mark_pretrained(parameter: Any) -> None:
+    """Has `pretrained_parameters` find a copy of a loaded parameter."""
+    parameter._is_hf_initialized = True
+
+
 def is_fine_tuned(model: nn.Module) -> bool:
     """Returns whether training changes pretrained weights, directly or through peft's adapters."""
     pretrained = pretrained_parameters(model)
@@ -114,6 +121,51 @@ def has_reentrant_checkpointing(model: nn.Module) -> bool:
     return any(getattr(function, "keywords", {}).get("use_reentrant") for function in functions)
 
 
+def enable_checkpointing(model: nn.Module, checkpoint: Callable[..., Any]) -> list[nn.Module]:
+    """Switches on gradient checkpointing in each transformers and diffusers model, and returns the innermost blocks.
+
+    A block then calls `checkpoint(block, function, *args, **kwargs)`. The libraries' own switches set the same two
+    attributes, but their function is not told the block. That of transformers also makes the embeddings' output need a
+    gradient, which would send the backward pass through frozen layers that it can skip.
+    """
+    blocks: dict[Any, None] = {}
+    for owner in _library_models(model):
+        if getattr(owner, "supports_gradient_checkpointing", False) or _supports_in_diffusers(owner):
+            blocks |= dict.fromkeys(module for module in owner.modules() if hasattr(module, "gradient_checkpointing"))
+    for block in blocks:
+        block.gradient_checkpointing = True
+        block._gradient_checkpointing_func = partial(checkpoint, block)
+    return [block for block in blocks if sum(module in blocks for module in block.modules()) == 1]
+
+
+def _supports_in_diffusers(model: nn.Module) -> bool:
+    return getattr(model, "_supports_gradient_checkpointing", False)
+
+
+def matrix_names(module: nn.Module) -> list[str]:
+    """Names the matrices of the layers that transformers has besides torch's: GPT-2's Conv1D, and fused experts."""
+    if _derives_from(module, "transformers", "Conv1D"):
+        return ["weight"]
+    if type(module).__module__.startswith("transformers.") and type(module).__name__.endswith("Experts"):
+        return [name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]
+    return []
+
+
+def fp32_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the modules that transformers or diffusers would keep in fp32 when it loads a model in 16 bits."""
+    for owner in _library_models(model):
+        lists = (getattr(owner, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+        kept_names = [name for names in lists for name in names or ()]
+        for name, module in owner.named_modules():
+            if any(f".{kept_name}." in f".{name}." for kept_name in kept_names):
+                yield module
+
+
+def is_parameter_adapter(module: nn.Module) -> bool:
+    """Returns whether this is peft's wrapper for an entry of `target_parameters`."""
+    return _derives_from(module, "peft", "ParamWrapper")
+
+
 def takes_labels(model: nn.Module) -> bool:
     """Returns whether the model's `forward` has a parameter called `labels`."""
     # This is the module inside the wrapper that `torch.compile` returns.
@@ -123,6 +175,11 @@ def takes_labels(model: nn.Module) -> bool:
     except ValueError:
         # A scripted module has no signature to inspect.
         return False
+
+
+def _library_models(model: nn.Module) -> list[Any]:
+    diffusers_models = [module for module in model.modules() if _derives_from(module, "diffusers", "ModelMixin")]
+    return [*transformers_models(model), *diffusers_models]
 
 
 def _peft_models(model: nn.Module) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain_app.config import yamltext
 from raytrain_app.config.schema import Job, TaskSettings
-from raytrain_app.core.contract import FINE_TUNING_LR, Task
+from raytrain_app.core.contract import FINE_TUNING_LR, LORA_LR, Task
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
 from raytrain_app.data.source import PreparedSource
@@ -45,9 +45,17 @@ def _began_without(job: Job, values: Mapping[str, Any]) -> bool:
 
 def rate_depends_on_model(task_class: type[Task], settings: TaskSettings) -> bool:
     """Returns whether pretrained weights in the model would lower the default rate. A user's own default stands."""
+    return _has_built_in_rate(task_class) and bool(settings.model) and task_class.default_lr(settings) > FINE_TUNING_LR
+
+
+def lora_rate(task_class: type[Task], settings: TaskSettings) -> float:
+    """Returns the default rate of a job with `finetune.lora`. A user's own default stands."""
+    return LORA_LR if _has_built_in_rate(task_class) else task_class.default_lr(settings)
+
+
+def _has_built_in_rate(task_class: type[Task]) -> bool:
     owner = next(cls for cls in task_class.__mro__ if "default_lr" in vars(cls))
-    is_built_in = owner in (Task, *BUILT_IN.values())
-    return is_built_in and bool(settings.model) and task_class.default_lr(settings) > FINE_TUNING_LR
+    return owner in (Task, *BUILT_IN.values())
 
 
 def rate_correction(task_lr: float) -> Note:

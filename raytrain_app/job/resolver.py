@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+from torch import nn
+
 from raytrain_app import demo
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import validate
@@ -24,7 +26,9 @@ from raytrain_app.data.source import PreparedSource
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.export import find_export, read_meta
+from raytrain_app.integrations.lora_config import lora_config
 from raytrain_app.job import defaults
+from raytrain_app.job.finetune_checks import adapted_preview, finetune_notes, trains_only_new_layers
 from raytrain_app.job.hook_checks import check_hooks
 from raytrain_app.job.identity import run_identity
 from raytrain_app.job.idle_settings import idle_setting_notes
@@ -64,6 +68,7 @@ class JobResolver:
         job = _with_full_paths(job)
         # A model that is only scored keeps the settings that it had.
         self._chosen_keys = defaults.fill_in_settings(job, task_class, settings) if for_training else frozenset()
+        self._for_training = for_training
         self._job_notes: list[Note] = []
         job = replace_keys(job, {"task": settings.model_dump(mode="json")})
         self._task_class = task_class
@@ -71,6 +76,10 @@ class JobResolver:
         self._settings = settings
         self._task_lr = task_class.default_lr(settings)
         self._rate_depends_on_model = for_training and defaults.rate_depends_on_model(task_class, settings)
+        if job.finetune.lora is not None:
+            lora_config(job.finetune.lora)
+            self._task_lr = defaults.lora_rate(task_class, settings)
+            self._rate_depends_on_model = False
         if job.optim.lr is None and not self._rate_depends_on_model:
             job = replace_keys(job, {"optim.lr": self._task_lr})
         self._cache = cache_location(job)
@@ -129,8 +138,10 @@ class JobResolver:
         task = self._build_task(mixture.spec)
         task.model_factory()
         terms_and_metrics(task)
+        changes_model = self.job.finetune.is_active or self.job.train.gradient_checkpointing
+        preview = adapted_preview(task, self.job) if changes_model and self._for_training else None
         if self.job.optim.lr is None:
-            self._choose_learning_rate(task)
+            self._choose_learning_rate(task, preview)
 
         source_rows = [len(source.training) for source in self._prepared]
         stored_config = replace_keys(self.job, {"train": _with_step_counts(self.job.train, sum(source_rows))})
@@ -139,16 +150,17 @@ class JobResolver:
         default_train = _with_step_counts(replace_keys(self.job.train, {"validate_every": None}), sum(source_rows))
         idle_notes = idle_setting_notes(resolved, default_validate_every=default_train.validate_every)
         notes = [*self._notes(sources), *mixture.notes, *task.job_notes(), *idle_notes, *_secret_notes(self.job)]
-        notes += [*check_optimizer(resolved), *check_hooks(resolved)]
+        if self._for_training:
+            notes += [*finetune_notes(self.job, preview), *check_optimizer(resolved), *check_hooks(resolved)]
         return replace(resolved, notes=notes)
 
     def _build_task(self, spec: DataSpec) -> Task:
         return self._task_class(self._settings.model_copy(deep=True), spec)
 
-    def _choose_learning_rate(self, task: Task) -> None:
+    def _choose_learning_rate(self, task: Task, preview: nn.Module | None) -> None:
         """The model's factory may need facts about the data, so this cannot be done any sooner."""
         lr = self._task_lr
-        if task.trains_pretrained_weights():
+        if not trains_only_new_layers(preview) and task.trains_pretrained_weights():
             lr = FINE_TUNING_LR
             self._job_notes.append(defaults.rate_correction(self._task_lr))
         self.job = replace_keys(self.job, {"optim.lr": lr})

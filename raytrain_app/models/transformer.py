@@ -59,5 +59,6 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        hidden = self.layers(self.embed(input_ids))
-        return functional.linear(self.norm(hidden), self.embed.weight)
+        hidden = self.norm(self.layers(self.embed(input_ids)))
+        # A frozen embedding may be held in a narrower type.
+        return functional.linear(hidden, self.embed.weight.to(hidden.dtype))

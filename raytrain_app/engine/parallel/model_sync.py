@@ -44,8 +44,11 @@ class ModelSync:
         self._group = group
 
     def copy_from_rank_zero(self) -> None:
-        """DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model."""
-        slots = self._buffers.slots.values()
+        """DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model.
+
+        A fine-tuned model's base is left out, because the ranks compare its checksums instead.
+        """
+        slots = [slot for name, slot in self._buffers.slots.items() if name not in self._buffers.base_names]
         self._copy([slot for slot in slots if self._is_untrained(slot) and slot.is_persistent], source=0)
         if self._group.world_size > 1 and self._buffers.extra_state.modules:
             states = self._group.all_gather_object(self._buffers.extra_state.read())

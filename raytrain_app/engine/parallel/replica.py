@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,11 +45,11 @@ class Replica:
     In both kinds of pass, `token_weights` gives the weight of one token's loss in each term.
     """
 
-    def __init__(self, task_runner: TaskRunner, group: Group) -> None:
+    def __init__(self, task_runner: TaskRunner, group: Group, base_names: Iterable[str] = ()) -> None:
         model = task_runner.model
         self.trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.task_runner = task_runner
-        self.buffers = Buffers(model)
+        self.buffers = Buffers(model, base_names)
         self.model_sync = ModelSync(self.buffers, group)
         self.reducer = GradientReducer(self.trained_parameters, group)
         self._group = group

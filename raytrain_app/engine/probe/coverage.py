@@ -123,6 +123,14 @@ class GradientCoverage:
         if not self._has_seen_every_kind_of_sample():
             return
         is_unused = self._is_waiting & ~self._trace.may_branch & ~self._belong_to(self._lists_in_use())
+        is_bypassed = is_unused & np.array([".lora_" in name for name in self._parameters])
+        if is_bypassed.any():
+            yield (
+                f"These adapters get no gradient, because the model never calls their layers: "
+                f"{self._pop_names(is_bypassed)}. Reading a layer's weight bypasses its adapter. Call the layers, or "
+                "list them in exclude_modules."
+            )
+        is_unused &= ~is_bypassed
         if is_unused.any():
             yield (
                 f"These trainable parameters are not used, so they get no gradient and never change: "

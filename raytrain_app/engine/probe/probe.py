@@ -185,6 +185,8 @@ class Probe:
             return
         with suppress(Exception):
             score_rows(self._task_runner, batch, range(len(batch)))
+            if names := snapshot.written_narrowed_names():
+                findings.refusal = findings.refusal or _describe_narrowed_writes(names)
             findings.changing_names = find_changing_tensors(self._task_runner, buffers, batch, snapshot)
         snapshot.restore()
 
@@ -229,6 +231,13 @@ def _describe_comparison(names: Sequence[str]) -> str:
         "result would depend on that division. Compute each value from one sample, and put any negatives into "
         "that sample's own row. If no comparison is meant, look in task.model and the loss for a mean, a "
         "softmax or a broadcast over the first axis, or for a missing batch_first=True."
+    )
+
+
+def _describe_narrowed_writes(names: Sequence[str]) -> str:
+    return (
+        f"The forward pass writes to frozen weights that are held in 16 bits, where small changes are rounded away: "
+        f"{format_list(names, _MAX_LISTED_NAMES)}. Set finetune.frozen_dtype: fp32."
     )
 
 

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_app.core.contract import Task
 from raytrain_app.engine.guard.extra_state import ExtraState
+from raytrain_app.finetune.frozen import NARROW_DTYPES
 from raytrain_app.model_state.slots import has_same_bits, overwrite
 from raytrain_app.model_state.sparse import is_sparse
 from raytrain_app.utils.user_code import is_user_file
@@ -84,6 +85,11 @@ class Snapshot:
         """Returns the ids of the tensors that have other values, whichever names they have."""
         return {id(self.tensors[saved.name]) for saved in self._saved_tensors if saved.is_changed()}
 
+    def written_narrowed_names(self) -> list[str]:
+        """Names the 16-bit parameters that were written to, even if rounding has left their values as they were."""
+        narrowed = [saved for saved in self._saved_tensors if saved.is_narrowed]
+        return [saved.name for saved in narrowed if saved.values is not None or saved.is_changed()]
+
     def has_counted(self) -> bool:
         """Returns whether a Python number among the attributes has changed, as a count of calls does."""
         return any(type(value) in (int, float) for value in self.changed_attributes().values())
@@ -124,7 +130,8 @@ class Snapshot:
         if tensor.is_leaf:
             self._restore_fns.append(partial(tensor.requires_grad_, tensor.requires_grad))
         saved = _SavedTensor(name, tensor)
-        if is_sparse(tensor) or not isinstance(tensor, nn.Parameter) or tensor.numel() < _LARGE_PARAMETER_SIZE:
+        is_large = tensor.numel() >= _LARGE_PARAMETER_SIZE
+        if is_sparse(tensor) or not isinstance(tensor, nn.Parameter) or not (is_large or saved.is_narrowed):
             saved.copy_values()
         self._saved_tensors.append(saved)
 
@@ -155,6 +162,9 @@ class _SavedTensor:
         # While this is None, nothing has written to `data`.
         self.values: Tensor | None = None
         self._tensor = tensor
+        # This is true for a frozen weight that is held in 16 bits. The task's own tensors are never narrowed.
+        is_dense_weight = isinstance(tensor, nn.Parameter) and not is_sparse(tensor)
+        self.is_narrowed = is_dense_weight and tensor.dtype in NARROW_DTYPES and not name.startswith(TASK_PREFIX)
 
     def copy_values(self) -> None:
         if self.values is None:
@@ -229,6 +239,9 @@ def _written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, An
     # A higher-order operator, such as flex attention, has no schema.
     schema = getattr(operator, "_schema", None)
     if schema is None or not schema.is_mutable:
+        return
+    # Registering a parametrization, as peft does in each pass for `target_parameters`, sets a tensor to itself.
+    if operator is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:
         return
     for position, argument in enumerate(schema.arguments):
         if argument.alias_info is None or not argument.alias_info.is_write:

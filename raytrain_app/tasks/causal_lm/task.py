@@ -12,6 +12,7 @@ from raytrain_app.config.references import is_reference
 from raytrain_app.core.contract import FINE_TUNING_LR, Samples, SettingDefaults, Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.notes import Note
+from raytrain_app.core.preview import preview_model
 from raytrain_app.core.spec import Sequences
 from raytrain_app.errors import JobError
 from raytrain_app.integrations import causal_models, recognition, tokenizer_files
@@ -131,13 +132,26 @@ class CausalTask(Task):
             return self.build_model()
         return causal_models.rebuild(configuration)
 
+    def reload_model(self, description: Any) -> nn.Module:
+        self._exported = (description or {}).get(_INFERENCE_KEY, {})
+        return self.build_model()
+
+    def preview_model(self) -> nn.Module | None:
+        """Builds a named model from its configuration, so that its weights are neither downloaded nor read."""
+        name = self.settings.hub_model
+        if not name or self._has_own_factory() or type(self).build_model is not CausalTask.build_model:
+            return super().preview_model()
+        if causal_models.adapter_base(name):
+            return None
+        return preview_model(causal_models.from_config, {"config": self.settings.model_profile.config})
+
     def settings_for_evaluation(self) -> dict[str, Any]:
         """Returns the tokenizer that the export was trained with, which the run's config.yaml may not name."""
         packed = self._exported.get("tokenizer")
         # Under its own name, an unchanged tokenizer finds the rows that are already in the cache.
         if packed is None or packed == pack_tokenizer(self.settings.tokenizer_name):
             return {"tokenizer": self.settings.tokenizer}
-        return {"tokenizer": self._tokenizer_source}
+        return {"tokenizer": self.tokenizer_source}
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
         """Validation leaves the auxiliary losses out, since they depend on which rows share a batch."""
@@ -199,7 +213,7 @@ class CausalTask(Task):
             prompt = generation.as_token_ids(input_ids)
         elif messages is not None:
             prompt = self._encode_chat(messages)
-            stop_ids = self._end_of_turn_ids
+            stop_ids = self.end_of_turn_ids
         else:
             # Some tokenizers make a start token of the empty text, which is prompt enough.
             # An export of format version 1 stores nothing for `predict`, and keeps a start token that is doubled.
@@ -227,7 +241,7 @@ class CausalTask(Task):
 
     def _encode_chat(self, messages: Any) -> list[int]:
         generation.check_messages(messages)
-        if self._tokenizer_source == BYTE_TOKENIZER:
+        if self.tokenizer_source == BYTE_TOKENIZER:
             raise JobError("messages needs a chat template, and this model's tokens are bytes. Pass text instead.")
         try:
             return list(self._tokenizer.encode_chat(messages, add_generation_prompt=True))
@@ -243,8 +257,9 @@ class CausalTask(Task):
         return self._last_caller
 
     @cached_property
-    def _end_of_turn_ids(self) -> list[int | None]:
-        template_id = tokenizer_files.end_of_turn_id(self._tokenizer_source)
+    def end_of_turn_ids(self) -> list[int | None]:
+        """Returns the ids at which an answer ends. The tokenizer must have a chat template."""
+        template_id = tokenizer_files.end_of_turn_id(self.tokenizer_source)
         return [self._tokenizer.eos_token_id, template_id, *self._exported.get("end_ids", ())]
 
     @cached_property
@@ -263,10 +278,10 @@ class CausalTask(Task):
         return None
 
     @property
-    def _tokenizer_source(self) -> str:
+    def tokenizer_source(self) -> str:
         """Returns the folder of the export's own copy of the tokenizer, or the tokenizer's name if it has no copy."""
         return self.settings.tokenizer_name if self._unpacked_tokenizer is None else self._unpacked_tokenizer.folder
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._tokenizer_source)
+        return Tokenizer(self.tokenizer_source)
