@@ -7,7 +7,7 @@ two folders is complete at every moment, so a crash never loses it.
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -15,8 +15,11 @@ from torch import Tensor
 
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
+from raytrain_app.utils.tensor_stream import DamagedTensors, stream_tensors
 
-FORMAT_VERSION = 2
+# Version 3 leaves out a fine-tuned model's base. Any other export is still written as version 2.
+FORMAT_VERSION = 3
+_VERSION_WITHOUT_BASE = 2
 _META_FILE = "meta.json"
 _REQUIRED_KEYS = ("task", "data", "model", "seed", "step", "sha256")
 
@@ -44,7 +47,7 @@ def write_export(
             before_each_file()
             (target / file_name).write_bytes(data)
             checksums[file_name] = hashlib.sha256(data).hexdigest()
-        stored_meta = {"format_version": FORMAT_VERSION, **meta, "sha256": checksums}
+        stored_meta = {"format_version": format_version_for(meta), **meta, "sha256": checksums}
         text = json.dumps(stored_meta, indent=1, allow_nan=False)
         before_each_file()
         (target / _META_FILE).write_bytes(text.encode())
@@ -66,6 +69,10 @@ def write_export(
         write_files(staging)
     write_files(folder)
     _delete(staging)
+
+
+def format_version_for(meta: Mapping[str, Any]) -> int:
+    return FORMAT_VERSION if "base" in meta else _VERSION_WITHOUT_BASE
 
 
 def settle_export(folder: Location) -> None:
@@ -94,7 +101,9 @@ def find_export(location: Location) -> Location:
         for candidate in (_staging_folder(folder), folder):
             if _is_complete(candidate):
                 return candidate
-    raise JobError(f"{location} holds no exported model. Give a run's folder, or its best/ or final/.")
+    raise JobError(
+        f"{location} holds no exported model. Give a run's folder, its best/ or final/, or a checkpoints/step-* folder."
+    )
 
 
 def read_meta(folder: Location) -> dict[str, Any]:
@@ -114,16 +123,34 @@ def read_meta(folder: Location) -> dict[str, Any]:
 
 def read_weights(folder: Location, meta: Mapping[str, Any], name: str | None = None) -> Weights:
     """Returns the weights called `name`, after verifying their checksum. The default is the EMA, if there is one."""
+    file = _weights_file(folder, meta, name)
+    data = file.read_bytes() if file.is_file() else b""
+    if hashlib.sha256(data).hexdigest() != meta["sha256"][file.name]:
+        raise _mismatch_error(file)
+    return safetensors.torch.load(data)
+
+
+def stream_weights(folder: Location, meta: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the default weights one at a time. Their checksum is verified after the last."""
+    file = _weights_file(folder, meta, name=None)
+    try:
+        yield from stream_tensors(file, sha256=meta["sha256"][file.name])
+    except DamagedTensors:
+        raise _mismatch_error(file) from None
+
+
+def _weights_file(folder: Location, meta: Mapping[str, Any], name: str | None) -> Location:
     checksums = meta["sha256"]
     if not name:
         name = "ema" if "ema.safetensors" in checksums else "model"
     file = folder / f"{name}.safetensors"
     if file.name not in checksums:
         raise JobError(f"{folder} has no {name!r} weights. It has: {', '.join(checksums)}.")
-    data = file.read_bytes() if file.is_file() else b""
-    if hashlib.sha256(data).hexdigest() != checksums[file.name]:
-        raise JobError(f"{file} is missing or does not match its checksum in meta.json. Copy the folder again.")
-    return safetensors.torch.load(data)
+    return file
+
+
+def _mismatch_error(file: Location) -> JobError:
+    return JobError(f"{file} is missing or does not match its checksum in meta.json. Copy the folder again.")
 
 
 def _staging_folder(folder: Location) -> Location:

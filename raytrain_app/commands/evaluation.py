@@ -1,4 +1,4 @@
-"""Scores an exported model and writes `eval.json`, both for `raytrain eval` and at the end of a policy's run."""
+"""Scores a model and writes `eval.json`, both for `raytrain eval` and at the end of a policy's run."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import torch
 from raytrain_app.commands.death_report import reporting_death
 from raytrain_app.commands.device import local_device
 from raytrain_app.commands.eval_results import build_results
-from raytrain_app.config.jobfile import read_job
+from raytrain_app.config.jobfile import JobLike, read_job
 from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.metrics import RankMetrics
@@ -31,6 +31,8 @@ from raytrain_app.export import find_export
 from raytrain_app.inference import Trained, load
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
+from raytrain_app.model_state.base.moves import locate_sources
+from raytrain_app.model_state.saved import SavedModel, open_saved, read_run_file
 from raytrain_app.runfolder.crashes import read_convictions
 from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.telemetry import scores
@@ -41,17 +43,22 @@ from raytrain_app.utils.storage import Location
 
 # These task keys change how a model is sampled, and not the model itself.
 _SAMPLING_KEYS = ("task.sampling_steps", "task.temperature")
-_OVERRIDABLE_PREFIXES = ("data.", "train.", "scaling.gpu", *_SAMPLING_KEYS)
+_OVERRIDABLE_PREFIXES = ("data.", "train.", "scaling.gpu", "finetune.moved", *_SAMPLING_KEYS)
 
 
 def evaluate(
     path: str, overrides: Mapping[str, Any], weights: Literal["ema", "model"] | None, console: Console
 ) -> Location | None:
     """Scores every held-out row, and shows the scores. Returns the run's folder if they were also stored there."""
-    export = find_export(Location.of(path))
-    job = _read_stored_job(export, overrides)
+    saved = open_saved(Location.of(path))
+    export = saved.folder
+    job = _read_stored_job(saved, overrides)
     device = local_device(job.scaling)
-    exported = load(str(export), weights=weights, device=str(device))
+    exported = load(str(export), weights=weights, device=str(device), moved=job.finetune.moved)
+    if saved.base is not None:
+        job = replace_keys(
+            job, {"task": locate_sources(job.task, saved.base, job.finetune.moved), "finetune.moved": {}}
+        )
     job = replace_keys(job, {"task": job.task | exported.task.settings_for_evaluation()})
     resolved = _resolve_for_model(job, DataSpec.model_validate(exported.meta["data"]), console)
     for warning in _warnings(resolved, is_version_1=exported.meta["format_version"] == 1):
@@ -64,7 +71,7 @@ def evaluate(
     trained = Trained(resolved.build_task(), exported.model, exported.meta)
     # The run's row numbers mean nothing in other sources.
     has_other_sources = any(key.startswith("data.sources") for key in overrides)
-    crashes = CrashFindings() if has_other_sources else read_convictions(export.parent)
+    crashes = CrashFindings() if has_other_sources or not _is_in_own_run(saved) else read_convictions(saved.run_folder)
     row = _run_validation(resolved, trained, batches=batches, device=device, crashes=crashes)
     num_dropped = row["val/samples_dropped"]
     if num_dropped:
@@ -73,8 +80,8 @@ def evaluate(
     results = build_results(resolved, trained, export_name=export.name, row=row, device=device, crashes=crashes)
     scores.print_scores(results, console)
 
-    if overrides or weights:
-        # The stored scores must describe the run's own data and default weights.
+    if overrides or weights or saved.manifest is not None:
+        # The stored scores must describe one of the run's exports, on its own data and with its default weights.
         return None
     folder = export.parent
     try:
@@ -107,25 +114,38 @@ def evaluate_finished_run(
     return results
 
 
-def _read_stored_job(export: Location, overrides: Mapping[str, Any]) -> Job:
-    """Returns the job of the run that the export belongs to, with the overrides, changed to score all its rows."""
+def _read_stored_job(saved: SavedModel, overrides: Mapping[str, Any]) -> Job:
+    """Returns the job of the run that the model belongs to, with the overrides, changed to score all its rows."""
     for key in overrides:
         if not key.startswith(_OVERRIDABLE_PREFIXES):
             raise JobError(
                 f"{key} cannot change a trained model. Override only data, train or {format_list(_SAMPLING_KEYS)} keys."
             )
-    folder = export.parent
-    config_file = folder / "config.yaml"
-    if not config_file.is_file():
-        raise JobError(f"{export} has no config.yaml beside it to say which data to score. Give the run's folder.")
-
+    folder = saved.run_folder
     # The run may have moved since it was trained, and the run that it started from may no longer exist.
-    current_paths = {"run.storage": str(folder.parent), "run.init_from": None}
-    job = read_job(str(config_file), {**current_paths, **overrides})
+    current_paths = {"run.storage": str(folder.parent), "run.name": None, "run.init_from": None}
+    stored_job: JobLike
+    if _is_in_own_run(saved):
+        stored_job = str(folder / "config.yaml")
+    elif saved.manifest is not None:
+        stored_job = saved.manifest.values["description"]["job"]
+        current_paths |= {"run.storage": str(folder), "data.cache": None}
+    else:
+        raise JobError(
+            f"{saved.folder} has no config.yaml beside it to say which data to score. Give the run's folder."
+        )
+    job = read_job(stored_job, {**current_paths, **overrides})
     if job.task["use"] == "policy":
         # To save time during training, a policy samples actions for only some of the held-out rows.
         job = replace_keys(job, {"task": job.task | {"scored_rows": None}})
     return job
+
+
+def _is_in_own_run(saved: SavedModel) -> bool:
+    """A checkpoint may have been copied to anywhere, even into another run."""
+    if not (saved.run_folder / "config.yaml").is_file():
+        return False
+    return saved.manifest is None or read_run_file(saved.run_folder).get("id") == saved.manifest.values["run_id"]
 
 
 def _resolve_for_model(job: Job, trained_spec: DataSpec, console: Console) -> ResolvedJob:

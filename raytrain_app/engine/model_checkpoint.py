@@ -1,10 +1,11 @@
 """The model's entries in a checkpoint, which are also what a rank hands to a newcomer.
 
 The tensors are `model/NAME` and `extra_state/NAME`. Unlike the model's own state dict, they have tied weights only
-once and include non-persistent buffers. A sparse tensor is encoded, as `sparse/model/NAME`.
+once and include non-persistent buffers. A sparse tensor is encoded, as `sparse/model/NAME`. A fine-tuned model's base
+is left out.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +16,9 @@ from raytrain_app.model_state.encoding import bytes_to_tensor, pack_sparse, tens
 from raytrain_app.model_state.slots import Slot, has_same_bits, layout_of, overwrite
 
 
-def model_entries(buffers: Buffers) -> dict[str, Any]:
+def model_entries(buffers: Buffers, omitted: Collection[str] = ()) -> dict[str, Any]:
     """Returns JSON values and live tensors."""
-    tensors = {name: slot.get() for name, slot in buffers.slots.items()}
+    tensors = {name: slot.get() for name, slot in buffers.slots.items() if name not in omitted}
     entries: dict[str, Any] = {
         "changing_tensors": sorted(buffers.changing_names),
         "is_model_examined": buffers.is_examined,
@@ -47,6 +48,9 @@ def load_model_entries(buffers: Buffers, entries: Mapping[str, Any]) -> None:
         tensor = slot.get()
         if "changing_tensors" in entries and _keeps_own_cache(buffers, slot, values):
             continue
+        if slot.is_parameter and tensor is not None and tensor.is_floating_point():
+            # A frozen weight that training has changed may have been saved in another precision.
+            values = values.to(tensor.dtype)
         # Two buffers that are built as one tensor may have parted during training.
         has_parted = id(tensor) in loaded_ids and not has_same_bits(tensor, values)
         if tensor is None or has_parted or layout_of(tensor) != layout_of(values):
@@ -58,6 +62,15 @@ def load_model_entries(buffers: Buffers, entries: Mapping[str, Any]) -> None:
         if name in buffers.slots and not buffers.is_cache(buffers.slots[name]):
             buffers.slots[name].set(None)
     buffers.take_checksums()
+
+
+def stored_names(entries: Mapping[str, Any]) -> set[str]:
+    """Returns the names of the model's tensors that the entries give a value or None."""
+    return {
+        *_with_prefix("model/", entries),
+        *_with_prefix("sparse/model/", entries),
+        *entries.get("absent_buffers", []),
+    }
 
 
 def _keeps_own_cache(buffers: Buffers, slot: Slot, stored: Tensor) -> bool:
@@ -74,7 +87,7 @@ def _require_same_parameters(buffers: Buffers, stored: Mapping[str, Tensor], may
     shapes = {}
     for name, slot in buffers.slots.items():
         tensor = slot.get()
-        if slot.is_parameter and tensor is not None:
+        if slot.is_parameter and tensor is not None and (name in stored or name not in buffers.base_names):
             shapes[name] = list(stored.get(name, tensor).shape if name in may_be_resized else tensor.shape)
     if differences := format_differences(stored_shapes, shapes):
         raise JobError(f"The model has changed since this run's checkpoint. Use a new run.name.\n{differences}")

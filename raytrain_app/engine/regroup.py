@@ -12,6 +12,8 @@ from typing import NamedTuple
 from raytrain_app.engine.checkpoint.stateful import split_state
 from raytrain_app.engine.handover import hand_over
 from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.starting import adopt_base
+from raytrain_app.errors import JobError
 
 
 class Position(NamedTuple):
@@ -94,6 +96,7 @@ def _catch_up(trainer: Trainer, standings: list[_Standing | None]) -> None:
     own_records = (trainer.attempt, trainer.due_work.last_metrics) if group.rank == source else None
     attempt, last_metrics = group.all_gather_object(own_records)[source] or (None, None)
     if receivers:
+        _share_base(trainer, source)
         hand_over(trainer.parts, group, source=source, receivers=receivers)
 
     # Nothing below runs a collective, so a rank that has the source's state also has its attempt.
@@ -105,3 +108,26 @@ def _catch_up(trainer: Trainer, standings: list[_Standing | None]) -> None:
         if last_metrics is not None:
             # The source may be the only rank that has these metrics, and it may be lost before it has delivered them.
             trainer.io.send_metrics(last_metrics)
+
+
+def _share_base(trainer: Trainer, source: int) -> None:
+    """Has every rank adopt the source's base, which the state leaves out. If one cannot, the run ends."""
+    base = trainer.state.base
+    if base is None:
+        return
+    group = trainer.group
+    record = group.all_gather_object(base.record)[source]
+    assert record is not None
+    try:
+        adopt_base(base, record, saver=trainer.saver, group=group)
+    except JobError:
+        # The source saves by itself, because the rank that writes may be the one that has no state.
+        is_source = group.rank == source
+        with group.sync_errors("while saving"):
+            if is_source:
+                group.detach()
+                try:
+                    trainer.save_checkpoint(wait=True)
+                finally:
+                    group.attach()
+        raise

@@ -1,20 +1,59 @@
 """Where an attempt's weights come from, and the words that announce it."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.core.contract import Task
+from raytrain_app.engine.base import RunBase
+from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, Snapshot
 from raytrain_app.engine.checkpoint.saver import Saver
+from raytrain_app.engine.guard.buffers import Buffers
+from raytrain_app.engine.initial_model import build_on_host, open_earlier_run
+from raytrain_app.engine.model import BuiltModel, build_model
+from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
+from raytrain_app.engine.run_model import build_run_model
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.engine.warm_start import warm_start
 from raytrain_app.errors import JobError
-from raytrain_app.utils.storage import Location
+from raytrain_app.model_state import checkpoint_files
+from raytrain_app.model_state.base.record import BaseRecord
+from raytrain_app.utils.outage import describe_failure, timeout_error, wait_for_storage
+
+
+def build_model_and_base(
+    task: Task, config: ResolvedConfig, device: torch.device, io: TrainerIO
+) -> tuple[BuiltModel, RunBase | None]:
+    """Builds a rank's model, which has a base if the job fine-tunes. It runs no collective.
+
+    A fine-tuning run that has a checkpoint loads its base at the recorded revision. One that has none loads
+    `run.init_from` already here, because those weights decide the base.
+    """
+    if not config.finetune.is_active:
+        return build_model(task, config, device), None
+    stored_state = _read_newest_state(config, io)
+    record = BaseRecord.from_json(stored_state["base"]) if stored_state and "base" in stored_state else None
+    earlier = None
+    if stored_state is None:
+        # A worker that joins a running group does not need the earlier run. Any other meets the error again.
+        with suppress(JobError, OSError):
+            earlier = open_earlier_run(config)
+
+    def rebuild(record: BaseRecord) -> nn.Module:
+        return build_on_host(task, config, record=record, earlier=None).built.model
+
+    run_model = build_run_model(task, config, device, record=record, earlier=earlier)
+    return run_model.built, RunBase(run_model, io.folder, rebuild)
 
 
 def resume_or_warm_start(
@@ -28,7 +67,8 @@ def resume_or_warm_start(
     warn: Callable[[str], None],
 ) -> str:
     """Returns a sentence that says where the weights came from. Every rank must call it."""
-    if saver.resume(warn=warn):
+    resume_base = None if state.base is None else partial(_resume_base, state.base, saver=saver, group=group)
+    if saver.resume(warn, before_loading=resume_base):
         if state.step > config.train.steps:
             raise JobError(f"This run is already at step {state.step}. Raise train.steps, or use a new run.name.")
         if io.has_corrected_data and state.was_saved_by_version_1:
@@ -36,26 +76,103 @@ def resume_or_warm_start(
             state.best = None
         return f"Resumed from the checkpoint at step {state.step:,}."
 
-    if not config.run.init_from:
-        return ""
+    message = _warm_start(config, replica=replica, state=state, group=group) if config.run.init_from else ""
+    if state.base is None:
+        return message
+    record = _record_base(state.base, saver=saver, group=group)
+    return f"{message} {_describe_base(record)}".strip()
+
+
+def adopt_base(base: RunBase, record: BaseRecord, *, saver: Saver, group: Group) -> None:
+    """Raises JobError on all ranks if any of them has another base. Every rank must call it."""
+    with group.sync_errors("while checking the base"):
+        saver.use_storage("read base/", lambda _: base.adopt(record))
+
+
+def _read_newest_state(config: ResolvedConfig, io: TrainerIO) -> dict[str, Any] | None:
+    if io.folder is None:
+        return None
+    manager = CheckpointManager(io.folder / checkpoint_files.FOLDER, config.checkpoint.keep)
+    timeout_s = config.run.storage_timeout_s
+    try:
+        return wait_for_storage(manager.read_newest_state, timeout_s=timeout_s)
+    except OSError as error:
+        raise timeout_error(describe_failure(f"read the checkpoints in {io.folder}", error), timeout_s) from None
+
+
+def _resume_base(base: RunBase, snapshot: Snapshot, *, saver: Saver, group: Group) -> None:
+    if "base" not in snapshot.values["state"]:
+        raise JobError("This run did not fine-tune. Use a new run.name, and set run.init_from to this run.")
+    record = BaseRecord.from_json(snapshot.values["state"]["base"])
+    adopt_base(base, record, saver=saver, group=group)
+    base.record = replace(record, sources=group.all_gather_object(base.current_sources(record))[0])
+
+
+def _record_base(base: RunBase, *, saver: Saver, group: Group) -> BaseRecord:
+    """Makes rank 0's base that of the run. No step is taken before it is stored, since no checkpoint could be used."""
+    own_record = None
+    with group.sync_errors("while storing the base"):
+        if group.rank == 0:
+            own_record = saver.use_storage("write base/", base.create_record)
+    record = group.all_gather_object(own_record)[0]
+    assert record is not None
+    adopt_base(base, record, saver=saver, group=group)
+    return record
+
+
+def _warm_start(config: ResolvedConfig, *, replica: Replica, state: TrainState, group: Group) -> str:
+    base = state.base
+    if base is not None and not group.any(base.warm_start is None):
+        assert base.warm_start is not None
+        return base.warm_start.message
+
+    task = replica.task_runner.task
+    buffers = replica.buffers
     with group.sync_errors("while reading run.init_from"):
-        message = warm_start(
-            state.model,
-            Location.of(config.run.init_from),
-            buffers=replica.buffers,
-            embodiment_count=len(replica.task_runner.task.data.embodiments),
-        )
+        earlier = open_earlier_run(config)
+        assert earlier is not None
+        is_plain = base is None and earlier.base is None
+        if is_plain:
+            message = warm_start(state.model, earlier, buffers=buffers, embodiment_count=len(task.data.embodiments))
+        else:
+            # Adapters cannot come and go in a model that has an optimiser, so a second model is loaded and copied.
+            loaded = build_on_host(task, config, record=None, earlier=earlier)
+            assert loaded.warm_start is not None
+            loaded_buffers = Buffers(loaded.built.model)
+            loaded.warm_start.tell(loaded_buffers)
+            load_model_entries(buffers, model_entries(loaded_buffers))
+            message = loaded.warm_start.message
+            if base is not None:
+                base.take_build(loaded)
+                base.attach(buffers)
+    if not is_plain:
+        # A model's own code may draw other weights for its new layers on each rank.
+        group.broadcast(state.parameters)
+        replica.model_sync.copy_from_rank_zero()
     state.reset_ema()
     return message
 
 
+def _describe_base(record: BaseRecord) -> str:
+    sentences = []
+    if record.sources:
+        sentences.append(f"The base is {record.describe_sources()}. The run holds no copy of it, so keep it.")
+    if record.stored:
+        sentences.append("Frozen weights that have no lasting source are stored once, in the run's base/.")
+    return " ".join(sentences)
+
+
 def describe_model(state: TrainState, precision: Precision) -> dict[str, Any]:
     parameter_count = sum(parameter.numel() for parameter in state.parameters)
-    return {"model": type(state.model).__name__, "params": parameter_count, "precision": precision.name}
+    info = {"model": type(state.model).__name__, "params": parameter_count, "precision": precision.name}
+    if state.base is not None:
+        info["total_params"] = sum(parameter.numel() for parameter in state.model.parameters())
+    return info
 
 
 def describe_training(model_info: dict[str, Any], device: torch.device, world_size: int) -> str:
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     noun = "workers" if world_size > 1 else "worker"
     workers = f"{world_size} {device_name} {noun}"
-    return f"Training {model_info['params']:,} parameters in {model_info['precision']} on {workers}."
+    total = f" of {model_info['total_params']:,}" if "total_params" in model_info else ""
+    return f"Training {model_info['params']:,}{total} parameters in {model_info['precision']} on {workers}."

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.engine.base import RunBase
 from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.guard.spikes import SpikeDetector
 from raytrain_app.engine.memory import MicroBatch, copy_to_host
-from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries
+from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries, stored_names
 from raytrain_app.engine.optimizer import ScheduledOptimizer
 from raytrain_app.engine.precision import LossScale
 from raytrain_app.engine.schedules import ema_decay
 from raytrain_app.errors import Diverged
-from raytrain_app.model_state.exported import EXTRA_FILE_STEM, dense_tensors_of, extra_tensors
+from raytrain_app.model_state.exported import EXTRA_FILE_STEM, dense_tensors_of, extra_tensors, keys_of_tensors
 
 # `torch.nn.utils.clip_grad_norm_` adds the same amount to the norm.
 _CLIP_EPSILON = 1e-6
@@ -31,10 +32,16 @@ class TrainState:
     bit-identical.
     """
 
-    def __init__(self, model: nn.Module, config: ResolvedConfig, *, is_fp16: bool, buffers: Buffers) -> None:
+    def __init__(
+        self, model: nn.Module, config: ResolvedConfig, *, is_fp16: bool, buffers: Buffers, base: RunBase | None = None
+    ) -> None:
         self._config = config
         self._buffers = buffers
         self.model = model
+        # A fine-tuned model has a base, which is no part of the state but for any tensors of it that have changed.
+        self.base = base
+        if base is not None:
+            base.attach(buffers)
         # These are the parameters that are trained. Gradients, flags and `ema` all follow their order.
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # `step` counts all steps, and `updates` only those that were applied. The schedules follow `updates`.
@@ -54,6 +61,8 @@ class TrainState:
         self.spike_detector = SpikeDetector(config.guard)
         self.ema: list[Tensor] | None = None
         self.reset_ema()
+        # Together with the model's entries, these make the state dict of step 0.
+        self.initial_values = self._values()
 
     def reset_ema(self) -> None:
         """Starts the EMA, if the job has one, from the current weights."""
@@ -88,16 +97,27 @@ class TrainState:
         finally:
             self._swap_ema_weights()
 
-    def copy_weights(self) -> dict[str, dict[str, Tensor]]:
+    def describe_base(self) -> dict[str, Any] | None:
+        """Returns the base's record for a checkpoint or an export, with the names of the tensors that have changed."""
+        if self.base is None or self.base.record is None:
+            return None
+        return self.base.record.to_json() | {"changed": sorted(self.base.changed_names())}
+
+    def copy_weights(self, base: Mapping[str, Any] | None = None) -> dict[str, dict[str, Tensor]]:
         """Returns host copies of an export's tensors, by file: `model`, and `ema` and `extra` if there are any.
 
-        Tied weights get a copy per name.
+        Tied weights get a copy per name. With the result of `describe_base`, the base is left out.
         """
-        state_dict = self.model.state_dict()
+        omitted_keys = keys_of_tensors(self.model, _unchanged_names(base)) if base else set()
+
+        def state_dict_to_export() -> dict[str, Any]:
+            return {key: value for key, value in self.model.state_dict().items() if key not in omitted_keys}
+
+        state_dict = state_dict_to_export()
         weights = {"model": copy_to_host(dense_tensors_of(state_dict))}
         if self.ema is not None:
             with self.use_ema_weights():
-                weights["ema"] = copy_to_host(dense_tensors_of(self.model.state_dict()))
+                weights["ema"] = copy_to_host(dense_tensors_of(state_dict_to_export()))
         changed = [self._buffers.slots[name] for name in self._buffers.changing_names]
         if extra := extra_tensors(state_dict, changed=changed, resized=self._buffers.resized_slots()):
             weights[EXTRA_FILE_STEM] = copy_to_host(extra)
@@ -126,16 +146,12 @@ class TrainState:
 
         `micro_batch` differs between the ranks, so it has a state dict of its own and is not included.
         """
-        state_dict: dict[str, Any] = {
-            "step": self.step,
-            "updates": self.updates,
-            "lr": self.lr,
-            "best": self.best,
-            "run_format_version": 2,
-            "loss_scale": self.loss_scale.state_dict(),
-            "spikes": self.spike_detector.state_dict(),
-        }
-        state_dict |= model_entries(self._buffers)
+        state_dict = self._values()
+        omitted = set()
+        if self.base is not None and (base := self.describe_base()):
+            state_dict["base"] = base
+            omitted = _unchanged_names(base) | self.base.omitted_tables()
+        state_dict |= model_entries(self._buffers, omitted)
         state_dict |= self.optimizer.state_dict()
         if self.ema is not None:
             for index, (name, _) in enumerate(self._named_trained_parameters()):
@@ -144,7 +160,12 @@ class TrainState:
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads a stored state. Raises JobError if its parameters are not those of this model."""
+        """Loads a stored state. Raises JobError if its parameters are not those of this model.
+
+        A fine-tuned model must have adopted the state's base first.
+        """
+        if self.base is not None:
+            self.base.restore(but_for=stored_names(state_dict))
         load_model_entries(self._buffers, state_dict)
         self.optimizer.load_state_dict(state_dict)
         self._load_ema(state_dict)
@@ -155,6 +176,17 @@ class TrainState:
         self.was_saved_by_version_1 = "run_format_version" not in state_dict
         self.loss_scale.load_state_dict(state_dict["loss_scale"])
         self.spike_detector.load_state_dict(state_dict["spikes"])
+
+    def _values(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "updates": self.updates,
+            "lr": self.lr,
+            "best": self.best,
+            "run_format_version": 2,
+            "loss_scale": self.loss_scale.state_dict(),
+            "spikes": self.spike_detector.state_dict(),
+        }
 
     def _update_ema(self) -> None:
         max_decay = self._config.train.ema_decay
@@ -178,3 +210,7 @@ class TrainState:
 
     def _named_trained_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+
+
+def _unchanged_names(base: Mapping[str, Any]) -> set[str]:
+    return set(base["tensors"]).difference(base["changed"])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from raytrain_app.errors import JobError
-from raytrain_app.integrations.hub import cached_path
+from raytrain_app.integrations.hub import cached_path, pinned_revision
 
 _MAX_REASON_LENGTH = 200
 
@@ -28,8 +28,10 @@ def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any
         raise JobError(
             f"{key}: code from {name} is never run, whatever trust_remote_code says. Load it in a factory of your own."
         )
+    revision = pinned_revision(name)
+    pinned_options = options | {"revision": revision} if revision else options
     try:
-        loaded = loader.from_pretrained(name, trust_remote_code=False, **options)
+        loaded = loader.from_pretrained(name, trust_remote_code=False, **pinned_options)
     except Exception as error:
         # A damaged file or a wrong option raises an exception of whichever library met it.
         advice = "Give a Hugging Face name or a model's folder."
@@ -44,10 +46,11 @@ def from_pretrained(auto_class: str, name: str, key: str, **options: Any) -> Any
 
 def find_file(name: str, file_name: str, key: str) -> str | None:
     """Returns the local path of a file of a model's folder or Hub repository, or None if it has no such file."""
-    if not os.path.isdir(name) and (path := cached_path(name, file_name)):
+    revision = pinned_revision(name)
+    if not os.path.isdir(name) and (path := cached_path(name, file_name, revision=revision)):
         return path
     try:
-        return import_transformers(key).utils.cached_file(name, file_name)
+        return import_transformers(key).utils.cached_file(name, file_name, revision=revision)
     except OSError:
         return None
 

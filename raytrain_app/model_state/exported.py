@@ -10,7 +10,7 @@ keys are:
 - `sparse/KEY`: the encoded value of a `buffer/` or `resized/` key, if that is a sparse tensor.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,16 @@ def dense_tensors_of(state_dict: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: value for name, value in state_dict.items() if isinstance(value, Tensor) and not is_sparse(value)}
 
 
+def keys_of_tensors(model: nn.Module, names: Collection[str]) -> set[str]:
+    """Returns the keys under which the model's state dict has the tensors of these slots. A tied one has several."""
+    slots = find_slots(model)
+    tensor_ids = {id(slots[name].get()) for name in names}
+    # Two buffers may be built as one tensor, of which only one is named here.
+    other_names = slots.keys() - names
+    items = model.state_dict(keep_vars=True).items()
+    return {key for key, value in items if id(value) in tensor_ids and key not in other_names}
+
+
 def extra_tensors(state_dict: Mapping[str, Any], *, changed: Iterable[Slot], resized: Iterable[Slot]) -> dict[str, Any]:
     """Returns the contents of `extra.safetensors`, in which the model's tensors are the live ones."""
     tensors = {}
@@ -69,7 +79,14 @@ def read_state(
     folder: Location, meta: Mapping[str, Any], *, device: torch.device, weights: str | None = None
 ) -> ExportedState:
     """Reads all of an export's state. `device` is for tensors within extra state, which `Module.to` does not move."""
-    state = ExportedState(state_dict=dict(read_weights(folder, meta, weights)), buffers={}, resized={})
+    dense_tensors = read_weights(folder, meta, weights)
+    state = read_extra(folder, meta, device=device)
+    return state._replace(state_dict=dense_tensors | state.state_dict)
+
+
+def read_extra(folder: Location, meta: Mapping[str, Any], *, device: torch.device) -> ExportedState:
+    """Reads all of an export's state but its weights."""
+    state = ExportedState(state_dict={}, buffers={}, resized={})
     if f"{EXTRA_FILE_STEM}.safetensors" not in meta["sha256"]:
         return state
     for key, tensor in unpack_sparse(read_weights(folder, meta, EXTRA_FILE_STEM)).items():
@@ -91,8 +108,11 @@ def resize_slots(model: nn.Module, resized: Mapping[str, Tensor | None], device:
             slot.replace(None if tensor is None else tensor.to(device, copy=True))
 
 
-def load_state(model: nn.Module, state: ExportedState) -> None:
-    """Loads a model that is on the CPU. Like `load_state_dict`, it raises RuntimeError if the state does not fit."""
+def load_state(model: nn.Module, state: ExportedState, base_names: Collection[str] = ()) -> None:
+    """Loads a model that is on the CPU. Like `load_state_dict`, it raises RuntimeError if the state does not fit.
+
+    The model keeps its own values of those `base_names` that the state leaves out.
+    """
     resize_slots(model, state.resized, torch.device("cpu"))
     # Torch exports the extra state of a module that has no setter for it, and then refuses to load it.
     unsettable = {
@@ -100,7 +120,12 @@ def load_state(model: nn.Module, state: ExportedState) -> None:
         for name, module in model.named_modules(remove_duplicate=False)
         if _overrides(module, "get_extra_state") and not _overrides(module, "set_extra_state")
     }
-    model.load_state_dict({name: value for name, value in state.state_dict.items() if name not in unsettable})
+    state_dict = {name: value for name, value in state.state_dict.items() if name not in unsettable}
+    if base_names:
+        # Torch copies nothing when a tensor is given its own memory.
+        own = model.state_dict()
+        state_dict = {key: own[key] for key in keys_of_tensors(model, base_names)} | state_dict
+    model.load_state_dict(state_dict)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     for name, tensor in state.buffers.items():
         if name not in buffers or buffers[name].shape != tensor.shape:

@@ -2,6 +2,7 @@
 
 - `storage` has `Location`, which is a path on a local disk or in object storage. Most packages use it.
 - `outage` waits for storage that is failing, and `partial_files` deletes the unfinished files of a killed process.
+- `tensor_stream` reads a safetensors file one tensor at a time.
 - `hashing` derives random numbers and shuffles from the seed, without a generator's state.
 - `image_ops` and `tokenizer` convert camera frames and text in the same way for training and for inference.
 - `image_values` turns a Pillow image into a table's values, for training and for `predict`.

@@ -18,13 +18,18 @@ from torch import Tensor
 
 from raytrain_app.engine.checkpoint.marks import CheckpointMarks, steps_to_keep
 from raytrain_app.errors import JobError
+from raytrain_app.model_state.checkpoint_files import (
+    MANIFEST_FILE,
+    TENSORS_FILE,
+    DamagedCheckpoint,
+    Manifest,
+    read_manifest,
+)
 from raytrain_app.utils.storage import Location
 
-FORMAT_VERSION = 1
-_TENSORS_FILE = "state.safetensors"
-_MANIFEST_FILE = "state.json"
 # This file lies beside the checkpoints of a run that has diverged. It names those that must not be resumed.
 _DIVERGENCES_FILE = "divergences.json"
+_DIVERGENCES_VERSION = 1
 _FOLDER_NAME = re.compile(r"step-\d{12}-[0-9a-f]{8}")
 
 
@@ -34,6 +39,8 @@ class Snapshot:
 
     tensors: dict[str, Tensor]
     values: dict[str, Any]
+    # This is the format version to write it with.
+    format_version: int = 1
 
 
 class StoredCheckpoint(NamedTuple):
@@ -43,39 +50,28 @@ class StoredCheckpoint(NamedTuple):
     snapshot: Snapshot
 
 
-class DamagedCheckpoint(Exception):
-    """A checkpoint's files are missing, cut short or altered."""
-
-
 def write_checkpoint(folder: Location, snapshot: Snapshot, before_publishing: Callable[[], None]) -> None:
     """Writes the tensors, calls `before_publishing`, and then writes the manifest."""
     tensor_bytes = safetensors.torch.save(snapshot.tensors)
-    (folder / _TENSORS_FILE).write_bytes(tensor_bytes)
-    body = {"tensors_sha256": _sha256(tensor_bytes), "values": snapshot.values}
+    (folder / TENSORS_FILE).write_bytes(tensor_bytes)
+    manifest = Manifest(tensors_sha256=_sha256(tensor_bytes), values=snapshot.values)
     before_publishing()
-    if not (folder / _TENSORS_FILE).is_file():
+    if not (folder / TENSORS_FILE).is_file():
         # Another rank that was the writer for a while has taken the folder for a killed writer's.
-        raise FileNotFoundError(f"{folder / _TENSORS_FILE} was deleted before it could be published")
-    manifest = {"format_version": FORMAT_VERSION, "sha256": _json_sha256(body), "body": body}
-    (folder / _MANIFEST_FILE).write_bytes(json.dumps(manifest).encode())
+        raise FileNotFoundError(f"{folder / TENSORS_FILE} was deleted before it could be published")
+    (folder / MANIFEST_FILE).write_bytes(manifest.to_bytes(snapshot.format_version))
 
 
 def read_checkpoint(folder: Location) -> Snapshot:
     """Reads and verifies a checkpoint. Storage that cannot be reached raises OSError, and not DamagedCheckpoint."""
+    manifest = read_manifest(folder)
     try:
-        manifest = json.loads((folder / _MANIFEST_FILE).read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise JobError(f"{folder} has checkpoint format {manifest['format_version']}. Upgrade raytrain to read it.")
-        body = manifest["body"]
-        tensor_bytes = (folder / _TENSORS_FILE).read_bytes()
-        if manifest["sha256"] != _json_sha256(body) or body["tensors_sha256"] != _sha256(tensor_bytes):
-            raise DamagedCheckpoint("a checksum does not match")
-    except JobError:
-        # A JobError is a ValueError, which the next clause would take for damage.
-        raise
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        tensor_bytes = (folder / TENSORS_FILE).read_bytes()
+    except FileNotFoundError as error:
         raise DamagedCheckpoint(f"a file is missing or unreadable: {error}") from error
-    return Snapshot(tensors=safetensors.torch.load(tensor_bytes), values=body["values"])
+    if manifest.tensors_sha256 != _sha256(tensor_bytes):
+        raise DamagedCheckpoint("a checksum does not match")
+    return Snapshot(tensors=safetensors.torch.load(tensor_bytes), values=manifest.values)
 
 
 class CheckpointManager:
@@ -102,6 +98,15 @@ class CheckpointManager:
                 warn(f"The checkpoint {folder} is damaged ({error}). Falling back to what came before it.")
         return None
 
+    def read_newest_state(self) -> dict[str, Any] | None:
+        """Returns the JSON values of `TrainState` in the newest whole manifest, or None. It reads no tensors."""
+        discarded_names = self.read_divergences().get("discarded", [])
+        for folder in reversed(self._list_folders()):
+            with suppress(DamagedCheckpoint):
+                if folder.name not in discarded_names:
+                    return dict(read_manifest(folder).values["state"])
+        return None
+
     def find_healthy_step(self, marks: CheckpointMarks) -> int:
         """Returns the step of the newest checkpoint that a diverged run can go back to, or 0 if there is none."""
         for folder in reversed(self._list_folders()):
@@ -120,7 +125,7 @@ class CheckpointManager:
     def discard_after(self, step: int, values: Mapping[str, Any]) -> None:
         """Stores `values` for `read_divergences`, and deletes the later checkpoints. One write decides both."""
         folders = [folder for folder in self._list_folders() if _step_of(folder) > step]
-        record = {"format_version": FORMAT_VERSION, **values, "discarded": [folder.name for folder in folders]}
+        record = {"format_version": _DIVERGENCES_VERSION, **values, "discarded": [folder.name for folder in folders]}
         (self._folder / _DIVERGENCES_FILE).write_bytes(json.dumps(record).encode())
         self._damaged_folders += folders
         for folder in folders:
@@ -171,7 +176,7 @@ class CheckpointManager:
 
 
 def _is_published(folder: Location) -> bool:
-    return (folder / _MANIFEST_FILE).is_file()
+    return (folder / MANIFEST_FILE).is_file()
 
 
 def _step_of(folder: Location) -> int:
@@ -187,13 +192,9 @@ def _was_overflowing(snapshot: Snapshot) -> bool:
 
 def _delete(folder: Location) -> None:
     with suppress(OSError):
-        (folder / _MANIFEST_FILE).delete()
+        (folder / MANIFEST_FILE).delete()
         folder.delete()
 
 
 def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def _json_sha256(body: dict[str, Any]) -> str:
-    return _sha256(json.dumps(body).encode())

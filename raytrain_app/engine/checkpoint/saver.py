@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from raytrain_app.config.schema import Checkpoint
 from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, Snapshot, StoredCheckpoint, read_checkpoint
@@ -43,6 +43,7 @@ class Saver:
 
     While the storage fails, the writes wait on the host, and only `wait` waits for them. The run fails when that has
     lasted `storage_timeout_s`. `check_storage` is called before each file is written, and may raise OSError.
+    `describe_run` returns what makes a checkpoint usable without its run, which includes its `format_version`.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Saver:
         check_before_saving: Callable[[], None],
         storage_timeout_s: float = 0.0,
         check_storage: Callable[[], None] = lambda: None,
+        describe_run: Callable[[], dict[str, Any]] | None = None,
     ) -> None:
         self._parts = parts
         self._settings = settings
@@ -64,6 +66,7 @@ class Saver:
         self._manager = None if io.folder is None else CheckpointManager(io.folder / "checkpoints", settings.keep)
         self._storage_timeout_s = storage_timeout_s
         self._check_storage = check_storage
+        self._describe_run = describe_run
         self._writer = BackgroundWriter(storage_timeout_s, report=lambda cause: io.report_storage(cause))
         self._spare = SpareExport()
         # A write would make the run's folder anew if it had been renamed. This file shows that it is there.
@@ -113,6 +116,9 @@ class Saver:
             self._check_before_saving()
             state_dicts = {name: part.state_dict() for name, part in self._parts.items()}
             snapshot = make_snapshot({"run_id": self._io.run_id, **state_dicts})
+            if self._describe_run is not None:
+                snapshot.values["description"] = description = self._describe_run()
+                snapshot.format_version = description.pop("format_version")
             metrics_step = step if metrics_step is None else metrics_step
             write = Write(
                 name=_CHECKPOINT,
@@ -155,14 +161,23 @@ class Saver:
         self._has_saved = bool(savers)
         return self._has_saved and not writers
 
-    def resume(self, warn: Callable[[str], None]) -> bool:
+    def resume(self, warn: Callable[[str], None], before_loading: Callable[[Snapshot], None] | None = None) -> bool:
         """Loads the newest undamaged checkpoint into the parts, and returns whether there was one."""
         snapshot = self.read_newest(warn)
         if snapshot is None:
             return False
+        if before_loading is not None:
+            before_loading(snapshot)
         with self._group.sync_errors("while loading the checkpoint"):
             load_snapshot(snapshot, self._parts)
         return True
+
+    def use_storage(self, action: str, use: Callable[[Callable[[], None]], T]) -> T:
+        """Calls `use` until the storage works, and returns its result. It runs no collective.
+
+        `action` completes "Cannot ...". `use` gets a function to call before each file that it writes.
+        """
+        return self._read(partial(use, partial(self._check_writable, lambda: None)), action)
 
     def read_newest(self, warn: Callable[[str], None]) -> Snapshot | None:
         """Returns the newest undamaged checkpoint on every rank, or None if there is none."""
@@ -264,10 +279,10 @@ class Saver:
         if self._run_file is not None and not self._run_file.is_file():
             raise FileNotFoundError(f"{self._run_file} is gone, so the folder has been renamed, deleted or unmounted")
 
-    def _read(self, read: Callable[[], T]) -> T:
+    def _read(self, read: Callable[[], T], action: str = "read the checkpoints") -> T:
         """Returns the result of `read`, and waits for storage that is failing."""
         causes: list[str] = []
-        action = f"read the checkpoints in {self._io.folder}"
+        action = f"{action} in {self._io.folder}"
 
         def read_if_there() -> T:
             self._check_folder()

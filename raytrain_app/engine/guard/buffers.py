@@ -11,7 +11,7 @@ classes, which are the same on every rank:
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from raytrain_app.engine.guard.extra_state import ExtraState
 from raytrain_app.engine.guard.tracked import TrackedTensor
-from raytrain_app.model_state.slots import Slot, as_words, find_slots, layout_of
+from raytrain_app.model_state.slots import Layout, Slot, as_words, find_slots, layout_of
 from raytrain_app.model_state.sparse import parts_of
 
 # A persistent buffer with more elements than this is more often a constant table than a running statistic.
@@ -49,7 +49,7 @@ class Buffers:
 
         untrained = [slot for slot in self.slots.values() if slot.name not in self.trained_names]
         self._has_untrained_state = bool(untrained or self.extra_state.modules)
-        self._small_buffer_names = {slot.name for slot in untrained if _is_small_persistent_buffer(slot)}
+        self._small_buffer_names = {slot.name for slot in untrained if is_small_persistent_buffer(slot)}
         self._watchable_names = _smallest_names([slot for slot in untrained if slot.is_parameter])
         self._watchable_names |= {slot.name for slot in untrained if not slot.is_parameter and not is_rotary(slot)}
         # These are the checksums of the frozen parameters that no step watches.
@@ -70,6 +70,11 @@ class Buffers:
         watched_names = self._watchable_names - guarded_names
         self.guarded = [tracked for name, tracked in self._tracked.items() if name in guarded_names]
         self._watched = [tracked for name, tracked in self._tracked.items() if name in watched_names]
+
+    def set_built_layouts(self, layouts: Mapping[str, Layout | None]) -> None:
+        """Says which layouts the factory gave to tensors that were resized before this object saw them."""
+        for name in layouts.keys() & self._tracked.keys():
+            self._tracked[name].built_layout = layouts[name]
 
     def take_checksums(self) -> None:
         """Remembers the frozen parameters that no step watches. Call it whenever the model has been loaded."""
@@ -174,7 +179,7 @@ def _renormalised_names(model: nn.Module, slots: Iterable[Slot]) -> set[str]:
     return {slot.name for slot in slots if id(slot.get()) in weight_ids}
 
 
-def _is_small_persistent_buffer(slot: Slot) -> bool:
+def is_small_persistent_buffer(slot: Slot) -> bool:
     tensor = slot.get()
     is_small = tensor is None or tensor.numel() <= _MAX_SMALL_BUFFER_SIZE
     return is_small and slot.is_persistent and not slot.is_parameter

@@ -274,7 +274,7 @@ def test_checkpoints_hold_no_pickle_and_a_newer_format_is_refused(undisturbed, t
     assert sorted(path.name for path in folder.iterdir()) == ["state.json", "state.safetensors"]
     assert {name.split("/")[0] for name in load_file(folder / "state.safetensors")} == {"model", "ema", "optimizer"}
     manifest = json.loads((folder / "state.json").read_text())
-    (tmp_path / "state.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    (tmp_path / "state.json").write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(JobError, match="Upgrade"):
         checkpoints.read_checkpoint(Location.of(tmp_path))
 
