@@ -1,17 +1,19 @@
-"""The optimiser, with its learning rate schedule and its entries in a checkpoint."""
+"""The optimiser, with its learning rate schedule and its entries in a checkpoint. `optim/` holds its parts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.engine.optim.built_in import BuiltInOptimizer
+from raytrain_app.engine.optim.custom import CustomOptimizer, OptimizerFailed
+from raytrain_app.engine.optim.groups import group_parameters
 from raytrain_app.engine.schedules import learning_rate
 
-# AdamW keeps these tensors for each parameter. SGD without momentum keeps none.
-_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
+__all__ = ["OptimizerFailed", "ScheduledOptimizer"]
 
 
 class ScheduledOptimizer:
@@ -19,44 +21,49 @@ class ScheduledOptimizer:
 
     def __init__(self, model: nn.Module, config: ResolvedConfig) -> None:
         self._config = config
-        self._named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self._parameters = list(self._named.values())
-        optimizer_class = torch.optim.AdamW if config.optim.name == "adamw" else torch.optim.SGD
-        self.inner = optimizer_class(self._parameters, weight_decay=config.optim.weight_decay, fused=True)
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        grouping = group_parameters(model, config.optim)
+        # These are about the entries of `optim.groups` that have no effect on this model.
+        self.notes = grouping.notes
+        self._optimizer: BuiltInOptimizer | CustomOptimizer
+        if config.optim.is_built_in:
+            self._optimizer = BuiltInOptimizer(grouping.groups, config.optim)
+        else:
+            self._optimizer = CustomOptimizer(grouping.groups, config.optim, seed=config.run.seed)
+
+    @property
+    def inner(self) -> Optimizer:
+        """torch's optimiser, or the first of the two that a Muon job has."""
+        return self._optimizer.optimizers[0]
 
     def step(self, gradients: Sequence[Tensor], used_parameters: np.ndarray, *, update: int, lr_factor: float) -> float:
-        """Applies the update of this number, counted from 0, and returns its learning rate."""
-        lr = lr_factor * learning_rate(self._config.optim, update, total_steps=self._config.train.steps)
-        self.inner.param_groups[0]["lr"] = lr
+        """Applies the update of this number, counted from 0, and returns its learning rate.
+
+        That is the rate which follows `optim.lr`, or the highest if every group has a rate of its own.
+        """
+        settings = self._config.optim
+        lr = lr_factor * learning_rate(settings, update, total_steps=self._config.train.steps)
+        rates = []
+        for param_group, peak_lr in self._optimizer.scheduled_groups():
+            rates.append(lr * (peak_lr / settings.lr))
+            param_group["lr"] = rates[-1]
         # A parameter that no rank used gets None in place of its zeros, so momentum and weight decay leave it alone.
         unused_indices = np.flatnonzero(~used_parameters).tolist()
         for index in unused_indices:
             self._parameters[index].grad = None
-        self.inner.step()
+        self._optimizer.step(update)
         for index in unused_indices:
             self._parameters[index].grad = gradients[index]
-        return lr
+        return lr if lr in rates else max(rates)
 
     def state_tensors(self) -> list[Tensor]:
         """Returns the tensors that must be finite for the state to be saved."""
-        return [tensor for parameter_state in self.inner.state.values() for tensor in parameter_state.values()]
+        return self._optimizer.state_tensors()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the live tensors, as `optimizer/KEY/NAME`."""
-        return {
-            f"optimizer/{key}/{name}": tensor
-            for name, parameter in self._named.items()
-            for key, tensor in self.inner.state.get(parameter, {}).items()
-        }
+        """Returns JSON values and live tensors."""
+        return self._optimizer.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        # After a rollback, a parameter may have moments that it did not have yet in the stored state.
-        self.inner.state.clear()
-        for name, parameter in self._named.items():
-            for key in _STATE_KEYS:
-                stored = state_dict.get(f"optimizer/{key}/{name}")
-                if stored is None:  # The parameter has had no update yet, or the optimiser keeps no state.
-                    continue
-                # The fused optimiser needs its state on the parameter's device, and its moments in the same layout.
-                tensor = parameter.new_zeros(()) if key == "step" else torch.empty_like(parameter)
-                self.inner.state[parameter][key] = tensor.copy_(stored)
+        """The model's weights must have been loaded first."""
+        self._optimizer.load_state_dict(state_dict)

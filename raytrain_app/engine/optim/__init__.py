@@ -1,0 +1,6 @@
+"""The parts of `engine/optimizer.py`, which is all that the rest of the engine uses.
+
+`groups.py` divides the parameters by the job's patterns, and `muon.py` finds those that suit Muon. `arguments.py`
+checks the job's arguments against an optimiser's signature. `built_in.py` runs AdamW, SGD and Muon, whose state is
+known. `custom.py` runs the optimiser that a user's factory returns, and `custom_state.py` stores whatever that holds.
+"""
