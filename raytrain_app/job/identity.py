@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrain_app.config.fingerprint import Fingerprint
+from raytrain_app.config.optim import Optim
 from raytrain_app.config.schema import Job, Source
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.tasks import find_task
@@ -17,7 +18,7 @@ def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Finger
         values[f"task.model_args.{key}"] = value
     values["run.seed"] = job.run.seed
     values["train.batch_size"] = job.train.batch_size
-    values["optim.name"] = job.optim.name
+    values |= _optimizer_identity(job.optim)
     values["finetune.freeze"] = job.finetune.freeze
     values["finetune.lora"] = job.finetune.lora
     values["run.init_from"] = job.run.init_from
@@ -27,6 +28,20 @@ def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Finger
             values[f"data.sources.{position}.{key}"] = value
     _, task_settings = find_task(job.task)
     return Fingerprint(values, models=[("task.", task_settings), ("", job)])
+
+
+def _optimizer_identity(optim: Optim) -> dict[str, Any]:
+    """The arguments and the groups decide what state the optimiser has. The rates are set anew at every update.
+
+    A user's optimiser is restored with all of its attributes, so it would not take another weight decay either.
+    """
+    values: dict[str, Any] = optim.model_dump(mode="json", include={"name", "args"})
+    free_keys = {"lr", "weight_decay"} if optim.is_built_in else {"lr"}
+    if "weight_decay" not in free_keys:
+        values["weight_decay"] = optim.weight_decay
+    for position, group in enumerate(optim.groups):
+        values[f"groups.{position}"] = group.model_dump(mode="json", exclude=free_keys, exclude_none=True)
+    return {f"optim.{key}": value for key, value in values.items()}
 
 
 def _source_identity(source: Source, prepared: PreparedSource) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def model_args_warnings(task: Mapping[str, Any]) -> Iterator[str]:
             "Name its class or a function that builds it in task.model."
         )
         return
-    discarded_keys = [f"task.model_args.{name}" for name in _discarded_arguments(factory, task["model_args"])]
+    discarded_keys = [f"task.model_args.{name}" for name in discarded_arguments(factory, task["model_args"])]
     if discarded_keys:
         verb = "has" if len(discarded_keys) == 1 else "have"
         yield (
@@ -39,7 +39,7 @@ def model_args_warnings(task: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def _discarded_arguments(factory: Any, arguments: Mapping[str, Any]) -> list[str]:
+def discarded_arguments(factory: Any, arguments: Mapping[str, Any]) -> list[str]:
     """Returns the names that end up in a `**kwargs` which the factory's own code never mentions."""
     function = factory
     if inspect.isclass(factory):

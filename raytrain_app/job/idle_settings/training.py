@@ -20,6 +20,7 @@ def training_warnings(job: ResolvedJob, default_validate_every: int | None) -> I
     if not validates and config.train.validate_every != default_validate_every:
         yield "train.validate_every has no effect, because nothing is held out. See data.validation."
     yield from _train_warnings(config)
+    yield from _optimizer_warnings(config)
     yield from _schedule_warnings(config)
     yield from _guard_warnings(config)
     yield from _fault_warnings(config, validates)
@@ -41,6 +42,23 @@ def _train_warnings(config: ResolvedConfig) -> Iterator[str]:
     if train.micro_batch_size and train.micro_batch_size > train.batch_size:
         reason = f"it is more than train.batch_size, {train.batch_size:,}, which is the batch of all workers together"
         yield from no_effect(train, "train", ["micro_batch_size"], reason)
+
+
+def _optimizer_warnings(config: ResolvedConfig) -> Iterator[str]:
+    optim = config.optim
+    steps = config.train.steps
+    if optim.schedule == "constant":
+        yield from no_effect(optim, "optim", ["min_lr"], "optim.schedule is `constant`")
+    if optim.schedule != "wsd":
+        yield from no_effect(optim, "optim", ["decay_steps"], "optim.schedule is not `wsd`")
+    elif optim.decay_steps and optim.warmup_steps < steps < optim.warmup_steps + optim.decay_steps:
+        yield (
+            f"optim.decay_steps is {optim.decay_steps:,}, and only {steps - optim.warmup_steps:,} steps follow the "
+            "warm-up. The decay takes them all, so the rate is never stable. Lower it."
+        )
+
+    if optim.name == "sgd" and optim.args.get("dampening") and not optim.turns_on("momentum"):
+        yield "optim.args.dampening has no effect, because there is no momentum."
 
 
 def _schedule_warnings(config: ResolvedConfig) -> Iterator[str]:
