@@ -55,6 +55,8 @@ class DryRunDriver:
         started_at = time.monotonic()
         measurement, _ = ranks.call(stages.measure, job, gpus, world_size=MAX_RANKS, timeout_s=self._start_up_timeout_s)
         self._timeout_s = hang_timeout_s + _EXTRA_TIMEOUT_S + _EXTRA_BUILDS * (time.monotonic() - started_at)
+        for line in measurement.group_lines:
+            console.info(line)
         self._placement = place_ranks(
             job.config,
             measurement.model_size,

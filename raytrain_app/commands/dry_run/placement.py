@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from raytrain_app.config.optim import Optim
 from raytrain_app.config.schema import Job
 
 _GIB = 2**30
@@ -13,10 +14,14 @@ _GIB = 2**30
 
 @dataclass(frozen=True)
 class ModelSize:
-    """The numbers of parameters in the model. Each takes four bytes."""
+    """The numbers of parameters in the model."""
 
     trained: int
     frozen: int
+    # This many of the frozen parameters take two bytes. All other parameters take four.
+    narrowed: int = 0
+    # Muon updates this many of the trained parameters.
+    muon: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,14 @@ def usable_gpus(job: Job) -> int:
 
 def place_ranks(job: Job, size: ModelSize, *, gpus: int, free_gpu_bytes: int, free_host_bytes: int | None) -> Placement:
     """Returns two ranks, unless their weights and optimiser states plainly do not fit. Activations are not counted."""
-    optimizer_copies = 0 if job.optim.name == "sgd" else 2
     ema_copies = 0 if job.train.ema_decay is None else 1
-    checkpoint_bytes = 4 * (size.frozen + size.trained * (1 + optimizer_copies + ema_copies))
-    gradient_bytes = 4 * size.trained
-    two_ranks_bytes = 2 * (checkpoint_bytes + gradient_bytes)
+    trained_bytes = 4 * (size.trained * (1 + ema_copies) + _optimizer_values(job.optim, size))
+    frozen_bytes = 4 * size.frozen - 2 * size.narrowed
+    # The checkpoints of a job that fine-tunes leave out its base.
+    checkpoint_bytes = trained_bytes if job.finetune.is_active else trained_bytes + frozen_bytes
+    # A user's optimiser is given a copy of the gradients.
+    gradient_bytes = 4 * size.trained * (1 if job.optim.is_built_in else 2)
+    two_ranks_bytes = 2 * (trained_bytes + frozen_bytes + gradient_bytes)
 
     free_bytes: int | None
     if gpus > 1:
@@ -68,6 +76,15 @@ def place_ranks(job: Job, size: ModelSize, *, gpus: int, free_gpu_bytes: int, fr
         return Placement((device, device))
     reason = f"two ranks need over {needed_bytes / _GIB:.1f} GiB on {device}, and {free_bytes / _GIB:.1f} GiB are free"
     return Placement((device,), why_one_rank=reason)
+
+
+def _optimizer_values(optim: Optim, size: ModelSize) -> int:
+    """Returns the number of values in the optimiser's state. A user's optimiser is taken to hold as many as AdamW."""
+    if optim.name == "sgd":
+        return size.trained if optim.turns_on("momentum") else 0
+    adamw_copies = 3 if optim.turns_on("amsgrad") else 2
+    # Muon keeps one momentum buffer.
+    return size.muon + adamw_copies * (size.trained - size.muon)
 
 
 def free_host_bytes() -> int | None:

@@ -16,10 +16,11 @@ import torch.distributed as dist
 from raytrain_app.commands import evaluation
 from raytrain_app.commands.dry_run.batches import DryRunBatches
 from raytrain_app.commands.dry_run.exports import ExportComparison, compare_export
+from raytrain_app.commands.dry_run.parameters import count_parameters, require_identical_weights
 from raytrain_app.commands.dry_run.placement import ModelSize, Placement
 from raytrain_app.commands.dry_run.ranks import Rank
 from raytrain_app.config.resolved import ResolvedConfig
-from raytrain_app.config.schema import Checkpoint, replace_keys
+from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.engine.loop import Trainer
@@ -54,7 +55,9 @@ class DryRun:
             "train.steps": self.batches.last_step,
             "train.validate_every": self.batches.validation_step,
             "train.log_every": 1,
-            "checkpoint": Checkpoint(every_minutes=None, keep=1),
+            "checkpoint.every": None,
+            "checkpoint.every_minutes": None,
+            "checkpoint.keep": 1,
             # No faults are injected, and a bad sample is dropped alone, so that only a real problem can skip a step.
             "guard.faults": [],
             "guard.policy": "drop_samples",
@@ -69,6 +72,8 @@ class DryRun:
 class Measurement:
     model_size: ModelSize
     free_gpu_bytes: int
+    # These tell the user how the optimiser divides the parameters.
+    group_lines: list[str]
 
 
 def measure(rank: Rank, job: ResolvedJob, gpus: int) -> Measurement | None:
@@ -80,17 +85,12 @@ def measure(rank: Rank, job: ResolvedJob, gpus: int) -> Measurement | None:
         task.model_factory()
         if rank.number != 0:
             return None
-        parameters = list(task.build_model().parameters())
-    # A lazy parameter has no size. The trainer refuses it, with a message of its own.
-    parameters = [parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)]
-    size = ModelSize(
-        trained=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
-        frozen=sum(parameter.numel() for parameter in parameters if not parameter.requires_grad),
-    )
+        device = torch.device("cuda" if gpus else "cpu")
+        size, group_lines = count_parameters(task.build_model(), job.config, device)
     free_gpu_bytes = 0
     if gpus:
         free_gpu_bytes, _ = torch.cuda.mem_get_info(0)
-    return Measurement(size, free_gpu_bytes)
+    return Measurement(size, free_gpu_bytes, group_lines)
 
 
 def join_group(rank: Rank, placement: Placement) -> None:
@@ -123,6 +123,8 @@ def train_to_checkpoint(rank: Rank, dry_run: DryRun) -> int:
         io.validation = partial(_validation_batches, rank, dry_run)
     trainer = _build_trainer(rank, dry_run, dry_run.config, io)
     _train(rank, trainer, io, stop_step=dry_run.batches.checkpoint_step)
+    if not dry_run.config.optim.is_built_in:
+        require_identical_weights(trainer, dry_run.config.optim.name)
     return sum(parameter.numel() for parameter in trainer.state.parameters)
 
 
@@ -160,6 +162,7 @@ def _trainer_io(rank: Rank, dry_run: DryRun) -> TrainerIO:
         breadcrumb=rank.breadcrumb,
         crashes=dry_run.crashes,
         judges_divergence=False,
+        may_stop_early=False,
     )
 
 
