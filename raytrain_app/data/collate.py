@@ -18,7 +18,7 @@ def collate_table(store: Store, rows: np.ndarray, layout: Table, spec: DataSpec)
         if tokens.mask not in inputs and tokens.ignore is None:
             batch.tokens[kind] = np.full(len(rows), math.prod(values.shape[1:]))
             continue
-        mask = _element_mask(inputs, tokens)
+        mask = element_mask(inputs, tokens)
         if values.dtype.kind == "f":
             # A NaN under the mask is replaced here. Masking it later would clean the loss, but not the gradient.
             values[~mask & ~np.isfinite(values)] = 0
@@ -27,7 +27,7 @@ def collate_table(store: Store, rows: np.ndarray, layout: Table, spec: DataSpec)
     return batch
 
 
-def _element_mask(inputs: Arrays, tokens: Tokens) -> np.ndarray:
+def element_mask(inputs: Arrays, tokens: Tokens) -> np.ndarray:
     """Returns which elements of the token column count. The user's mask may cover only the leading dimensions."""
     values = inputs[tokens.column]
     leading_mask = inputs[tokens.mask] > 0 if tokens.mask in inputs else np.ones(len(values), bool)

@@ -7,6 +7,7 @@ import numpy as np
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, DataSpec, Layout, Robot, Sequences
+from raytrain_app.data.classes import describe_classes
 from raytrain_app.data.collate import collate_table
 from raytrain_app.data.collate_sequences import check_has_targets, collate_sequences
 from raytrain_app.data.columns import chunk_columns, mixed_range_notes, sequence_columns, table_columns
@@ -113,6 +114,7 @@ class Mixture:
             vocabulary=vocabulary,
             upright_cameras=any(source.cameras for source in self.sources),
             picture_columns=_unique(name for source in self.sources for name in source.picture_columns),
+            classes=describe_classes(self.sources, self.layout, earlier_spec, self.notes),
         )
 
     def _labels(self, tag: str) -> list[str]:

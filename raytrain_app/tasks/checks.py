@@ -26,6 +26,13 @@ class BatchedInput(NamedTuple):
     is_single: bool
 
 
+def logits_of(output: Any) -> Any:
+    """Returns the logits of an output that has them, as those of transformers' models do, and otherwise the output."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
 def shaped_like(output: Any, target: Tensor, what: str) -> Tensor:
     """Returns the model's output in fp32, after checking that it has the target's shape.
 

@@ -2,19 +2,19 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import TaskSettings, Text
 from raytrain_app.errors import JobError, suggest_nearest
-from raytrain_app.tasks.checks import shaped_like
+from raytrain_app.tasks.checks import logits_of, shaped_like
 
 # A loss takes the prediction, the target and optionally the target's mask. Its result has the target's shape.
 Loss = Callable[..., Tensor]
@@ -36,18 +36,37 @@ class ScoredSettings(TaskSettings):
 
     metrics: dict[str, Text] = Field(default_factory=dict)
 
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _name_each_metric(cls, metrics: Any) -> Any:
+        """Accepts `accuracy`, `[accuracy]`, `{accuracy: true}` and `{accuracy: null}` for `{accuracy: accuracy}`."""
+        if isinstance(metrics, str):
+            metrics = [metrics]
+        if isinstance(metrics, list | tuple) and all(isinstance(each, str) for each in metrics):
+            references = [each.removeprefix("val/") for each in metrics]
+            named = {reference.rpartition(":")[2]: reference for reference in references}
+            if len(named) < len(set(references)):
+                raise ValueError("two metrics would have the same name. Write a dict from each name to its metric")
+            return named
+        if isinstance(metrics, Mapping):
+            return {name: name if value is True or value is None else value for name, value in metrics.items()}
+        return metrics
+
 
 def find_metrics(metrics: Mapping[str, str]) -> dict[str, Loss]:
     """Returns the function of each entry of `task.metrics`."""
     return {name: find_loss(reference, f"task.metrics.{name}") for name, reference in metrics.items()}
 
 
-def find_loss(name: str, key: str) -> Loss:
-    """Returns a built-in loss, or imports a user's from `package.module:name`. Errors name the job's `key`."""
+def find_loss(name: str, key: str, other_names: Sequence[str] = ()) -> Loss:
+    """Returns a built-in loss, or imports a user's from `package.module:name`.
+
+    Errors name the job's `key`, and also suggest the `other_names` that the task itself knows.
+    """
     if name.lower() in BUILT_IN_LOSSES:
         return partial(_built_in_loss, BUILT_IN_LOSSES[name.lower()])
     if ":" not in name:
-        suggestion = suggest_nearest(name, [*BUILT_IN_LOSSES, "package.module:name"])
+        suggestion = suggest_nearest(name, [*BUILT_IN_LOSSES, *other_names, "package.module:name"])
         raise JobError(f"{key}: there is no loss called {name}. {suggestion}")
     loss_fn = import_object(name, key)
     if isinstance(loss_fn, type):
@@ -67,7 +86,7 @@ def _built_in_loss(
     loss_fn: Callable[..., Tensor], prediction: Tensor, target: Tensor, mask: Tensor | None = None
 ) -> Tensor:
     """Returns the unreduced loss in fp32. The mask is not needed, because the engine applies it to the result."""
-    prediction = shaped_like(prediction, target, "the target")
+    prediction = shaped_like(logits_of(prediction), target, "the target")
     return loss_fn(prediction, target.float(), reduction="none")
 
 
@@ -82,12 +101,27 @@ class UserLoss:
         self.ignore_index: int | None = _read_option(loss, "ignore_index")
         self.function = _without_mean_reduction(loss)
         self.key = key
-        # These two are found out by calling the loss, and are remembered so that no failed attempt is repeated.
+        # These three are found out by calling the loss, and are remembered so that no failed attempt is repeated.
         self._returns_batch_mean = False
         self._supports_vmap = True
+        self.takes_whole_output = True
 
-    def __call__(self, prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Returns values shaped like the target. A mean is repeated for each element that it covers."""
+    def __call__(self, prediction: Any, target: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Returns values shaped like the target. A mean is repeated for each element that it covers.
+
+        An output that has `.logits` is first offered whole, since a loss may have been written to read its fields.
+        """
+        logits = logits_of(prediction)
+        if logits is not prediction and self.takes_whole_output:
+            try:
+                return self._call(prediction, target, mask)
+            except (TypeError, AttributeError):
+                values = self._call(logits, target, mask)
+                self.takes_whole_output = False
+                return values
+        return self._call(logits, target, mask)
+
+    def _call(self, prediction: Any, target: Tensor, mask: Tensor | None) -> Tensor:
         if isinstance(self.function, nn.Module):
             self.function.to(target.device)
         if isinstance(prediction, Tensor) and prediction.is_floating_point():

@@ -1,7 +1,11 @@
-"""The `supervised` task: regression or classification of `target` from `x`."""
+"""The `supervised` task: regression or classification of `target` from `x`.
+
+`supervised_scoring` has its settings, losses and metrics, and `image_models` serves transformers' image models.
+"""
 
 import warnings
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,28 +13,19 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from raytrain_app.config.schema import Text
-from raytrain_app.core.contract import Samples, Task
+from raytrain_app.core.contract import Samples, SettingDefaults, Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.notes import Note
-from raytrain_app.core.spec import DataSpec, Table, Tokens
+from raytrain_app.core.spec import DataSpec, Table
 from raytrain_app.errors import JobError
+from raytrain_app.integrations import image_classifiers
 from raytrain_app.models.mlp import Mlp
-from raytrain_app.tasks.checks import as_batch, ignored_input_notes, optional_kwarg
-from raytrain_app.tasks.loss_checks import activation_notes, loss_notes
-from raytrain_app.tasks.losses import BUILT_IN_LOSSES, ScoredSettings, UserLoss, find_loss, find_metrics
+from raytrain_app.tasks import image_models
+from raytrain_app.tasks.checks import as_batch, ignored_input_notes, logits_of, optional_kwarg
 from raytrain_app.tasks.pictures import rescaling_notes
+from raytrain_app.tasks.supervised_scoring import Scoring, SupervisedSettings, target_tokens
 
-# Validation computes these beside the metrics that the job names.
-_DEFAULT_METRICS = {"mse": "mse", "smoothl1": "smoothl1"}
-_REGRESSION_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _TIMESTEP_ADVICE = "Timesteps count from 1, and the model is passed `timestep - 1`. Add 1 to any that count from 0."
-
-
-class SupervisedSettings(ScoredSettings):
-    """The keys of the `supervised` task. docs/tasks.md explains each."""
-
-    loss: Text = "mse"
 
 
 class SupervisedTask(Task):
@@ -42,75 +37,101 @@ class SupervisedTask(Task):
 
     def __init__(self, settings: SupervisedSettings, data: DataSpec) -> None:
         super().__init__(settings, data)
-        self._loss_fn = find_loss(settings.loss, "task.loss")
-        self._metric_fns = find_metrics(_DEFAULT_METRICS | settings.metrics)
-        # The default metrics do not apply to class scores, so they are optional if the model may return those.
-        may_classify = data.columns["target"].dtype != "float32" or settings.loss.lower() not in BUILT_IN_LOSSES
-        self.metrics = []
-        for name in self._metric_fns:
-            is_optional = may_classify and name not in settings.metrics
-            self.metrics.append(Term(name, kind="target", optional=is_optional))
+        self._scoring = Scoring(settings, data)
+        self.metrics = self._scoring.metric_terms
 
     @classmethod
     def layout(cls, settings: SupervisedSettings) -> Table:
-        # A target that the loss ignores must not be counted as a token either.
-        loss_fn = find_loss(settings.loss, "task.loss")
-        is_regressed = not isinstance(loss_fn, UserLoss) or isinstance(loss_fn.function, _REGRESSION_LOSSES)
-        ignore = getattr(loss_fn, "ignore_index", None)
-        tokens = Tokens("target", mask="loss_mask", ignore=ignore, is_regressed=is_regressed)
-        return Table(columns=("x", "target"), tokens={"target": tokens}, optional=("timestep",))
+        return Table(columns=("x", "target"), tokens={"target": target_tokens(settings)}, optional=("timestep",))
+
+    @classmethod
+    def default_settings(cls, settings: SupervisedSettings) -> SettingDefaults:
+        # A subclass may build or call the model in another way.
+        if cls.losses is not SupervisedTask.losses or cls._builds_own_model():
+            return SettingDefaults()
+        return image_models.default_settings(settings)
+
+    def trains_pretrained_weights(self) -> bool:
+        return self._hub_model is not None or super().trains_pretrained_weights()
+
+    def job_notes(self) -> list[Note]:
+        return image_models.job_notes(self.settings, self.data, self._hub_model)
 
     def offered_arguments(self) -> dict[str, Any]:
-        return {"x_shape": self.data.columns["x"].shape, "target_shape": self.data.columns["target"].shape}
+        arguments: dict[str, Any] = {
+            "x_shape": self.data.columns["x"].shape,
+            "target_shape": self._scoring.output_shape,
+        }
+        if classes := self.data.classes.get("target"):
+            arguments["num_classes"] = classes.count
+        return arguments
+
+    def model_factory(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        if self._hub_model is None:
+            return super().model_factory()
+        arguments = image_models.load_arguments(self.settings, self.data, self._scoring.output_shape)
+        return partial(image_classifiers.load_model, self._hub_model), arguments
+
+    def describe_model(self, model: nn.Module) -> Any:
+        return None if self._hub_model is None else image_classifiers.describe(model)
+
+    def rebuild_model(self, description: Any) -> nn.Module:
+        """Builds a named model from its stored configuration, so that its original weights are not needed."""
+        if image_classifiers.is_description(description):
+            return image_classifiers.rebuild(description)
+        return self.build_model()
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
-        output = _call_model(model, samples["x"], _from_zero(samples.get("timestep")))
-        target = samples["target"]
-        mask = samples.masks.get("target")
-        losses = {"target": self._loss_fn(output, target, mask)}
-        if samples.validating:
-            has_target_shape = getattr(output, "shape", None) == target.shape
-            for name, metric_fn in self._metric_fns.items():
-                if has_target_shape or name in self.settings.metrics:
-                    losses[f"val/{name}"] = metric_fn(output, target, mask)
-        return losses
+        output = self._call_model(model, samples["x"], _from_zero(samples.get("timestep")))
+        return self._scoring.losses(output, samples)
 
     def model_notes(self, model: nn.Module, samples: Samples) -> list[Note]:
         if type(self).losses is not SupervisedTask.losses:
             # A subclass may call the model in another way.
             return []
         x = samples["x"]
-        target = samples["target"]
         timestep = _from_zero(samples.get("timestep"))
-        call_model = partial(_call_model, model)
-        notes = []
+
+        def call_model(timestep: Tensor | None = timestep) -> Any:
+            return self._call_model(model, x.clone(), timestep)
+
+        notes = image_models.model_notes(model, self.settings, self.data, call_model)
         if "x" in self.data.picture_columns and self.settings.model:
-            notes += rescaling_notes(lambda: call_model(x.clone(), timestep), x)
+            notes += rescaling_notes(call_model, x)
         if timestep is not None:
-            notes += ignored_input_notes(partial(call_model, x.clone()), {"timestep": timestep})
+            notes += ignored_input_notes(lambda timestep: logits_of(call_model(timestep)), {"timestep": timestep})
             if (timestep < 0).any():
                 notes.append(Note(f"The column timestep has values under 1. {_TIMESTEP_ADVICE}"))
-        if self.settings.loss.lower() in BUILT_IN_LOSSES and not self.settings.metrics:
-            return notes
-
-        notes += activation_notes(self._loss_fn, partial(call_model, x.clone(), timestep), target)
-        output = call_model(x, timestep)
-        for loss_fn in (self._loss_fn, *self._metric_fns.values()):
-            notes += loss_notes(loss_fn, output, target)
-        return notes
+        return notes + self._scoring.notes(call_model, samples)
 
     def predict(  # type: ignore[override]
         self, model: nn.Module, *, x: ArrayLike, timestep: ArrayLike | None = None
     ) -> np.ndarray:
-        """Returns the model's output for one sample or a batch. `timestep` counts from 1, as it does in the table."""
+        """Returns the model's output, or its logits, for one sample or a batch. `timestep` counts from 1."""
         device = next(model.parameters()).device
         inputs, is_single = as_batch(x, name="x", data=self.data, device=device)
         if (timestep is not None) != ("timestep" in self.data.columns):
             trained = "with" if timestep is None else "without"
             warnings.warn(f"This model was trained {trained} a timestep. Call predict {trained} one.", stacklevel=2)
         timesteps = None if timestep is None else _timestep_batch(timestep, len(inputs)).to(device)
-        output = _call_model(model, inputs, _from_zero(timesteps)).cpu().numpy()
+        output = logits_of(self._call_model(model, inputs, _from_zero(timesteps))).cpu().numpy()
         return output[0] if is_single else output
+
+    @classmethod
+    def _builds_own_model(cls) -> bool:
+        """Such a subclass may give `task.model` a meaning of its own."""
+        return cls.model_factory is not SupervisedTask.model_factory or cls.build_model is not Task.build_model
+
+    @cached_property
+    def _hub_model(self) -> str | None:
+        return None if self._builds_own_model() else self.settings.hub_model
+
+    def _call_model(self, model: nn.Module, x: Tensor, timestep: Tensor | None) -> Any:
+        if self.settings.image_normalisation is not None and "x" in self.data.picture_columns:
+            x = image_models.normalise(x, self.settings.image_normalisation)
+        if self._hub_model is not None:
+            return model(x)
+        return model(x, **optional_kwarg(model, "timestep", timestep))
 
 
 def _timestep_batch(timestep: ArrayLike, batch_size: int) -> Tensor:
@@ -127,7 +148,3 @@ def _timestep_batch(timestep: ArrayLike, batch_size: int) -> Tensor:
 def _from_zero(timestep: Tensor | None) -> Tensor | None:
     """A table counts its timesteps from 1, and a model counts them from 0."""
     return None if timestep is None else timestep - 1
-
-
-def _call_model(model: nn.Module, x: Tensor, timestep: Tensor | None) -> Tensor:
-    return model(x, **optional_kwarg(model, "timestep", timestep))

@@ -1,0 +1,38 @@
+"""Looks through the wrappers that torch and peft put around a model. It imports no optional library."""
+
+from typing import Any
+
+from torch import nn
+
+
+def derives_from(value: object, library: str, class_name: str) -> bool:
+    return any(cls.__name__ == class_name and cls.__module__.startswith(f"{library}.") for cls in type(value).__mro__)
+
+
+def uncompiled(model: nn.Module) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+def bare_model(model: nn.Module) -> Any:
+    """Returns the model inside `torch.compile` and `PeftModel`, neither of which changes how it is called."""
+    inner = uncompiled(model)
+    return uncompiled(inner.get_base_model()) if derives_from(inner, "peft", "PeftModel") else inner
+
+
+def library_class(model: nn.Module) -> Any:
+    """Returns the architecture of transformers that the model is, or is a user's subclass of. It may be None."""
+    if not derives_from(model, "transformers", "PreTrainedModel"):
+        return None
+    classes = [cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")]
+    return next((cls for cls in classes if not cls.__name__.endswith("PreTrainedModel")), None)
+
+
+def outermost_models(model: nn.Module) -> dict[str, Any]:
+    """Returns the models of transformers that are not part of another, by their names in the module."""
+    found: dict[str, Any] = {}
+    inner_modules: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if module not in inner_modules and library_class(module) is not None:
+            found[name] = module
+            inner_modules.update(module.modules())
+    return found

@@ -1,0 +1,78 @@
+"""Trains transformers' image classifiers without a wrapper."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import raytrain_app
+from raytrain_app.core.contract import FINE_TUNING_LR
+from raytrain_app.errors import JobError
+from raytrain_app.job.resolver import resolve
+from tests.support import classifiers, pretrained
+from tests.support.classifiers import MEAN, STD, classifier_job, photos, save_classifier
+from tests.support.pretrained import first_step, model_warnings, train_here
+
+pytestmark = pytest.mark.slow
+FACTORY = f"{classifiers.__name__}:factory"
+
+
+@pytest.fixture(scope="module")
+def vit(tmp_path_factory):
+    return save_classifier(tmp_path_factory.mktemp("vit"))
+
+
+@pytest.mark.parametrize(("is_factory", "mode"), [(False, "RGB"), (False, "L"), (True, "RGB")])
+def test_the_model_gets_what_its_processor_would_give_it(tmp_path, vit, is_factory, mode):
+    overrides = {"task.model": FACTORY, "task.model_args": {"folder": vit}} if is_factory else {}
+    job = classifier_job(tmp_path, vit, overrides, mode=mode)
+    task, model, _ = first_step(job)
+    pictures = [row["x"] for row in photos(mode=mode)]
+    processor = transformers.AutoImageProcessor.from_pretrained(vit, do_resize=False)
+    with torch.no_grad():
+        expected = model(**processor([each.convert("RGB") for each in pictures], return_tensors="pt")).logits
+        np.testing.assert_allclose(task.predict(model, x=pictures), expected, atol=1e-6)
+    assert expected.shape == (12, 3)
+    assert model_warnings(job) == []
+
+    resolved = resolve(job)
+    assert resolved.stored_config.task["image_normalisation"] == {"mean": MEAN, "std": STD}
+    assert resolved.config.optim.lr == FINE_TUNING_LR
+    assert resolved.warnings == []
+
+
+def test_an_export_needs_neither_the_base_nor_its_processor(tmp_path):
+    base = save_classifier(tmp_path / "base", "resnet")
+    names = {0: "cat", 1: "dog", 2: "fish"}
+    run = train_here(classifier_job(tmp_path, base, {"task.model_args": {"id2label": names}, "data.validation": 0.4}))
+    shutil.rmtree(base)
+    trained = raytrain_app.load(run)
+    assert trained.model.config.id2label == names
+    assert trained.predict(x=photos()[0]["x"]).shape == (3,)
+
+
+def test_a_job_with_another_loss_keeps_its_inputs_and_is_told(tmp_path, vit):
+    model_args = {"folder": vit, "num_classes": 3}
+    job = classifier_job(tmp_path, FACTORY, {"task.loss": "torch.nn:CrossEntropyLoss", "task.model_args": model_args})
+    (warning,) = model_warnings(job)
+    assert f"Set task.image_normalisation to {{mean: {MEAN}, std: {STD}}}" in warning
+
+
+def test_images_of_another_size(tmp_path, vit):
+    with pytest.raises(JobError, match=r"24 x 24 pixels .*Images are not resized"):
+        model_warnings(classifier_job(tmp_path, vit, size=[24, 24]))
+    resnet = save_classifier(tmp_path / "resnet", "resnet", size={"shortest_edge": 64})
+    (warning,) = model_warnings(classifier_job(tmp_path, resnet))
+    assert "pretrained on 64" in warning
+
+
+def test_models_that_cannot_be_named(tmp_path, vit):
+    with pytest.raises(JobError, match=r"llama model, .*only image classifiers"):
+        resolve(classifier_job(tmp_path, pretrained.save_model(tmp_path / "llama", has_tokenizer=False)))
+    with pytest.raises(JobError, match=r"Set task\.loss to cross_entropy"):
+        resolve(classifier_job(tmp_path, vit, {"task.loss": "mse"}))
+    flipping = save_classifier(tmp_path / "flipping", image_processor_type="MobileViTImageProcessor")
+    with pytest.raises(JobError, match="reorders the channels"):
+        resolve(classifier_job(tmp_path, flipping))
