@@ -33,6 +33,7 @@ from raytrain_app._moved_modules import MovedModuleImporter
 
 if TYPE_CHECKING:
     from raytrain_app.config.schema import TaskSettings
+    from raytrain_app.core.callback import Callback
     from raytrain_app.core.contract import Samples, Task
     from raytrain_app.core.metrics import Term
     from raytrain_app.core.notes import Note
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from raytrain_app.runtime.tune.trial import trainable
 
 __all__ = [
+    "Callback",
     "Chunks",
     "JobError",
     "Note",
@@ -62,6 +64,7 @@ __all__ = [
 ]
 
 _MODULE_BY_NAME = {
+    "Callback": "core.callback",
     "Chunks": "core.spec",
     "JobError": "errors",
     "Note": "core.notes",

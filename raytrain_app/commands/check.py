@@ -40,9 +40,7 @@ def check(job: Job, console: Console) -> Job:
             console.warn_once(warning)
         stored_run = None
         if is_finished:
-            console.info(
-                f"{folder} has already finished {record.summary['steps']:,} steps. Raise train.steps to go on."
-            )
+            console.info(record.describe_finished())
         elif run_folder_check.has_checkpoint(folder) or (folder / "final").exists():
             console.info(f"Training would resume the run in {folder}.")
             stored_run = StoredRun(folder, record.id)

@@ -6,6 +6,8 @@ Start with `contract`, which defines `Task` and the `Samples` that a task comput
 - `batch` holds `Batch`, the NumPy arrays that the data pipeline gives to the engine.
 - `tokens` decides which tokens of a sequence count towards a loss.
 - `metrics` holds a task's loss terms, and the sums that each rank sends to the monitor.
+- `loss_metrics` turns those sums into named metrics, and `selection` says which model was chosen by one of them.
+- `callback` defines `Callback`, a user's code that runs between steps, and `logged` checks what it logs.
 - `crashes` holds what a worker leaves behind when it dies inside the model, and what the next workers are told.
 - `robot` describes one embodiment, and converts its vectors between raw units and the model's.
 - `notes` holds `Note`, a warning or a correction that is given before training.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.core.batch import Arrays
+from raytrain_app.core.selection import Best, EarlyStop
 from raytrain_app.core.spec import DataSpec
 
 # The console's line about an incident names this many samples, and counts the rest.
@@ -52,36 +53,44 @@ class LossSums:
     tokens: np.ndarray
     # These are the same totals with a row for each mode. Their last row is for the samples that have no mode.
     modes: "LossSums | None" = None
+    # These have a row for each source. Only validation keeps them.
+    sources: "LossSums | None" = None
 
     @classmethod
-    def zeros(cls, embodiments: int, terms: int, modes: int = 0) -> "LossSums":
-        """Returns empty totals for these numbers of embodiments, terms and modes."""
+    def zeros(cls, embodiments: int, terms: int, modes: int = 0, sources: int = 0) -> "LossSums":
+        """Returns empty totals for these numbers of embodiments, terms, modes and sources."""
         return cls(
             samples=np.zeros(embodiments),
             losses=np.zeros((embodiments, terms)),
             tokens=np.zeros((embodiments, terms)),
             modes=cls.zeros(modes + 1, terms) if modes else None,
+            sources=cls.zeros(sources, terms) if sources else None,
         )
 
     def add(
-        self, embodiment: np.ndarray, losses: np.ndarray, tokens: np.ndarray, mode: np.ndarray | None = None
+        self,
+        embodiment: np.ndarray,
+        losses: np.ndarray,
+        tokens: np.ndarray,
+        mode: np.ndarray | None = None,
+        source: np.ndarray | None = None,
     ) -> None:
-        """Adds samples in place. `embodiment` and `mode` are `[B]` indices. `losses` and `tokens` are `[B, terms]`."""
+        """Adds samples in place. `losses` and `tokens` are `[B, terms]`, and the others are `[B]` indices."""
         np.add.at(self.samples, embodiment, 1.0)
         np.add.at(self.losses, embodiment, losses.astype(np.float64))
         np.add.at(self.tokens, embodiment, tokens.astype(np.float64))
         if self.modes is not None and mode is not None:
             self.modes.add(mode, losses, tokens)
+        if self.sources is not None and source is not None:
+            self.sources.add(source, losses, tokens)
 
     def __add__(self, other: "LossSums") -> "LossSums":
-        modes = None
-        if self.modes is not None and other.modes is not None:
-            modes = self.modes + other.modes
         return LossSums(
             samples=self.samples + other.samples,
             losses=self.losses + other.losses,
             tokens=self.tokens + other.tokens,
-            modes=modes,
+            modes=self.modes + other.modes if self.modes and other.modes else None,
+            sources=self.sources + other.sources if self.sources and other.sources else None,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -90,6 +99,7 @@ class LossSums:
             "losses": self.losses.tolist(),
             "tokens": self.tokens.tolist(),
             "modes": None if self.modes is None else self.modes.to_json(),
+            "sources": None if self.sources is None else self.sources.to_json(),
         }
 
     @classmethod
@@ -99,6 +109,7 @@ class LossSums:
             losses=np.array(values["losses"]),
             tokens=np.array(values["tokens"]),
             modes=cls.from_json(values["modes"]) if values["modes"] else None,
+            sources=cls.from_json(values["sources"]) if values.get("sources") else None,
         )
 
     def term_means(self, terms: Sequence[Term], embodiment: int | None = None) -> dict[Term, float]:
@@ -224,6 +235,12 @@ class RankMetrics:
 
     # This is the PNG that `Task.picture` returned.
     samples_image: bytes | None = None
+
+    # These are the values that callbacks have logged since the rank last sent metrics.
+    logged: dict[str, float] = field(default_factory=dict)
+    best: Best | None = None
+    # This is set if the run ends at this step, before `train.steps`.
+    stop: EarlyStop | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ samples, and then does this for every batch:
    which hands each micro-batch to the `TaskRunner`. If the gradient is sound, `state.py` applies the update.
 2. `meter.py` adds the step to this rank's metrics, with an estimate of its FLOPs from `flops.py`.
 3. `health.py` follows the loss. If the model has diverged, `rollback.py` goes back to a healthy checkpoint.
-4. `due_work.py` does what is due: `validation.py` scores the held-out rows, and `checkpoint/` saves the run.
+4. `due_work.py` does what is due: `callbacks/` calls the user's hooks, `validation.py` scores the held-out rows,
+   `selection.py` chooses `best/` and stops a run that no longer improves, and `checkpoint/` saves the run.
 
 `crashes/` finds the row behind an exception, or behind the death of a worker. After such a death, `regroup.py` takes
 the survivors into a new process group, and `handover.py` copies the state to the ranks that lack it.

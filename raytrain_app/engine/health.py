@@ -98,10 +98,15 @@ class Health:
         if not self._due.examine:
             self._release_limits()
 
+    def note_early_stop(self) -> None:
+        """Has the step that has turned out to be the last examined as any last step is."""
+        self._due.examine_end = self._may_have_diverged
+
     def examine(self) -> None:
-        """Does the work of `Due.examine`. Every rank must call it."""
+        """Does the work of `Due.examine`, or else that of `Due.examine_end`. Every rank must call it."""
         state = self._state
-        is_last = state.step == self._last_step
+        is_early_end = not self._due.examine
+        is_last = is_early_end or state.step == self._last_step
         score = self._score(of_ema=False)
         ema_score = self._score(of_ema=True) if is_last and state.ema is not None else None
         # Different hardware may round a norm differently, so rank 0 judges for all.
@@ -111,6 +116,8 @@ class Health:
             verdict = None
 
         self._due.examine = False
+        if is_early_end:
+            self._due.examine_end = False
         if verdict:
             self.declare_divergence(verdict)
             return

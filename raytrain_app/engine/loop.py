@@ -17,6 +17,7 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Attempt
+from raytrain_app.engine.callbacks.runner import Callbacks
 from raytrain_app.engine.checkpoint import marks
 from raytrain_app.engine.checkpoint.saver import Saver
 from raytrain_app.engine.checkpoint.stateful import Merged, PerRank, Stateful
@@ -38,6 +39,7 @@ from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.checks import ModelChecks
 from raytrain_app.engine.rollback import Rollbacks
+from raytrain_app.engine.selection import Selection
 from raytrain_app.engine.starting import describe_model, describe_training, resume_or_warm_start
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
@@ -97,8 +99,16 @@ class Trainer:
             group=self.group,
             io=io,
         )
+        self._selection = Selection(config, self.state)
+        self._callbacks = Callbacks(config, replica=self.replica, state=self.state, group=self.group, io=io)
         self._rollbacks = Rollbacks(
-            task, config, state=self.state, buffers=self.replica.buffers, health=self._health, group=self.group
+            task,
+            config,
+            state=self.state,
+            buffers=self.replica.buffers,
+            health=self._health,
+            selection=self._selection,
+            group=self.group,
         )
 
         # These names are the keys of the checkpoint's entries, so they must not change.
@@ -112,6 +122,8 @@ class Trainer:
             "health": self._health,
             marks.PART: self._health.marks,
             "rollbacks": self._rollbacks,
+            "selection": self._selection,
+            "callbacks": self._callbacks,
         }
         self._rollbacks.remember_fresh_parts(self.parts)
         self.storage_faults = StorageFaults(config.guard.faults, self.group, io.folder)
@@ -131,6 +143,8 @@ class Trainer:
             meter=self.meter,
             due=self.due,
             health=self._health,
+            selection=self._selection,
+            callbacks=self._callbacks,
             saver=self._saver,
             flops=self._flops,
             group=self.group,
@@ -167,18 +181,17 @@ class Trainer:
         self._start_attempt(self._new_attempt_id(), message)
 
     def run(self) -> bool:
-        """Trains to the last step and returns True, or saves and returns False after a signal to stop."""
+        """Trains to the end and returns True, or saves and returns False after a signal to stop."""
         self.task_runner.crashes.start(self.io.crashes, self.io.breadcrumb)
         try:
-            self.due_work.finish()
-            if not self.due.stop and not self.due.roll_back:
-                self._train()
+            if not self.due.on_train_start:
+                self._callbacks.start_newcomers()
+            self._train()
             while self.due.roll_back:
                 self._roll_back()
-                self.due_work.finish()
                 self._train()
             self._saver.wait()
-            if self.state.step != self._config.train.steps:
+            if not self.due_work.is_at_end:
                 return False
             self._limits.check_end(self.state)
             self.due_work.export("final", scores={})
@@ -224,10 +237,7 @@ class Trainer:
 
     def _start_attempt(self, attempt_id: str, message: str) -> None:
         """Begins a new attempt from the state that has just been loaded. Every rank must call it."""
-        # Whatever made the earlier attempt save or stop does not apply to this one.
-        self.due.save = False
-        self.due.stop = False
-        self.due_work.last_metrics = None
+        self.due_work.start_attempt()
         self._health.start()
         # A survivor may have saved the state before the metrics of its last step were sent.
         published_step = self.state.step - 1 if self.due.send_metrics else self.state.step
@@ -253,6 +263,9 @@ class Trainer:
         self._start_attempt(attempt_id, f"Rolled back to step {self.state.step:,}.")
 
     def _train(self) -> None:
+        self.due_work.finish()
+        if self.due.stop or self.due.roll_back or self._selection.stop:
+            return
         self.step.forget_next_batch()
         # Only some ranks of an earlier group may have come as far as a warning.
         self.due_work.has_urgent_warnings = False
@@ -283,7 +296,7 @@ class Trainer:
         result = self.step(batch, signals, next_batch)
 
         # Nothing below runs a collective, so a rank that has taken the step has also recorded it.
-        self.due_work.schedule(save=result.signals.save, stop=result.signals.stop)
+        self.due_work.schedule(result)
         self._checks.teachers.record_step(result.used_parameters)
         if result.micro_batch_states:
             self.micro_batches.items = result.micro_batch_states

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.loss_metrics import LossNames, loss_metrics
 from raytrain_app.core.metrics import Incident, LossSums, RankMetrics, Term, identify_sample
+from raytrain_app.core.selection import LOWEST_LOSS_KEY
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.engine.guard.recovery import RankEvents
 from raytrain_app.engine.guard.step import StepResult
@@ -74,6 +76,25 @@ class Meter:
     def new_loss_sums(self) -> LossSums:
         """Returns zeroed sums of the right shape for this run."""
         return LossSums.zeros(len(self._data.embodiments), len(self._terms), len(self._data.modes))
+
+    def new_validation_sums(self) -> LossSums:
+        """Returns zeroed sums that also have a row for each source."""
+        data = self._data
+        return LossSums.zeros(len(data.embodiments), len(self._terms), len(data.modes), len(data.sources))
+
+    def validation_metrics(self) -> dict[str, float]:
+        """Returns the losses and the task's metrics of the validation that has not been sent yet."""
+        if self.validation is None:
+            return {}
+        data = self._data
+        names = LossNames(self._terms, embodiments=data.embodiments, modes=data.modes, sources=data.sources)
+        return loss_metrics("val", self.validation, names)
+
+    def step_metrics(self, result: StepResult, lr: float) -> dict[str, float]:
+        """Returns the figures of one step. A step that was not applied has none."""
+        if result.tally is None:
+            return {}
+        return {"train/loss": self._tally.mean_loss(result.tally), "train/grad_norm": result.grad_norm, "train/lr": lr}
 
     def warn(self, message: str) -> None:
         """Queues a warning for the user."""
@@ -151,7 +172,7 @@ class Meter:
         metrics = RankMetrics(state.step, self._group.rank, self._group.world_size, validation=self.validation)
         metrics.gauges["train/updates"] = state.updates
         if state.best is not None:
-            metrics.gauges["best/val_loss"] = state.best
+            metrics.gauges[LOWEST_LOSS_KEY] = state.best
         if close_window:
             self._close_window(state, metrics)
 

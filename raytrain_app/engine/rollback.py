@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Incident
+from raytrain_app.core.selection import Best
 from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, Snapshot
 from raytrain_app.engine.checkpoint.saver import Saver
 from raytrain_app.engine.checkpoint.stateful import Stateful, load_snapshot, split_state
@@ -20,6 +21,7 @@ from raytrain_app.engine.handover import hand_over
 from raytrain_app.engine.health import Health
 from raytrain_app.engine.initial_model import build_initial_model
 from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.selection import Selection
 from raytrain_app.engine.state import TrainState
 from raytrain_app.errors import Diverged
 from raytrain_app.utils.storage import Location
@@ -39,8 +41,9 @@ class History:
     incidents: list[dict[str, Any]] = field(default_factory=list)
     # The checkpoint to which the run went back does not know that it has been found healthy.
     healthy_step: int = 0
-    # Nor does it know the validation loss of `best/`, which may be from a later step. Only a lower loss may replace it.
+    # Nor does it know the lowest validation loss, or the `Best` of `best/`. Both may be from a later step.
     best: float | None = None
+    chosen: dict[str, Any] | None = None
 
 
 class Rollback(NamedTuple):
@@ -54,13 +57,22 @@ class Rollbacks:
     """Holds the history of divergences, and carries out a rollback in two stages."""
 
     def __init__(
-        self, task: Task, config: ResolvedConfig, *, state: TrainState, buffers: Buffers, health: Health, group: Group
+        self,
+        task: Task,
+        config: ResolvedConfig,
+        *,
+        state: TrainState,
+        buffers: Buffers,
+        health: Health,
+        selection: Selection,
+        group: Group,
     ) -> None:
         self._task = task
         self._config = config
         self._state = state
         self._buffers = buffers
         self._health = health
+        self._selection = selection
         self._group = group
         self._history = History(lr=config.optim.lr)
         # This is the `optim.lr` of the job that wrote the history that was loaded last.
@@ -85,7 +97,10 @@ class Rollbacks:
             self._health.note_lower_rate()
         stored = saver.ask_writer("while looking for earlier divergences", CheckpointManager.read_divergences)
         if stored:
+            is_older_checkpoint = len(self._history.incidents) < len(stored["history"]["incidents"])
             self.load_state_dict(stored["history"])
+            if is_older_checkpoint:
+                self._keep_later_best()
 
     def prepare(self, saver: Saver, folder: Location | None, warn: Callable[[str], None]) -> Rollback:
         """Discards the checkpoints that cannot be trusted, and reads the one to go back to. Every rank must call it.
@@ -121,6 +136,7 @@ class Rollbacks:
         self._state.micro_batch.load_state_dict(self._fresh_micro_batch)
         load_snapshot(rollback.snapshot, parts)
         self.load_state_dict(asdict(rollback.history))
+        self._keep_later_best()
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._history)
@@ -138,6 +154,10 @@ class Rollbacks:
         if state.step and state.step == history.healthy_step:
             self._health.marks.mark_healthy(state.step)
         self.last_step = max((incident["step"] for incident in history.incidents), default=0)
+
+    def _keep_later_best(self) -> None:
+        if self._history.chosen is not None:
+            self._selection.keep_if_better(Best(**self._history.chosen))
 
     def _with_rollback(self, healthy_step: int) -> History:
         guard = self._config.guard
@@ -165,6 +185,7 @@ class Rollbacks:
             incidents=[*self._history.incidents, asdict(incident)],
             healthy_step=healthy_step if self._health.marks.is_healthy(healthy_step) else 0,
             best=self._state.best,
+            chosen=None if self._selection.best is None else asdict(self._selection.best),
         )
 
     def _initial_snapshot(self) -> Snapshot:

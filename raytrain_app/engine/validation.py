@@ -45,7 +45,7 @@ def validate(
 
     With `make_image`, the task also draws the first few samples, and the meter gets the image.
     """
-    sums = meter.new_loss_sums()
+    sums = meter.new_validation_sums()
     events = []
     needs_image = make_image
     with eval_mode(task_runner.model):
@@ -143,6 +143,7 @@ class _BatchScorer:
             finite_losses[is_good_row],
             finite_tokens[is_good_row],
             mode=self._batch.tags["mode"][good_rows],
+            source=self._batch.tags["source"][good_rows],
         )
         if not is_good_row.all():
             self._record_event("nonfinite_loss", "dropped", rows[~is_good_row])

@@ -81,6 +81,8 @@ class ResolvedJob:
             requested=self._requested_percentages(),
             sources=dict(sources_by_embodiment),
             modes=self.mixture.spec.modes,
+            source_validation_rows={source.name: len(source.validation) for source in self.mixture.sources},
+            monitor=self.config.checkpoint.monitor,
         )
 
     def describe_sources(self) -> list[str]:

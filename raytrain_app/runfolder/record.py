@@ -5,12 +5,14 @@ import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import dump_job
 from raytrain_app.config.schema import Job
+from raytrain_app.core.selection import PATIENCE_KEY, EarlyStop
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.farewell import FarewellNote
@@ -87,19 +89,53 @@ class RunRecord:
         return any(stored[key] != identity.values.get(key) for key in source_keys)
 
     def is_finished(self, settings: Fingerprint, steps: int) -> bool:
-        """Returns whether the stored run has finished at least `steps` steps. `settings` is from `training_settings`.
+        """Returns whether the stored run has finished at least `steps` steps, or has stopped early as this job would.
 
-        Raises JobError if it finished them with other settings, because its result is then not the one asked for.
+        `settings` is from `training_settings`. Raises JobError if the run finished with other settings, because its
+        result is then not the one asked for.
         """
-        if self.summary.get("status") != "finished" or self.summary["steps"] < steps:
+        if self.summary.get("status") != "finished":
             return False
-        changes = settings.changes_since(self._stored["settings"], self.is_version_1)
+        stop = self._early_stop
+        stays_stopped = stop is not None and stop.holds_for(settings.values | {"train.steps": steps})
+        if self.summary["steps"] < steps and not stays_stopped:
+            return False
+
+        stored_settings = self._stored["settings"]
+        patience = settings.values.get(PATIENCE_KEY)
+        stored_patience = stored_settings.get(PATIENCE_KEY)
+        if stored_patience is not None and (patience is None or patience > stored_patience):
+            # More patience would have taken the run through the same steps.
+            settings = replace(settings, values=settings.values | {PATIENCE_KEY: stored_patience})
+        changes = settings.changes_since(stored_settings, self.is_version_1)
         if changes:
+            way_to_go_on = stop.way_to_go_on if stop else "raise train.steps"
             raise JobError(
                 f"{self._folder} has finished, with other settings:\n{changes}\n"
-                "Use a new run.name, or raise train.steps to go on with the new ones."
+                f"Use a new run.name, or {way_to_go_on} to go on with the new ones."
             )
         return True
+
+    def describe_finished(self) -> str:
+        """Returns what to tell the user of a job for which `is_finished` is true."""
+        finished = f"{self._folder} has already finished {self.summary['steps']:,} steps."
+        stop = self._early_stop
+        if stop is None:
+            return f"{finished} Raise train.steps to go on."
+        return f"{finished} It stopped early, because {stop.reason}. To go on, {stop.way_to_go_on}."
+
+    def newest_saved_counts(self) -> dict[str, int]:
+        """Returns the `steps` and the `updates` of the newest checkpoint, or nothing if there is none to read."""
+        manifests = [file for file in (self._folder / "checkpoints").files() if file.name == "state.json"]
+        with suppress(ValueError, KeyError, TypeError):
+            newest = max(manifests, key=lambda file: file.parent.name)
+            state = json.loads(newest.read_bytes())["body"]["values"]["state"]
+            return {"steps": state["step"], "updates": state["updates"]}
+        return {}
+
+    @property
+    def _early_stop(self) -> EarlyStop | None:
+        return EarlyStop(**self.summary["early_stop"]) if self.summary.get("early_stop") else None
 
     def write_start(self, job: Job, identity: Fingerprint, spec: DataSpec, has_corrected_data: bool = False) -> None:
         """Writes `run.json` and `config.yaml`, and deletes the results of the model that is about to be replaced."""
@@ -198,4 +234,9 @@ def training_settings(job: Job, corrected_keys: frozenset[str] = frozenset()) ->
     values = {f"optim.{key}": value for key, value in job.optim.model_dump(mode="json").items()}
     values["train.precision"] = job.train.precision
     values["train.ema_decay"] = job.train.ema_decay
+    values["finetune.frozen_dtype"] = job.finetune.frozen_dtype
+    values["checkpoint.monitor"] = job.checkpoint.monitor
+    values["checkpoint.mode"] = job.checkpoint.mode
+    values[PATIENCE_KEY] = job.train.early_stopping
+    values["callbacks"] = list(job.callbacks)
     return Fingerprint(values, models=[("", job)], corrected_keys=corrected_keys)

@@ -1,19 +1,27 @@
 """Checks a sweep and prepares its data before the first trial, so that a mistake costs seconds and not hours."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.config.schema import Job, replace_keys
+from raytrain_app.core.selection import DEFAULT_MONITOR, best_key
 from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.prepare import ProgressFn
 from raytrain_app.errors import JobError, suggest_nearest
+from raytrain_app.job.hook_checks import declared_metrics, wrong_mode_warning
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import comparable_keys
+
+# Only these keys can change the prepared rows or the model, or have values that the resolver alone can judge.
+_KEYS_TO_RESOLVE = (
+    *("task.", "data.", "finetune.", "checkpoint.monitor", "train.early_stopping", "callbacks."),
+    *("optim.args", "optim.groups", "optim.name", "optim.min_lr"),
+)
 
 
 class JobVariant(NamedTuple):
@@ -55,10 +63,10 @@ class Preflight:
         # value. Here each has the type of its job key, so `no` in a list for `optim.clip_norm` has become None.
         self.sweep = replace_keys(sweep, {"space": typed_space})
 
-        # Only the keys of the task and the data can change the prepared rows or the model.
         baseline, *others = self.variants
         self._baseline = baseline
-        self._variants_to_prepare = [variant for variant in others if variant.key.startswith(("task.", "data."))]
+        keys_to_resolve = (*_KEYS_TO_RESOLVE, "optim.lr") if baseline.job.optim.min_lr else _KEYS_TO_RESOLVE
+        self._variants_to_prepare = [variant for variant in others if variant.key.startswith(keys_to_resolve)]
         resolvers = (JobResolver(variant.job) for variant in [baseline, *self._variants_to_prepare])
         self.bytes_to_read = max(resolver.bytes_to_read for resolver in resolvers)
 
@@ -84,6 +92,7 @@ class Preflight:
         resolved = resolver.resolve()
         require_metric(self.sweep.metric, resolved)
         self.warnings += resolved.warnings
+        self.warnings += _ranking_warnings(self.sweep, resolved.config)
         self.corrections = [note.text for note in resolved.notes if note.is_correction]
         run_length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
         return resolver.identity() | resolver.settings() | run_length
@@ -91,7 +100,8 @@ class Preflight:
 
 def require_metric(metric: str, resolved: ResolvedJob) -> None:
     """Raises JobError unless the job logs this metric and trials can be compared by it."""
-    available_metrics = comparable_keys(resolved.metric_schema())
+    schema = resolved.metric_schema()
+    available_metrics = [*comparable_keys(schema), *declared_metrics(resolved, schema)]
     if metric in available_metrics:
         return
     needs_validation = metric.startswith(("val", "best"))
@@ -102,6 +112,22 @@ def require_metric(metric: str, resolved: ResolvedJob) -> None:
     raise JobError(f"metric: the job does not report {metric}. {advice}")
 
 
+def _ranking_warnings(sweep: Sweep, job: Job) -> Iterator[str]:
+    """Yields the doubts about whether the winning trial will be the one that the user wants."""
+    if warning := wrong_mode_warning(sweep.metric, sweep.mode, mode_key="mode", outcome="the worst trial would win"):
+        yield f"The sweep's {warning}"
+    checkpoint = job.checkpoint
+    key = best_key(checkpoint.monitor)
+    fix = f"To rank them by that, set the sweep's metric to {key} and its mode to {checkpoint.mode}."
+    if checkpoint.monitor != DEFAULT_MONITOR and "metric" not in sweep.model_fields_set:
+        yield f"Trials are ranked by their last {sweep.metric}, but best/ is chosen by {checkpoint.monitor}. {fix}"
+    elif job.train.early_stopping and sweep.metric == checkpoint.monitor:
+        yield (
+            f"Trials are ranked by their last {sweep.metric}, and one that stops early has had a better one, which "
+            f"its best/ holds. {fix}"
+        )
+
+
 def _read_trial_job(job: Mapping[str, Any], params: Mapping[str, Any]) -> Job:
     """Returns the job with a trial's values. Unlike `read_job`, it also validates and converts the task's keys."""
     try:
@@ -109,7 +135,8 @@ def _read_trial_job(job: Mapping[str, Any], params: Mapping[str, Any]) -> Job:
         _, settings = find_task(trial_job.task)
     except JobError as error:
         raise JobError(f"space: {error}") from None
-    return replace_keys(trial_job, {"task": settings.model_dump(mode="json")})
+    # Keys that the job leaves out stay out, because the task may choose them from its model.
+    return replace_keys(trial_job, {"task": settings.model_dump(mode="json", include=settings.model_fields_set)})
 
 
 def _value_at(job: Job, key: str) -> Any:

@@ -7,6 +7,7 @@ Start at `publisher`. The monitor actor hands it every rank's `RankMetrics`, and
 - `progress` holds the state that must survive a restart of the monitor or the driver, such as the run's warnings,
   and computes goodput.
 - `wandb_sink` sends the rows to wandb, and `wandb_files` repairs the offline files of a start that was killed.
+- `tensorboard_sink` copies metrics.jsonl to an event file for TensorBoard.
 - `outages` makes one warning and one incident of a storage outage.
 - `console` prints for the user.
 - `scores` formats eval.json, and `report` renders report.html from the files in the run's folder.

@@ -16,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from raytrain_app.core.selection import describe_choices
 from raytrain_app.redaction import redact
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.publisher import Message
@@ -134,6 +135,8 @@ class Console:
         """Prints the table of embodiments and the line of totals with which a run ends."""
         self.stop_bar()
         self.print_table(_embodiment_table(progress))
+        for sentence in describe_choices(summary):
+            self.info(sentence)
         totals = [
             f"updates {summary['updates']:,}",
             f"samples dropped {summary['samples_dropped']:,}",

@@ -51,6 +51,8 @@ class Follower:
     """
 
     def __init__(self, path: Path) -> None:
+        # This counts the rollbacks that have been noticed.
+        self.rollbacks = 0
         self._path = path
         self._offset = 0
         self._last_line = b""
@@ -60,6 +62,7 @@ class Follower:
             file.seek(self._offset - len(self._last_line))
             was_rolled_back = file.read(len(self._last_line)) != self._last_line
             if was_rolled_back:
+                self.rollbacks += 1
                 file.seek(0)
                 self._offset = 0
                 self._last_line = b""

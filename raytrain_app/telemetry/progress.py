@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.core.selection import Best, EarlyStop
 from raytrain_app.redaction import redact
 from raytrain_app.telemetry.stats import Row, with_prefix
 
@@ -31,7 +32,10 @@ _UNUSED_KEY = "failures"
 # This key holds the first pending failure, or null. Any further ones are under `pending_failures`.
 _FIRST_FAILURE_KEY = "loss"
 # The file has these keys only if they hold something.
-_OPTIONAL_KEYS = ("job_warnings", "run_warnings", "pending_failures", "divergences", "written_divergences")
+_OPTIONAL_KEYS = (
+    *("job_warnings", "run_warnings", "pending_failures", "divergences", "written_divergences"),
+    *("best", "early_stop"),
+)
 
 
 @dataclass
@@ -50,6 +54,9 @@ class Progress:
     sources: dict[str, list[str]] = field(default_factory=dict)
     # Each embodiment's first validation loss.
     first_validation: Row = field(default_factory=dict)
+    # The fields of the last published step's `Best` and `EarlyStop`.
+    best: dict[str, Any] | None = None
+    early_stop: dict[str, Any] | None = None
     # The `worker_lost` incidents from which the run has not recovered yet.
     pending_failures: list[dict[str, Any]] = field(default_factory=list)
     # The `worker_lost` incidents that the run has outlived, until they are written to incidents.jsonl.
@@ -139,6 +146,13 @@ class Progress:
             self.first_validation = {}
         self.latest["global_step"] = attempt.step
 
+    def record_row(self, row: Row, *, best: Best | None, stop: EarlyStop | None) -> None:
+        """Takes note of a step that has been published."""
+        self.latest |= row
+        self.first_validation = with_prefix("val_stats_loss/", row) | self.first_validation
+        self.best = None if best is None else asdict(best)
+        self.early_stop = None if stop is None else asdict(stop)
+
     def update_goodput(self, metrics: RankMetrics) -> Row:
         """Takes rank 0's next metrics, and returns goodput and each cause of badput. These fractions add up to 1."""
         self.seconds_by_activity = with_prefix("seconds/", metrics.counts)
@@ -177,6 +191,8 @@ class Progress:
             "goodput": latest.get("goodput"),
             "badput": with_prefix("badput/", latest),
             "best/val_loss": latest.get("best/val_loss"),
+            "best": self.best,
+            "early_stop": self.early_stop if status == "finished" else None,
             "warnings": self.warnings,
         }
 

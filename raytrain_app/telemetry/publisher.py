@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raytrain_app.core.metrics import Attempt, Incident, RankMetrics
+from raytrain_app.core.selection import Best
 from raytrain_app.redaction import redact
 from raytrain_app.telemetry import jsonl
 from raytrain_app.telemetry.progress import Progress
-from raytrain_app.telemetry.stats import MetricSchema, Row, reduce_metrics, with_prefix
+from raytrain_app.telemetry.stats import MetricSchema, Row, reduce_metrics
 from raytrain_app.telemetry.timing import RankTimings
 from raytrain_app.utils.storage import Location
 
@@ -82,6 +83,8 @@ class Publisher:
         self._pending: dict[int, dict[tuple[int, int], RankMetrics]] = {}
         # The newest generation of workers that this publisher has heard from.
         self._generation: int | None = None
+        # This is set from a regrouping until a step of the new generation is published.
+        self.is_progress_stale = False
         # Whether the files may hold records from after `progress.step`.
         self._needs_rollback = True
         self._incident_counts: Counter[tuple[str, str]] = Counter()
@@ -99,6 +102,7 @@ class Publisher:
             self._start_attempt(attempt)
         elif self._generation is not None and attempt.generation > self._generation:
             self._info(attempt.description)
+            self.is_progress_stale = True
         self._generation = max(attempt.generation, self._generation or 0)
         self._record_divergences(attempt)
         for metrics in rank_metrics:
@@ -272,18 +276,19 @@ class Publisher:
         incidents = first.incidents
         jsonl.append(self._folder / INCIDENTS_FILE, [asdict(incident) for incident in incidents])
 
-        # Metrics that have neither training nor validation sums only mark a checkpoint, and get no row.
-        if first.train or first.validation:
-            jsonl.append(self._folder / METRICS_FILE, [row])
-            self._on_row(row)
-        self.progress.latest |= row
-        self.progress.first_validation = with_prefix("val_stats_loss/", row) | self.progress.first_validation
+        # Metrics without sums only mark a checkpoint, and get no row, or else carry what a callback has logged.
+        has_sums = first.train or first.validation
+        if has_sums or first.logged:
+            written = row if has_sums else {key: row[key] for key in ("global_step", "epoch", *first.logged)}
+            jsonl.append(self._folder / METRICS_FILE, [written])
+            self._on_row(written)
+        self.is_progress_stale &= first.generation != self._generation
+        self.progress.record_row(row, best=first.best, stop=first.stop)
 
         for incident in incidents:
             self._warn_of_incident(incident)
         if "val/loss" in row:
-            remark = " (the best so far)" if row["val/loss"] == row.get("best/val_loss") else ""
-            self._info(f"step {first.step:,}: val/loss {row['val/loss']:.4g}{remark}")
+            self._info(_describe_validation(row, self._schema.monitor, first.best))
 
     def _build_row(self, rank_metrics: list[RankMetrics]) -> Row:
         row = reduce_metrics(rank_metrics, self._schema)
@@ -307,6 +312,14 @@ class Publisher:
             self._show_warning(incident.describe())
         elif is_power_of_ten:
             self._show_warning(f"{incident.describe()}; {count:,} like it so far, all in {INCIDENTS_FILE}")
+
+
+def _describe_validation(row: Row, monitor: str, best: Best | None) -> str:
+    step = int(row["global_step"])
+    scores = [f"{key} {row[key]:.4g}" for key in dict.fromkeys(["val/loss", monitor]) if key in row]
+    is_best = best is not None and best.step == step and best.value == row.get(monitor)
+    remark = " (the best so far)" if is_best else ""
+    return f"step {step:,}: {', '.join(scores)}{remark}"
 
 
 def _newest_generation(arrived: dict[tuple[int, int], RankMetrics]) -> list[RankMetrics]:

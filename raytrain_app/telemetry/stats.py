@@ -6,11 +6,11 @@ The losses arrive as sums and counts over all ranks, and are divided only here, 
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from raytrain_app.core.metrics import LossSums, RankMetrics, Term
+from raytrain_app.core.loss_metrics import LossNames, loss_metrics, placeholder_sums
+from raytrain_app.core.metrics import RankMetrics, Term
+from raytrain_app.core.selection import DEFAULT_MONITOR, LOWEST_LOSS_KEY, best_key
 
 Row = dict[str, float]
 # Every row has these counts, even while they are zero.
@@ -33,6 +33,13 @@ class MetricSchema:
     # The names of each embodiment's sources.
     sources: Mapping[str, list[str]] = field(default_factory=dict)
     modes: Sequence[str] = ()
+    # The number of validation rows in each source. It has all sources, in the job's order.
+    source_validation_rows: Mapping[str, int] = field(default_factory=dict)
+    monitor: str = DEFAULT_MONITOR
+
+    @property
+    def loss_names(self) -> LossNames:
+        return LossNames(self.terms, self.embodiments, modes=self.modes, sources=list(self.source_validation_rows))
 
 
 def reduce_metrics(rank_metrics: Sequence[RankMetrics], schema: MetricSchema) -> Row:
@@ -53,15 +60,16 @@ def reduce_metrics(rank_metrics: Sequence[RankMetrics], schema: MetricSchema) ->
     row |= _mixture_metrics(counts, schema)
 
     if totals.train:
-        row |= _loss_metrics("train", totals.train, schema)
+        row |= loss_metrics("train", totals.train, schema.loss_names)
     if totals.train and len(rank_metrics) == totals.world_size:
         row |= _performance_metrics(rank_metrics)
 
     if totals.validation:
-        row |= _loss_metrics("val", totals.validation, schema)
+        row |= loss_metrics("val", totals.validation, schema.loss_names)
         samples_scored = int(totals.validation.samples.sum())
         row["val/samples"] = samples_scored
         row["val/samples_dropped"] = schema.validation_rows - samples_scored
+    row |= totals.logged
     return {key: value for key, value in row.items() if math.isfinite(value)}
 
 
@@ -70,8 +78,7 @@ def comparable_keys(schema: MetricSchema) -> list[str]:
 
     It finds them by reducing placeholder metrics, in which every sum and count is 1.
     """
-    sums = _placeholder_sums(rows=len(schema.embodiments), terms=len(schema.terms))
-    sums.modes = _placeholder_sums(rows=len(schema.modes), terms=len(schema.terms))
+    sums = replace(placeholder_sums(schema.loss_names), sources=None)
     token_counts = {f"tokens/{term.kind}": 1.0 for term in schema.terms if not term.is_metric}
     metrics = RankMetrics(
         step=1,
@@ -84,19 +91,26 @@ def comparable_keys(schema: MetricSchema) -> list[str]:
         seconds={"compute": 1},
         memory={"host": 1},
     )
+    keys = [*reduce_metrics([metrics], schema), "goodput"]
     if schema.validation_rows:
-        metrics.validation = sums
-        metrics.gauges["best/val_loss"] = 1
-    return [*reduce_metrics([metrics], schema), "goodput"]
+        keys += [*validation_keys(schema), "val/samples", "val/samples_dropped"]
+        keys += dict.fromkeys([LOWEST_LOSS_KEY, best_key(schema.monitor)])
+    return keys
+
+
+def validation_keys(schema: MetricSchema) -> list[str]:
+    """Returns the keys of the losses and the task's metrics that a validation gives, if anything is held out."""
+    if not schema.validation_rows:
+        return []
+    sources = [source for source, rows in schema.source_validation_rows.items() if rows]
+    embodiments = [name for name, its_sources in schema.sources.items() if set(its_sources).intersection(sources)]
+    names = replace(schema.loss_names, embodiments=embodiments, sources=sources)
+    return list(loss_metrics("val", placeholder_sums(names), names))
 
 
 def with_prefix(prefix: str, values: Mapping[str, float]) -> Row:
     """Returns the entries whose keys start with `prefix`, with the prefix removed from the keys."""
     return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
-
-
-def _placeholder_sums(rows: int, terms: int) -> LossSums:
-    return LossSums(samples=np.ones(rows), losses=np.ones((rows, terms)), tokens=np.ones((rows, terms)))
 
 
 def _sum_by_key(counts_by_rank: Iterable[Mapping[str, float]]) -> Counter[str]:
@@ -145,51 +159,3 @@ def _performance_metrics(rank_metrics: Sequence[RankMetrics]) -> Row:
     if work["flops"] and len(peak_flops) == len(rank_metrics):
         row["train/mfu"] = 100 * work["flops"] / seconds / sum(peak_flops)
     return row
-
-
-def _loss_metrics(phase: str, sums: LossSums, schema: MetricSchema) -> Row:
-    """Returns the losses of `phase`, which is "train" or "val". For validation it also returns the task's metrics."""
-    is_validation = phase == "val"
-    # A value is None where there were no tokens to average over.
-    values = {f"{phase}/loss": sums.loss(schema.terms, validation=is_validation)}
-    means = sums.term_means(schema.terms)
-    loss_terms = [term for term in schema.terms if not term.is_metric]
-    if len(loss_terms) > 1:
-        values |= {f"{phase}/{term.name}_loss": mean for term, mean in means.items() if not term.is_metric}
-    if is_validation:
-        values |= {term.name: mean for term, mean in means.items() if term.is_metric}
-
-    for index, embodiment in enumerate(schema.embodiments):
-        values[f"{phase}_stats_loss/{embodiment}"] = sums.loss(schema.terms, index, is_validation)
-        for term, mean in sums.term_means(schema.terms, index).items():
-            if not term.is_metric:
-                values[f"{phase}_stats_loss_detail/{embodiment}_{term.name}_loss"] = mean
-            elif is_validation:
-                values[f"val_stats_metric/{embodiment}_{term.name.removeprefix('val/')}"] = mean
-
-    if sums.modes:
-        for index, mode in enumerate(schema.modes):
-            values[f"{phase}_stats_mode_loss/{mode}"] = sums.modes.loss(schema.terms, index, is_validation)
-
-    for term in schema.terms:
-        if is_validation and term.baselines:
-            values[f"{term.name}_ratio"] = _ratio_to_baseline(sums, term, schema)
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _ratio_to_baseline(sums: LossSums, metric: Term, schema: MetricSchema) -> float | None:
-    """Divides a metric by its lowest baseline for each embodiment, and returns the mean of those ratios.
-
-    Each embodiment thus counts equally, whatever its units and however many samples it has.
-    """
-    ratios = []
-    for index in range(len(schema.embodiments)):
-        means = {term.name: mean for term, mean in sums.term_means(schema.terms, index).items()}
-        baselines = [means.get(f"val/{name}") for name in metric.baselines]
-        usable_baselines = [baseline for baseline in baselines if baseline is not None]
-        # A baseline without any error cannot be a divisor, and the other one would flatter the metric.
-        if usable_baselines and all(usable_baselines):
-            ratios.append(means.get(metric.name, math.inf) / min(usable_baselines))
-    if not ratios:
-        return None
-    return sum(ratios) / len(ratios)

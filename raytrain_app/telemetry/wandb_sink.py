@@ -99,7 +99,7 @@ def _dashboard_config(job: Job, epochs: float) -> dict[str, Any]:
         "epochs": epochs,
         "log_every": job.train.log_every,
         "loss_fn": job.task.get("loss") or default_loss,
-        "optimizer": "AdamW" if job.optim.name == "adamw" else "SGD",
+        "optimizer": {"adamw": "AdamW", "sgd": "SGD", "muon": "Muon"}.get(job.optim.name, job.optim.name),
         "lr": job.optim.lr,
         "weight_decay": job.optim.weight_decay,
     }

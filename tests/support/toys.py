@@ -164,7 +164,7 @@ def make_job(**sections):
         "optim": {"name": "sgd", "lr": 0.1, "schedule": "constant", "warmup_steps": 0, "clip_norm": None},
     }
     for name, keys in sections.items():
-        config[name] = config.get(name, {}) | keys
+        config[name] = config.get(name, {}) | keys if isinstance(keys, dict) else keys
     source = {"path": "toy", "name": "toy", "embodiment": "toy", "weight": 1}
     return ResolvedConfig(task={"use": "toy"}, data={"cache": "unused", "sources": [source]}, **config)
 

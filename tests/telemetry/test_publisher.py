@@ -224,3 +224,15 @@ def test_a_resumed_run_forgets_the_warnings_of_the_earlier_job_and_keeps_the_oth
     progress.start_job(["Idle."], corrections=[])
     progress.add_warning("straggler 1", "It took 4 s.")
     assert progress.warnings == ["Idle.", "Changed.", "It took 3 s."]
+
+
+def test_progress_is_stale_from_a_regrouping_until_the_new_group_has_a_row(tmp_path):
+    publisher = make_publisher(tmp_path)
+    send(publisher, FIRST_ATTEMPT, [1])
+    assert not publisher.is_progress_stale
+    regrouped = replace(FIRST_ATTEMPT, generation=1)
+    publisher.record_metrics(regrouped, [])
+    send(publisher, FIRST_ATTEMPT, [2])
+    assert publisher.is_progress_stale
+    send(publisher, regrouped, [3])
+    assert not publisher.is_progress_stale

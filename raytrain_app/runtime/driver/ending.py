@@ -99,7 +99,15 @@ class RunEnding:
 
     def _store_last_summary(self, summary: dict[str, Any]) -> bool:
         """Stores the summary of a run that has not finished, or else keeps it on this machine."""
-        failure = self._try_to_store("summary.json", lambda: self.record.write_summary(summary))
+
+        def write() -> None:
+            # A survivor that saves by itself sends no metrics, so its checkpoint may be ahead of them.
+            saved_counts = self.record.newest_saved_counts()
+            if saved_counts.get("steps", 0) > summary["steps"]:
+                summary.update(saved_counts)
+            self.record.write_summary(summary)
+
+        failure = self._try_to_store("summary.json", write)
         if failure:
             local_copy = self.record.note_missing_summary(summary, failure)
             self.console.warn(f"{failure}. It is kept in {local_copy}." if local_copy else f"{failure}.")

@@ -20,13 +20,16 @@ from raytrain_app.runtime.cluster.demand import ResourceDemand
 from raytrain_app.runtime.cluster.nodes import not_on_nodes
 from raytrain_app.runtime.controller.backend import WithoutProcessGroup
 from raytrain_app.runtime.controller.callbacks import PublishMetrics, leave_failures_to_driver
-from raytrain_app.runtime.worker.train_fn import WorkerArgs, train_fn
+from raytrain_app.runtime.controller.user_callbacks import UserCallbacks
+from raytrain_app.runtime.worker.train_fn import WorkerArgs, pack_live_objects, train_fn
 
 # Ray Train writes into the folder that is named after its run. With this name, that is the run's checkpoints/.
 _RAY_TRAIN_RUN_NAME = "checkpoints"
 _HEALTH_CHECK_INTERVAL_S = 0.5
 # An orderly end waits for every worker, so with a silent one it is cut short after this long.
 _ORDERLY_END_S = 2.0
+# The job's `ray_callbacks` hear of the last step only then, so with any of those it may take this long.
+_ORDERLY_END_WITH_CALLBACKS_S = 60.0
 # A controller that is still starting its workers cannot be aborted, and only it knows their placement group.
 _ABORT_AT_START_S = 30.0
 _PING_TIMEOUT_S = 1.0
@@ -57,6 +60,7 @@ class TrainerFit:
         # The coordinator sets these two when it hears of them.
         self.controller: Any = None
         self.placement_group_id = ""
+        self._has_user_callbacks = bool(worker_args.job.config.ray_callbacks)
         # The engine chooses the checkpoint to resume from, after verifying it. Ray's index of checkpoints is not
         # written atomically, and would stop a resumed run if it were damaged or named a deleted folder.
         (worker_args.folder / _RAY_TRAIN_RUN_NAME / ray_compat.CHECKPOINT_INDEX_FILE).delete()
@@ -89,7 +93,7 @@ class TrainerFit:
     def close(self, *, is_ending: bool) -> None:
         """Ends the controller and frees the workers' resources. `is_ending` says that the workers are returning."""
         if is_ending:
-            wait([self.ended], _ORDERLY_END_S)
+            wait([self.ended], _ORDERLY_END_WITH_CALLBACKS_S if self._has_user_callbacks else _ORDERLY_END_S)
         if self.controller is not None:
             if not self.ended.done() and not is_ending:
                 timeout_s = _ORDERLY_END_S if self.placement_group_id else _ABORT_AT_START_S
@@ -100,14 +104,20 @@ class TrainerFit:
             free_placement_group(self.placement_group_id)
 
     def _run_config(self, worker_args: WorkerArgs) -> RunConfig:
+        callbacks = [PublishMetrics(worker_args.monitor), leave_failures_to_driver(worker_args.control_actor, self.id)]
+        if references := worker_args.job.config.ray_callbacks:
+            user_callbacks = UserCallbacks(
+                references,
+                live_objects=pack_live_objects({"ray_callbacks": references}),
+                search_path=worker_args.search_path,
+                monitor=worker_args.monitor,
+            )
+            callbacks.append(user_callbacks)
         return RunConfig(
             name=_RAY_TRAIN_RUN_NAME,
             storage_path=worker_args.folder.path,
             storage_filesystem=worker_args.folder.filesystem,
-            callbacks=[
-                PublishMetrics(worker_args.monitor),
-                leave_failures_to_driver(worker_args.control_actor, self.id),
-            ],
+            callbacks=callbacks,
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
             logging_config=LoggingConfig(log_level="WARNING"),
         )

@@ -117,8 +117,7 @@ class _Launch:
         if self._was_already_finished:
             for warning in job.warnings:
                 console.warn(warning)
-            steps = folder.record.summary["steps"]
-            console.info(f"{folder.location} has already finished {steps:,} steps. Raise train.steps to go on.")
+            console.info(folder.record.describe_finished())
             return _result(folder)
 
         for line in job.describe_sources():

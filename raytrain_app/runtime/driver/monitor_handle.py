@@ -1,6 +1,7 @@
-"""Starts the monitor actor, and brings its messages and its progress to the console."""
+"""Starts the monitor actor, and brings its messages and its progress to the console, and its rows to TensorBoard."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
@@ -11,6 +12,7 @@ from raytrain_app.runfolder.mirror import LocalMirror
 from raytrain_app.runtime.monitor.actor import ConsoleUpdate, FinalState, start_monitor
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import Progress
+from raytrain_app.telemetry.tensorboard_sink import TensorBoardSink
 from raytrain_app.telemetry.wandb_sink import WandbRun
 from raytrain_app.utils.outage import Outage
 
@@ -24,7 +26,20 @@ class MonitorHandle:
         train = job.config.train
         epochs = train.steps * train.batch_size / job.training_rows
         wandb = WandbRun.from_job(job.stored_config, run_id, epochs)
-        self.actor = start_monitor(mirror, job.metric_schema(), wandb, job.config.ofu, job.config.run.storage_timeout_s)
+        self.actor = start_monitor(
+            mirror,
+            job.metric_schema(),
+            wandb,
+            job.config.ofu,
+            storage_timeout_s=job.config.run.storage_timeout_s,
+            keeps_news=bool(job.config.ray_callbacks),
+        )
+        self._tensorboard: TensorBoardSink | None = None
+        if job.config.tensorboard:
+            # It runs here and not in the monitor, because tensorboardX imports torch.
+            warn = partial(self.actor.warn_once.remote, "tensorboard")
+            self._tensorboard = TensorBoardSink(mirror.local, mirror.folder, warn)
+            self._tensorboard.start()
         # This is the newest that the monitor has sent.
         self.last_update: ConsoleUpdate | None = None
         self._mirror = mirror
@@ -40,7 +55,7 @@ class MonitorHandle:
         if self._pending_update is None:
             self._pending_update = self.actor.console_update.remote()
         update = self._receive_update()
-        if update is not None and update.attempt_id == running_attempt_id:
+        if update is not None and update.attempt_id == running_attempt_id and not update.is_stale:
             self._console.show_progress(update.latest, self._total_steps)
 
     def current_outage(self) -> Outage | None:
@@ -61,6 +76,8 @@ class MonitorHandle:
 
     def finish(self, status: str) -> FinalState:
         """Has the monitor write everything that is left. If it does not answer, its last saved state is returned."""
+        if self._tensorboard is not None:
+            self._tensorboard.finish()
         try:
             final_state = ray.get(self.actor.close.remote(status), timeout=self._finish_timeout_s)
         except RayError:
@@ -71,6 +88,8 @@ class MonitorHandle:
         return final_state
 
     def close(self) -> None:
+        if self._tensorboard is not None:
+            self._tensorboard.abandon()
         ray.kill(self.actor)
 
     def _receive_update(self) -> ConsoleUpdate | None:

@@ -76,7 +76,10 @@ class RunDriver:
     def run(self, demand: ResourceDemand, identity: Fingerprint) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
         record = self._folder.record
-        live_objects = pack_live_objects(self._job.config)
+        config = self._job.config
+        live_objects = pack_live_objects(config.model_dump(include={"task", "optim", "callbacks"}))
+        # Each fit packs these for its controller. One that cannot be sent must be refused before the run starts.
+        pack_live_objects(config.model_dump(include={"ray_callbacks"}))
         self._record_start(identity)
         with (
             closing(MonitorHandle(self._job, self._folder.mirror, record.id, self._console)) as monitor,

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,7 @@ _UPLOAD_EVERY_S = 30.0
 _RETRY_EVERY_S = 2.0
 # When the monitor closes, each upload gets this long. The driver stores whatever is left.
 _LAST_UPLOAD_S = 30.0
+_MAX_NEWS = 10_000
 _DEFAULT_STORAGE_TIMEOUT_S = Run().storage_timeout_s
 
 
@@ -50,6 +52,8 @@ class ConsoleUpdate:
     outage: Outage | None = None
     # This is for how long the metrics themselves have been failing, which no worker would end the run for.
     metrics_outage: Outage | None = None
+    # This is true if the workers have announced a later step than the one in `latest`.
+    is_stale: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,20 @@ class _Position(NamedTuple):
 
 class Monitor:
     def __init__(
-        self, mirror: LocalMirror, schema: MetricSchema, wandb: WandbRun, ofu: Ofu, storage_timeout_s: float
+        self,
+        mirror: LocalMirror,
+        schema: MetricSchema,
+        wandb: WandbRun,
+        ofu: Ofu,
+        storage_timeout_s: float,
+        keeps_news: bool = False,
     ) -> None:
+        """With `keeps_news`, it keeps each row and each lost worker for `take_news`."""
         self._mirror = mirror
-        self._samplers = OfuSamplers(ofu, self._warn_once)
-        self._publisher = Publisher(mirror.local, schema, self._log_to_wandb, self._samplers.aggregator.update)
+        self._new_rows: deque[Row] = deque(maxlen=_MAX_NEWS if keeps_news else 0)
+        self._new_failures: deque[tuple[int | None, str]] = deque(maxlen=_MAX_NEWS if keeps_news else 0)
+        self._samplers = OfuSamplers(ofu, self.warn_once)
+        self._publisher = Publisher(mirror.local, schema, self._on_row, self._samplers.aggregator.update)
         self._wandb = WandbSink(wandb, mirror.local, self._publisher.warn, stored_folder=mirror.folder)
         self._model_info: dict[str, Any] = {}
         self._outages = OutageLog(self._publisher, storage_timeout_s)
@@ -101,6 +114,17 @@ class Monitor:
 
     def record_worker_failure(self, rank: int | None, detail: str, step: int = 0, is_step_exact: bool = False) -> None:
         self._publisher.record_worker_failure(rank, detail, step, is_step_exact)
+        self._new_failures.append((rank, detail))
+
+    def warn_once(self, topic: str, text: str) -> None:
+        self._publisher.warn_once(topic, text)
+
+    def take_news(self) -> tuple[list[Row], list[tuple[int | None, str]]]:
+        """Returns the rows since the last call, and the rank and the cause of each failure since then."""
+        news = (list(self._new_rows), list(self._new_failures))
+        self._new_rows.clear()
+        self._new_failures.clear()
+        return news
 
     def record_recovery(self) -> None:
         self._publisher.record_recovery()
@@ -154,6 +178,7 @@ class Monitor:
             latest=state.latest,
             outage=self._outages.current(),
             metrics_outage=metrics_outage,
+            is_stale=self._publisher.is_progress_stale,
         )
 
     def close(self, status: str) -> FinalState:
@@ -180,7 +205,8 @@ class Monitor:
     def _position(self) -> _Position:
         return _Position(self._publisher.progress.attempt, self._publisher.progress.step)
 
-    def _log_to_wandb(self, row: Row) -> None:
+    def _on_row(self, row: Row) -> None:
+        self._new_rows.append(row)
         self._wandb.log(row)
         if self._publisher.samples_image_step == row["global_step"]:
             self._wandb.log_image(int(row["global_step"]), (self._mirror.local / SAMPLES_IMAGE_FILE).read_bytes())
@@ -190,9 +216,6 @@ class Monitor:
         name = "best" if (folder / "best").exists() else "final"
         self._mirror.download(f"{name}/{file.name}" for file in (folder / name).files())
         return self._mirror.local / name
-
-    def _warn_once(self, topic: str, text: str) -> None:
-        self._publisher.warn_once(topic, text)
 
     def _report_metrics(self, writer: str, error: OSError | None) -> None:
         cause = None if error is None else describe_failure(f"store the metrics in {self._mirror.folder}", error)
@@ -205,7 +228,8 @@ def start_monitor(
     wandb: WandbRun,
     ofu: Ofu,
     storage_timeout_s: float = _DEFAULT_STORAGE_TIMEOUT_S,
+    keeps_news: bool = False,
 ) -> Any:
     """Returns the actor's handle. A replacement for a dead monitor reads its state from the run's folder."""
     actor_class = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, label_selector=this_node())
-    return actor_class(Monitor).remote(mirror, schema, wandb, ofu, storage_timeout_s)
+    return actor_class(Monitor).remote(mirror, schema, wandb, ofu, storage_timeout_s, keeps_news)

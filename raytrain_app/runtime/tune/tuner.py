@@ -169,6 +169,8 @@ class SweepTuner:
             self._callback_error = error
             raise
         line = f"{record.trial} {record.status} at step {record.steps:,}"
+        if record.status == "finished" and record.steps < record.planned_steps:
+            line += f" of {record.planned_steps:,}"
         if record.metric is not None:
             line += f", {self._sweep.metric} {record.metric:.4g}"
         if record.error:

@@ -22,7 +22,10 @@ _REGISTER_CHECKPOINT_EVERY_S = 300.0
 
 
 class RayTrainReporter:
-    def __init__(self, monitor: MonitorClient, is_rank_zero: Callable[[], bool]) -> None:
+    def __init__(self, monitor: MonitorClient, is_rank_zero: Callable[[], bool], has_listeners: bool = False) -> None:
+        """`has_listeners` says that the job has `ray_callbacks`, which should hear of all checkpoints."""
+        self._registration_interval_s = 0.0 if has_listeners else _REGISTER_CHECKPOINT_EVERY_S
+        self._error = ""
         self._monitor = monitor
         self._is_rank_zero = is_rank_zero
         self._checkpoint_to_register: Location | None = None
@@ -39,10 +42,11 @@ class RayTrainReporter:
     def on_checkpoint(self, folder: Location) -> None:
         if time.monotonic() >= self._next_registration_at:
             self._checkpoint_to_register = folder
-            self._next_registration_at = time.monotonic() + _REGISTER_CHECKPOINT_EVERY_S
+            self._next_registration_at = time.monotonic() + self._registration_interval_s
 
-    def close(self) -> None:
-        """Reports once more."""
+    def close(self, error: str = "") -> None:
+        """Reports once more, with the error that has ended the run if there is one."""
+        self._error = error
         self._closed.set()
         if self._thread.is_alive():
             self._thread.join(MONITOR_TIMEOUT_S)
@@ -54,18 +58,18 @@ class RayTrainReporter:
             while not is_last_round:
                 is_last_round = self._closed.wait(_REPORT_INTERVAL.since(started_at))
                 if self._is_rank_zero():
-                    self._report()
+                    self._report(is_last=is_last_round)
         except Exception:
             logger.exception("Reporting to Ray Train has stopped. Training goes on.")
 
-    def _report(self) -> None:
+    def _report(self, *, is_last: bool) -> None:
+        report: dict[str, object] = {"global_step": self._monitor.delivered_step}
+        if is_last and self._error:
+            report["error"] = self._error
         checkpoint = None
         folder = self._checkpoint_to_register
         if folder is not None:
             self._checkpoint_to_register = None
             checkpoint = ray.train.Checkpoint(folder.path, folder.filesystem)
-        ray.train.report(
-            {"global_step": self._monitor.delivered_step},
-            checkpoint,
-            checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
-        )
+            report["checkpoint_step"] = int(folder.name.split("-")[1])
+        ray.train.report(report, checkpoint, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)

@@ -3,7 +3,7 @@
 import logging
 import os
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,12 @@ from ray import cloudpickle
 
 from raytrain_app.config import live
 from raytrain_app.config.references import extend_sys_path
-from raytrain_app.config.schema import Job
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.crashes import take_crash_record
 from raytrain_app.core.metrics import Attempt
 from raytrain_app.data.plan import DataShard
+from raytrain_app.engine.callbacks.runner import IN_A_CALLBACK
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.parallel.group import RankError
@@ -65,13 +65,15 @@ class WorkerArgs:
     cpus: int
 
 
-def pack_live_objects(job: Job) -> bytes:
-    """Pickles the Python objects in the job's `task`. They travel through Ray, and never reach the run's folder."""
+def pack_live_objects(sections: Mapping[str, Any]) -> bytes:
+    """Pickles the Python objects in these sections of a job. They travel through Ray, and never reach its folder."""
+    objects = {name: live.get_object(name, key) for key, values in sections.items() for name in live.names_in(values)}
     try:
-        return cloudpickle.dumps({name: live.get_object(name, "task") for name in live.names_in(job.task)})
+        return cloudpickle.dumps(objects)
     except (TypeError, pickle.PicklingError, RuntimeError) as error:
+        keys = " or ".join(f"`{key}`" for key, values in sections.items() if live.names_in(values))
         raise JobError(
-            f"An object in `task` cannot be sent to the workers ({error}). Pass a function that builds it."
+            f"An object in {keys} cannot be sent to the workers ({error}). Pass a class or a function that builds it."
         ) from None
 
 
@@ -111,7 +113,9 @@ class _Worker:
         self._location = WorkerLocation.of_this_process(rank=0, gpu_uuid=_gpu_uuid(self._device))
         self._breadcrumb = Path(ray_compat.session_folder(), f"raytrain-{self._id}")
         self._monitor = MonitorClient(args.monitor)
-        self._reporter = RayTrainReporter(self._monitor, is_rank_zero=lambda: self._shard.rank == 0)
+        self._reporter = RayTrainReporter(
+            self._monitor, is_rank_zero=lambda: self._shard.rank == 0, has_listeners=bool(config.ray_callbacks)
+        )
         self._member = Member(
             self._id,
             MAILBOX,
@@ -137,7 +141,7 @@ class _Worker:
         finally:
             self._watchdog.close()
         self._monitor.close()
-        self._reporter.close()
+        self._reporter.close(error=result.text if isinstance(result, RankError) else "")
         take_crash_record(self._breadcrumb)
         if result is not None:
             self._member.set_status(phase="finished", result=result)
@@ -161,9 +165,11 @@ class _Worker:
             trainer = self._member.trainer
             if trainer is None or trainer.attempt is None or trainer.state.step > 1 or not parse_frames(str(error)):
                 raise
+            heading, _, _ = str(error).partition("\n")
+            if IN_A_CALLBACK in heading:
+                raise
             # A model that fails on its very first batch does not fit the job, and one frame shows where.
             logger.error("%s", error)
-            heading, _, _ = str(error).partition("\n")
             raise RunFailed(
                 f"{heading} {summarise_traceback(str(error))}\nCheck task.model against the data. log.txt has the rest."
             ) from None

@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import TypeVar
 
+from raytrain_app.engine.callbacks.runner import run_hook
 from raytrain_app.engine.checkpoint import saver
 from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
@@ -31,6 +32,8 @@ _START_UP_TIMEOUT_S = 900.0
 _CHECKPOINT_TIMEOUT_S = 3600.0
 # The probe makes several passes through the model, so it gets this many times as long as a step.
 _PROBE_TIMEOUTS = 5
+# A callback's hook may run an evaluation of its own, so it gets this many times as long too.
+_HOOK_TIMEOUTS = 5
 # A wait that goes on for this long after its group was interrupted is no wait for a peer. The rank's device is stuck.
 _INTERRUPTED_WAIT_S = 60.0
 # A rank that is inside one of these functions is waiting for its peers. They are named by their code objects, so
@@ -85,6 +88,8 @@ class Watchdog:
         self._allowances = [
             _Allowance(lambda code: code.co_filename == _SAVER_FILE, _CHECKPOINT_TIMEOUT_S + storage_timeout_s),
             _Allowance(lambda code: code is Probe.run.__code__, _PROBE_TIMEOUTS * timeout_s),
+            # An allowance is followed by one more timeout.
+            _Allowance(lambda code: code is run_hook.__code__, (_HOOK_TIMEOUTS - 1) * timeout_s),
             _Allowance(lambda code: code.co_filename.endswith(_COMPILER_FILES), _START_UP_TIMEOUT_S),
         ]
         self._watched_thread_id = threading.get_ident()
@@ -144,15 +149,19 @@ class Watchdog:
                 # The peers have come after all, and the time was theirs.
                 self._deadline = max(self._deadline, now + self._timeout_s)
             elif now > self._deadline and (not is_waiting_for_peers or now > self._excuses_waits_until):
-                self._exit_process()
+                self._exit_process(stack)
 
     def _watched_stack(self) -> list[CodeType]:
         innermost_frame = sys._current_frames()[self._watched_thread_id]
         return [frame.f_code for frame, _ in traceback.walk_stack(innermost_frame)]
 
-    def _exit_process(self) -> None:
+    def _exit_process(self, stack: list[CodeType]) -> None:
+        problem = f"no progress for {self._allowed_s:g} s (scaling.hang_timeout_s)"
+        if run_hook.__code__ in stack:
+            hook = stack[stack.index(run_hook.__code__) - 1].co_qualname
+            problem = f"the callback {hook} took over {_HOOK_TIMEOUTS} times scaling.hang_timeout_s"
         with suppress(Exception):
             # Ray replaces `sys.stderr`, so the stacks go to the descriptor. They reach the run's log.txt.
             faulthandler.dump_traceback(file=2)
-            self._on_hang(f"no progress for {self._allowed_s:g} s (scaling.hang_timeout_s); log.txt shows where")
+            self._on_hang(f"{problem}; log.txt shows where")
         os._exit(1)

@@ -43,7 +43,8 @@ class _Bin:
 class History:
     """What the report needs from metrics.jsonl and incidents.jsonl."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, monitor: str = "") -> None:
+        self._monitor = monitor
         # The last value of every metric.
         self.latest: Row = {}
         # The number of incidents, by kind and action.
@@ -59,9 +60,9 @@ class History:
         self._incident_steps: dict[tuple[str | None, str], dict[int, int]] = defaultdict(dict)
 
     @classmethod
-    def read(cls, folder: Path, steps: int) -> "History":
-        """Reads the files of a run that has taken `steps` steps."""
-        history = cls(steps)
+    def read(cls, folder: Path, steps: int, monitor: str = "") -> "History":
+        """Reads the files of a run that has taken `steps` steps. The metric `monitor` gets a curve too."""
+        history = cls(steps, monitor)
         for row in jsonl.read(folder / METRICS_FILE):
             history._add_row(row)
         for incident in jsonl.read(folder / INCIDENTS_FILE):
@@ -96,7 +97,7 @@ class History:
         self.latest |= row
         step = row["global_step"]
         for key, value in row.items():
-            if key.startswith(_BINNED_PREFIXES):
+            if key.startswith(_BINNED_PREFIXES) or key == self._monitor:
                 sums = self._bins[key][step // self._bin_width]
                 sums.step_sum += step
                 sums.value_sum += value

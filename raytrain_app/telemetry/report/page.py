@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from raytrain_app.config import yamltext
+from raytrain_app.core.selection import DEFAULT_MONITOR, describe_choices
 from raytrain_app.redaction import redact, remember_secrets
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import as_one_line
@@ -40,7 +41,8 @@ def render(folder: Path, name: str) -> str:
     progress = Progress.load(folder)
     summary_file = folder / "summary.json"
     summary = json.loads(summary_file.read_bytes()) if summary_file.exists() else progress.summary("running")
-    history = History.read(folder, summary["steps"])
+    monitor = summary["best"]["monitor"] if summary.get("best") else DEFAULT_MONITOR
+    history = History.read(folder, summary["steps"], monitor)
     embodiments = _embodiments_by_size(history.latest)
     image_file = folder / SAMPLES_IMAGE_FILE
     job_file = folder / "config.yaml"
@@ -48,6 +50,8 @@ def render(folder: Path, name: str) -> str:
         name=name,
         summary=summary,
         outcome=_describe_outcome(summary),
+        choices=" ".join(describe_choices(summary)),
+        **_monitor_section(history, monitor),
         # A summary of format version 1 has no warnings.
         warnings=[as_one_line(redact(warning)) for warning in summary.get("warnings", [])],
         latest=history.latest,
@@ -93,7 +97,9 @@ def _embodiments_by_size(latest: Row) -> list[str]:
 def _describe_outcome(summary: Mapping[str, Any]) -> str:
     """Returns the sentence with which the page begins."""
     sentence = f"The run {_VERBS_BY_STATUS[summary['status']]} {_format_count(summary['steps'], 'step')}"
-    if summary["best/val_loss"] is not None:
+    # If another metric has chosen `best/`, the lowest loss is not that model's.
+    is_chosen_by_loss = not summary.get("best") or summary["best"]["val_loss"] == summary["best/val_loss"]
+    if summary["best/val_loss"] is not None and is_chosen_by_loss:
         sentence += f" at a best validation loss of {summary['best/val_loss']:.4g}"
     dropped = _format_count(summary["samples_dropped"], "sample")
     skipped = _format_count(summary["steps_skipped"], "step")
@@ -150,6 +156,13 @@ def _loss_section(history: History, embodiments: list[str], sources_by_embodimen
             incident_steps = history.incident_steps(sources_by_embodiment.get(embodiment, []))
             embodiment_charts[embodiment] = line_chart(lines, incident_steps, is_wide=False)
     return {"loss_chart": loss_chart, "embodiment_charts": embodiment_charts}
+
+
+def _monitor_section(history: History, monitor: str) -> _Context:
+    """Returns a chart of the metric that has chosen `best/`, unless the chart of the loss shows it."""
+    points = [] if monitor == DEFAULT_MONITOR else history.series(monitor)
+    chart = line_chart({"validation": points}, incident_steps={}, is_wide=True) if points else None
+    return {"monitor": monitor, "monitor_chart": chart}
 
 
 def _time_section(history: History, summary: Mapping[str, Any]) -> _Context:

@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 
+import raytrain_app
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.trainer_io import NO_SIGNALS
 from raytrain_app.runtime.worker.watchdog import Watchdog
@@ -75,3 +76,19 @@ def test_a_probe_a_first_step_and_a_save_that_outlast_the_timeout_are_no_hang(tm
     job = table_job(datasets.table(tmp_path / "t.parquet"))
     assert run_engine(job, tmp_path / "run", prepare=prepare) == [True]
     assert not (tmp_path / "verdict").exists()
+
+
+class Sleeper(raytrain_app.Callback):
+    def on_step_end(self, run):
+        time.sleep({3: 1.0, 5: 60}.get(run.step, 0))
+
+
+def test_a_hook_gets_more_time_than_a_step_and_is_named_if_it_hangs(tmp_path):
+    def prepare(trainer, io, rank):
+        dog = Watchdog(0.5, lambda text: (tmp_path / "verdict").write_text(f"{trainer.state.step}: {text}"))
+        io.poll_signals = lambda: dog.begin_step() or NO_SIGNALS
+
+    job = table_job(datasets.table(tmp_path / "t.parquet"), {"callbacks": [f"{__name__}:Sleeper"]})
+    (result,) = run_engine(job, tmp_path / "run", prepare=prepare, may_fail=True)
+    assert isinstance(result, Killed)
+    assert (tmp_path / "verdict").read_text().startswith("5: the callback Sleeper.on_step_end took over 5 times")

@@ -1,0 +1,99 @@
+"""Keeps a hook from changing the result of training.
+
+What a forward or a backward pass leaves behind is undone: modes, buffers, extra state and gradients. Random draws need
+no undoing, because each micro-batch seeds the generators anew. A change to the weights cannot be undone without a copy
+of them all, so it ends the run.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from raytrain_app.engine.guard.buffers import Buffers
+from raytrain_app.engine.modes import read_modes, set_modes
+from raytrain_app.errors import JobError, format_list
+from raytrain_app.model_state.slots import as_words
+from raytrain_app.model_state.sparse import parts_of
+
+_MAX_LISTED_NAMES = 3
+# A plain sum would miss values that only change places or signs, so every so many words are summed once more.
+_CHECKSUM_STRIDE = 61
+
+
+@contextmanager
+def model_left_unchanged(
+    model: torch.nn.Module, buffers: Buffers, *, culprit: str, warn: Callable[[str], None]
+) -> Iterator[None]:
+    """Undoes what the body does to the model, or raises JobError if it has changed a parameter."""
+    modes = read_modes(model)
+    parameters = dict(model.named_parameters())
+    gradients = [(parameter, parameter.grad) for parameter in parameters.values()]
+    # A forward pass writes to some parameters. Those are restored as buffers are.
+    steady = {name: parameter for name, parameter in parameters.items() if name not in buffers.changing_names}
+    marks = _marks(parameters, steady)
+    guarded_checksums = _checksums(_guarded_tensors(buffers))
+
+    try:
+        with buffers.left_unchanged():
+            yield
+            changed_names = _differing_keys(marks, _marks(dict(model.named_parameters()), steady))
+            undone_names = _differing_keys(guarded_checksums, _checksums(_guarded_tensors(buffers)))
+            undone_names += buffers.newly_changed_names()
+    finally:
+        if read_modes(model) != modes:
+            set_modes(model, modes)
+        # `zero_grad` would part a parameter from the tensor in which the trainer expects its gradient.
+        for parameter, gradient in gradients:
+            if parameter.grad is not gradient and (gradient is None or gradient.dtype == parameter.dtype):
+                parameter.grad = gradient
+
+    # Until the probe has run, it is not known which frozen parameters a forward pass writes to.
+    if not changed_names and buffers.is_examined:
+        changed_names = [name for name in undone_names if name in steady]
+    if changed_names:
+        raise JobError(
+            f"callbacks: {culprit} changed {format_list(changed_names, _MAX_LISTED_NAMES)} in the model. A hook must "
+            "not change, freeze or unfreeze a parameter, because a lost worker would make that happen twice or never. "
+            "Do it in task.model, in the optimiser or with the finetune keys."
+        )
+    if undone_names:
+        warn(
+            f"{culprit} changed {format_list(undone_names, _MAX_LISTED_NAMES)} in the model, and that was undone. "
+            "A hook's changes to buffers never last. Call run.model.eval() before a forward pass."
+        )
+
+
+def _marks(parameters: Mapping[str, Tensor], steady: Mapping[str, Tensor]) -> dict[str, object]:
+    """Returns a value for each parameter that changes if the parameter does.
+
+    Only the trained ones are read. Frozen ones may be far larger, and `Buffers` watches those as it does in a step.
+    """
+    checksums = _checksums({name: parameter for name, parameter in steady.items() if parameter.requires_grad})
+    marks: dict[str, object] = {}
+    for name, parameter in parameters.items():
+        version = parameter._version if name in steady and not parameter.requires_grad else None
+        marks[name] = (id(parameter), parameter.requires_grad, parameter.dtype, version, checksums.get(name))
+    return marks
+
+
+def _guarded_tensors(buffers: Buffers) -> dict[str, Tensor]:
+    return {item.slot.name: tensor for item in buffers.guarded if (tensor := item.slot.get()) is not None}
+
+
+def _checksums(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    """The sums wrap around, so they are exact. It takes one read from the device."""
+    sums = []
+    for tensor in tensors.values():
+        words = as_words(parts_of(tensor)[-1])
+        sums.append(words.sum(dtype=words.dtype))
+        sums.append(words[::_CHECKSUM_STRIDE].sum(dtype=words.dtype))
+    if not sums:
+        return {}
+    on_one_device = [value.to(sums[0].device) for value in sums]
+    return dict(zip(tensors, torch.stack(on_one_device).view(-1, 2).tolist(), strict=True))
+
+
+def _differing_keys(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    return [name for name in {**before, **after} if before.get(name) != after.get(name)]
