@@ -16,7 +16,7 @@ from raytrain_app.engine.guard.divergence import HIGH, LossWatch
 from raytrain_app.engine.guard.examination import Examiner
 from raytrain_app.engine.guard.limits import DropLimits
 from raytrain_app.engine.guard.step import StepResult
-from raytrain_app.engine.initial_model import build_initial_model
+from raytrain_app.engine.initial_model import initial_parameters
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
@@ -53,7 +53,7 @@ class Health:
         self._io = io
         self._tally = Tally(replica.task_runner.task.data, replica.task_runner.terms)
         self._examiner = Examiner(replica, state, group, batches=lambda steps_taken: io.batches(steps_taken))
-        self._build_initial_model = lambda: build_initial_model(replica.task_runner.task, config)[0]
+        self._build_initial_model = lambda: initial_parameters(replica.task_runner.task, config, state)
         self.watch = LossWatch(config.guard.max_loss_rise)
         self.marks = CheckpointMarks()
         # This says how the model has diverged, while `Due.roll_back` is set.

@@ -25,6 +25,7 @@ from raytrain_app.engine.crashes.injection import CrashInjector
 from raytrain_app.engine.crashes.screening import screen_step
 from raytrain_app.engine.due import Due
 from raytrain_app.engine.due_work import DueWork
+from raytrain_app.engine.exporting import describe_run
 from raytrain_app.engine.flops import FlopsEstimator
 from raytrain_app.engine.guard.blow_up import blow_up_if_due
 from raytrain_app.engine.guard.faults import FaultInjector
@@ -33,14 +34,13 @@ from raytrain_app.engine.guard.step import GuardedStep, StepResult
 from raytrain_app.engine.guard.storage_faults import StorageFaults
 from raytrain_app.engine.health import Health
 from raytrain_app.engine.meter import Meter
-from raytrain_app.engine.model import build_model
 from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.checks import ModelChecks
 from raytrain_app.engine.rollback import Rollbacks
 from raytrain_app.engine.selection import Selection
-from raytrain_app.engine.starting import describe_model, describe_training, resume_or_warm_start
+from raytrain_app.engine.starting import build_model_and_base, describe_model, describe_training, resume_or_warm_start
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import TrainerIO
@@ -66,7 +66,7 @@ class Trainer:
         self.io = io
         self.group = Group()
         with self.group.sync_errors("while building the model"):
-            built = build_model(task, config, device)
+            built, base = build_model_and_base(task, config, device, io)
             self.precision = Precision(config.train, device)
 
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
@@ -78,9 +78,9 @@ class Trainer:
         if config.train.compile:
             backend = "inductor" if config.train.compile is True else config.train.compile
             self.task_runner.compile(backend)
-        self.replica = Replica(self.task_runner, self.group)
+        self.replica = Replica(self.task_runner, self.group, base_names=base.names if base else ())
         self.state = TrainState(
-            built.model, config, is_fp16=self.precision.name == "fp16", buffers=self.replica.buffers
+            built.model, config, is_fp16=self.precision.name == "fp16", buffers=self.replica.buffers, base=base
         )
         self.step = GuardedStep(replica=self.replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
@@ -135,6 +135,7 @@ class Trainer:
             check_before_saving=self.state.check_finite,
             storage_timeout_s=config.run.storage_timeout_s,
             check_storage=self.storage_faults.check,
+            describe_run=lambda: describe_run(task, config, self.state),
         )
         self.due_work = DueWork(
             config,

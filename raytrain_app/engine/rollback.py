@@ -17,9 +17,8 @@ from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, Snapsh
 from raytrain_app.engine.checkpoint.saver import Saver
 from raytrain_app.engine.checkpoint.stateful import Stateful, load_snapshot, split_state
 from raytrain_app.engine.guard.buffers import Buffers
-from raytrain_app.engine.handover import hand_over
 from raytrain_app.engine.health import Health
-from raytrain_app.engine.initial_model import build_initial_model
+from raytrain_app.engine.initial_model import initial_snapshot
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.selection import Selection
 from raytrain_app.engine.state import TrainState
@@ -189,17 +188,7 @@ class Rollbacks:
         )
 
     def _initial_snapshot(self) -> Snapshot:
-        """Builds the run's first state again, on the host."""
-        config = self._config
-        with self._group.sync_errors("while building the initial model again"):
-            model, buffers = build_initial_model(self._task, config)
-            # The probe does not run again, so what it has found about the model must stay known.
-            buffers.set_changing(self._buffers.changing_names)
-            buffers.is_examined = self._buffers.is_examined
-            state = TrainState(model, config, is_fp16=self._state.loss_scale.dynamic, buffers=buffers)
-        # A model's own code may draw other weights on each rank.
-        hand_over({"state": state}, self._group, source=0, receivers=list(range(1, self._group.world_size)))
-        return split_state({"state": state.state_dict()})
+        return initial_snapshot(self._task, self._config, self._state, self._buffers, self._group)
 
     def _explain_failure(self, healthy_step: int, *, is_dead_end: bool) -> str:
         state = self._state

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from raytrain_app.export import settle_export
+from raytrain_app.runfolder.unused_base import delete_unused_base
 from raytrain_app.utils.partial_files import PARTIAL_FILES, delete_abandoned
 from raytrain_app.utils.storage import Location
 
@@ -20,3 +21,4 @@ def sweep_run_folder(folder: Location) -> None:
                 checkpoint.delete()
         for name in ("best", "final"):
             settle_export(folder / name)
+        delete_unused_base(folder)
