@@ -224,6 +224,8 @@ class Rollbacks:
                 f"Run the job again with {lower_rate}, and it tries the checkpoint at step {healthy_step:,}. "
                 "An earlier release wrote that one, so it is not known to be healthy."
             )
+        if any(group.lr for group in self._config.optim.groups):
+            sentences.append("Lower the rates in optim.groups too, because they do not follow optim.lr.")
         if not self._config.guard.max_rollbacks and not is_dead_end:
             sentences.append("With guard.max_rollbacks, a run does that by itself.")
         return " ".join(sentences)

@@ -24,6 +24,7 @@ from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.callbacks.runner import IN_A_CALLBACK
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.memory import is_oom
+from raytrain_app.engine.optimizer import OptimizerFailed
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import JobError, RunFailed
@@ -133,6 +134,8 @@ class _Worker:
             result = self._train()
         except (JobError, RunFailed) as error:
             result = RankError.from_exception(error)
+        except OptimizerFailed as error:
+            result = RankError(f"Rank {self._shard.rank} failed: {error}")
         except Exception as error:
             if not is_oom(error) and "device-side assert" not in str(error):
                 logger.exception("This worker has failed.")
