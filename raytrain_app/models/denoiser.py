@@ -37,6 +37,7 @@ class Denoiser(nn.Module):
 
     A condition with the target's spatial size is concatenated to the input as channels. Any other condition is
     flattened, and its embedding is added to the timestep's. With `learn_variance`, the output has twice the channels.
+    With `learn_null`, a learnt embedding marks the samples whose condition was dropped.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Denoiser(nn.Module):
         width: int = 32,
         depth: int = 4,
         learn_variance: bool = False,
+        learn_null: bool = False,
     ) -> None:
         super().__init__()
         channels = target_shape[0]
@@ -69,11 +71,16 @@ class Denoiser(nn.Module):
         self.decode = convolution(width, out_channels, kernel_size=1)
         # For each channel, this gives the gain of the skip connection and the gain of the convolutions' output.
         self.gains = nn.Linear(width, 2 * channels)
+        self.null = nn.Parameter(torch.randn(width)) if learn_null else None
 
-    def forward(self, noised: Tensor, timestep: Tensor, conditioned: Tensor | None = None) -> Tensor:
-        """`noised` is x_t, and `conditioned` is the condition."""
+    def forward(
+        self, noised: Tensor, timestep: Tensor, conditioned: Tensor | None = None, is_dropped: Tensor | None = None
+    ) -> Tensor:
+        """`noised` is x_t, and `conditioned` is the condition. `is_dropped` is `[B]` flags, and needs `learn_null`."""
         batch_size, channels, *spatial_shape = noised.shape
         context = self.time(timestep)
+        if self.null is not None and is_dropped is not None:
+            context = context + is_dropped[:, None] * self.null
         inputs = noised
         if conditioned is not None:
             if self.condition is None:

@@ -1,9 +1,11 @@
 """The built-in tasks, and `find_task`, which turns a job's `task.use` into a class.
 
 Each task is a subclass of `core.contract.Task`. Start with `supervised`, which is the shortest. The others are
-`diffusion` and the packages `causal_lm` and `policy`. They use these modules:
+the packages `diffusion`, `causal_lm` and `policy`. They use these modules:
 
 - `losses` finds the loss or metric that a job names, and makes it return one value per element.
+- `supervised_scoring` holds the settings, loss and metrics of `supervised`. `classification` has cross-entropy and
+  accuracy, and `image_models` serves transformers' image classifiers.
 - `gaussian` holds the arithmetic of denoising diffusion.
 - `checks` checks what a user's model returns, and what `predict` is given.
 - `loss_checks` examines a user's loss or metric on a few real samples.

@@ -2,7 +2,7 @@
 
 It follows Ho, Jain and Abbeel (2020). The cosine schedule and the learned variance are from Nichol and Dhariwal
 (2021), and DDIM is from Song, Meng and Ermon (2021). As in those papers, `x0` is the clean data, `eps` is standard
-normal noise, and `x_t` is their mixture at timestep `t`.
+normal noise, and `x_t` is their mixture at timestep `t`. The velocity `v` is that of Salimans and Ho (2022).
 """
 
 import math
@@ -15,8 +15,8 @@ from torch import Tensor
 NUM_TRAIN_TIMESTEPS = 1000
 STEPS = NUM_TRAIN_TIMESTEPS  # This released name stays importable.
 
-_LINEAR_BETA_START = 1e-4
-_LINEAR_BETA_END = 0.02
+BETA_START = 1e-4
+BETA_END = 0.02
 _COSINE_OFFSET = 0.008
 _COSINE_MAX_BETA = 0.999
 
@@ -36,16 +36,31 @@ class Posterior(NamedTuple):
 
 
 class Gaussian:
-    """A Gaussian diffusion process with a "linear" or a "cosine" schedule.
+    """A Gaussian diffusion process with a "linear", a "scaled_linear" or a "cosine" schedule.
 
     Timesteps are `[B]` integers that count from 0. The timestep -1 stands for the clean data.
     """
 
-    def __init__(self, schedule: str) -> None:
-        betas = _linear_betas() if schedule == "linear" else _cosine_betas()
+    def __init__(
+        self,
+        schedule: str,
+        *,
+        timesteps: int = NUM_TRAIN_TIMESTEPS,
+        beta_start: float = BETA_START,
+        beta_end: float = BETA_END,
+        zero_terminal_snr: bool = False,
+    ) -> None:
+        if schedule == "linear":
+            betas = np.linspace(beta_start, beta_end, timesteps)
+        elif schedule == "scaled_linear":
+            betas = np.linspace(math.sqrt(beta_start), math.sqrt(beta_end), timesteps) ** 2
+        else:
+            betas = _cosine_betas(timesteps)
         # These are logarithms in float64, because near t = 0 `1 - alphas_cumprod` has few digits left in float32.
         # The entry for timestep t is at index t + 1, after the entry for the clean data.
         self._log_alphas_cumprod = torch.tensor(np.concatenate([[0.0], np.cumsum(np.log1p(-betas))]))
+        if zero_terminal_snr:
+            self._log_alphas_cumprod[1:] = _with_zero_terminal_snr(self._log_alphas_cumprod[1:])
 
     def q_sample(self, x0: Tensor, eps: Tensor, t: Tensor) -> Tensor:
         """Returns x_t, which is the data with the noise of timestep `t` added."""
@@ -61,6 +76,22 @@ class Gaussian:
         """Solves `q_sample` for eps."""
         alpha_cumprod, one_minus_alpha_cumprod = self._alphas_cumprod(t, x_t)
         return (x_t - alpha_cumprod.sqrt().float() * x0) / one_minus_alpha_cumprod.sqrt().float()
+
+    def velocity(self, x0: Tensor, eps: Tensor, t: Tensor) -> Tensor:
+        """Returns v, which is what a model with v-prediction learns."""
+        return self.q_sample(eps, -x0, t)
+
+    def predict_x0_from_v(self, x_t: Tensor, v: Tensor, t: Tensor) -> Tensor:
+        """The pair of x_t and v is a rotation of the pair of x0 and eps, and this turns it back."""
+        return self.q_sample(x_t, -v, t)
+
+    def predict_eps_from_v(self, x_t: Tensor, v: Tensor, t: Tensor) -> Tensor:
+        return self.q_sample(v, x_t, t)
+
+    def snr(self, t: Tensor) -> Tensor:
+        """Returns the signal-to-noise ratio of each timestep, as `[B]` in float64."""
+        alpha_cumprod, one_minus_alpha_cumprod = self._alphas_cumprod(t, t)
+        return alpha_cumprod / one_minus_alpha_cumprod
 
     def q_posterior(
         self, x0: Tensor, x_t: Tensor, t: Tensor, t_prev: Tensor, learned_variance: Tensor | None = None
@@ -91,8 +122,15 @@ class Gaussian:
 
         It trains only the variance, because `predicted_eps` is detached.
         """
-        true_posterior = self.q_posterior(x0, x_t, t, t_prev=t - 1)
         predicted_x0 = self.predict_x0(x_t, predicted_eps.detach(), t)
+        return self.vb_term_from_x0(x0, x_t, t, predicted_x0=predicted_x0, learned_variance=learned_variance)
+
+    def vb_term_from_x0(
+        self, x0: Tensor, x_t: Tensor, t: Tensor, predicted_x0: Tensor, learned_variance: Tensor
+    ) -> Tensor:
+        """Returns `vb_term` for a prediction of x0, which is detached too."""
+        true_posterior = self.q_posterior(x0, x_t, t, t_prev=t - 1)
+        predicted_x0 = predicted_x0.detach()
         model_posterior = self.q_posterior(predicted_x0, x_t, t, t_prev=t - 1, learned_variance=learned_variance)
         kl = _normal_kl(true_posterior, model_posterior)
         # At t = 0, the term is the negative log-likelihood of the data instead.
@@ -122,14 +160,14 @@ class Gaussian:
         return beta * alphas_cumprod_minus_one[0] / alphas_cumprod_minus_one[1]
 
 
-def discrete_timesteps(uniform: Tensor) -> Tensor:
+def discrete_timesteps(uniform: Tensor, timesteps: int = NUM_TRAIN_TIMESTEPS) -> Tensor:
     """Maps numbers that are uniform between 0 and 1 to uniformly drawn training timesteps."""
-    return (NUM_TRAIN_TIMESTEPS * uniform).long().clamp(max=NUM_TRAIN_TIMESTEPS - 1)
+    return (timesteps * uniform).long().clamp(max=timesteps - 1)
 
 
-def sampling_timesteps(steps: int) -> list[int]:
+def sampling_timesteps(steps: int, timesteps: int = NUM_TRAIN_TIMESTEPS) -> list[int]:
     """Returns `steps` evenly spaced timesteps from the noisiest down, and then -1. diffusers calls this "trailing"."""
-    return [round(NUM_TRAIN_TIMESTEPS * (steps - step) / steps) - 1 for step in range(steps + 1)]
+    return [round(timesteps * (steps - step) / steps) - 1 for step in range(steps + 1)]
 
 
 visited = sampling_timesteps  # This released name stays importable.
@@ -141,12 +179,15 @@ def unsqueeze_like(values: Tensor, reference: Tensor) -> Tensor:
     return values.reshape(-1, *trailing_axes)
 
 
-def _linear_betas() -> np.ndarray:
-    return np.linspace(_LINEAR_BETA_START, _LINEAR_BETA_END, NUM_TRAIN_TIMESTEPS)
+def _with_zero_terminal_snr(log_alphas_cumprod: Tensor) -> Tensor:
+    """Shifts and scales the signal's amplitude so that it starts as before and ends at zero (Lin et al., 2024)."""
+    amplitudes = (log_alphas_cumprod / 2).exp()
+    scale = amplitudes[0] / (amplitudes[0] - amplitudes[-1])
+    return 2 * ((amplitudes - amplitudes[-1]) * scale).log()
 
 
-def _cosine_betas() -> np.ndarray:
-    times = np.arange(NUM_TRAIN_TIMESTEPS + 1) / NUM_TRAIN_TIMESTEPS
+def _cosine_betas(timesteps: int) -> np.ndarray:
+    times = np.arange(timesteps + 1) / timesteps
     alphas_cumprod = np.cos((times + _COSINE_OFFSET) / (1 + _COSINE_OFFSET) * math.pi / 2) ** 2
     return np.minimum(1 - alphas_cumprod[1:] / alphas_cumprod[:-1], _COSINE_MAX_BETA)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from raytrain_app.core.spec import Table
+from raytrain_app.core.spec import CaptionedTable, Table
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.parquet import as_float32
 from raytrain_app.data.formats.records import Rows
@@ -61,6 +61,9 @@ def _advice_for_ignored(name: str, absent_names: list[str], masks: list[str], la
         return "All rows are used alike. Remove it, and put held-out rows in a source with `split: validation`."
     if not layout.noised:
         return None
+    if isinstance(layout, CaptionedTable):
+        is_condition = words == "x" or _CLASS_NAME.fullmatch(words) or _CONDITION_NAME.fullmatch(words)
+        return f"The model is conditioned only on {layout.caption_column}. Remove it." if is_condition else None
     is_unconditional = "x" in absent_names
     if _CLASS_NAME.fullmatch(words) or (is_unconditional and _CONDITION_NAME.fullmatch(words)):
         return "The model is conditioned only on numbers or images in x. Put it there, or remove it."

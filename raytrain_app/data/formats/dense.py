@@ -8,6 +8,7 @@ import numpy as np
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Table
 from raytrain_app.data.findings import Finding, with_findings
+from raytrain_app.data.formats.captions import encode_captions
 from raytrain_app.data.formats.column_doubts import ignored_column_findings, value_findings
 from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn
 from raytrain_app.data.formats.image_sources import is_image_column
@@ -30,6 +31,7 @@ class DenseConverter:
     @classmethod
     def from_head(cls, head: Rows, layout: Table) -> "DenseConverter":
         """Returns a converter for the required columns and for the optional ones that the source's first rows have."""
+        head, _ = encode_captions(head, layout)
         shapes = {}
         images = {}
         for name in input_names(head, layout):
@@ -57,10 +59,11 @@ class DenseConverter:
         return replace(self, images=images)
 
     def __call__(self, rows: Rows) -> Arrays:
+        rows, findings = encode_captions(rows, self.layout)
         for name in input_names(rows, self.layout, *self.shapes, *self.images):
             self.check_column(rows, name)
         block = {}
-        findings = list(ignored_column_findings(rows.all_column_names, self.layout))
+        findings += ignored_column_findings(rows.all_column_names, self.layout)
         for name in self.shapes:
             values = self.numbers(rows, name)
             findings += value_findings(rows, name, values, self.layout)

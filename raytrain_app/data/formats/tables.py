@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.core.batch import Arrays
-from raytrain_app.core.spec import Sequences, Table
+from raytrain_app.core.spec import CaptionedTable, Sequences, Table
 from raytrain_app.data.findings import Finding, with_findings
 from raytrain_app.data.formats import files
+from raytrain_app.data.formats.captions import image_folder_error
 from raytrain_app.data.formats.dense import DenseConverter
 from raytrain_app.data.formats.image_sources import linked_files
 from raytrain_app.data.formats.images import group_images
@@ -48,6 +49,8 @@ class TableReader:
         self.files = chosen.files
         self._findings = list(chosen.findings)
         self._image_folder = None
+        if chosen.are_images and isinstance(layout, CaptionedTable):
+            raise image_folder_error(location, layout)
         if chosen.are_images and isinstance(layout, Table):
             self._image_folder = group_images(location, chosen.files, layout.columns, partial(is_used_column, layout))
             self._findings += self._image_folder.findings
