@@ -70,13 +70,20 @@ def adapt_from_earlier(
         result.message += " Its adapters train on."
         return result, notes
     else:
-        trained_names = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+        is_trained = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
         # Merging into 16 bits would round most of what the adapters have learnt away.
         _adapt_as_earlier(model.float(), earlier)
         result = load()
         merge_adapters(adapted_part(model))
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad = name in trained_names
+        parameters = dict(model.named_parameters())
+        if new_names := [name for name in parameters if name not in is_trained]:
+            raise JobError(
+                f"run.init_from: the adapters in {earlier.folder} cannot be merged into this model, because "
+                f"{format_layers(new_names)} would need weights of its own that the model ties or lacks. Use that "
+                "run's finetune.lora, or name the result of `raytrain export --merge` as the model."
+            )
+        for name, parameter in parameters.items():
+            parameter.requires_grad = is_trained[name]
         result.message += " Its adapters are merged into the weights."
     if settings.lora is not None:
         result.message += " This job's adapters are new."

@@ -9,10 +9,10 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+import yaml
 from torch import Tensor
 
 from raytrain_app.config.finetune import Finetune
-from raytrain_app.config.jobfile import read_job
 from raytrain_app.errors import JobError
 from raytrain_app.export import find_export, format_version_for, read_meta, stream_weights
 from raytrain_app.model_state import checkpoint_files
@@ -152,6 +152,10 @@ def _describe_from_run_folder(checkpoint: Location, manifest: Manifest) -> dict[
         # An export also has what `describe_model` gave, such as the tokenizer.
         meta = read_meta(find_export(run_folder))
         return {key: meta[key] for key in ("format_version", "seed", "task", "model", "data")}
-    job = read_job(str(config_file))
-    described = {"seed": job.run.seed, "task": job.model_dump(mode="json")["task"], "model": None, "data": run["data"]}
-    return {"format_version": run["format_version"], **described}
+    try:
+        # The file was written from validated values, so YAML's own types are the right ones.
+        job = yaml.safe_load(config_file.read_bytes())
+        described = {"seed": job["run"]["seed"], "task": job["task"], "model": None, "data": run["data"]}
+        return {"format_version": run["format_version"], **described}
+    except (yaml.YAMLError, KeyError, TypeError):
+        raise JobError(f"The config.yaml or run.json in {run_folder} is damaged. Copy the folder again.") from None
