@@ -27,6 +27,7 @@ class CaptionTokenizer:
         self._tokenizer = from_pretrained(
             "AutoTokenizer", pipeline, "task.model", subfolder="tokenizer", revision=revision
         )
+        self.revision = revision
         self.length: int = self._tokenizer.model_max_length
         if self.length > _MAX_LENGTH:
             raise JobError(f"task.model: set model_max_length in {pipeline}/tokenizer/tokenizer_config.json.")

@@ -12,6 +12,8 @@ from raytrain_app.integrations.huggingface import describe_failure
 
 _COMMAND = "raytrain export"
 _ADAPTER_NAME = "default"
+# diffusers finds a file of this name by itself, except in its offline mode.
+_LORA_FILE = "pytorch_lora_weights.safetensors"
 
 
 def save_model(model: Any, folder: Path, shown_as: str) -> str:
@@ -56,13 +58,14 @@ def save_pipeline_lora(base: Pretrained, unet: Any, folder: Path, shown_as: str)
     peft = import_extra("peft", needed_by=_COMMAND)
     import_extra("diffusers", needed_by=_COMMAND).StableDiffusionPipeline.save_lora_weights(
         folder,
+        weight_name=_LORA_FILE,
         unet_lora_layers=peft.get_peft_model_state_dict(unet, save_embedding_layers=False),
         unet_lora_adapter_metadata=unet.peft_config[_ADAPTER_NAME].to_dict(),
     )
     revision = f", revision={base.revision!r}" if base.revision else ""
     return (
         f"pipeline = diffusers.StableDiffusionPipeline.from_pretrained({base.name!r}{revision})\n"
-        f"pipeline.load_lora_weights({shown_as!r})"
+        f"pipeline.load_lora_weights({shown_as!r}, weight_name={_LORA_FILE!r})"
     )
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from raytrain_app.errors import JobError, format_list, suggest_nearest
 from raytrain_app.integrations.extras import import_extra
+from raytrain_app.integrations.hub import pinned_revision
 from raytrain_app.integrations.huggingface import describe_failure, from_pretrained
 
 _KEY = "task.model"
@@ -48,7 +49,8 @@ class Pretrained:
 
     @property
     def revision(self) -> str | None:
-        return self.options.get("revision")
+        """While a run's model is built again, this is the commit from which it was first loaded."""
+        return pinned_revision(self.name) or self.options.get("revision")
 
     def load_denoiser(self) -> nn.Module:
         model_class = _model_class(self.class_name)
@@ -84,7 +86,7 @@ class Pretrained:
 def find_pretrained(name: str, model_args: Mapping[str, Any]) -> Pretrained:
     """Reads only small JSON files. Of a pipeline that has just one network, the result is that network."""
     options = dict(model_args)
-    revision = options.get("revision")
+    revision = pinned_revision(name) or options.get("revision")
     index = None if options.get("subfolder") else _read_json(name, "model_index.json", revision)
     if index is not None and index.get("_class_name") == _TEXT_TO_IMAGE_CLASS:
         _check_options(options, list(_PIPELINE_OPTIONS))

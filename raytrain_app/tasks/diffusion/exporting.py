@@ -54,7 +54,8 @@ def _save_text_to_image(
 ) -> str:
     if settings.objective == "flow":
         raise JobError("A StableDiffusionPipeline cannot sample a model that was trained with task.objective: flow.")
-    base = find_pretrained(str(settings.model), settings.model_args)
+    # The pipeline's other parts must come from the commit that the model was loaded from.
+    base = find_pretrained(str(settings.model), settings.model_args | {"revision": model.tokenizer.revision})
     scheduler = scheduler_config(settings, "DDIMScheduler") | {"clip_sample": False}
     if not as_adapter:
         networks = Networks(unet=model.unet, vae=model.vae, text_encoder=model.text_encoder)
