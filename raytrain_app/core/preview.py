@@ -1,6 +1,7 @@
 """Builds a throwaway copy of a user's model in the driver, to see what it is made of."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -21,7 +22,8 @@ def preview_model(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> 
         return factory
     model = None
     with preserved_generators():
-        with suppress(Exception), torch.device("meta"):
+        # torch warns of each tensor that a factory loads into a model without weights.
+        with suppress(Exception), torch.device("meta"), warnings.catch_warnings(action="ignore"):
             model = factory(**arguments)
         # `from_pretrained` refuses the meta device. It maps its files into memory, and reads no weight that keeps
         # its stored type.

@@ -5,7 +5,7 @@ and embeddings. Autocast would round all but the embeddings in each pass anyway.
 parameters stay in fp32.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from raytrain_app.integrations import recognition
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
+# This is a module, the name of one of its parameters, and that parameter.
+_Weight = tuple[nn.Module, str, nn.Parameter]
 
 
 def frozen_dtype(settings: Finetune, precision: str) -> torch.dtype:
@@ -123,28 +125,32 @@ def _forward(layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
     """Outside autocast, the layer computes in fp32 with a copy of its weights that lasts only for the call."""
     if torch.is_autocast_enabled(next(layer.parameters()).device.type):
         return forward(*args, **kwargs)
-    run = partial(_forward_in_fp32, layer, forward, **kwargs)
+    # An adapter may have put other tensors in the weights' places, and takes them out before the backward pass.
+    weights = [
+        (module, name, parameter)
+        for module in layer.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    ]
+    if not any(parameter.dtype in NARROW_DTYPES for _, _, parameter in weights):
+        return forward(*args, **kwargs)
+    run = partial(_forward_in_fp32, weights, forward, **kwargs)
     if not torch.is_grad_enabled():
         return run(*args)
     # Autograd would keep every layer's copy until the backward pass. A checkpoint makes the copy again there.
     return checkpoint(run, *args, use_reentrant=False)
 
 
-def _forward_in_fp32(layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    narrowed = [
-        (module, name, parameter)
-        for module in layer.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.dtype in NARROW_DTYPES
-    ]
+def _forward_in_fp32(weights: Sequence[_Weight], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    current = [(module, name, module._parameters[name]) for module, name, _ in weights]
     try:
-        for module, name, parameter in narrowed:
-            module._parameters[name] = nn.Parameter(parameter.float(), requires_grad=False)
+        for module, name, parameter in weights:
+            is_narrow = parameter.dtype in NARROW_DTYPES
+            module._parameters[name] = nn.Parameter(parameter.float(), requires_grad=False) if is_narrow else parameter
         # Many models cast a layer's input to the type of its weight.
         return forward(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
     finally:
-        for module, name, parameter in narrowed:
-            module._parameters[name] = parameter
+        for module, name, value in current:
+            module._parameters[name] = value
 
 
 def _widen(value: Any) -> Any:

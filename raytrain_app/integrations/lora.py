@@ -110,7 +110,8 @@ def _attend(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """The forward pass of an adapted `nn.MultiheadAttention`, which leaves the base's weights alone.
 
     peft adds the adapters to those weights and subtracts them again in each pass. The rounding would build up, so the
-    base would depend on how many passes a run has made.
+    base would depend on how many passes a run has made. It also subtracts them in place from the output projection
+    that the backward pass still needs, which makes the gradients inexact.
     """
     attention = layer.base_layer
     if layer.disable_adapters or layer.merged:

@@ -25,15 +25,16 @@ from raytrain_app.data.released_images import with_trained_image_layout
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
-from raytrain_app.export import find_export, read_meta
 from raytrain_app.integrations.lora_config import lora_config
 from raytrain_app.job import defaults
 from raytrain_app.job.finetune_checks import adapted_preview, finetune_notes, trains_only_new_layers
 from raytrain_app.job.hook_checks import check_hooks
 from raytrain_app.job.identity import run_identity
 from raytrain_app.job.idle_settings import idle_setting_notes
-from raytrain_app.job.optimizer_checks import check_optimizer
+from raytrain_app.job.moved_base import before_moves, with_moved_base
+from raytrain_app.job.optimizer_checks import check_optimizer, check_optimizer_arguments
 from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.model_state.saved import open_saved
 from raytrain_app.redaction import secret_keys
 from raytrain_app.runfolder.record import RunRecord, training_settings
 from raytrain_app.tasks import find_task
@@ -64,6 +65,7 @@ class JobResolver:
     """
 
     def __init__(self, job: Job, for_training: bool = True) -> None:
+        job = with_moved_base(job)
         task_class, settings = find_task(job.task)
         job = _with_full_paths(job)
         # A model that is only scored keeps the settings that it had.
@@ -82,6 +84,8 @@ class JobResolver:
             self._rate_depends_on_model = False
         if job.optim.lr is None and not self._rate_depends_on_model:
             job = replace_keys(job, {"optim.lr": self._task_lr})
+        if for_training:
+            self._job_notes += check_optimizer_arguments(job.optim)
         self._cache = cache_location(job)
         self._layout = task_class.layout(settings)
         self._preparers = [
@@ -106,7 +110,7 @@ class JobResolver:
 
     def identity(self) -> Fingerprint:
         """Returns what must stay the same when the run resumes. Call `prepare` first."""
-        return replace(run_identity(self.job, self._prepared), corrected_keys=self._corrected_keys())
+        return replace(run_identity(before_moves(self.job), self._prepared), corrected_keys=self._corrected_keys())
 
     def settings(self) -> Fingerprint:
         """Returns what must also be the same for a finished run to be this job's result. Call `resolve` first."""
@@ -204,7 +208,7 @@ class JobResolver:
         if not self.job.run.init_from:
             return None
         try:
-            meta = read_meta(find_export(Location.of(self.job.run.init_from)))
+            meta = open_saved(Location.of(self.job.run.init_from)).meta
         except JobError as error:
             raise JobError(f"run.init_from: {error}") from None
         if meta["task"]["use"] != self.job.task["use"]:

@@ -30,6 +30,17 @@ class Encoder(nn.Module):
         return self.head(self.encoder(self.embed(x.unflatten(1, (2, 2)))).mean(dim=1))
 
 
+class ScaledTableNet(toys.TableNet):
+    """Its faults come after a layer that trains, so that those of the backward pass happen."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(5))
+
+    def forward(self, x):
+        return super().forward(torch.cat([x[:, :1], (x * self.scale)[:, 1:]], dim=1))
+
+
 def build(factory, **sections):
     return build_model(FunctionTask(factory), toys.make_job(**sections), torch.device("cpu"))
 

@@ -75,10 +75,11 @@ def test_buffers_change_once_in_a_step_also_through_faults():
     assert runs[1].model.trunk[0].layers[4].num_batches_tracked == 4
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_checkpointed_too():
     task = FunctionTask(partial(Mlp, (4,), (5,), width=8))
     finetune = {"freeze": ["trunk.0.*"], "frozen_dtype": "bf16"}
-    runs = [train(task, finetune=finetune, train=keys) for keys in ({}, ON | {"compile": "eager"})]
+    runs = [train(task, finetune=finetune, train=keys) for keys in ({}, ON | {"compile": "aot_eager"})]
     torch.testing.assert_close(runs[0].model.state_dict(), runs[1].model.state_dict())
 
 

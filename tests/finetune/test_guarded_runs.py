@@ -8,7 +8,7 @@ import transformers
 import raytrain_app
 from raytrain_app.data.plan import DataShard
 from raytrain_app.job.resolver import resolve
-from tests.finetune.support import FAULTY_ROWS, assert_same_trained, plain_table_loop, run_here, trained
+from tests.finetune.support import FAULTY_ROWS, ScaledTableNet, assert_same_trained, plain_table_loop, run_here, trained
 from tests.support import datasets, pretrained, toys
 from tests.support.jobs import SGD, lines, run_engine, table_job
 
@@ -25,17 +25,6 @@ def with_adapters(model):
     return peft.get_peft_model(model, peft.LoraConfig(**LORA)).get_base_model()
 
 
-class FrozenMiddle(toys.TableNet):
-    """Its faults come after a layer that trains, so that those of the backward pass happen."""
-
-    def __init__(self):
-        super().__init__()
-        self.scale = torch.nn.Parameter(torch.ones(5))
-
-    def forward(self, x):
-        return super().forward(torch.cat([x[:, :1], (x * self.scale)[:, 1:]], dim=1))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("finetune", "prepare"),
@@ -44,14 +33,14 @@ class FrozenMiddle(toys.TableNet):
 )
 def test_the_five_faults_and_a_resume_on_two_workers_give_a_plain_loops_weights(tmp_path, finetune, prepare):
     path = datasets.table(tmp_path / "t.parquet", codes=FAULTY_ROWS)
-    overrides = SETTINGS | {"finetune": finetune, "task.model": f"{__name__}:FrozenMiddle"}
+    overrides = SETTINGS | {"finetune": finetune, "task.model": "tests.finetune.support:ScaledTableNet"}
     job = table_job(path, overrides | {"train.steps": 12})
     folder = tmp_path / "run"
     run_here(table_job(path, overrides | {"train.steps": 6}), folder)
     run_engine(job, folder, world_size=2)
 
     torch.manual_seed(0)
-    expected = plain_table_loop(job, prepare(FrozenMiddle()))
+    expected = plain_table_loop(job, prepare(ScaledTableNet()))
     loaded = raytrain_app.load(folder).model
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
     dropped = [incident for incident in lines(folder / "incidents.jsonl") if incident["action"] == "dropped"]

@@ -86,12 +86,25 @@ def test_a_new_head_that_stays_random_is_warned_of(folders, options):
     assert "modules_to_save, as in [score]" in warning
 
 
-def test_adapted_attention_trains_as_in_peft_and_never_moves_the_base():
+def test_adapted_attention_has_the_output_of_pefts_and_the_true_gradient():
+    options = {"target_modules": ["self_attn"], "init_lora_weights": False}
+    model = build(Encoder, finetune={"lora": options}).model.double()
+    reference = with_peft(Encoder, options).double()
+    x = torch.randn(3, 4, dtype=torch.float64)
+    torch.testing.assert_close(model(x), reference(x))
+
+    model(x).sum().backward()
+    for name, parameter in trained(model).items():
+        before = reference(x).sum()
+        reference.get_parameter(name).data.add_(parameter.grad, alpha=1e-7)
+        slope = (reference(x).sum() - before) / 1e-7
+        assert slope.item() == pytest.approx(parameter.grad.square().sum().item(), rel=1e-3)
+
+
+def test_adapted_attention_never_moves_the_base():
     options = {"target_modules": ["self_attn", "linear1"]}
-    task = FunctionTask(Encoder)
-    run = train(task, finetune={"lora": options})
+    run = train(FunctionTask(Encoder), finetune={"lora": options})
     initial = with_peft(Encoder, options).state_dict()
-    assert_same_trained(run.model, plain_steps(with_peft(Encoder, options), task._loss_fn))
     for name, parameter in run.model.named_parameters():
         assert parameter.requires_grad != torch.equal(parameter, initial[name])
     assert not run.warnings

@@ -13,6 +13,7 @@ from raytrain_app.engine.guard.extra_state import ExtraState
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.errors import format_list
+from raytrain_app.finetune.frozen import NARROW_DTYPES, hold_weights
 from raytrain_app.inference import load
 from raytrain_app.model_state.encoding import have_same_values
 from raytrain_app.model_state.slots import find_slots, has_same_bits
@@ -43,6 +44,9 @@ def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> Ex
             f"{format_list(lost_names, _MAX_LISTED_NAMES)}. Make set_extra_state restore all that get_extra_state "
             "returns, and let no hook of state_dict or load_state_dict change a value."
         )
+    for dtype in {parameter.dtype for parameter in trained_model.parameters()}.intersection(NARROW_DTYPES):
+        # A loaded model is in fp32. Its frozen weights must be rounded as the trained model's are.
+        hold_weights(loaded_model, dtype)
     batch = batches.example_rows(min(_MAX_ROWS, trainer.state.micro_batch.size() or _MAX_ROWS))
     batch = trainer.io.crashes.without_convicted(batch)
 

@@ -44,7 +44,8 @@ class ModelChecks:
             self._probed = self._probe(batches, state)
         notes, refusal, trace = self._probed
 
-        yield from warnings_of([*self._built.notes, *notes], with_corrections=self._io.resumes_version_1)
+        all_notes = [*self._built.notes, *state.optimizer.notes, *notes]
+        yield from warnings_of(all_notes, with_corrections=self._io.resumes_version_1)
         if refusal and is_fresh:
             raise JobError(refusal)
         if refusal:
