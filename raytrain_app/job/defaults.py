@@ -11,6 +11,8 @@ from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.tasks import BUILT_IN
 from raytrain_app.tasks.causal_lm import CausalSettings
+from raytrain_app.tasks.diffusion.schedules import init_from_schedule_notes
+from raytrain_app.tasks.diffusion.settings import DiffusionSettings
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
 
@@ -74,7 +76,9 @@ def stored_rate_note(task_lr: float) -> Note:
 
 
 def init_from_notes(settings: TaskSettings, earlier_task: Mapping[str, Any]) -> list[Note]:
-    """Warns if only one of this job and the run that it starts from has bytes as its tokens."""
+    """Warns if this job gives its model's inputs another meaning than the run that it starts from did."""
+    if isinstance(settings, DiffusionSettings):
+        return init_from_schedule_notes(settings, earlier_task)
     if not isinstance(settings, CausalSettings):
         return []
     earlier = CausalSettings.model_construct(model=earlier_task.get("model"), tokenizer=earlier_task.get("tokenizer"))
