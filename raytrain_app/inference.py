@@ -82,7 +82,6 @@ def load(
         task_instance = task_class(settings, DataSpec.model_validate(meta["data"]))
         if record is None:
             module = task_instance.rebuild_model(meta["model"]).float()
-            adapt(module, saved.finetune)
         else:
             module, record = _build_on_base(task_instance, saved, record)
             meta["base"] = meta["base"] | record.to_json()

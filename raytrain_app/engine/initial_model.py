@@ -88,12 +88,3 @@ class _Parcel:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._state_dict = dict(state_dict)
-
-
-def build_initial_model(task: Task, config: ResolvedConfig) -> tuple[nn.Module, Buffers]:
-    """Returns the model of step 0, on the host, and its buffers."""
-    model = build_model(task, config, _HOST).model
-    buffers = Buffers(model)
-    if earlier := open_earlier_run(config):
-        warm_start(model, earlier, buffers=buffers, embodiment_count=len(task.data.embodiments))
-    return model, buffers

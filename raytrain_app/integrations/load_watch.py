@@ -140,7 +140,7 @@ def _config_file(given: str, subfolder: str, options: Mapping[str, Any]) -> str 
 def _call_torch_load(loader: Any, /, f: Any, *args: Any, **options: Any) -> tuple[Any, Loading | None]:
     result = loader(f, *args, **options)
     path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", None)
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
         return result, None
     return result, Loading(os.fspath(path), tensors=list(_tensors_in(result)))
 

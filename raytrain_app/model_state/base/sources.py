@@ -64,7 +64,10 @@ def build_and_trace(build: Callable[[], nn.Module]) -> tuple[nn.Module, Origins]
         if _lasts(source):
             for value in (*checksums, *_rounded_checksums(loading, checksums, model)):
                 lasting.setdefault(value, source)
-    return model, Origins(seen=[source for _, source, _ in loadings], lasting=lasting)
+    origins = Origins(seen=[source for _, source, _ in loadings], lasting=lasting)
+    # A module that was imported meanwhile may keep a wrapped loader, and through it the loaded tensors.
+    loadings.clear()
+    return model, origins
 
 
 def source_of(loading: Loading) -> Source:
@@ -90,7 +93,10 @@ def has_values(tensor: Tensor) -> bool:
 def _lasts(source: Source) -> bool:
     if not source.is_local:
         return True
-    return os.path.exists(source.name) and not is_in_job_folder(Location.of(source.name))
+    path = Path(source.name)
+    # A run replaces its exports and deletes its checkpoints.
+    is_a_runs_file = path.is_file() and any((folder / "run.json").is_file() for folder in path.parents[1:3])
+    return path.exists() and not is_a_runs_file and not is_in_job_folder(Location.of(path))
 
 
 def _tensors_of(loading: Loading) -> Iterator[Tensor]:
