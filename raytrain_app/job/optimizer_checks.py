@@ -25,24 +25,25 @@ from raytrain_app.utils.user_code import summarise_traceback
 
 # A job's default rate may depend on its data, which has not been read when the arguments are checked.
 _TRIAL_LR = 1e-3
+# This leaves room for arguments such as the rank of a projection.
+_STAND_IN_SHAPE = (256, 256)
 
 
 def check_optimizer(job: ResolvedJob) -> list[Note]:
     """Raises JobError for a fault that shows only once the rate and the model's factory are known."""
     config = job.config
     settings = config.optim
-    notes = check_optimizer_arguments(settings)
     if settings.min_lr > settings.lr:
         raise JobError(f"optim.min_lr is {settings.min_lr:g}, which is above optim.lr, {settings.lr:g}. Lower it.")
     model = adapted_preview(job.build_task(), config) if settings.groups else None
     if model is not None:
         # The workers do this again with the real model, and give the notes.
         group_parameters(model, settings)
-    return notes
+    return []
 
 
 def check_optimizer_arguments(optim: Optim) -> list[Note]:
-    """Builds the optimiser for small stand-in parameters, and raises JobError if the job's arguments do not fit it."""
+    """Builds the optimiser for stand-in parameters, and raises JobError if the job's arguments do not fit it."""
     if optim.is_built_in and not optim.args and not optim.groups:
         return []
     settings = ResolvedOptim.model_validate(optim.model_dump() | {"lr": optim.lr or _TRIAL_LR, "warmup_steps": 0})
@@ -84,7 +85,8 @@ def _check_factory(settings: ResolvedOptim) -> Iterator[Note]:
     except JobError:
         raise
     except Exception as error:
-        if _build_or_none(replace_keys(settings, {"args": {}, "groups": []})) is None:
+        is_about_values = isinstance(error, TypeError | ValueError | AttributeError)
+        if not is_about_values or _build_or_none(replace_keys(settings, {"args": {}, "groups": []})) is None:
             # The arguments are not to blame. If the factory fails with the real parameters too, the workers say so.
             return
         raise _refusal("optim", settings, error) from None
@@ -140,8 +142,8 @@ def _options_of(entry: ParameterGroup) -> dict[str, Any]:
 
 
 def _stand_in(position: int | None, optimizer: str) -> Group:
-    parameter = nn.Parameter(torch.ones(2, 2))
-    parameter.grad = torch.ones(2, 2)
+    parameter = nn.Parameter(torch.ones(_STAND_IN_SHAPE))
+    parameter.grad = torch.ones(_STAND_IN_SHAPE)
     return Group(position, optimizer, {f"{optimizer}.{position}": parameter})
 
 
