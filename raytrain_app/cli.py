@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 _job_argument = click.argument("job", metavar="JOB.yaml")
 _overrides_argument = click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
+_weights_option = click.option(
+    "--weights", type=click.Choice(["ema", "model"]), help="The default is the EMA, if there is one."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -86,9 +89,12 @@ def inspect(dataset: str) -> None:
 @main.command("eval")
 @click.argument("run", metavar="RUN_DIR")
 @_overrides_argument
-@click.option("--weights", type=click.Choice(["ema", "model"]), help="The default is the EMA, if there is one.")
+@_weights_option
 def evaluate(run: str, overrides: tuple[str, ...], weights: Literal["ema", "model"] | None) -> None:
-    """Score a run's best/, else final/, for each embodiment. Overrides can name other data."""
+    """Score a run's best/, else final/, for each embodiment. Overrides can name other data.
+
+    RUN_DIR may also be a run's best/ or final/, or one of its checkpoints.
+    """
     with _exit_on_error():
         from raytrain_app.commands.evaluation import evaluate
         from raytrain_app.commands.reporting import report
@@ -99,6 +105,27 @@ def evaluate(run: str, overrides: tuple[str, ...], weights: Literal["ema", "mode
         if updated_folder is not None:
             report_file = report(str(updated_folder))
             click.echo(f"Report: {report_file}")
+
+
+@main.command()
+@click.argument("run", metavar="RUN_DIR")
+@click.argument("out")
+@click.option("--merge", is_flag=True, help="Merge the adapter into its base, and write one whole model.")
+@_weights_option
+@click.option("--moved", nargs=2, multiple=True, metavar="OLD NEW", help="The base's folder OLD is now at NEW.")
+def export(
+    run: str, out: str, merge: bool, weights: Literal["ema", "model"] | None, moved: tuple[tuple[str, str], ...]
+) -> None:
+    """Write a run's best/, else final/, as transformers, peft or diffusers saves it.
+
+    RUN_DIR may also be a run's best/ or final/, or one of its checkpoints. OUT is a new folder, or a URI.
+    """
+    with _exit_on_error():
+        with imports.paused_gc():
+            from raytrain_app.commands.export.command import export
+            from raytrain_app.telemetry.console import Console
+
+        export(run, out, merge=merge, weights=weights, moved=dict(moved), console=Console(sys.stdout))
 
 
 @main.command()

@@ -3,6 +3,7 @@
 - `check` is `raytrain check`. `run_folder_check` looks at the run's folder for it, and `dry_run` tries the job on
   two ranks.
 - `evaluation` is `raytrain eval`. `eval_results` builds the `eval.json` that it writes.
+- `export` is `raytrain export`.
 - `reporting` is `raytrain report`.
 - `device` chooses the device for `evaluation`, and `death_report` speaks for it if the model ends its process.
 

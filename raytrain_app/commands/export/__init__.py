@@ -1,0 +1,9 @@
+"""`raytrain export`, which writes a trained model as its own library saves it.
+
+- `command` loads the model, and chooses the writer of its library. A new library adds an entry to its table.
+- `request` holds what a writer is given.
+- `for_transformers` and `for_diffusers` are the writers. `preprocessors` adds the tokenizer or the image processor.
+- `destination` makes the folder appear whole or not at all.
+
+The calls into the libraries themselves are in `integrations/`.
+"""

@@ -1,0 +1,63 @@
+"""Loads a trained model, and hands it to the writer of the library that it came from."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from torch import nn
+
+from raytrain_app.commands.export import for_diffusers, for_transformers
+from raytrain_app.commands.export.destination import require_empty, staged
+from raytrain_app.commands.export.request import Request
+from raytrain_app.errors import JobError
+from raytrain_app.inference import load
+from raytrain_app.integrations.merging import has_adapter
+from raytrain_app.telemetry.console import Console
+from raytrain_app.utils.storage import Location
+
+
+class _Writer(NamedTuple):
+    applies_to: Callable[[nn.Module], bool]
+    write: Callable[[Request], str]
+
+
+# The first that applies is used. A model of diffusers may hold one of transformers, as its text encoder.
+_WRITERS = (
+    _Writer(for_diffusers.applies_to, for_diffusers.write),
+    _Writer(for_transformers.applies_to, for_transformers.write),
+)
+
+
+def export(
+    path: str,
+    out: str,
+    *,
+    merge: bool = False,
+    weights: Literal["ema", "model"] | None = None,
+    moved: Mapping[str, str] | None = None,
+    console: Console,
+) -> None:
+    """Writes the model of a run, an export or a checkpoint to the new folder `out`, and shows how to open it."""
+    target = Location.of(out)
+    require_empty(target)
+    trained = load(path, weights=weights, moved=moved)
+    writer = next((each for each in _WRITERS if each.applies_to(trained.model)), None)
+    if writer is None:
+        raise JobError(
+            f"The model is a {type(trained.model).__name__}, which neither transformers nor diffusers can open. "
+            f"Open it with raytrain_app.load({path!r}), whose `.model` is the torch.nn.Module."
+        )
+    is_adapted = has_adapter(trained.model)
+    if merge and not is_adapted:
+        console.warn("--merge has no effect, because the model has no adapter.")
+
+    as_adapter = is_adapted and not merge
+    # None of the libraries reads from object storage.
+    shown_as = str(target) if target.is_local else target.name
+    with staged(target) as folder:
+        usage = writer.write(Request(trained, folder, shown_as=shown_as, as_adapter=as_adapter, warn=console.warn))
+
+    written = "adapter" if as_adapter else "model"
+    how = "Open it" if target.is_local else "Download it, and open it"
+    console.info(f"Wrote the {written} of step {trained.meta['step']:,} from {trained.folder} to {target}. {how} with:")
+    for line in usage.splitlines():
+        console.info(f"    {line}")
