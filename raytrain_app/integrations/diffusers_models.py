@@ -100,9 +100,11 @@ def find_pretrained(name: str, model_args: Mapping[str, Any]) -> Pretrained:
     file_name = f"{options['subfolder']}/config.json" if options.get("subfolder") else "config.json"
     config = _read_json(name, file_name, revision)
     if config is None or "_class_name" not in config:
+        # huggingface_hub reports a refusal or a lost connection as a file that is missing from its cache.
+        doubt = "" if os.path.isdir(name) else " It is no folder, and the Hub may be out of reach or need a login."
         raise JobError(
-            f"{_KEY}: found no {file_name} of a diffusers model in {name}. Give the folder or the Hugging Face name "
-            "of a model or a pipeline, or a class as in diffusers:UNet2DModel."
+            f"{_KEY}: found no {file_name} of a diffusers model in {name}.{doubt} Give the folder or the Hugging Face "
+            "name of a model or a pipeline, or a class as in diffusers:UNet2DModel."
         )
     return Pretrained(name, options, class_name=config["_class_name"])
 
