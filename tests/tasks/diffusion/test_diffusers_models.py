@@ -258,3 +258,26 @@ def test_a_denoisers_adapters_open_with_the_printed_python(tmp_path, class_name,
     assert (before - expected).abs().max() > 1e-2
     variance_type = diffusers.DDPMScheduler.from_pretrained(folder).config.variance_type
     assert variance_type == ("learned_range" if arguments is DIT else "fixed_small")
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, has_head=False):
+        super().__init__()
+        self.unet = diffusers.UNet2DModel(**UNET)
+        self.head = torch.nn.Conv2d(2, 2, 1) if has_head else torch.nn.Identity()
+
+    def forward(self, x_t, t):
+        return self.unet(self.head(x_t), t)
+
+
+def test_a_wrapped_flow_model_is_exported_without_its_wrapper(tmp_path):
+    job = make_job(tmp_path, {"model": f"{__name__}:Wrapper", "objective": "flow"})
+    assert not examine(job)
+    task = resolve(job).build_task()
+    model = task.build_model()
+    with pytest.warns(UserWarning, match="only its submodule unet"):
+        save_pretrained(task, model, tmp_path / "out", as_adapter=False, shown_as="out")
+    toys.assert_identical(load_unet(tmp_path / "out").state_dict(), model.unet.state_dict())
+    assert resolve(make_job(tmp_path, {"model": str(tmp_path / "out")})).config.task["objective"] == "flow"
+    with pytest.raises(JobError, match="weights outside"):
+        save_pretrained(task, Wrapper(has_head=True), tmp_path / "other", as_adapter=False, shown_as="other")
