@@ -44,8 +44,9 @@ def _describe_model(task: Task, config: ResolvedConfig, state: TrainState) -> di
 
 def _checkpoint_version(config: ResolvedConfig) -> int:
     """A release that knows only version 1 would resume without the base, or would drop state that it does not know."""
-    optim = config.optim.model_dump()
-    has_other_optimizer = optim["name"] not in ("adamw", "sgd") or optim.get("args") or optim.get("groups")
-    has_other_best = (config.checkpoint.monitor, config.checkpoint.mode) != ("val/loss", "min")
-    is_new = config.finetune.is_active or has_other_optimizer or has_other_best or config.callbacks
+    optim = config.optim
+    has_other_optimizer = optim.name not in ("adamw", "sgd") or optim.args or optim.groups
+    has_other_monitor = (config.checkpoint.monitor, config.checkpoint.mode) != ("val/loss", "min")
+    has_hooks = config.callbacks or config.train.early_stopping
+    is_new = config.finetune.is_active or has_other_optimizer or has_other_monitor or has_hooks
     return checkpoint_files.FORMAT_VERSION if is_new else 1
