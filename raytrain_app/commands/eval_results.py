@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from raytrain_app import demo
-from raytrain_app.config.schema import Source
+from raytrain_app.config.data import Source
 from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.robot import Robot, unwrap
 from raytrain_app.data.plan import SampleIndices

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from raytrain_app.config.data import Data
 from raytrain_app.config.finetune import Finetune
 from raytrain_app.config.optim import Optim
 from raytrain_app.config.section import Count, Natural, NonNegative, Positive, Proportion, Section, Text
@@ -59,48 +60,6 @@ class TaskSettings(Section):
     use: Text
     model: Text | None = None
     model_args: dict[str, Any] = {}
-
-
-class Angles(Section):
-    """The dimensions of a robot's state and action that are angles which wrap."""
-
-    state: list[Natural] = []
-    action: list[Natural] = []
-
-
-class Source(Section):
-    """One dataset of the mixture. docs/data.md describes its keys."""
-
-    path: Text
-    name: Text | None = None
-    embodiment: Text | None = None
-    weight: NonNegative | None = None
-    state: Annotated[list[Text], Field(min_length=1)] = ["observation.state"]
-    action: Annotated[list[Text], Field(min_length=1)] = ["action"]
-    cameras: Annotated[list[Text], Field(max_length=32)] = []
-    stride: Annotated[int, Field(ge=1, le=10_000)] = 1
-    relative: Literal["auto"] | list[Natural] = "auto"
-    angles: Literal["auto"] | Angles = "auto"
-    episodes: Annotated[list[Natural], Field(min_length=1)] | None = None
-    instructions: Literal["auto", "task_index", "episode"] = "auto"
-    split: Literal["train", "validation"] = "train"
-    args: dict[str, Any] = {}
-
-    @field_validator("angles", mode="wrap")
-    @classmethod
-    def _check_angles(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        """Gives one message for any wrong value, where pydantic would give one for each member of the union."""
-        with suppress(ValidationError):
-            return handler(value)
-        raise ValueError(f"should be auto, or dimensions as in {{state: [3], action: [3]}}, not {value!r}")
-
-
-class Data(Section):
-    """The datasets, the fraction of each that is held out, and where their prepared rows are cached."""
-
-    validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    cache: Text | None = None
-    sources: Annotated[list[Source], Field(min_length=1, max_length=4096)]
 
 
 class Train(Section):

@@ -21,6 +21,7 @@ class Batch:
     # The tags `source`, `embodiment` and `mode` are indices into the lists of the `DataSpec`.
     # The tags `index`, `episode` and `frame` identify a sample to the user, and are -1 where they do not apply.
     # The tag `key` seeds the sample's noise.
+    # The tag `error` says why a sample could not be read, and is empty for the others. Most batches lack that tag.
     tags: Arrays
     # For each ragged array, this is each sample's length along the second axis, without the padding.
     # The keys are column names: `inputs/NAME` or `masks/KIND`.
@@ -28,6 +29,13 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.tags["key"])
+
+    def mark_unreadable(self, errors: Mapping[int, str]) -> None:
+        """Records why the samples at these positions could not be read. Their inputs are then only placeholders."""
+        if not errors:
+            return
+        earlier_errors = self.tags.get("error", np.full(len(self), "")).tolist()
+        self.tags["error"] = np.array([text or errors.get(row, "") for row, text in enumerate(earlier_errors)])
 
     def take(self, rows: np.ndarray | slice) -> "Batch":
         """Returns a batch of these rows.
@@ -49,6 +57,9 @@ class Batch:
         if len(batches) == 1:
             return batches[0]
         parts = [batch.to_columns() for batch in batches]
+        if any("error" in batch.tags for batch in batches):
+            for batch, part in zip(batches, parts, strict=True):
+                part.setdefault("tags/error", np.full(len(batch), ""))
         for column in batches[0].lengths:
             max_length = max(part[column].shape[1] for part in parts)
             for part in parts:

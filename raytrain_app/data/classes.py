@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raytrain_app.core.notes import Note
-from raytrain_app.core.spec import Classes, DataSpec, Labels, Layout, Table
+from raytrain_app.core.spec import Classes, DataSpec, Labels, Table
 from raytrain_app.data.collate import element_mask
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.errors import JobError, format_list
@@ -46,11 +46,11 @@ class _Block(NamedTuple):
 
 
 def describe_classes(
-    sources: Sequence[PreparedSource], layout: Layout, earlier_spec: DataSpec, notes: list[Note]
+    sources: Sequence[PreparedSource], layout: Table, earlier_spec: DataSpec, notes: list[Note]
 ) -> dict[str, Classes]:
     """Describes each column of `Labels`, and adds its doubts to `notes`. The classes of `earlier_spec` are kept."""
     described = {}
-    for labels in layout.tokens.values() if isinstance(layout, Table) else ():
+    for labels in layout.tokens.values():
         if not isinstance(labels, Labels):
             continue
         soft_axis = _find_soft_axis(sources, labels)

@@ -5,13 +5,11 @@ import math
 import numpy as np
 
 from raytrain_app.core.batch import Arrays, Batch
-from raytrain_app.core.spec import DataSpec, Table, Tokens
-from raytrain_app.data.store import Store
+from raytrain_app.core.spec import Table, Tokens
 
 
-def collate_table(store: Store, rows: np.ndarray, layout: Table, spec: DataSpec) -> Batch:
+def collate_table(inputs: Arrays, rows: np.ndarray, layout: Table) -> Batch:
     """Returns the rows of a table as a batch. A token kind gets a mask only if some of its elements may not count."""
-    inputs = {name: store.arrays[name][rows].astype(column.dtype, copy=False) for name, column in spec.columns.items()}
     batch = Batch(inputs=inputs, masks={}, tokens={}, tags=row_tags(rows))
     for kind, tokens in layout.tokens.items():
         values = inputs[tokens.column]

@@ -1,24 +1,16 @@
 """All of a job's sources, described by one `DataSpec` and loaded as one dataset."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.notes import Note
-from raytrain_app.core.spec import Chunks, DataSpec, Layout, Robot, Sequences
-from raytrain_app.data.classes import describe_classes
-from raytrain_app.data.collate import collate_table
-from raytrain_app.data.collate_sequences import check_has_targets, collate_sequences
-from raytrain_app.data.columns import chunk_columns, mixed_range_notes, sequence_columns, table_columns
+from raytrain_app.core.spec import DataSpec
+from raytrain_app.data.layouts.handler import EarlierData, LayoutHandler
 from raytrain_app.data.plan import SampleIndices
-from raytrain_app.data.robot.cameras import describe_bad_frames
-from raytrain_app.data.robot.chunks import collate_chunks
-from raytrain_app.data.robot.comparison import out_of_range_notes
-from raytrain_app.data.robot.pooling import align_sources, check_widths, similar_name_warnings
-from raytrain_app.data.robot.statistics import describe_robot, keep_robot
-from raytrain_app.data.source import PreparedSource
-from raytrain_app.data.store import RAGGED
+from raytrain_app.data.source import Part, PreparedSource, RowRequest
 
 
 class Mixture:
@@ -27,20 +19,27 @@ class Mixture:
     def __init__(
         self,
         sources: Sequence[PreparedSource],
-        layout: Layout,
+        handler: LayoutHandler[Any],
         earlier_spec: DataSpec | None = None,
-        adapt_robots: bool = False,
+        is_new_run: bool = False,
     ) -> None:
         """Weights trained with `earlier_spec` stay valid, because its embodiments keep their order and normalisation.
 
-        Its robots keep all that the weights learnt, unless `adapt_robots` lets them take on the new data's cameras,
-        rate and angles.
+        Its robots keep all that the weights learnt. Only in a new run do they take on the new data's cameras, rate and
+        angles.
         """
-        self.sources = list(sources)
-        self.layout = layout
+        self.handler = handler
+        self.layout = handler.layout
+        earlier = EarlierData(earlier_spec or DataSpec(sources=[], embodiments=[]), is_new_run)
+        stored_sources = [source.stored_rows() for source in sources]
+        description = handler.describe(stored_sources, _names_and_labels(sources, earlier.spec), earlier)
+        self.spec = description.spec
         # These come from describing the sources together. Each source holds the notes from its own reading.
-        self.notes: list[Note] = []
-        self.spec = self._build_spec(earlier_spec, adapt_robots)
+        self.notes = list(description.notes)
+        self.sources = [
+            replace(described, training=source.training, validation=source.validation, in_place=source.in_place)
+            for source, described in zip(sources, description.sources, strict=True)
+        ]
 
         # Each store numbers its own instructions. These arrays map those codes to positions in `spec.texts`.
         id_by_text = {text: text_id for text_id, text in enumerate(self.spec.texts)}
@@ -56,97 +55,71 @@ class Mixture:
             selected = np.flatnonzero(indices.source == source_id)
             batches.append(self._load_from_source(source_id, indices.take(selected), is_validation))
             batch_positions.append(selected)
-        if len(batches) == 1:
-            return batches[0]
-        original_order = np.argsort(np.concatenate(batch_positions))
-        return Batch.join(batches).take(original_order)
+        return _join_in_order(batches, batch_positions)
 
     def _load_from_source(self, source_id: int, indices: SampleIndices, is_validation: bool) -> Batch:
         source = self.sources[source_id]
         subset = source.validation if is_validation else source.training
         rows = subset.rows(indices.position)
-        if isinstance(self.layout, Chunks):
-            batch = collate_chunks(
-                source, rows, keys=indices.key, layout=self.layout, spec=self.spec, is_validation=is_validation
-            )
-            batch.tags["text"] = self._text_ids[source_id][batch.tags["text"]]
-        elif isinstance(self.layout, Sequences):
-            batch = collate_sequences(source.store, rows, self.spec, context_length=self.layout.longest)
+        request = RowRequest(
+            source, rows, noise_keys=indices.key, read_keys=indices.read_keys(rows), is_validation=is_validation
+        )
+        if source.in_place is None or not len(rows):
+            batch = self._collate(request)
         else:
-            batch = collate_table(source.store, rows, self.layout, self.spec)
+            batches = []
+            batch_positions = []
+            for part in source.in_place.parts(request):
+                batches.append(self._collate_part(request, part))
+                batch_positions.append(part.selected)
+            batch = _join_in_order(batches, batch_positions)
         batch.tags["source"] = indices.source
-        batch.tags["key"] = indices.key
-        batch.tags["embodiment"] = _label_ids(source, rows, "embodiment", names=self.spec.embodiments)
-        # A policy's samples already have a mode, which was drawn at random.
-        if "mode" not in batch.tags:
-            batch.tags["mode"] = _label_ids(source, rows, "mode", names=self.spec.modes)
+        if "text" in batch.tags:
+            batch.tags["text"] = self._text_ids[source_id][batch.tags["text"]]
         return batch
 
-    def _build_spec(self, earlier_spec: DataSpec | None, adapt_robots: bool) -> DataSpec:
-        earlier_spec = earlier_spec or DataSpec(sources=[], embodiments=[])
-        embodiments = self._labels("embodiment")
-        modes = [mode for mode in self._labels("mode") if mode]
-        robots = dict(earlier_spec.robots)
-        vocabulary = 0
-        if isinstance(self.layout, Chunks):
-            for name in embodiments:
-                robots[name] = self._describe_robot(
-                    name, self.layout, earlier_robot=robots.get(name), adapt_robots=adapt_robots
-                )
-            self._warn_of_bad_frames()
-            self.notes += map(Note, similar_name_warnings(embodiments))
-            modes = list(self.layout.modes)
-            columns = chunk_columns(self.layout, list(robots.values()))
-        elif isinstance(self.layout, Sequences):
-            check_has_targets(self.sources)
-            columns = sequence_columns(self.sources)
-            vocabulary = max(1 + self._max_token_id(), earlier_spec.vocabulary)
-        else:
-            columns = table_columns(self.sources, self.layout)
-            self.notes += mixed_range_notes(self.sources)
-        return DataSpec(
-            sources=[source.name for source in self.sources],
-            embodiments=_unique([*earlier_spec.embodiments, *embodiments]),
-            modes=modes,
-            texts=_unique(text for source in self.sources for text in source.texts),
-            columns=columns,
-            robots=robots,
-            vocabulary=vocabulary,
-            upright_cameras=any(source.cameras for source in self.sources),
-            picture_columns=_unique(name for source in self.sources for name in source.picture_columns),
-            classes=describe_classes(self.sources, self.layout, earlier_spec, self.notes),
+    def _collate_part(self, request: RowRequest, part: Part) -> Batch:
+        part_request = RowRequest(
+            replace(request.source, store=part.store, cameras=part.cameras),
+            part.rows,
+            noise_keys=request.noise_keys[part.selected],
+            read_keys=request.read_keys[part.selected],
+            is_validation=request.is_validation,
         )
+        batch = self._collate(part_request)
+        batch.mark_unreadable(part.errors)
+        if "#index" not in part.store.columns:
+            # A table's rows are numbered through the whole source.
+            batch.tags["index"] = request.rows[part.selected]
+        return batch
 
-    def _labels(self, tag: str) -> list[str]:
-        """Returns every `embodiment` or every `mode` that the sources name."""
-        return _unique(label for source in self.sources for label in source.labels(tag))
+    def _collate(self, request: RowRequest) -> Batch:
+        batch = self.handler.collate(request, self.spec)
+        batch.tags["key"] = request.noise_keys
+        batch.tags["embodiment"] = _label_ids(request.source, request.rows, "embodiment", names=self.spec.embodiments)
+        # A policy's samples already have a mode, which was drawn at random.
+        if "mode" not in batch.tags:
+            batch.tags["mode"] = _label_ids(request.source, request.rows, "mode", names=self.spec.modes)
+        return batch
 
-    def _describe_robot(self, name: str, layout: Chunks, earlier_robot: Robot | None, adapt_robots: bool) -> Robot:
-        """Describes one embodiment, after putting its sources' dimensions in one order."""
-        sources = [source for source in self.sources if source.embodiment == name]
-        check_widths(name, sources, earlier_robot)
-        sources = align_sources(name, sources, earlier_robot, is_new_run=adapt_robots, notes=self.notes)
-        aligned_by_name = {source.name: source for source in sources}
-        self.sources = [aligned_by_name.get(source.name, source) for source in self.sources]
-        if earlier_robot is not None and not adapt_robots:
-            robot = keep_robot(name, sources, earlier_robot, notes=self.notes)
-        else:
-            robot = describe_robot(name, sources, layout, earlier_robot=earlier_robot, notes=self.notes)
-        self.notes += out_of_range_notes(sources, robot)
-        return robot
 
-    def _warn(self, text: str) -> None:
-        self.notes.append(Note(text))
+def _names_and_labels(sources: Sequence[PreparedSource], earlier_spec: DataSpec) -> DataSpec:
+    """Returns the part of a spec that is the same in every layout."""
+    embodiments = [label for source in sources for label in source.labels("embodiment")]
+    return DataSpec(
+        sources=[source.name for source in sources],
+        embodiments=_unique([*earlier_spec.embodiments, *embodiments]),
+        modes=_unique(mode for source in sources for mode in source.labels("mode") if mode),
+        texts=_unique(text for source in sources for text in source.texts),
+        robots=earlier_spec.robots,
+    )
 
-    def _warn_of_bad_frames(self) -> None:
-        for source in self.sources:
-            for camera, store in source.cameras.items():
-                for problem in describe_bad_frames(store):
-                    self._warn(f"{source.name}, {camera}: {problem}.")
 
-    def _max_token_id(self) -> int:
-        names = ("input_ids" + RAGGED, "shift_labels" + RAGGED)
-        return max(source.store.max_value(name) for source in self.sources for name in names)
+def _join_in_order(batches: Sequence[Batch], positions: Sequence[np.ndarray]) -> Batch:
+    """`positions` says where each batch's samples belong, and rises within a batch."""
+    if len(batches) == 1:
+        return batches[0]
+    return Batch.join(batches).take(np.argsort(np.concatenate(positions)))
 
 
 def _label_ids(source: PreparedSource, rows: np.ndarray, tag: str, names: list[str]) -> np.ndarray:

@@ -12,10 +12,11 @@ import numpy as np
 
 from raytrain_app.utils.hashing import keyed_hash, permute
 
-# Each use of `keyed_hash` mixes in its own number, so that the three are independent.
+# Each use of `keyed_hash` mixes in its own number, so that they are independent.
 _SHUFFLE = 0
 _TRAINING_NOISE = 1
 _VALIDATION_NOISE = 2
+_READ = 3
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,20 @@ class SampleIndices:
     position: np.ndarray
     # The key from which the sample's noise is drawn.
     key: np.ndarray
+    # A hash of the seed and of the source's epoch. It is None for samples that are read alike every time.
+    epoch_key: np.ndarray | None = None
 
     def take(self, selected: np.ndarray) -> "SampleIndices":
-        return SampleIndices(source=self.source[selected], position=self.position[selected], key=self.key[selected])
+        return SampleIndices(
+            source=self.source[selected],
+            position=self.position[selected],
+            key=self.key[selected],
+            epoch_key=None if self.epoch_key is None else self.epoch_key[selected],
+        )
+
+    def read_keys(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the key of each sample's augmentation: a hash of the seed, the source, the row and the epoch."""
+        return keyed_hash(_READ, 0 if self.epoch_key is None else self.epoch_key, self.source, rows)
 
 
 @dataclass(frozen=True)
@@ -77,9 +89,12 @@ class TrainingPlan:
         in_shard = (np.arange(len(batch_numbers))[:, None] * self._batch_size + offsets).ravel()
         all_source_ids, all_ordinals = self._global_samples(start, stop)
         source_ids = all_source_ids[in_shard]
-        positions = self._shuffled_positions(source_ids, all_ordinals[in_shard])
+        ordinals = all_ordinals[in_shard]
+        positions = self._shuffled_positions(source_ids, ordinals)
+        epochs = ordinals // np.array(self._sizes)[source_ids]
         keys = keyed_hash(self._seed, _TRAINING_NOISE, batch_numbers[:, None], offsets).ravel()
-        return SampleIndices(source=source_ids, position=positions, key=keys)
+        epoch_keys = keyed_hash(self._seed, _READ, epochs)
+        return SampleIndices(source=source_ids, position=positions, key=keys, epoch_key=epoch_keys)
 
     def _global_samples(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the source and the ordinal of every sample of these global batches.

@@ -12,9 +12,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from raytrain_app.config.data import Source
 from raytrain_app.config.live import is_live, restore_objects
 from raytrain_app.config.references import import_object
-from raytrain_app.config.schema import Source, replace_keys
+from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.core.spec import Chunks, Layout, Sequences

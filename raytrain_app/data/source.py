@@ -1,18 +1,60 @@
 """One source of a job, after its rows have been stored and split."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from raytrain_app.core.notes import Note
 from raytrain_app.data.cache import StoredRows
-from raytrain_app.data.split import Subset, hold_out_all, split_episodes, split_rows
+from raytrain_app.data.split import Split, Subset, hold_out_all, split_episodes, split_rows
 from raytrain_app.data.store import Store
 
 # Labels are counted this many rows at a time, so that memory stays bounded.
 _ROWS_PER_SCAN = 1 << 20
+
+
+@dataclass(frozen=True)
+class RowRequest:
+    """Some samples of one source. Each array has one element for each sample."""
+
+    source: "PreparedSource"
+    rows: np.ndarray
+    # These seed the task's noise, and depend on the sample's place in its step.
+    noise_keys: np.ndarray
+    # These seed all randomness in the reading, and depend on the seed, the source, the row and the epoch.
+    read_keys: np.ndarray
+    is_validation: bool
+
+
+class Part(NamedTuple):
+    """Some samples of a request, with a store that holds their rows."""
+
+    # These are the samples' positions in the request, in rising order.
+    selected: np.ndarray
+    store: Store
+    # These are the samples' rows in `store`.
+    rows: np.ndarray
+    cameras: Mapping[str, Store]
+    # This says why samples could not be read, by their position in `rows`. Any sound row stands in for those.
+    errors: Mapping[int, str]
+
+
+class InPlaceRows(Protocol):
+    """The rows of a source that is never stored whole. The object is pickled to every process that loads batches."""
+
+    @property
+    def content(self) -> str:
+        """Describes the rows, in words that change if they do. A run resumes only on the same words."""
+
+    @property
+    def sample(self) -> Split:
+        """The training and validation rows of the source's `store`, which holds only enough rows to describe it."""
+
+    def parts(self, request: RowRequest) -> Iterator[Part]:
+        """Reads the request's rows. Each part's store stays readable until the next part is asked for."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +71,8 @@ class PreparedSource:
     notes: Sequence[Note] = ()
     # These columns of a table were decoded from images, to values from -1 to 1.
     picture_columns: Sequence[str] = ()
+    # With this, `store` and `cameras` hold only a sample of the rows, while the two subsets still cover all of them.
+    in_place: InPlaceRows | None = None
     # Each camera has a store of its own, with one frame for each row of `store`.
     cameras: Mapping[str, Store] = field(default_factory=dict)
     # These cameras hold depth or other measurements, which their stores have lost.
@@ -72,6 +116,20 @@ class PreparedSource:
             picture_columns=rows.picture_columns,
         )
 
+    @property
+    def content(self) -> str:
+        """Describes the rows for the run's identity."""
+        if self.in_place is not None:
+            return self.in_place.content
+        return f"{self.store.rows} rows with checksum {self.store.location.name[:12]}"
+
+    def stored_rows(self) -> "PreparedSource":
+        """Returns the source as far as `store` holds it, for code that looks at its rows before training."""
+        if self.in_place is None:
+            return self
+        sample = self.in_place.sample
+        return replace(self, training=sample.training, validation=sample.validation, in_place=None)
+
     def read(self, vector: str, rows: np.ndarray | slice) -> np.ndarray:
         """Returns a robot's `state` or `action` at these rows, in the embodiment's order of dimensions."""
         values = self.store.arrays[vector][rows]
@@ -93,6 +151,11 @@ class PreparedSource:
         total_rows = len(self.training)
         if len(labels) == 1:
             return Counter({labels[0]: total_rows})
+
+        if self.in_place is not None:
+            sampled_counts = self.stored_rows().label_counts(tag)
+            rows_per_sampled_row = total_rows / max(1, sampled_counts.total())
+            return Counter({label: round(count * rows_per_sampled_row) for label, count in sampled_counts.items()})
 
         rows_by_code = np.zeros(len(labels), np.int64)
         for start in range(0, total_rows, _ROWS_PER_SCAN):

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Sequence
 
-from raytrain_app.config.schema import Source
+from raytrain_app.config.data import Source
 from raytrain_app.core.notes import Note, warnings_of
 from raytrain_app.core.robot import Counterpart
 from raytrain_app.core.spec import Chunks

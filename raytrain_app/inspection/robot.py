@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raytrain_app.config.schema import Source
+from raytrain_app.config.data import Source
 from raytrain_app.data.formats.lerobot import LeRobotReader
 from raytrain_app.data.formats.lerobot_meta import Metadata, as_number
 from raytrain_app.data.formats.lerobot_paths import visible_files

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from raytrain_app.config.data import Source
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.optim import Optim
-from raytrain_app.config.schema import Job, Source
+from raytrain_app.config.schema import Job
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.tasks import find_task
 
@@ -49,7 +50,7 @@ def _source_identity(source: Source, prepared: PreparedSource) -> dict[str, Any]
     # Cameras are compared by their number of frames, because another release of a codec may change their checksum.
     cameras = [f"{key}: {store.count_true('present')} frames" for key, store in prepared.cameras.items()]
     return {
-        "content": f"{prepared.store.rows} rows with checksum {prepared.store.location.name[:12]}",
+        "content": prepared.content,
         "embodiment": prepared.labels("embodiment"),
         "weight": source.weight,
         "split": source.split,

@@ -8,7 +8,6 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import Job
 from raytrain_app.core.contract import Task, terms_and_metrics
 from raytrain_app.core.notes import Note, warnings_of
-from raytrain_app.core.spec import Chunks
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.plan import DataShard, TrainingPlan, ValidationPlan
 from raytrain_app.data.robot.names import format_ranges
@@ -122,9 +121,9 @@ class ResolvedJob:
                     if label:
                         weight_by_label[label] += weight * rows / len(source.training)
             requested[tag] = _as_percentages(weight_by_label)
-        if isinstance(self.mixture.layout, Chunks):
+        if (drawn_modes := self.mixture.handler.drawn_modes) is not None:
             # A policy draws each sample's mode at random, so the modes come from the task and not from the rows.
-            requested["mode"] = _as_percentages(self.mixture.layout.modes)
+            requested["mode"] = _as_percentages(drawn_modes)
         return requested
 
 

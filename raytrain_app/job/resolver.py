@@ -10,15 +10,17 @@ from dataclasses import replace
 from torch import nn
 
 from raytrain_app import demo
+from raytrain_app.config.data import Source
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import validate
 from raytrain_app.config.references import is_reference
 from raytrain_app.config.resolved import ResolvedConfig
-from raytrain_app.config.schema import Job, Source, Train, replace_keys
+from raytrain_app.config.schema import Job, Train, replace_keys
 from raytrain_app.core.contract import FINE_TUNING_LR, Task, terms_and_metrics
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.core.spec import DataSpec, Layout
 from raytrain_app.data.formats.reader import Executor
+from raytrain_app.data.layouts.registry import handler_for
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.prepare import DatasetPreparer, FilePreparer, ProgressFn, run_in_process
 from raytrain_app.data.released_images import with_trained_image_layout
@@ -136,7 +138,9 @@ class JobResolver:
         """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
         earlier_spec = resumed_spec or self._init_from_spec()
         sources = with_trained_image_layout(self._prepared, self._layout, earlier_spec, self._read_again)
-        mixture = Mixture(sources, self._layout, earlier_spec, adapt_robots=resumed_spec is None)
+        mixture = Mixture(
+            sources, handler_for(self._layout, self.job.data), earlier_spec, is_new_run=resumed_spec is None
+        )
 
         # These two calls raise for a wrong reference, model argument or metric name, without building the model.
         task = self._build_task(mixture.spec)

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from raytrain_app.config.schema import Source
+from raytrain_app.config.data import Source
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.findings import Finding, with_findings
 from raytrain_app.data.formats.lerobot_doubts import Instructions

@@ -5,7 +5,7 @@ import numpy as np
 from raytrain_app.core.batch import Arrays, Batch, pad_last_axis
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
 from raytrain_app.data.robot.cameras import load_frames
-from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.source import PreparedSource, RowRequest
 from raytrain_app.utils.hashing import uniform
 
 # These number two random draws from each sample's key. They are far above a task's own draws, which count up from 1.
@@ -13,13 +13,14 @@ _MODE_DRAW = 1 << 40
 _SCORING_DRAW = 1 << 41
 
 
-def collate_chunks(
-    source: PreparedSource, rows: np.ndarray, keys: np.ndarray, layout: Chunks, spec: DataSpec, is_validation: bool
-) -> Batch:
+def collate_chunks(request: RowRequest, layout: Chunks, spec: DataSpec) -> Batch:
     """Returns one sample for each row: its state, and the chunk of steps that starts there.
 
     A chunk never leaves its episode. Past the episode's end the last frame repeats, and is masked.
     """
+    source = request.source
+    rows = request.rows
+    keys = request.noise_keys
     robot = spec.robots[source.embodiment]
     arrays = source.store.arrays
     first_rows, last_rows = _episode_bounds(source, rows)
@@ -51,7 +52,7 @@ def collate_chunks(
     if "images" in spec.columns:
         batch.inputs.update(_load_images(source, rows, spec))
 
-    if is_validation and layout.scored_rows != 0:
+    if request.is_validation and layout.scored_rows != 0:
         # Validation samples actions for some rows, and scores them against the true ones in the robot's own units.
         batch.inputs["raw_state"] = pad_last_axis(state, spec.columns["state"].shape[-1])
         batch.inputs["raw_action"] = pad_last_axis(actions, spec.columns["action"].shape[-1])

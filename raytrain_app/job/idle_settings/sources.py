@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from raytrain_app import demo
+from raytrain_app.config.data import Source
 from raytrain_app.config.references import import_object, is_reference
-from raytrain_app.config.schema import Source
 from raytrain_app.core.spec import Chunks
 from raytrain_app.data.formats.objects import is_dataset
 from raytrain_app.data.plan import TrainingPlan

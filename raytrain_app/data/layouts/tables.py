@@ -1,0 +1,28 @@
+"""The handler of the `Table` layout."""
+
+from collections.abc import Sequence
+
+from raytrain_app.core.batch import Batch
+from raytrain_app.core.spec import DataSpec, Table
+from raytrain_app.data.classes import describe_classes
+from raytrain_app.data.collate import collate_table
+from raytrain_app.data.columns import mixed_range_notes, table_columns
+from raytrain_app.data.layouts.handler import Description, EarlierData, LayoutHandler
+from raytrain_app.data.source import PreparedSource, RowRequest
+from raytrain_app.data.table_rows import read_table_rows
+
+
+class TableHandler(LayoutHandler[Table]):
+    def describe(self, sources: Sequence[PreparedSource], spec: DataSpec, earlier: EarlierData) -> Description:
+        columns = table_columns(sources, self.layout)
+        notes = mixed_range_notes(sources)
+        picture_columns = list(dict.fromkeys(name for source in sources for name in source.picture_columns))
+        classes = describe_classes(sources, self.layout, earlier.spec, notes)
+        spec = spec.model_copy(update={"columns": columns, "picture_columns": picture_columns, "classes": classes})
+        return Description(spec, sources, notes)
+
+    def collate(self, request: RowRequest, spec: DataSpec) -> Batch:
+        rows = read_table_rows(request, spec)
+        batch = collate_table(rows.inputs, request.rows, self.layout)
+        batch.mark_unreadable(rows.errors)
+        return batch
