@@ -1,4 +1,4 @@
-"""Large data and long runs: preparation, start-up, memory, resuming, and the data pipeline alone."""
+"""Large data and long runs: preparation, start-up, memory and resuming."""
 
 import argparse
 import json
@@ -20,12 +20,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain_app.config.jobfile import read_job
-from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.checkpoint import checkpoints
-from raytrain_app.job.resolver import resolve
-from raytrain_app.runtime.cluster import connection
-from raytrain_app.runtime.worker import ingest
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.utils.storage import Location
 
@@ -207,24 +202,8 @@ def long_run(folder: Path) -> None:
         print(f"Peak private MiB from about step {5000 * tenth:,} on: {run.peaks(start, start + seconds_per_tenth)}")
 
 
-def pipeline(folder: Path) -> None:
-    job = read_job(write_job(folder, frames=1_000_000), {"train.steps": 10**6, "train.batch_size": 256})
-    resolved = resolve(job)
-    with connection.connected(None):
-        batches = ingest.batches(resolved.training_batches(DataShard(), steps_taken=0), tasks=2)
-        # The first period lets Ray Data start, and only the second is shown.
-        for seconds in (12, 10):
-            start = time.time()
-            num_samples = 0
-            while time.time() - start < seconds:
-                num_samples += len(next(batches))
-        print(f"The pipeline alone: {num_samples / (time.time() - start):,.0f} samples a second")
-        # The loading thread must fill its queue and block before Ray shuts down, or it would start another Ray.
-        time.sleep(3)
-
-
 def main() -> None:
-    benchmarks = {"sizes": sizes, "start": start_up, "long": long_run, "pipeline": pipeline}
+    benchmarks = {"sizes": sizes, "start": start_up, "long": long_run}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=benchmarks)
     benchmark = benchmarks[parser.parse_args().what]

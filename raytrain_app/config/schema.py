@@ -160,6 +160,7 @@ class Scaling(Section):
     workers: Literal["auto"] | Count | list[Count] = "auto"
     cpu_workers: Count = 1
     cpus_per_worker: Count | None = None
+    loaders: Natural | None = None
     gpu: Literal["auto"] | bool = "auto"
     max_failures: Natural | None = 3
     hang_timeout_s: Positive = 300.0

@@ -16,6 +16,9 @@ from raytrain_app.core.spec import DataSpec
 
 # The console's line about an incident names this many samples, and counts the rest.
 _MAX_NAMED_SAMPLES = 2
+# Whoever supplies the trainer's batches adds these two counts to `RankMetrics.work_done`.
+BATCHES_LOADED = "batches"
+BATCHES_FROM_RAY_DATA = "batches_from_ray_data"
 
 
 @dataclass(frozen=True)

@@ -12,5 +12,5 @@ Loading happens at every step. Start reading at `stream`.
 1. `plan` says which samples make up a batch. That depends only on the seed, the sources and the batch's number.
 2. `mixture` holds all the sources and loads those samples, with `collate` for tables, `collate_sequences` for token
    sequences and `robot` for a robot's episodes.
-3. `stream` loads one rank's shards of many batches at a time, and cuts them into batches again.
+3. `stream` loads one rank's shards of many batches at a time, and cuts them into batches.
 """

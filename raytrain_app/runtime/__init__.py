@@ -5,6 +5,7 @@ The subpackages are named after the process in which their code runs:
 - `driver` is the `raytrain train` process. Start reading at `driver/launch.py`.
 - `controller` is Ray Train's controller actor, which starts the workers and their replacements.
 - `worker` is one rank. It connects the engine's training loop to Ray Data, the monitor and the driver.
+- `loading` is the Ray Data tasks that load a worker's batches, and the worker's side of them.
 - `monitor` is the actor that turns all ranks' metrics into files and wandb rows.
 - `tune` is a sweep's driver and its trials. Each trial is the driver of one run.
 

@@ -94,6 +94,12 @@ def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes() or {})
 
 
+def free_cpus_by_node() -> dict[str, float]:
+    """Returns the CPUs that nothing has reserved, by the id of each live node."""
+    resources_by_node = ray._private.state.available_resources_per_node()
+    return {node_id: resources.get("CPU", 0) for node_id, resources in resources_by_node.items()}
+
+
 def start_ray_data_services() -> None:
     """Starts Ray Data's cluster-wide actor on this node. On a worker's node, it would stall all if that failed."""
     from ray.data._internal.stats import get_or_create_stats_actor

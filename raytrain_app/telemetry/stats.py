@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from raytrain_app.core.loss_metrics import LossNames, loss_metrics, placeholder_sums
-from raytrain_app.core.metrics import RankMetrics, Term
+from raytrain_app.core.metrics import BATCHES_FROM_RAY_DATA, BATCHES_LOADED, RankMetrics, Term
 from raytrain_app.core.selection import DEFAULT_MONITOR, LOWEST_LOSS_KEY, best_key
 
 Row = dict[str, float]
@@ -150,6 +150,8 @@ def _performance_metrics(rank_metrics: Sequence[RankMetrics]) -> Row:
         "train/steps_per_sec": rank_zero.work_done["steps"] / seconds,
         "train/samples_per_sec": work["samples"] / seconds,
     }
+    if work.get(BATCHES_LOADED):
+        row["data/ray_data_percent"] = 100 * work[BATCHES_FROM_RAY_DATA] / work[BATCHES_LOADED]
     for kind, tokens in with_prefix("tokens/", work).items():
         row[f"train_tokens_per_sec/{kind}"] = tokens / seconds
     for kind in rank_zero.memory:

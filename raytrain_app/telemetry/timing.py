@@ -100,7 +100,8 @@ def _starvation_warning(seconds: np.ndarray, rank_metrics: Sequence[RankMetrics]
     if wait_seconds <= _STARVED_FRACTION * total_seconds:
         return {}
     warning = (
-        f"Rank {rank} on {rank_metrics[rank].node} is starved: it waits for data "
-        f"{wait_seconds / total_seconds:.0%} of the time. Raise scaling.cpus_per_worker."
+        f"Loading limits this run. Rank {rank} on {rank_metrics[rank].node} is starved: it waits for data "
+        f"{wait_seconds / total_seconds:.0%} of the time. If that node's CPUs are busy, add CPU nodes, or "
+        "raise scaling.cpus_per_worker where other work shares the node. If they are idle, raise scaling.loaders."
     )
     return {f"starved {rank}": warning}

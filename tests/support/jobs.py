@@ -117,7 +117,7 @@ def steady_metrics(folder):
     """Returns the rows of metrics without the figures that depend on the clock."""
 
     def is_timed(key):
-        return any(word in key for word in ("goodput", "badput", "per_sec", "time", "memory"))
+        return any(word in key for word in ("goodput", "badput", "per_sec", "time", "memory", "ray_data"))
 
     rows = lines(folder / "metrics.jsonl")
     return [{key: value for key, value in row.items() if not is_timed(key)} for row in rows]

@@ -1,12 +1,13 @@
 """Runs functions that return arrays as Ray Data tasks, and yields their results in order.
 
-The driver prepares large sources this way, and each worker loads its batches this way. The tasks reserve no CPU,
-because the workers may hold every one.
+The driver prepares large sources this way, and each worker loads its batches through `map_rows`. The tasks reserve no
+CPU, because the workers may hold every one.
 """
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -29,14 +30,39 @@ def run_with_ray_data(read_tasks: Sequence[ReadTask], needs_local_disk: bool) ->
         concurrency = os.cpu_count() or 1
         label_selector = this_node()
     else:
-        concurrency = max(1, int(ray.cluster_resources().get("CPU", 1)))
+        # A head often declares no CPUs, and the other nodes may not have started yet.
+        concurrency = max(os.cpu_count() or 1, int(ray.cluster_resources().get("CPU", 0)))
         label_selector = None
     window = max(_MIN_READ_TASKS_PER_DATASET, 2 * concurrency)
     for start in range(0, len(read_tasks), window):
-        yield from map_in_order(read_tasks[start : start + window], concurrency, label_selector)
+        yield from _map_in_order(read_tasks[start : start + window], concurrency, label_selector)
 
 
-def map_in_order(
+def map_rows(
+    function: Callable[[pa.Table], pa.Table],
+    rows: Sequence[pa.Table],
+    concurrency: int,
+    label_selector: dict[str, str],
+) -> Iterator[Any]:
+    """Maps a function from one row to one row over a Dataset, and yields the references of the results in order.
+
+    A task that fails is not run again, because the caller has a better place to do that.
+    """
+    _configure_ray_data()
+    dataset = ray.data.from_blocks(list(rows)).map_batches(
+        function,
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=0,
+        compute=ray.data.TaskPoolStrategy(size=concurrency),
+        label_selector=label_selector,
+        max_retries=0,
+    )
+    for bundle in dataset.iter_internal_ref_bundles():
+        yield from bundle.block_refs
+
+
+def _map_in_order(
     read_tasks: Sequence[ReadTask], concurrency: int, label_selector: dict[str, str] | None
 ) -> Iterator[Arrays]:
     """Runs the tasks as one Dataset. A task's JobError is raised as it is, and Ray's errors as ConnectionError."""

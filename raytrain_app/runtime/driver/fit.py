@@ -109,7 +109,7 @@ class TrainerFit:
             user_callbacks = UserCallbacks(
                 references,
                 live_objects=pack_live_objects({"ray_callbacks": references}),
-                search_path=worker_args.search_path,
+                search_path=worker_args.data_code.search_path,
                 monitor=worker_args.monitor,
             )
             callbacks.append(user_callbacks)

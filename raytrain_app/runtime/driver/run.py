@@ -22,6 +22,7 @@ from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
 from raytrain_app.runtime.driver.signals import SignalState
 from raytrain_app.runtime.driver.storage_wait import StorageWait
 from raytrain_app.runtime.driver.supervisor import Supervisor
+from raytrain_app.runtime.loading.task import UserCode
 from raytrain_app.runtime.worker.train_fn import WorkerArgs, pack_live_objects
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import FILE as PROGRESS_FILE
@@ -78,6 +79,9 @@ class RunDriver:
         record = self._folder.record
         config = self._job.config
         live_objects = pack_live_objects(config.model_dump(include={"task", "optim", "callbacks"}))
+        # A cached dataset has been read already, so it need not travel.
+        uncached_sources = [source.model_dump() for source in config.data.sources if not source.cache]
+        data_objects = pack_live_objects({"data.transform": config.data.transform, "data.sources": uncached_sources})
         # Each fit packs these for its controller. One that cannot be sent must be refused before the run starts.
         pack_live_objects(config.model_dump(include={"ray_callbacks"}))
         self._record_start(identity)
@@ -94,7 +98,7 @@ class RunDriver:
                 run_id=record.id,
                 monitor=monitor.actor,
                 control_actor=control.actor,
-                search_path=search_path(),
+                data_code=UserCode(search_path(), data_objects),
                 live_objects=live_objects,
                 cpus=demand.cpus_per_worker,
             )

@@ -3,7 +3,7 @@
 `train_fn` builds the engine's `Trainer`, and connects it to the rest of the run:
 
 - `member` takes it from one process group to the next, by the driver's orders, which arrive in the `mailbox`.
-- `ingest` supplies the batches, through Ray Data.
+- `runtime.loading` supplies the batches, through Ray Data.
 - `monitor_client` sends the metrics to the monitor actor.
 - `reporter` calls `ray.train.report`.
 - `watchdog` ends the process if the loop stops making progress.

@@ -1,7 +1,6 @@
 """The training function that `TorchTrainer` runs on every worker."""
 
 import logging
-import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,11 +14,10 @@ import torch
 from ray import cloudpickle
 
 from raytrain_app.config import live
-from raytrain_app.config.references import extend_sys_path
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.crashes import take_crash_record
-from raytrain_app.core.metrics import Attempt
+from raytrain_app.core.metrics import Attempt, RankMetrics
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.callbacks.runner import IN_A_CALLBACK
 from raytrain_app.engine.loop import Trainer
@@ -33,7 +31,8 @@ from raytrain_app.runtime import ray_compat
 from raytrain_app.runtime.cluster.interfaces import use_node_interface
 from raytrain_app.runtime.cluster.nodes import WorkerLocation
 from raytrain_app.runtime.control import StatusChanged, WorkerFailed
-from raytrain_app.runtime.worker import ingest
+from raytrain_app.runtime.loading.loaders import Loaders
+from raytrain_app.runtime.loading.task import UserCode
 from raytrain_app.runtime.worker.mailbox import MAILBOX
 from raytrain_app.runtime.worker.member import Member
 from raytrain_app.runtime.worker.monitor_client import MonitorClient
@@ -46,7 +45,6 @@ from raytrain_app.utils.user_code import parse_frames, summarise_traceback
 
 logger = logging.getLogger(__name__)
 
-_MAX_LOADING_TASKS = 4
 _HANG_POST_TIMEOUT_S = 5
 
 
@@ -59,9 +57,8 @@ class WorkerArgs:
     run_id: str
     monitor: Any
     control_actor: Any
-    # The folders from which the job's references are imported. The driver's current folder comes first.
-    search_path: list[str]
-    # The job's Python objects. They stay pickled until the search path is in place, since unpickling imports them.
+    data_code: UserCode
+    # These are the job's other Python objects, which loaders do not need.
     live_objects: bytes
     cpus: int
 
@@ -92,10 +89,7 @@ def _set_up_process(args: WorkerArgs) -> None:
         # DDP and the optimiser import this on first use. Importing it here, with the collector paused, is faster.
         import torch._dynamo
 
-    driver_folder = args.search_path[0]
-    if os.path.isdir(driver_folder):
-        os.chdir(driver_folder)
-    extend_sys_path(args.search_path)
+    args.data_code.set_up_imports()
     ray_compat.set_rank_environment()
     use_node_interface()
     torch.set_num_threads(args.cpus)
@@ -108,7 +102,8 @@ class _Worker:
         config = args.job.config
         self._args = args
         self._id = ray.get_runtime_context().get_actor_id()
-        self._loading_tasks = min(_MAX_LOADING_TASKS, args.cpus)
+        whole_run = args.job.training_batches(DataShard(), steps_taken=0)
+        self._loaders = Loaders(whole_run, args.data_code, cpus=args.cpus, loaders=config.scaling.loaders)
         self._watchdog = Watchdog(config.scaling.hang_timeout_s, self._on_hang, config.run.storage_timeout_s)
         self._device = ray.train.torch.get_device()
         self._location = WorkerLocation.of_this_process(rank=0, gpu_uuid=_gpu_uuid(self._device))
@@ -183,7 +178,7 @@ class _Worker:
         io = TrainerIO(
             batches=self._training_batches,
             validation=self._validation_batches if has_validation else None,
-            send_metrics=self._monitor.send_metrics,
+            send_metrics=self._send_metrics,
             on_attempt=self._on_attempt,
             folder=self._args.folder,
             run_id=self._args.run_id,
@@ -197,6 +192,11 @@ class _Worker:
             kill_controller=ray_compat.kill_own_controller,
         )
         return Trainer(self._task, job.config, self._device, io, starts=False)
+
+    def _send_metrics(self, metrics: RankMetrics) -> None:
+        if metrics.train is not None:
+            metrics.work_done |= self._loaders.take_counts()
+        self._monitor.send_metrics(metrics)
 
     def _on_attempt(self, attempt: Attempt) -> None:
         self._monitor.set_attempt(attempt, replace(self._location, rank=self._shard.rank))
@@ -215,6 +215,7 @@ class _Worker:
 
     def _build_task(self) -> Task:
         live.REGISTRY.update(cloudpickle.loads(self._args.live_objects))
+        live.REGISTRY.update(cloudpickle.loads(self._args.data_code.live_objects))
         try:
             task = self._args.job.build_task()
             task.model_factory()
@@ -225,14 +226,14 @@ class _Worker:
         return task
 
     def _training_batches(self, steps_taken: int) -> Iterable[Batch]:
-        return ingest.batches(self._args.job.training_batches(self._shard, steps_taken), self._loading_tasks)
+        return self._loaders.training_batches(self._args.job.training_batches(self._shard, steps_taken))
 
     def _validation_batches(self) -> Iterable[Batch]:
         if self._validation_shard != self._shard:
             self._validation_shard = self._shard
             stream = self._args.job.validation_batches(self._shard)
             assert stream is not None
-            self._load_validation = ingest.validation_loader(stream, self._loading_tasks)
+            self._load_validation = self._loaders.validation_batches(stream)
         return self._watchdog.track(self._load_validation())
 
     def _on_hang(self, detail: str) -> None:
