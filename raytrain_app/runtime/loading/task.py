@@ -90,7 +90,10 @@ def share_mixture(mixture: Mixture, code: UserCode) -> Any:
 
 def _pack(block: LoadedBlock) -> pa.Table:
     """Returns a table of one row, which holds each array's bytes. Ray Data neither converts nor regroups such a row."""
-    arrays = block.samples.to_columns()
+    # Only the tag `error` holds objects, which are strings.
+    arrays = {
+        name: each.astype(str) if each.dtype == object else each for name, each in block.samples.to_columns().items()
+    }
     header = {"seconds": block.seconds, "arrays": {name: [each.dtype.str, each.shape] for name, each in arrays.items()}}
     columns = {_HEADER: pa.array([json.dumps(header)])}
     for name, values in arrays.items():
