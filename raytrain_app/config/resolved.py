@@ -4,16 +4,15 @@ A key that still allows None gives it a meaning of its own, such as no clipping 
 hardware are not resolved here, because only the cluster or the worker can settle them.
 """
 
+from raytrain_app.config.data import Data, Source
 from raytrain_app.config.schema import (
     Count,
-    Data,
     Job,
     Natural,
     NonNegative,
     Optim,
     Positive,
     Run,
-    Source,
     Text,
     Train,
 )
