@@ -45,6 +45,12 @@ class Mixture:
         id_by_text = {text: text_id for text_id, text in enumerate(self.spec.texts)}
         self._text_ids = [np.array([id_by_text[text] for text in source.texts], int) for source in sources]
 
+    def download(self, timeout_s: float) -> None:
+        """Copies to this node the stores that are in object storage. It waits `timeout_s` for an outage to end."""
+        for source in self.sources:
+            for store in (source.store, *source.cameras.values()):
+                store.download(timeout_s)
+
     def load(self, indices: SampleIndices, is_validation: bool) -> Batch:
         """Returns the samples in the order of `indices`, from the validation rows or else from the training rows."""
         # With no samples, the first source still gives an empty batch that has every column.

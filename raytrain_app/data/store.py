@@ -9,7 +9,6 @@ The manifest, `store.json`, lists the columns, and the file of the nth column is
 """
 
 import json
-import os
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -19,13 +18,17 @@ import numpy as np
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.core.spec import Column
-from raytrain_app.utils.partial_files import PARTIAL_FILES, delete_abandoned
+from raytrain_app.data import store_copies
+from raytrain_app.data.store_copies import StoredFile, node_cache
+from raytrain_app.utils.outage import retry_reading
 from raytrain_app.utils.storage import Location
 
 FORMAT_VERSION = 1
 RAGGED = "[]"
 MANIFEST_NAME = "store.json"
 _MAX_OPEN_STORES = 8192
+# A store that nobody has downloaded in advance is fetched at its first use, with this much patience for an outage.
+_FIRST_USE_TIMEOUT_S = 60.0
 
 
 def length_column(name: str) -> str:
@@ -80,7 +83,7 @@ class Store:
     @cached_property
     def arrays(self) -> Arrays:
         """Every column as a read-only, memory-mapped array."""
-        folder = self._local_folder()
+        folder = self.download(_FIRST_USE_TIMEOUT_S)
         arrays = {}
         for position, entry in enumerate(self.manifest["columns"]):
             if entry["bytes"]:
@@ -107,30 +110,45 @@ class Store:
     def is_complete(self) -> bool:
         """Returns whether the manifest is readable and of the current format, and every file has its listed size."""
         try:
-            sizes = [entry["bytes"] for entry in self.manifest["columns"]]
+            files = self._files
             format_version = self.manifest["format_version"]
         except (OSError, ValueError, KeyError, TypeError):
             return False
         if format_version != FORMAT_VERSION:
             return False
-        for position, size in enumerate(sizes):
-            file = self.location / column_file_name(position)
-            if file.info().size != size:
-                return False
-        return True
+        sizes = store_copies.file_sizes(self.location)
+        if self.location.is_local:
+            return all(sizes.get(file.name) == file.size for file in files)
+        return all(store_copies.objects_of(file, sizes) for file in files)
 
-    def _manifest_entry(self, name: str) -> dict[str, Any]:
-        return next(entry for entry in self.manifest["columns"] if entry["name"] == name)
-
-    def _local_folder(self) -> Path:
+    def download(self, timeout_s: float) -> Path:
         """Returns a folder on this node's disk that holds the store, and copies the store there if need be."""
         if self.location.is_local:
             return Path(self.location.path)
-        local_copy = Location.of(node_cache() / self.location.name)
-        delete_abandoned(Path(local_copy.path), [PARTIAL_FILES])
-        if not Store(local_copy).is_complete():
-            copy_store(self.location, local_copy)
-        return Path(local_copy.path)
+        folder = node_cache() / self.location.name
+        local_copy = Store(Location.of(folder))
+        if local_copy.is_complete():
+            self.manifest = local_copy.manifest
+            return folder
+        text = retry_reading((self.location / MANIFEST_NAME).read_bytes, timeout_s=timeout_s, what=self.location)
+        self.manifest = json.loads(text)
+        store_copies.download(self.location, self._files, folder, timeout_s)
+        # The manifest goes last, so that an interrupted copy does not look complete.
+        (local_copy.location / MANIFEST_NAME).write_bytes(text)
+        return folder
+
+    def upload(self, target: Location) -> None:
+        """Copies a local store to object storage, with the manifest last."""
+        store_copies.upload(self.location, self._files, target)
+        (self.location / MANIFEST_NAME).copy_to(target / MANIFEST_NAME)
+
+    @property
+    def _files(self) -> list[StoredFile]:
+        entries = enumerate(self.manifest["columns"])
+        return [StoredFile(column_file_name(position), entry["bytes"], entry["sha256"]) for position, entry in entries]
+
+    def _manifest_entry(self, name: str) -> dict[str, Any]:
+        return next(entry for entry in self.manifest["columns"] if entry["name"] == name)
 
 
 @lru_cache(_MAX_OPEN_STORES)
@@ -140,15 +158,3 @@ def _open_cached(location: Location) -> Store:
     A process loads many blocks, and mapping a large store anew for each block would cost a page fault for every row.
     """
     return Store(location)
-
-
-def node_cache() -> Path:
-    """Returns the folder in which this node keeps its copies of the stores that are in object storage."""
-    cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache_home, "raytrain", "stores")
-
-
-def copy_store(source: Location, target: Location) -> None:
-    """Copies a store's files. The manifest goes last, so that an interrupted copy does not look complete."""
-    for file in sorted(source.files(), key=lambda file: file.name == MANIFEST_NAME):
-        file.copy_to(target / file.name)

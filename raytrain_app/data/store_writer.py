@@ -21,11 +21,10 @@ from raytrain_app.data.store import (
     RAGGED,
     Store,
     column_file_name,
-    copy_store,
     end_column,
     length_column,
-    node_cache,
 )
+from raytrain_app.data.store_copies import node_cache
 from raytrain_app.utils.partial_files import PARTIAL_FILES, delete_abandoned, scratch_folder
 from raytrain_app.utils.storage import Location
 
@@ -53,7 +52,7 @@ def write_store(cache: Location, blocks: Iterable[Arrays]) -> Store:
         local_copy = Location.of(parent / name)
         _publish(folder, local_copy)
     if not Store(cache / name).is_complete():
-        copy_store(local_copy, cache / name)
+        Store(local_copy).upload(cache / name)
     return Store(cache / name)
 
 

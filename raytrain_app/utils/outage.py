@@ -1,5 +1,6 @@
 """Waits for storage that cannot be reached or is full."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 from raytrain_app.errors import RunFailed
+from raytrain_app.redaction import redact
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _FIRST_PAUSE_S = 0.5
 _MAX_PAUSE_S = 5.0
@@ -37,8 +40,37 @@ def wait_for_storage(
             if remaining_s <= 0:
                 raise
             on_error(error)
-        time.sleep(min(pause_s, remaining_s))
+        pause(min(pause_s, remaining_s))
         pause_s = next_pause(pause_s)
+
+
+def retry_reading(action: Callable[[], T], *, timeout_s: float, what: object) -> T:
+    """Repeats a read of `what` through an outage. It raises RunFailed after `timeout_s`, so no sample gets the blame.
+
+    A file that does not exist is no outage, and FileNotFoundError is raised at once.
+    """
+    has_warned = False
+
+    def on_error(error: OSError) -> None:
+        nonlocal has_warned
+        if isinstance(error, FileNotFoundError):
+            raise error
+        if not has_warned:
+            has_warned = True
+            cause = describe_failure(f"read {what}", error)
+            logger.warning("%s. Trying again for up to %g s (run.storage_timeout_s).", redact(cause), timeout_s)
+
+    try:
+        return wait_for_storage(action, timeout_s=timeout_s, on_error=on_error)
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise timeout_error(describe_failure(f"read {what}", error), timeout_s) from error
+
+
+def pause(seconds: float) -> None:
+    """Sleeps between two tries. The watchdog knows this function, and does not take such a wait for a hang."""
+    time.sleep(seconds)
 
 
 def next_pause(pause_s: float) -> float:

@@ -4,10 +4,12 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Protocol
 
 import pyarrow as pa
 from pyarrow import fs
@@ -32,6 +34,27 @@ _NULL_OR_UNDECODED = re.compile("[\0\ud800-\udfff]")
 
 class _Unreachable(JobError, OSError):
     """A client could not be made. At a run's start the job is at fault, but a worker that joins in an outage waits."""
+
+
+class FileAccess(Protocol):
+    """Answers `Location.info` and `Location.open` in place of the file's own filesystem."""
+
+    def info(self, file: "Location") -> fs.FileInfo: ...
+
+    def open(self, file: "Location") -> pa.NativeFile: ...
+
+
+_file_access: ContextVar[FileAccess | None] = ContextVar("file_access", default=None)
+
+
+@contextmanager
+def reading_through(access: FileAccess) -> Iterator[None]:
+    """Sends this thread's reads through `access`, so that any reader can be given retries and local copies."""
+    token = _file_access.set(access)
+    try:
+        yield
+    finally:
+        _file_access.reset(token)
 
 
 @dataclass(frozen=True)
@@ -83,7 +106,8 @@ class Location:
         return _filesystem(self.root)
 
     def info(self) -> fs.FileInfo:
-        return self.filesystem.get_file_info(self.path)
+        access = _file_access.get()
+        return access.info(self) if access else self.filesystem.get_file_info(self.path)
 
     def exists(self) -> bool:
         return self.info().type != fs.FileType.NotFound
@@ -93,12 +117,12 @@ class Location:
 
     def children(self) -> list["Location"]:
         """Returns the files and folders directly inside this folder, in order of path."""
-        children = [self._listed(info) for info in self._list(recursive=False)]
+        children = [self._listed(info) for info in self.infos(recursive=False)]
         return sorted(children, key=str)
 
     def files(self) -> list["Location"]:
         """Returns every file at any depth below this folder, in order of path."""
-        files = [self._listed(info) for info in self._list(recursive=True) if info.is_file]
+        files = [self._listed(info) for info in self.infos(recursive=True) if info.is_file]
         return sorted(files, key=str)
 
     def _listed(self, info: fs.FileInfo) -> "Location":
@@ -107,14 +131,15 @@ class Location:
         except UnicodeDecodeError as error:
             raise JobError(f"The name {os.fsdecode(error.object)!r} is not UTF-8. Rename it.") from None
 
-    def _list(self, recursive: bool) -> list[fs.FileInfo]:
-        """A folder that does not exist counts as empty."""
+    def infos(self, recursive: bool) -> list[fs.FileInfo]:
+        """Lists this folder, with sizes and times. A folder that does not exist counts as empty."""
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         return self.filesystem.get_file_info(selector)
 
     def open(self) -> pa.NativeFile:
         """Opens this file for reading."""
-        return self.filesystem.open_input_file(self.path)
+        access = _file_access.get()
+        return access.open(self) if access else self.filesystem.open_input_file(self.path)
 
     def read_bytes(self) -> bytes:
         with self.open() as file:
@@ -125,14 +150,14 @@ class Location:
         view = memoryview(data)
         self._write_chunks(view[start : start + _CHUNK_BYTES] for start in range(0, len(view), _CHUNK_BYTES))
 
-    def copy_to(self, target: "Location") -> None:
-        """Copies this file, as atomically as `write_bytes`. A copy that does not complete raises OSError."""
+    def copy_to(self, target: "Location", span: range | None = None) -> None:
+        """Copies this file, or these bytes of it, as atomically as `write_bytes`. An incomplete copy raises OSError."""
         with self.open() as source:
-            target._write_chunks(self._read_chunks(source))
+            target._write_chunks(self._read_chunks(source, span or range(source.size())))
 
-    def _read_chunks(self, source: pa.NativeFile) -> Iterator[bytes]:
-        """Yields as many bytes as the file had when it was opened."""
-        remaining = source.size()
+    def _read_chunks(self, source: pa.NativeFile, span: range) -> Iterator[bytes]:
+        source.seek(span.start)
+        remaining = len(span)
         while remaining:
             chunk = source.read(min(remaining, _CHUNK_BYTES))
             if not chunk:

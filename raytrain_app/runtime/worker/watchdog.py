@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import TypeVar
 
+from raytrain_app.data import store_copies
 from raytrain_app.engine.callbacks.runner import run_hook
 from raytrain_app.engine.checkpoint import saver
 from raytrain_app.engine.parallel.gradients import GradientReducer
@@ -24,12 +25,14 @@ from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.process_group import ProcessGroup
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.probe.probe import Probe
+from raytrain_app.utils import outage
 
 T = TypeVar("T")
 # Start-up, the first step and a compilation each get at least this long.
 _START_UP_TIMEOUT_S = 900.0
 # Writing or reading a checkpoint gets this long, besides any outage, because a model may be large and the storage slow.
-_CHECKPOINT_TIMEOUT_S = 3600.0
+# So does fetching the shards that a step needs.
+_TRANSFER_TIMEOUT_S = 3600.0
 # The probe makes several passes through the model, so it gets this many times as long as a step.
 _PROBE_TIMEOUTS = 5
 # A callback's hook may run an evaluation of its own, so it gets this many times as long too.
@@ -54,6 +57,7 @@ _WAITS_FOR_PEERS = {
 }
 # Code objects keep the path of the source file, which is the same for every function of a module.
 _SAVER_FILE = saver.Saver.__init__.__code__.co_filename
+_FETCHER_FILES = os.path.join(os.path.dirname(store_copies.download.__code__.co_filename), "streaming", "")
 _COMPILER_FILES = (
     os.path.join("torch", "_dynamo", "convert_frame.py"),
     os.path.join("torch", "_inductor", "compile_fx.py"),
@@ -68,13 +72,16 @@ class _Allowance:
         self._seconds = seconds
         self._since: float | None = None
 
+    def restart(self) -> None:
+        self._since = None
+
     def applies(self, stack: list[CodeType], now: float) -> bool:
         if not any(map(self._is_its_code, stack)):
             self._since = None
             return False
-        if self._since is None:
-            self._since = now
-        return now - self._since < self._seconds
+        # The watched thread may restart the clock at any moment, so it is read once.
+        since = self._since = self._since or now
+        return now - since < self._seconds
 
 
 class Watchdog:
@@ -86,7 +93,12 @@ class Watchdog:
         self._timeout_s = timeout_s
         self._on_hang = on_hang
         self._allowances = [
-            _Allowance(lambda code: code.co_filename == _SAVER_FILE, _CHECKPOINT_TIMEOUT_S + storage_timeout_s),
+            _Allowance(lambda code: code.co_filename == _SAVER_FILE, _TRANSFER_TIMEOUT_S + storage_timeout_s),
+            _Allowance(
+                lambda code: code.co_filename.startswith(_FETCHER_FILES), _TRANSFER_TIMEOUT_S + storage_timeout_s
+            ),
+            # These two end by themselves if the storage does not come back. A download may take hours.
+            _Allowance(lambda code: code in (outage.pause.__code__, store_copies.download.__code__), math.inf),
             _Allowance(lambda code: code is Probe.run.__code__, _PROBE_TIMEOUTS * timeout_s),
             # An allowance is followed by one more timeout.
             _Allowance(lambda code: code is run_hook.__code__, (_HOOK_TIMEOUTS - 1) * timeout_s),
@@ -108,6 +120,8 @@ class Watchdog:
     def begin_step(self) -> None:
         self._allow(max(self._timeout_s, _START_UP_TIMEOUT_S) if self._is_starting else self._timeout_s)
         self._is_starting = False
+        for allowance in self._allowances:
+            allowance.restart()
 
     def track(self, items: Iterable[T]) -> Iterator[T]:
         """Yields the items. Each time that the consumer comes back for another counts as progress."""
