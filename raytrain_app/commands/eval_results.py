@@ -124,6 +124,8 @@ def _predict_chunks(
     source_indices = np.full(len(chunk_starts), source_index)
     indices = SampleIndices(source=source_indices, position=chunk_starts, key=keyed_hash(chunk_starts))
     batch = resolved.mixture.load(indices, is_validation=True)
+    chunk_starts = np.delete(chunk_starts, batch.unreadable_rows())
+    batch = batch.without_unreadable()
     chunk_starts = chunk_starts[~crashes.is_convicted(batch)]
     batch = crashes.without_convicted(batch)
     if not len(batch):

@@ -13,13 +13,14 @@ from raytrain_app.commands.eval_results import build_results
 from raytrain_app.config.jobfile import JobLike, read_job
 from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.core.crashes import CrashFindings
-from raytrain_app.core.metrics import RankMetrics
+from raytrain_app.core.metrics import Incident, RankMetrics
 from raytrain_app.core.notes import warnings_of
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.data.robot.statistics import mismatch_warnings
 from raytrain_app.data.stream import BatchStream
+from raytrain_app.engine.guard import unreadable
 from raytrain_app.engine.guard.faults import FaultInjector
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.parallel.group import Group
@@ -44,6 +45,7 @@ from raytrain_app.utils.storage import Location
 # These task keys change how a model is sampled, and not the model itself.
 _SAMPLING_KEYS = ("task.sampling_steps", "task.temperature")
 _OVERRIDABLE_PREFIXES = ("data.", "train.", "scaling.gpu", "finetune.moved", *_SAMPLING_KEYS)
+_MAX_SHOWN_INCIDENTS = 10
 
 
 def evaluate(
@@ -72,11 +74,9 @@ def evaluate(
     # The run's row numbers mean nothing in other sources.
     has_other_sources = any(key.startswith("data.sources") for key in overrides)
     crashes = CrashFindings() if has_other_sources or not _is_in_own_run(saved) else read_convictions(saved.run_folder)
-    row = _run_validation(resolved, trained, batches=batches, device=device, crashes=crashes)
-    num_dropped = row["val/samples_dropped"]
-    if num_dropped:
-        or_crash = " or end their process" if crashes.convicted else ""
-        console.warn(f"{num_dropped:,} held-out rows have no finite loss{or_crash}, and are left out.")
+    row, incidents = _run_validation(resolved, trained, batches=batches, device=device, crashes=crashes)
+    if row["val/samples_dropped"]:
+        _warn_of_dropped_rows(int(row["val/samples_dropped"]), incidents, console)
     results = build_results(resolved, trained, export_name=export.name, row=row, device=device, crashes=crashes)
     scores.print_scores(results, console)
 
@@ -176,23 +176,40 @@ def _warnings(resolved: ResolvedJob, is_version_1: bool) -> list[str]:
 
 def _run_validation(
     resolved: ResolvedJob, trained: Trained, batches: BatchStream, device: torch.device, crashes: CrashFindings
-) -> Row:
-    """Runs the training loop's validation as a single rank, and returns its row of metrics."""
+) -> tuple[Row, list[Incident]]:
+    """Runs the training loop's validation as a single rank, and returns its row of metrics and its incidents."""
     train_config = resolved.config.train
     group = Group()
     precision = Precision(train_config, device)
     fault_injector = FaultInjector(faults=[], group=group, folder=None)
     runner = TaskRunner(trained.task, trained.model, device=device, precision=precision, fault_injector=fault_injector)
     meter = Meter(trained.task.data, runner.terms, group=group, warmup_steps=0)
-    # The step matters only for fault injection and for the incident log, and neither is used here.
+    # The step matters only for fault injection, which is not used here.
     step = 0
     with reporting_death(trained.task.data.sources) as breadcrumb, closing(runner.crashes):
         runner.crashes.start(crashes, breadcrumb)
-        sums = validate(runner, batches, step, train_config.micro_batch_size, meter=meter).sums
+        sums, events = validate(runner, batches, step, train_config.micro_batch_size, meter=meter)
+    for batch_events in events:
+        meter.record_events(step, batch_events)
     # Validation ends by calling `train()` and restoring the flags, but in some layers that call has other effects.
     trained.model.eval()
     metrics = RankMetrics(step=trained.meta["step"], rank=0, world_size=1, validation=sums)
-    return reduce_metrics([metrics], resolved.metric_schema())
+    return reduce_metrics([metrics], resolved.metric_schema()), meter.incidents
+
+
+def _warn_of_dropped_rows(count: int, incidents: list[Incident], console: Console) -> None:
+    """Says how many rows were left out, and names the first of them."""
+    drops = [incident for incident in incidents if incident.action == "dropped"]
+    kinds = {incident.kind for incident in drops}
+    causes = ["cannot be read"] if unreadable.KIND in kinds else []
+    if kinds - {unreadable.KIND}:
+        causes.append("have no finite loss")
+    if "crash" in kinds:
+        causes.append("end their process")
+    console.warn(f"{count:,} held-out rows {' or '.join(causes)}, and are left out.")
+    for incident in drops[:_MAX_SHOWN_INCIDENTS]:
+        detail = f" ({incident.detail})" if incident.detail else ""
+        console.warn(f"{incident.kind}: {incident.describe_samples()}{detail}")
 
 
 def _logged_row(folder: Location, step: int) -> Row:

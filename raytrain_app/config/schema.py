@@ -95,6 +95,7 @@ class Fault(Section):
     """A fault to inject, so that the user can watch a run recover from it."""
 
     kind: Literal[
+        "unreadable",
         "nonfinite_input",
         "nonfinite_loss",
         "nonfinite_grad",

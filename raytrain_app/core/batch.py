@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from raytrain_app.core import read_errors
+
 Arrays = dict[str, np.ndarray]
 
 
@@ -35,7 +37,18 @@ class Batch:
         if not errors:
             return
         earlier_errors = self.tags.get("error", np.full(len(self), "")).tolist()
-        self.tags["error"] = np.array([text or errors.get(row, "") for row, text in enumerate(earlier_errors)])
+        # An array of objects takes no room for its empty texts, however long another is.
+        texts = np.array(earlier_errors, object)
+        for row, text in errors.items():
+            texts[row] = texts[row] or read_errors.tidy(text)
+        self.tags["error"] = texts
+
+    def unreadable_rows(self) -> np.ndarray:
+        errors = self.tags.get("error")
+        return np.zeros(0, np.int64) if errors is None else np.flatnonzero(errors != "")
+
+    def without_unreadable(self) -> "Batch":
+        return self.take(np.flatnonzero(self.tags["error"] == "")) if "error" in self.tags else self
 
     def take(self, rows: np.ndarray | slice) -> "Batch":
         """Returns a batch of these rows.
@@ -59,7 +72,7 @@ class Batch:
         parts = [batch.to_columns() for batch in batches]
         if any("error" in batch.tags for batch in batches):
             for batch, part in zip(batches, parts, strict=True):
-                part.setdefault("tags/error", np.full(len(batch), ""))
+                part.setdefault("tags/error", np.full(len(batch), "", object))
         for column in batches[0].lengths:
             max_length = max(part[column].shape[1] for part in parts)
             for part in parts:

@@ -164,15 +164,15 @@ class Incident:
             line += f" in {self.phase}"
         line += f", {self.action}"
         if self.samples and self.action == "dropped":
-            line += f" {self._describe_samples()}"
+            line += f" {self.describe_samples()}"
         elif self.samples and self.action == "skipped":
-            line += f" the step, for {self._describe_samples()}"
+            line += f" the step, for {self.describe_samples()}"
         is_retried_oom = self.kind == "oom" and self.action == "retried"
         if self.detail and not is_retried_oom:
             line += f" ({self.detail})"
         return line
 
-    def _describe_samples(self) -> str:
+    def describe_samples(self) -> str:
         names = [describe_sample(sample) for sample in self.samples[:_MAX_NAMED_SAMPLES]]
         text = ", ".join(names)
         if len(self.samples) > len(names):

@@ -174,6 +174,12 @@ def _masked_sum(term: Term, losses: Tensor, *, mask: Tensor | None, batch: Batch
     return losses.reshape(len(batch), -1).sum(dim=1)
 
 
+def find_unusable_rows(batch: Batch) -> np.ndarray:
+    """Returns the rows that the model must not see: those that could not be read, or that hold a NaN or an infinity."""
+    nonfinite_rows = find_nonfinite_inputs(batch)
+    return np.union1d(nonfinite_rows, batch.unreadable_rows()) if "error" in batch.tags else nonfinite_rows
+
+
 def find_nonfinite_inputs(batch: Batch) -> np.ndarray:
     """Returns the rows that hold a NaN or an infinity. It reads host memory, so it never waits for the device."""
     is_bad_row = np.zeros(len(batch), bool)

@@ -13,6 +13,7 @@ from raytrain_app.core.contract import Samples
 from raytrain_app.core.metrics import LossSums
 from raytrain_app.engine.crashes.blame import blame_validation_row
 from raytrain_app.engine.crashes.screening import screen_validation
+from raytrain_app.engine.guard import unreadable
 from raytrain_app.engine.guard.layers import LoneRowNorm
 from raytrain_app.engine.guard.outliers import find_validation_outliers
 from raytrain_app.engine.guard.recovery import NO_ROWS, OUTLIER_DETAIL, Event, RankEvents
@@ -82,11 +83,7 @@ class _BatchScorer:
         self._pending: list[np.ndarray] = []
 
     def run(self) -> None:
-        bad_rows = find_nonfinite_inputs(self._batch)
-        if len(bad_rows):
-            self._record_event("nonfinite_input", "dropped", bad_rows)
-        good_rows = np.setdiff1d(np.arange(len(self._batch)), bad_rows)
-        good_rows = self._drop_convicted_rows(good_rows)
+        good_rows = self._drop_convicted_rows(self._drop_bad_inputs())
         self._push(split_into_micro_batches(good_rows, self.micro_batch_size))
 
         while self._pending:
@@ -102,6 +99,18 @@ class _BatchScorer:
                 self._handle_oom(losses_or_error)
             else:
                 raise blame_validation_row(self._task_runner, losses_or_error, self._batch, good_rows).to_exception()
+
+    def _drop_bad_inputs(self) -> np.ndarray:
+        """Returns the rows that could be read and are finite."""
+        if failure := unreadable.find_fatal_read(self._batch, self._task_runner.task.data):
+            raise failure.to_exception()
+        for reason, rows in unreadable.rows_by_reason(self._batch).items():
+            self._record_event(unreadable.KIND, "dropped", rows, detail=reason)
+        readable_rows = np.delete(np.arange(len(self._batch)), self._batch.unreadable_rows())
+        nonfinite_rows = np.intersect1d(find_nonfinite_inputs(self._batch), readable_rows)
+        if len(nonfinite_rows):
+            self._record_event("nonfinite_input", "dropped", nonfinite_rows)
+        return np.setdiff1d(readable_rows, nonfinite_rows)
 
     def _drop_convicted_rows(self, rows: np.ndarray) -> np.ndarray:
         """Returns the rows that are not known to end their process."""
@@ -196,6 +205,7 @@ class _BatchScorer:
 def _make_image(task_runner: TaskRunner, batch: Batch, meter: Meter) -> bytes | None:
     """Returns the task's image of the first few samples. It is only telemetry, so a failure is only a warning."""
     watch = task_runner.crashes
+    batch = batch.without_unreadable()
     rows = np.flatnonzero(~watch.findings.is_convicted(batch))[:_MAX_IMAGE_SAMPLES]
     # Screening draws no picture, so it cannot show that a suspect is safe to draw.
     if not len(rows) or watch.suspect_rows(batch):

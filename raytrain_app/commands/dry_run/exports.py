@@ -48,7 +48,7 @@ def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> Ex
         # A loaded model is in fp32. Its frozen weights must be rounded as the trained model's are.
         hold_weights(loaded_model, dtype)
     batch = batches.example_rows(min(_MAX_ROWS, trainer.state.micro_batch.size() or _MAX_ROWS))
-    batch = trainer.io.crashes.without_convicted(batch)
+    batch = trainer.io.crashes.without_convicted(batch.without_unreadable())
 
     with trainer.state.use_ema_weights(), task_runner.eager_mode():
         try:

@@ -20,7 +20,7 @@ from raytrain_app.engine.guard.recovery import Recovery
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.probe.samples import MIN_ROWS
 from raytrain_app.engine.probe.snapshot import Snapshot
-from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner, find_nonfinite_inputs
+from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner, find_unusable_rows
 
 # This runs some rows of a batch on this rank alone, and returns the exception if there is one.
 TryRows = Callable[[Batch, np.ndarray], MicroBatchError | None]
@@ -39,11 +39,12 @@ def screen_validation(task_runner: TaskRunner, step: int, batch: Batch, *, is_fi
 
 
 def batches_for_probe(replica: Replica, step: int, batches: Sequence[Batch]) -> Sequence[Batch]:
-    """Returns the shards of this step and the next, without the rows that may end the process."""
+    """Returns the shards of this step and the next, without the rows that are unreadable or may end the process."""
     watch = replica.task_runner.crashes
     watch.begin("probe", step, batches[0])
+    batches = [batch.without_unreadable() for batch in batches]
     if not watch.findings.convicted and not watch.findings.suspects:
-        return batches
+        return [batch for batch in batches if len(batch)] or batches
     for batch in batches:
         _screen_for_training(replica, batch, batches)
     batches = [watch.findings.without_convicted(batch) for batch in batches]
@@ -93,7 +94,8 @@ def _screen_for_training(replica: Replica, batch: Batch, witness_pool: Sequence[
 def _screen(task_runner: TaskRunner, batch: Batch, witness_pool: Sequence[Batch], try_rows: TryRows) -> None:
     """Runs each suspect alone. An exception is left for the real pass to meet."""
     watch = task_runner.crashes
-    suspects = [batch.take(np.array([row])) for row in watch.suspect_rows(batch)]
+    unreadable_rows = batch.unreadable_rows()
+    suspects = [batch.take(np.array([row])) for row in watch.suspect_rows(batch) if row not in unreadable_rows]
     if not suspects:
         return
     (lone_deaths,) = watch.lone_deaths(suspects[0])
@@ -128,7 +130,7 @@ def _choose_witness(watch: CrashWatch, suspect: Batch, pool: Sequence[Batch]) ->
     candidates = []
     for number, batch in enumerate(pool):
         is_usable = ~watch.findings.is_convicted(batch)
-        is_usable[find_nonfinite_inputs(batch)] = False
+        is_usable[find_unusable_rows(batch)] = False
         for row, (row_id, deaths) in enumerate(zip(row_ids(batch), watch.lone_deaths(batch), strict=True)):
             if is_usable[row] and row_id != suspect_id:
                 candidates.append((-len(deaths), number, row))

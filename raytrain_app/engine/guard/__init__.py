@@ -9,6 +9,7 @@ Start at `step.py`, which has the loop of tries that makes up one step. It draws
 - `outliers.py` finds the rows whose finite but absurd values would wreck the model's running statistics.
 - `recovery.py` holds what the next try will use, and records the events that become incidents.
 - `buffers.py` undoes what a failed try did to the model's state, with `tracked.py` and `extra_state.py`.
+- `unreadable.py` sorts the samples that could not be read, which are dropped before any pass.
 - `spikes.py` says how large a gradient norm may be.
 
 Some modules stand apart. `limits.py` ends a run that drops or skips too much. `faults.py` and `storage_faults.py`

@@ -17,7 +17,7 @@ from raytrain_app.engine.modes import eval_mode
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.state import TrainState
-from raytrain_app.engine.task_runner import find_nonfinite_inputs
+from raytrain_app.engine.task_runner import find_unusable_rows
 
 
 class Rows(NamedTuple):
@@ -141,7 +141,7 @@ class Examiner:
         keys = batch.tags["key"]
         is_dropped = np.isin(keys, np.array(trained.dropped_keys, keys.dtype))
         is_convicted = self._task_runner.crashes.findings.is_convicted(batch)
-        rows = np.setdiff1d(np.flatnonzero(~is_dropped & ~is_convicted), find_nonfinite_inputs(batch))
+        rows = np.setdiff1d(np.flatnonzero(~is_dropped & ~is_convicted), find_unusable_rows(batch))
         return Rows(batch, rows, self._state.micro_batch.size())
 
     def _forward(self, chosen: Rows | None, *, of_ema: bool, is_training: bool) -> _Losses:

@@ -30,7 +30,7 @@ _SPIKE_FACTOR = 1e6
 # An injected outlier is this many times the largest value of its column.
 _OUTLIER_FACTOR = 1e5
 # These kinds spoil one sample if the fault does not say how many.
-_SAMPLE_KINDS = ("nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike", "outlier")
+_SAMPLE_KINDS = ("unreadable", "nonfinite_input", "nonfinite_loss", "nonfinite_grad", "spike", "outlier")
 
 
 @dataclass
@@ -146,7 +146,9 @@ class FaultInjector:
             rows = slice(first_row, first_row + _sample_count(fault))
             first_row = rows.stop
             float_inputs = [name for name, values in batch.inputs.items() if values.dtype.kind == "f"]
-            if fault.kind == "nonfinite_input" and float_inputs:
+            if fault.kind == "unreadable":
+                batch = _with_unreadable_rows(batch, rows, reason=f"a failed read, scripted for step {fault.step}")
+            elif fault.kind == "nonfinite_input" and float_inputs:
                 batch = _with_nan_input(batch, float_inputs[0], rows)
             elif fault.kind == "outlier" and (model_inputs := [name for name in float_inputs if name != "target"]):
                 batch = _with_absurd_input(batch, model_inputs[0], rows)
@@ -207,6 +209,12 @@ def _with_absurd_input(batch: Batch, name: str, rows: slice) -> Batch:
     largest = float(np.abs(values[np.isfinite(values)]).max(initial=1))
     values[rows] = min(_OUTLIER_FACTOR * largest, float(np.finfo(values.dtype).max))
     return replace(batch, inputs=batch.inputs | {name: values})
+
+
+def _with_unreadable_rows(batch: Batch, rows: slice, reason: str) -> Batch:
+    batch = replace(batch, tags=dict(batch.tags))
+    batch.mark_unreadable(dict.fromkeys(range(len(batch))[rows], reason))
+    return batch
 
 
 def _with_nan_input(batch: Batch, name: str, rows: slice) -> Batch:

@@ -14,6 +14,7 @@ _MIN_STEPS_TO_WARN = 10
 
 _ADVICE_BY_CAUSE = {
     "nonfinite_input": "The data holds NaN or infinity. Repair it, or leave those episodes or rows out.",
+    "unreadable": "Those samples cannot be read. Repair them, or the dataset or the data.transform that fails on them.",
     "nonfinite_loss": "The model may have diverged: lower optim.lr, scale the data, or leave fp16.",
     "nonfinite_grad": "Look for a square root, logarithm or division at zero in the model, or lower optim.lr.",
     "crash": "Those rows end their process. Repair them or the model, or use guard.policy=drop_samples.",

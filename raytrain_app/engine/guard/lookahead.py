@@ -4,7 +4,7 @@ import numpy as np
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.status import GlobalCounts
-from raytrain_app.engine.task_runner import TaskRunner, find_nonfinite_inputs
+from raytrain_app.engine.task_runner import TaskRunner, find_unusable_rows
 
 # The counts travel as one vector. It holds a flag that is 1 on a rank that has not counted its next batch, then the
 # number of samples, and then the number of tokens of each term.
@@ -32,7 +32,7 @@ class Lookahead:
 
     def prepare(self, batch: Batch | None, step: int, micro_batch_size: int | None) -> None:
         """Counts `batch`, which `step` will train on, and starts to copy it to the device."""
-        if batch is None or self._task_runner.fault_injector.is_due(step) or len(find_nonfinite_inputs(batch)):
+        if batch is None or self._task_runner.fault_injector.is_due(step) or len(find_unusable_rows(batch)):
             return
         if self._task_runner.crashes.has_convicted_rows(batch):
             return

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raytrain_app.core.batch import Arrays, Batch
+from raytrain_app.engine.guard import unreadable
 from raytrain_app.engine.guard.search import SearchResult
 from raytrain_app.engine.memory import halve
 from raytrain_app.engine.task_runner import MicroBatchError, find_nonfinite_inputs
@@ -83,8 +84,12 @@ class Recovery:
         self._initial_micro_batch_size = micro_batch_size
         self._rows_that_failed_alone: set[int] = set()
 
-    def drop_nonfinite_inputs(self) -> None:
-        bad_rows = find_nonfinite_inputs(self.batch)
+    def drop_bad_inputs(self) -> None:
+        """Applies the policy to the rows that could not be read, and then to those that hold a NaN or an infinity."""
+        for reason, rows in unreadable.rows_by_reason(self.batch).items():
+            if len(self.rows):  # Under `drop_rank`, the first reason has already dropped every row.
+                self._drop_bad_rows(unreadable.KIND, rows, detail=reason)
+        bad_rows = np.intersect1d(find_nonfinite_inputs(self.batch), self.rows)
         if len(bad_rows):
             self._drop_bad_rows("nonfinite_input", bad_rows)
 
@@ -198,6 +203,8 @@ def _oom_event(error: MicroBatchError, action: str) -> Event:
 
 def _phase_of(kind: str) -> str:
     """Returns the phase of the step in which a fault of this kind shows."""
+    if kind == unreadable.KIND:
+        return "read"
     if kind == "nonfinite_input":
         return "transfer"
     if kind in ("nonfinite_loss", "outlier"):

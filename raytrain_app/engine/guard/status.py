@@ -25,6 +25,8 @@ class GlobalCounts:
     # This is the sum of `Recovery.bad_samples`.
     bad_samples: int = 0
     any_gave_up: bool = False
+    # This is true if the reading of a sample has shown a mistake in the job, so that the run must stop.
+    any_fatal_read: bool = False
     signals: Signals = NO_SIGNALS
 
     @property
@@ -59,20 +61,23 @@ class GlobalStatus:
     any_model_changes: bool
 
 
-def all_reduce_counts(group: Group, recovery: Recovery, signals: Signals | None) -> GlobalCounts:
+def all_reduce_counts(
+    group: Group, recovery: Recovery, signals: Signals | None, *, has_fatal_read: bool = False
+) -> GlobalCounts:
     """Sums the samples and tokens that the ranks have left in this step."""
     scalars, tokens, signal_sums = group.all_reduce_coalesced(
-        [len(recovery.batch), len(recovery.rows), recovery.bad_samples, recovery.gave_up],
+        [len(recovery.batch), len(recovery.rows), recovery.bad_samples, recovery.gave_up, has_fatal_read],
         recovery.tokens[recovery.rows].sum(axis=0),
         signals or (),
     )
-    batch_size, remaining_samples, bad_samples, ranks_that_gave_up = scalars
+    batch_size, remaining_samples, bad_samples, ranks_that_gave_up, ranks_with_fatal_read = scalars
     return GlobalCounts(
         batch_size=int(batch_size),
         remaining_samples=int(remaining_samples),
         tokens=tokens,
         bad_samples=int(bad_samples),
         any_gave_up=bool(ranks_that_gave_up),
+        any_fatal_read=bool(ranks_with_fatal_read),
         signals=_to_signals(signal_sums),
     )
 

@@ -32,6 +32,7 @@ from raytrain_app.engine.guard.lookahead import Lookahead
 from raytrain_app.engine.guard.outliers import OutlierWatch
 from raytrain_app.engine.guard.recovery import NO_ROWS, Event, RankEvents, Recovery, SkipCause
 from raytrain_app.engine.guard.status import GlobalCounts, GlobalStatus, all_reduce_counts, all_reduce_status
+from raytrain_app.engine.guard.unreadable import find_fatal_read
 from raytrain_app.engine.memory import MicroBatch
 from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.parallel.replica import BackwardResult, Replica
@@ -117,9 +118,7 @@ class GuardedStep:
     def _try_until_done(self, recovery: Recovery, signals: Signals | None, next_batch: Batch | None) -> StepResult:
         counts = self._lookahead.pop_global_counts()
         if counts is None:  # Otherwise the previous step has checked and counted this batch.
-            recovery.drop_nonfinite_inputs()
-            drop_convicted_rows(self._task_runner, recovery)
-            counts = all_reduce_counts(self._group, recovery, signals)
+            counts = self._check_and_count(recovery, signals)
 
         while self._should_try(counts):
             if recovery.has_lone_row:
@@ -154,6 +153,16 @@ class GuardedStep:
             micro_batch_size=self._task_runner.crashes.limit(self._state.micro_batch.size()),
             loss_scale=self._state.loss_scale.value,
         )
+
+    def _check_and_count(self, recovery: Recovery, signals: Signals | None) -> GlobalCounts:
+        """Drops the rows that are known to be bad before any pass, and sums what the ranks have left."""
+        recovery.drop_bad_inputs()
+        drop_convicted_rows(self._task_runner, recovery)
+        failure = find_fatal_read(recovery.batch, self._task_runner.task.data)
+        counts = all_reduce_counts(self._group, recovery, signals, has_fatal_read=failure is not None)
+        if counts.any_fatal_read:
+            self._group.raise_if_any_failed(failure, when=f"at step {self._state.step}")
+        return counts
 
     def _should_try(self, counts: GlobalCounts) -> bool:
         if counts.any_gave_up or counts.most_samples_are_bad:

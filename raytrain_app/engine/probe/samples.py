@@ -7,7 +7,7 @@ import torch
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.memory import halve
-from raytrain_app.engine.task_runner import TaskRunner, find_nonfinite_inputs
+from raytrain_app.engine.task_runner import TaskRunner, find_unusable_rows
 
 # It takes two samples to see one affect the other.
 MIN_ROWS = 2
@@ -29,7 +29,7 @@ def choose_samples(task_runner: TaskRunner, batches: Sequence[Batch], max_rows: 
     size = min(MIN_ROWS if is_costly else _MAX_ROWS, len(batches[0]), max_rows or _MAX_ROWS)
     size = max(size, MIN_ROWS)
     has_tokens = task_runner.count_tokens(pool)[:, task_runner.term_weights != 0].any(axis=1)
-    candidates = np.setdiff1d(np.flatnonzero(has_tokens), find_nonfinite_inputs(pool))
+    candidates = np.setdiff1d(np.flatnonzero(has_tokens), find_unusable_rows(pool))
     fallback = pool.take(candidates[:size])
 
     should_cut = is_costly and bool(pool.lengths)

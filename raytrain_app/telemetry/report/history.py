@@ -50,6 +50,8 @@ class History:
         # The number of incidents, by kind and action.
         self.incident_counts: Counter[tuple[str, str]] = Counter()
         self.drop_counts: Counter[DroppedSample] = Counter()
+        # This says why each unreadable sample of `drop_counts` last failed.
+        self.read_errors: dict[DroppedSample, str] = {}
         # These are the latest lost workers, outages and divergences, and the number of all of them.
         self.run_incidents: deque[jsonl.Record] = deque(maxlen=_MAX_RUN_INCIDENTS)
         self.run_incident_count = 0
@@ -125,3 +127,5 @@ class History:
             )
             if dropped in self.drop_counts or len(self.drop_counts) < _MAX_DROPPED_SAMPLES:
                 self.drop_counts[dropped] += 1
+                if dropped.kind == "unreadable":
+                    self.read_errors[dropped] = incident["detail"]

@@ -9,6 +9,7 @@ from raytrain_app.telemetry.report.history import History
 _MAX_DROPPED_SAMPLES_LISTED = 10
 
 _MEANINGS_BY_KIND = {
+    "unreadable": "A sample could not be read, or its transform raised an error.",
     "nonfinite_input": "A sample held NaN or infinity.",
     "nonfinite_loss": "A loss or a buffer was not finite.",
     "nonfinite_grad": "A gradient was not finite.",
@@ -24,10 +25,12 @@ _MEANINGS_BY_KIND = {
 
 def incident_section(history: History) -> dict[str, Any]:
     """Returns the counts of incidents, the samples that were dropped most often, and what befell the whole run."""
+    drop_counts = history.drop_counts.most_common(_MAX_DROPPED_SAMPLES_LISTED)
     return {
         "incident_counts": history.incident_counts.most_common(),
         "incident_meanings": _MEANINGS_BY_KIND,
-        "drop_counts": history.drop_counts.most_common(_MAX_DROPPED_SAMPLES_LISTED),
+        "drop_counts": drop_counts,
+        "read_errors": {sample: as_one_line(redact(history.read_errors.get(sample, ""))) for sample, _ in drop_counts},
         "run_incidents": [
             incident | {"detail": as_one_line(redact(incident.get("detail", "")))} for incident in history.run_incidents
         ],
