@@ -105,11 +105,15 @@ def test_reasons_are_short_lines_without_secrets_and_survive_a_join():
 def test_a_run_names_them_in_its_incidents_console_report_and_eval(tmp_path, monkeypatch):
     load = Mixture.load
 
-    def load_with_errors(mixture, indices, is_validation):
-        batch = load(mixture, indices, is_validation)
+    def spoil(batch):
         return with_errors(batch, dict.fromkeys(np.flatnonzero(batch.tags["index"] == 2).tolist(), "<b>bad</b> file"))
 
-    monkeypatch.setattr(Mixture, "load", load_with_errors)
+    def prepare(trainer, io, rank):
+        batches, validation = io.batches, io.validation
+        io.batches = lambda steps_taken: map(spoil, batches(steps_taken))
+        io.validation = lambda: map(spoil, validation())
+        refuse_placeholders(trainer)
+
     held_out = datasets.table(tmp_path / "held-out.parquet", 8)
     settings = {
         "data.sources.1": {"path": str(held_out), "split": "validation"},
@@ -119,7 +123,7 @@ def test_a_run_names_them_in_its_incidents_console_report_and_eval(tmp_path, mon
     }
     job = table_job(datasets.table(tmp_path / "t.parquet", 32), settings | SGD)
     run = tmp_path / "run"
-    run_engine(job, run, 2, prepare=lambda trainer, io, rank: refuse_placeholders(trainer))
+    run_engine(job, run, 2, prepare)
 
     incidents = lines(run / "incidents.jsonl")
     assert {(each["kind"], each["action"]) for each in incidents} == {("unreadable", "dropped")}
@@ -133,6 +137,7 @@ def test_a_run_names_them_in_its_incidents_console_report_and_eval(tmp_path, mon
 
     (run / "config.yaml").write_text(dump_job(job))
     assert "unreadable: &lt;b&gt;bad&lt;/b&gt; file" in render(run, "run")
+    monkeypatch.setattr(Mixture, "load", lambda *arguments, **keywords: spoil(load(*arguments, **keywords)))
     output = run_command(tmp_path, "eval", run, status=0)
     assert "1 held-out rows cannot be read, and are left out" in output
     assert "unreadable: held-out.parquet row 2 (<b>bad</b> file)" in output
