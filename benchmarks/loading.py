@@ -136,9 +136,8 @@ def main() -> None:
         with connection.connected(None):
             stream = work.job.training_batches(DataShard(), steps_taken=0)
             loaders = Loaders(stream, UserCode(search_path(), cloudpickle.dumps({})), cpus=CORES, loaders=None)
-            loaders.wait_until_ready(timeout_s=120)
             batches = loaders.training_batches(stream)
-            # More loaders start once the first steps have shown the need for them.
+            # The loaders start during this turn.
             take_turn(batches, arguments.seconds)
             loaders.take_counts()
             ours = []
@@ -147,6 +146,7 @@ def main() -> None:
                 ours.append(take_turn(batches, arguments.seconds))
                 theirs.append(take_turn(reference, arguments.seconds))
             counts = loaders.take_counts()
+            loaders.close()
     ratios = [our.samples_per_s / their.samples_per_s for our, their in zip(ours, theirs, strict=True)]
     print(f"Ray Data, which loaded {counts[BATCHES_FROM_RAY_DATA] / counts[BATCHES_LOADED]:.0%}: {describe(ours)}")
     print(f"DataLoader: {describe(theirs)}")

@@ -16,7 +16,7 @@ _OWN_BLOCK_S = 0.02
 _MAX_OWN_BLOCK_BATCHES = 16
 # There are this many times the loaders that would just keep up.
 _HEADROOM = 1.5
-_MIN_PATIENCE_S = 10.0
+_MIN_PATIENCE_S = 15.0
 _PATIENCE_BLOCKS = 10
 _REMEMBERED_BLOCKS = 8
 _REMEMBERED_STEPS = 32

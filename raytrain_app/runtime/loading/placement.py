@@ -4,10 +4,10 @@ Loaders reserve no CPU. A reservation could keep a replacement for a lost worker
 autoscaler rent nodes. Each rank instead counts the CPUs that nothing has reserved, and keeps to its share of them.
 """
 
+import itertools
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -33,19 +33,27 @@ class Room(NamedTuple):
 
     # This has a node's id for each loader, and starts with those on the rank's own node.
     slots: list[str]
-    own_slots: int
     buffer_bytes: int
 
 
 def find_room(
-    nodes: Sequence[Node], *, own_node_id: str, cpus: int, shard: DataShard, avoided: Collection[str] = ()
+    nodes: Sequence[Node],
+    *,
+    own_node_id: str,
+    cpus: int,
+    usable_cores: int,
+    shard: DataShard,
+    avoided: Collection[str] = (),
 ) -> Room:
-    """`cpus` are those that the rank has reserved. It uses another node only if that has no GPU and runs nothing."""
+    """A rank uses another node than its own only if that has no GPU and runs nothing.
+
+    `cpus` are those that the rank has reserved. `usable_cores` are those of its node, which may declare more.
+    """
     own_node = next(node for node in nodes if node.id == own_node_id)
     reserved_cpus = own_node.resources.get("CPU", 0) - own_node.free_cpus
     workers_on_node = max(1, round(reserved_cpus / cpus))
     # The extra loader fills the pauses that Ray Data leaves between two tasks.
-    own_slots = cpus + math.floor(own_node.free_cpus / workers_on_node) + 1
+    own_slots = min(usable_cores, cpus + math.floor(own_node.free_cpus / workers_on_node)) + 1
 
     spare_slots = []
     for node in sorted(nodes, key=lambda node: node.id):
@@ -54,35 +62,35 @@ def find_room(
             spare_slots += [node.id] * int(node.free_cpus)
     slots = [own_node_id] * own_slots + spare_slots[shard.rank :: shard.world_size]
     buffer_bytes = _OBJECT_STORE_SHARE * own_node.resources.get("object_store_memory", 0) / workers_on_node
-    return Room(slots, own_slots, int(buffer_bytes))
+    return Room(slots, int(buffer_bytes))
 
 
 class Placement:
     """Follows the cluster as nodes come and go. `loaders` is `scaling.loaders`."""
 
     def __init__(self, cpus: int, loaders: int | None) -> None:
-        self.own_node_id = ray.get_runtime_context().get_node_id()
-        # A loader has failed or stalled on each of these nodes.
-        self.avoided: set[str] = set()
+        self._own_node_id = ray.get_runtime_context().get_node_id()
         self._cpus = cpus
         self._loaders = loaders
         self._nodes: list[Node] = []
         self._refreshed_at = -math.inf
 
-    def room(self, shard: DataShard) -> Room:
+    def room(self, shard: DataShard, needed: int | None, avoided: Collection[str]) -> Room:
+        """Returns a slot for each loader that the rank should have. `needed` is None while that is not known."""
         if time.monotonic() - self._refreshed_at > _REFRESH_EVERY_S:
             self._refreshed_at = time.monotonic()
             self._nodes = self._read_nodes()
-        return find_room(self._nodes, own_node_id=self.own_node_id, cpus=self._cpus, shard=shard, avoided=self.avoided)
-
-    def choose(self, room: Room, needed: int | None) -> Counter[str]:
-        """Returns the number of loaders for each node. `needed` is None while that is not known."""
-        # A local cluster may declare more CPUs than this process is allowed to use.
-        own_slots = min(room.own_slots, len(os.sched_getaffinity(0)) + 1)
-        slots = room.slots[:own_slots] + room.slots[room.own_slots :]
-        if self._loaders is not None:
-            return Counter(slots[number % len(slots)] for number in range(self._loaders))
-        return Counter(slots[: min(_MAX_DEFAULT_LOADERS, needed or 1)])
+        room = find_room(
+            self._nodes,
+            own_node_id=self._own_node_id,
+            cpus=self._cpus,
+            usable_cores=len(os.sched_getaffinity(0)),
+            shard=shard,
+            avoided=avoided,
+        )
+        if self._loaders is None:
+            return room._replace(slots=room.slots[: min(_MAX_DEFAULT_LOADERS, needed or 1)])
+        return room._replace(slots=list(itertools.islice(itertools.cycle(room.slots), self._loaders)))
 
     def _read_nodes(self) -> list[Node]:
         free_cpus = ray_compat.free_cpus_by_node()
@@ -90,6 +98,6 @@ class Placement:
         nodes = []
         for node in ray.nodes():
             node_id = node["NodeID"]
-            if node_id == self.own_node_id or (node["Alive"] and node_id not in draining):
+            if node_id == self._own_node_id or (node["Alive"] and node_id not in draining):
                 nodes.append(Node(node_id, node["Resources"], free_cpus.get(node_id, 0)))
         return nodes

@@ -23,6 +23,7 @@ from raytrain_app.data.stream import BatchStream
 _KEEP_PROCESS_ALIVE_S = 300.0
 # The trials of a sweep share the processes, and each has its own mixture.
 _MAX_OPEN_MIXTURES = 4
+_WARM_UP_PAUSE_S = 0.2
 _HEADER = "header"
 
 _keep_alive_timers: list[threading.Timer] = []
@@ -67,6 +68,9 @@ class BlockLoader:
         start = block["start"][0].as_py()
         stop = block["stop"][0].as_py()
         stream = BatchStream(self._open_mixture(), self.plan, self.shard, start, stop)
+        if start == stop:
+            # This is a warm-up. The pause keeps Ray from giving the others to the same process.
+            time.sleep(_WARM_UP_PAUSE_S)
         began_at = time.perf_counter()
         samples = stream.load(start, stop)
         return _pack(LoadedBlock(samples, seconds=time.perf_counter() - began_at))

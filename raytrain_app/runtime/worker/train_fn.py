@@ -138,6 +138,7 @@ class _Worker:
             result = RankError(f"Rank {self._shard.rank} failed:\n{RankError.from_exception(error).text}")
         finally:
             self._watchdog.close()
+            self._loaders.close()
         self._monitor.close()
         self._reporter.close(error=result.text if isinstance(result, RankError) else "")
         take_crash_record(self._breadcrumb)

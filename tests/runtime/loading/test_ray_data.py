@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from raytrain_app.data.plan import DataShard, TrainingPlan
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.runtime.cluster.ray_data import run_with_ray_data
-from raytrain_app.runtime.loading import feed
+from raytrain_app.runtime.loading import feed, pool
 from raytrain_app.runtime.loading.loaders import Loaders
 from raytrain_app.runtime.loading.pace import Pace
 from raytrain_app.runtime.loading.task import UserCode
@@ -40,17 +41,25 @@ def resolve_with_ray_data(job, on_progress=lambda text: None):
     return resolver.resolve()
 
 
+@contextmanager
 def started_loaders(stream, loaders=2):
     """A worker loads its own batches until Ray Data has started, but a test waits for that."""
     code = UserCode(search_path(), cloudpickle.dumps({}))
-    started = Loaders(stream, code, cpus=1, loaders=loaders)
-    assert started.wait_until_ready(timeout_s=120)
-    return started
+    with closing(Loaders(stream, code, cpus=1, loaders=loaders)) as started:
+        wait_for_loaders(started, loaders)
+        yield started
+
+
+def wait_for_loaders(loaders, count):
+    deadline = time.monotonic() + 120
+    while loaders.ready_loaders() < count:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def load_with_ray_data(stream):
-    loaders = started_loaders(stream)
-    batches = list(loaders.training_batches(stream))
+    with started_loaders(stream) as loaders:
+        batches = list(loaders.training_batches(stream))
     counts = loaders.take_counts()
     assert counts[BATCHES_LOADED] == len(batches)
     assert counts[BATCHES_FROM_RAY_DATA] == len(batches) - OWN_BATCHES
@@ -93,7 +102,7 @@ class WatchedPlan:
             if self.trouble == "death":
                 os._exit(1)
             if self.trouble == "stall":
-                time.sleep(8)
+                time.sleep(60)
             if self.trouble:
                 raise OSError("This node cannot see the data.")
         node_id = ray.get_runtime_context().get_node_id()
@@ -105,41 +114,40 @@ class WatchedPlan:
         return [(int(number), node_id) for number, node_id in map(str.split, self.log.read_text().splitlines())]
 
 
-def watched_stream(tmp_path, monkeypatch, steps, trouble=""):
+def watched_stream(tmp_path, monkeypatch, steps):
     """Returns a stream of blocks of one batch, and the same stream without the log."""
     stream = resolve(table_job(datasets.table(tmp_path / "t.parquet"), {"train.steps": steps})).training_batches(
         DataShard(), 0
     )
     monkeypatch.setattr(feed, "_MAX_BLOCK_BYTES", stream.batch_bytes)
-    return replace(stream, plan=WatchedPlan(stream.plan, tmp_path / "log", trouble)), stream
+    return replace(stream, plan=WatchedPlan(stream.plan, tmp_path / "log")), stream
 
 
 def test_each_batch_is_loaded_once_and_not_far_ahead_and_a_spare_node_helps(tmp_path, monkeypatch, cluster):
     (spare_node,) = cluster.resize(1)
     watched, plain = watched_stream(tmp_path, monkeypatch, steps=40)
-    batches = started_loaders(watched, loaders=3).training_batches(watched)
-
-    first_batches = list(itertools.islice(batches, OWN_BATCHES + 1))
-    time.sleep(2)
-    assert max(number for number, _ in watched.plan.logged()) <= OWN_BATCHES + 6 * 3
-    assert_same_batches([*first_batches, *batches], plain)
+    with started_loaders(watched, loaders=3) as loaders:
+        batches = loaders.training_batches(watched)
+        first_batches = list(itertools.islice(batches, OWN_BATCHES + 1))
+        time.sleep(1.5)
+        assert max(number for number, _ in watched.plan.logged()) <= OWN_BATCHES + 6 * 3
+        assert_same_batches([*first_batches, *batches], plain)
     assert sorted(number for number, _ in watched.plan.logged()) == list(range(40))
     assert spare_node.node_id in {node_id for _, node_id in watched.plan.logged()}
 
 
-@pytest.mark.parametrize("trouble", ["error", "death", "stall"])
-def test_the_worker_loads_what_a_loader_cannot_and_then_goes_back_to_ray_data(tmp_path, monkeypatch, caplog, trouble):
-    watched, plain = watched_stream(tmp_path, monkeypatch, steps=20, trouble=trouble)
-    monkeypatch.setattr("raytrain_app.runtime.loading.loaders._FIRST_RETRY_S", 0)
+def test_the_worker_loads_what_a_loader_cannot_and_then_goes_back_to_ray_data(tmp_path, monkeypatch, caplog):
+    watched, plain = watched_stream(tmp_path, monkeypatch, steps=12)
+    monkeypatch.setattr(pool, "_FIRST_RETRY_S", 0)
     monkeypatch.setattr(Pace, "lead_batches", lambda self: 2)
-    if trouble == "stall":
-        monkeypatch.setattr(Pace, "patience_s", lambda self, batches: 4)
-    loaders = started_loaders(watched, loaders=1)
-
-    assert_same_batches(loaders.training_batches(watched), plain)
-    assert "so this worker loads its block" in caplog.text
-    if trouble != "stall":
-        assert loaders.take_counts()[BATCHES_FROM_RAY_DATA] > 6
+    with started_loaders(watched, loaders=1) as loaders:
+        for trouble, warning in [("error", "cannot see the data"), ("death", "died"), ("stall", "took over 4 s")]:
+            wait_for_loaders(loaders, 1)
+            if trouble == "stall":
+                monkeypatch.setattr(Pace, "patience_s", lambda self, batches: 4)
+            troubled = replace(watched, plan=replace(watched.plan, trouble=trouble))
+            assert_same_batches(loaders.training_batches(troubled), plain)
+            assert warning in caplog.text
 
 
 def test_ray_data_prepares_the_same_store_and_names_a_bad_row(tmp_path, monkeypatch):

@@ -16,13 +16,15 @@ NODES = [
 
 
 def test_the_ranks_share_their_own_node_and_the_idle_cpu_nodes():
-    rooms = [find_room(NODES, own_node_id="trains", cpus=1, shard=DataShard(rank, 2)) for rank in range(2)]
+    rooms = [
+        find_room(NODES, own_node_id="trains", cpus=1, usable_cores=16, shard=DataShard(rank, 2)) for rank in range(2)
+    ]
     assert [Counter(room.slots) for room in rooms] == [{"trains": 9, "spare": 3}, {"trains": 9, "spare": 2}]
     assert rooms[0].buffer_bytes == 200
 
 
 def test_a_node_on_which_a_loader_has_failed_is_left_alone():
-    room = find_room(NODES, own_node_id="trains", cpus=1, shard=DataShard(), avoided={"spare"})
+    room = find_room(NODES, own_node_id="trains", cpus=1, usable_cores=16, shard=DataShard(), avoided={"spare"})
     assert set(room.slots) == {"trains"}
 
 
