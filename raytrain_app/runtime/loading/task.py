@@ -24,6 +24,7 @@ _KEEP_PROCESS_ALIVE_S = 300.0
 # The trials of a sweep share the processes, and each has its own mixture.
 _MAX_OPEN_MIXTURES = 4
 _WARM_UP_PAUSE_S = 0.2
+_WARM_UP_OUTAGE_S = 60.0
 _HEADER = "header"
 
 _keep_alive_timers: list[threading.Timer] = []
@@ -69,6 +70,7 @@ class BlockLoader:
         stop = block["stop"][0].as_py()
         stream = BatchStream(self._open_mixture(), self.plan, self.shard, start, stop)
         if start == stop:
+            stream.mixture.download(_WARM_UP_OUTAGE_S)
             # This is a warm-up. The pause keeps Ray from giving the others to the same process.
             time.sleep(_WARM_UP_PAUSE_S)
         began_at = time.perf_counter()

@@ -121,8 +121,6 @@ class Member:
         with group_of_one():
             self.trainer = self._build_trainer()
             regroup.leave(self.trainer)
-        # Loading a batch brings the prepared data to this node.
-        next(iter(self.trainer.io.batches(0)), None)
 
     def _train_in(self, generation: Generation, *, has_lost_peers: bool) -> bool:
         self.set_status(phase="joining", generation=generation.number, error="")

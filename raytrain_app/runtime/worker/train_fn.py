@@ -157,6 +157,7 @@ class _Worker:
         self._member.set_status(breadcrumb=str(self._breadcrumb))
         with self._watchdog.paused():
             wait_for_storage(self._check_storage, timeout_s=self._args.job.config.run.storage_timeout_s)
+            self._args.job.mixture.download(self._args.job.config.run.storage_timeout_s)
         self._task = self._build_task()
         try:
             return self._member.run()
