@@ -29,7 +29,7 @@ from raytrain_app.job.resolver import resolve
 from raytrain_app.runtime.cluster import connection
 from raytrain_app.runtime.loading.loaders import Loaders
 from raytrain_app.runtime.loading.task import UserCode
-from tests.support import datasets, videos
+from tests.support import videos
 
 BATCH_SIZE = 32
 SIDE = 224
@@ -75,11 +75,11 @@ class CameraFrames(torch.utils.data.Dataset[Any]):
 
 def cameras(folder: Path) -> Work:
     """Each camera pans across a photograph."""
-    root = datasets.lerobot(folder / "robot", EPISODE_LENGTHS)
+    root = folder / "robot"
     photographs = (skimage.data.astronaut(), skimage.data.coffee(), skimage.data.rocket())
     for camera, photograph in zip(CAMERAS, photographs, strict=True):
         key = f"observation.images.{camera}"
-        videos.declare(root, key)
+        videos.filmed(root, EPISODE_LENGTHS, key=key)
         for episode, length in enumerate(EPISODE_LENGTHS):
             top = 40 * episode
             frames = [photograph[top : top + SIDE, 2 * frame : 2 * frame + SIDE].copy() for frame in range(length)]

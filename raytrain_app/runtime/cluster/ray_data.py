@@ -6,6 +6,7 @@ CPU, because the workers may hold every one.
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -49,6 +50,8 @@ def map_rows(
     A task that fails is not run again, because the caller has a better place to do that.
     """
     _configure_ray_data()
+    # This version of Ray has no other way to set `max_retries`, whose default is no limit.
+    warnings.filterwarnings("ignore", message="`ray_remote_args` is deprecated")
     dataset = ray.data.from_blocks(list(rows)).map_batches(
         function,
         batch_size=None,
