@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.findings import Finding, FindingCollector
-from raytrain_app.data.formats.reader import LINKED_FILES_TAG, PICTURES_TAG
+from raytrain_app.data.formats.reader import CLASSES_TAG, LINKED_FILES_TAG, PICTURES_TAG
+from raytrain_app.data.formats.records import NamedClasses
 from raytrain_app.data.store import FORMAT_VERSION, Store
 from raytrain_app.data.store_writer import write_store
 from raytrain_app.errors import JobError, RunFailed
@@ -48,6 +49,8 @@ class StoredRows(NamedTuple):
     picture_columns: Sequence[str] = ()
     # The rows named these further files. They are known only after reading, so the cache's key cannot cover them.
     linked_files: Sequence[str] = ()
+    # The source declares these names for its class ids. A column comes several times if the files disagree on it.
+    class_names: Sequence[NamedClasses] = ()
 
 
 class CacheEntry:
@@ -82,6 +85,7 @@ class CacheEntry:
             "store": self.stored.store.location.name,
             "findings": [asdict(finding) for finding in self.stored.findings],
             "picture_columns": self.stored.picture_columns,
+            "class_names": self.stored.class_names,
             "linked_files": self.stored.linked_files,
             "linked_stamps": _hash(_stamp_files(self._root, self.stored.linked_files)),
         }
@@ -104,6 +108,7 @@ class CacheEntry:
             name = str(index["store"])
             findings = [Finding(**fields) for fields in index["findings"]]
             picture_columns = list(index["picture_columns"])
+            class_names = [NamedClasses(*entry) for entry in index["class_names"]]
             linked_files = list(index["linked_files"])
             are_links_current = index["linked_stamps"] == _hash(_stamp_files(self._root, linked_files))
         except (ValueError, KeyError, TypeError):
@@ -111,13 +116,13 @@ class CacheEntry:
         if not name.isalnum() or not are_links_current:
             return None
         store = Store(self._cache / name)
-        return StoredRows(store, findings, picture_columns, linked_files) if store.is_complete() else None
+        return StoredRows(store, findings, picture_columns, linked_files, class_names) if store.is_complete() else None
 
 
 def write_unindexed(cache: Location, read_blocks: ReadBlocksFn, origin: object) -> StoredRows:
     """Writes a store without an entry in the index. `origin` names the source in errors."""
     collector = FindingCollector()
-    values_by_tag: dict[str, set[str]] = {PICTURES_TAG: set(), LINKED_FILES_TAG: set()}
+    values_by_tag: dict[str, set[str]] = {PICTURES_TAG: set(), LINKED_FILES_TAG: set(), CLASSES_TAG: set()}
 
     def take_tags(block: Arrays) -> Arrays:
         for tag, values in values_by_tag.items():
@@ -133,6 +138,7 @@ def write_unindexed(cache: Location, read_blocks: ReadBlocksFn, origin: object) 
         findings=collector.findings,
         picture_columns=sorted(values_by_tag[PICTURES_TAG]),
         linked_files=sorted(values_by_tag[LINKED_FILES_TAG]),
+        class_names=[NamedClasses(*json.loads(entry)) for entry in sorted(values_by_tag[CLASSES_TAG])],
     )
 
 

@@ -5,30 +5,27 @@
 starting, and `prepare` does the work.
 """
 
-import glob
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from raytrain_app.config.data import Source
 from raytrain_app.config.live import is_live, restore_objects
 from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.batch import Arrays
-from raytrain_app.core.notes import Note, correction
-from raytrain_app.core.spec import Chunks, Layout, Sequences
 from raytrain_app.data.cache import CacheEntry, StoredRows, write_unindexed
 from raytrain_app.data.formats.camera_pictures import DEPTH_LOST
-from raytrain_app.data.formats.files import is_glob
-from raytrain_app.data.formats.lerobot import LeRobotReader
+from raytrain_app.data.formats.files import has_wildcards, is_glob
+from raytrain_app.data.formats.hub_repositories import without_revision
 from raytrain_app.data.formats.objects import is_dataset
-from raytrain_app.data.formats.reader import Executor, Reader, ReadTask
-from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
-from raytrain_app.data.formats.tables import TableReader, dataset_read_tasks
+from raytrain_app.data.formats.reader import Executor, ReadTask
+from raytrain_app.data.formats.tables import dataset_read_tasks
+from raytrain_app.data.layouts.handler import LayoutHandler
 from raytrain_app.data.robot.cameras import CameraDecoder
-from raytrain_app.data.robot.names import read_names
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import Store
 from raytrain_app.errors import JobError, suggest_nearest
@@ -50,23 +47,19 @@ def run_in_process(tasks: Iterable[ReadTask], local: bool = True) -> Iterable[Ar
 class FilePreparer:
     """Prepares a source that consists of files. The constructor finds every fault that shows without the rows."""
 
-    def __init__(self, source: Source, location: Location, layout: Layout, cache: Location) -> None:
+    def __init__(self, source: Source, location: Location, handler: LayoutHandler[Any], cache: Location) -> None:
         _check_exists(location)
         self._location = location
         self._cache = cache
-        self._layout = layout
-        self._reader = _open_reader(source, location, layout)
+        self._handler = handler
+        self._reader = handler.open_reader(source, location)
         self._rows_entry = CacheEntry(cache, self._reader.files, self._reader.settings)
         self._read_tasks = [] if self._rows_entry.stored else self._reader.read_tasks()
 
         self._camera_entries: dict[CameraDecoder, CacheEntry] = {}
-        if isinstance(self._reader, LeRobotReader) and isinstance(layout, Chunks):
-            full_keys = [self._reader.metadata.camera_key(name) for name in source.cameras]
-            source = replace_keys(source, {"cameras": list(dict.fromkeys(full_keys))})
-            for key in source.cameras:
-                self._add_camera(self._reader, key, layout.image_size)
-        else:
-            _refuse_robot_keys(source)
+        for decoder, settings in handler.camera_decoders(self._reader, source).items():
+            self._add_camera(decoder, settings)
+        source = replace_keys(source, {"cameras": [decoder.key for decoder in self._camera_entries]})
 
         default_name = _default_name(location)
         self._name = source.name or default_name
@@ -81,46 +74,20 @@ class FilePreparer:
         prepared = PreparedSource.from_rows(
             rows, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
         )
-        if not isinstance(self._reader, LeRobotReader):
-            return replace(prepared, notes=[*prepared.notes, *self._stale_id_corrections(prepared)])
-        fps = self._reader.metadata.fps
         cameras = self._prepare_cameras(rows.store, executor, on_progress)
         camera_notes = [finding.to_note().about(key) for key, frames in cameras.items() for finding in frames.findings]
         depth_cameras = [key for key in cameras if any(each.text == DEPTH_LOST for each in cameras[key].findings)]
-        return replace(
+        prepared = replace(
             prepared,
             notes=[*prepared.notes, *camera_notes],
             cameras={key: frames.store for key, frames in cameras.items()},
             depth_cameras=depth_cameras,
-            is_sampled=self.source.weight != 0,
-            texts=self._reader.texts,
-            stride=self.source.stride,
-            hz=None if fps is None else fps / self.source.stride,
-            relative=None if self.source.relative == "auto" else self.source.relative,
-            angles=None if self.source.angles == "auto" else self.source.angles.model_dump(),
-            names=read_names(
-                self._reader.metadata,
-                columns={"state": self.source.state, "action": self.source.action},
-                widths={"state": prepared.width("state"), "action": prepared.width("action")},
-            ),
         )
+        return self._handler.complete_source(prepared, self.source, self._reader, self._rows_entry)
 
-    def _stale_id_corrections(self, prepared: PreparedSource) -> list[Note]:
-        """The release of format version 1 went on using its cached ids after their tokenizer had changed."""
-        has_other_cause = any(note.is_correction and note.text != NOT_BYTES for note in prepared.notes)
-        if not isinstance(self._layout, Sequences) or has_other_cause:
-            return []
-        settings = {name: getattr(self._layout, name) for name in ("tokenizer", "vocabulary", "longest", "truncate")}
-        if self._rows_entry.store_name_in_version_1(settings) in (None, prepared.store.location.name):
-            return []
-        return [
-            correction("Its text gets the ids of the tokenizer as it is today, in place of those that were cached.")
-        ]
-
-    def _add_camera(self, reader: LeRobotReader, key: str, image_size: int) -> None:
-        decoder = CameraDecoder(reader, key, image_size)
+    def _add_camera(self, decoder: CameraDecoder, settings: list[object]) -> None:
         # A camera's store has one frame for each row, so its key includes the key of the rows.
-        entry = CacheEntry(self._cache, decoder.files, settings=[self._rows_entry.key, key, image_size])
+        entry = CacheEntry(self._cache, decoder.files, settings=[self._rows_entry.key, decoder.key, *settings])
         if not entry.stored:
             decoder.check()
         self._camera_entries[decoder] = entry
@@ -148,25 +115,12 @@ def _check_exists(location: Location) -> None:
     raise JobError(f"{location} does not exist. Correct this source's `path`. {hint}{hint_for_missing(location)}")
 
 
-def _refuse_robot_keys(source: Source) -> None:
-    if source.cameras or source.stride != 1 or source.relative != "auto":
-        raise JobError("`cameras`, `stride` and `relative` are for robots' data. Remove them from this source.")
-    if source.angles != "auto" or source.instructions != "auto":
-        raise JobError("`angles` and `instructions` are for robots' data. Remove them from this source.")
-
-
-def _open_reader(source: Source, location: Location, layout: Layout) -> Reader:
-    if isinstance(layout, Chunks):
-        return LeRobotReader(location, source)
-    return TableReader(location, layout)
-
-
 def _default_name(location: Location) -> str:
     """Returns the name of the file or folder. For a glob, that is the last folder before any wildcard."""
     if is_glob(location):
-        while glob.has_magic(location.name):
+        while has_wildcards(location.name):
             location = location.parent
-    return location.name
+    return without_revision(location).name
 
 
 def _show_decoding_progress(on_progress: ProgressFn, camera_name: str, fraction: float) -> None:
@@ -176,10 +130,8 @@ def _show_decoding_progress(on_progress: ProgressFn, camera_name: str, fraction:
 class DatasetPreparer:
     """Prepares a Python dataset. It has no files to be recognised by, so this process reads it once at every start."""
 
-    def __init__(self, source: Source, layout: Layout, cache: Location) -> None:
-        if isinstance(layout, Chunks):
-            raise JobError(f"{source.path} names a Python object, and this task reads LeRobot folders. Give a folder.")
-        self._layout = layout
+    def __init__(self, source: Source, handler: LayoutHandler[Any], cache: Location) -> None:
+        self._schema = handler.row_schema()
         self._cache = cache
         _, _, object_name = source.path.partition(":")
         self._name = source.name or object_name
@@ -192,7 +144,7 @@ class DatasetPreparer:
         self.bytes_to_read = 0 if is_already_built else math.inf
 
     def prepare(self, executor: Executor, validation_fraction: float, on_progress: ProgressFn) -> PreparedSource:
-        tasks = dataset_read_tasks(self._build_dataset(), self._name, self._layout)
+        tasks = dataset_read_tasks(self._build_dataset(), self.source, self._schema)
         rows = write_unindexed(self._cache, partial(run_in_process, tasks), origin=self._name)
         return PreparedSource.from_rows(
             rows, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction

@@ -18,11 +18,9 @@ ReadAgainFn = Callable[[int, Layout], PreparedSource]
 
 
 def with_trained_image_layout(
-    sources: list[PreparedSource], layout: Layout, earlier_spec: DataSpec | None, read_again: ReadAgainFn
+    sources: list[PreparedSource], layout: Table, earlier_spec: DataSpec, read_again: ReadAgainFn
 ) -> list[PreparedSource]:
     """Returns the sources, with version 1's reading of each that matches `earlier_spec` only when it is read so."""
-    if earlier_spec is None or not isinstance(layout, Table):
-        return sources
     matched = list(sources)
     for position, source in enumerate(sources):
         corrections = [note for note in source.notes if note.is_correction]

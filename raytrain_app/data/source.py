@@ -9,6 +9,7 @@ import numpy as np
 
 from raytrain_app.core.notes import Note
 from raytrain_app.data.cache import StoredRows
+from raytrain_app.data.formats.records import NamedClasses
 from raytrain_app.data.split import Split, Subset, hold_out_all, split_episodes, split_rows
 from raytrain_app.data.store import Store
 
@@ -71,6 +72,8 @@ class PreparedSource:
     notes: Sequence[Note] = ()
     # These columns of a table were decoded from images, to values from -1 to 1.
     picture_columns: Sequence[str] = ()
+    # The source declares these names for the class ids in its columns.
+    class_names: Sequence[NamedClasses] = ()
     # With this, `store` and `cameras` hold only a sample of the rows, while the two subsets still cover all of them.
     in_place: InPlaceRows | None = None
     # Each camera has a store of its own, with one frame for each row of `store`.
@@ -114,6 +117,7 @@ class PreparedSource:
             validation=split.validation,
             notes=[finding.to_note() for finding in rows.findings],
             picture_columns=rows.picture_columns,
+            class_names=rows.class_names,
         )
 
     @property

@@ -4,14 +4,16 @@ Start at `inspect` below, which hands a dataset to `robot` if it is a LeRobot fo
 `robot` reads the data files through `scan`, in the columns that `vector_choice` picks. It checks their values with
 `columns` and `dimensions`, and each camera with `camera`. All of them print what they find straight to the console.
 
-`table` picks a task with `task_choice`, and reads the files through `parts`. `summary` describes their columns, `trial`
-runs training's converters on them, and `chats` checks rows of messages. What they find is gathered in `faults`.
+`table` picks a task with `task_choice`, and reads the files through `parts`. `summary` describes their columns,
+`mapped_rows` gives them the task's names, `trial` runs training's converters on them, and `chats` checks rows of
+messages. What they find is gathered in `faults`.
 """
 
 import yaml
 
 from raytrain_app import demo
 from raytrain_app.data.formats.files import is_glob
+from raytrain_app.data.formats.hub_repositories import is_on_hub, pinned
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.robot import inspect_robot
@@ -29,7 +31,6 @@ def inspect(path: str, console: Console) -> None:
     A fault in the data is a warning, and no entry is printed if no job could use the data. Only a dataset that cannot
     be opened at all raises `JobError`.
     """
-    source_entry = {"path": path}
     try:
         location = _locate_dataset(path)
         if _is_lerobot(location):
@@ -37,15 +38,18 @@ def inspect(path: str, console: Console) -> None:
             if robot_keys is None:
                 console.info("\nThere is no entry for data.sources, because the state or the action is unclear.")
                 return
-            source_entry |= robot_keys
-        elif not inspect_table(location, console):
+            entries = [robot_keys]
+        elif not (entries := inspect_table(location, console)):
             console.info("\nNo job can use this dataset as it is. Mend the faults above, and inspect it again.")
             return
     except OSError as error:
         raise JobError(f"Cannot read {path}: {error}. Check your access to it.") from None
-    entry_yaml = yaml.safe_dump(source_entry, default_flow_style=True, sort_keys=False, width=_UNLIMITED_WIDTH)
     console.info("\nFor data.sources:", style="bold")
-    console.info(f"- {entry_yaml.strip()}")
+    for keys in entries:
+        # A dataset on the Hub is named with the commit that was inspected.
+        entry = {"path": str(location) if is_on_hub(location) else path, **keys}
+        entry_yaml = yaml.safe_dump(entry, default_flow_style=True, sort_keys=False, width=_UNLIMITED_WIDTH)
+        console.info(f"- {entry_yaml.strip()}")
 
 
 def _is_lerobot(location: Location) -> bool:
@@ -58,7 +62,7 @@ def _is_lerobot(location: Location) -> bool:
 def _locate_dataset(path: str) -> Location:
     if path.startswith(demo.PREFIX):
         return demo_dataset(path, cache=Location.of("runs/.cache"))
-    location = Location.of(path)
+    location = pinned(Location.of(path))
     if not location.exists() and not is_glob(location):
         raise JobError(f"{location} does not exist. Give a LeRobot folder, or a table's file or folder.")
     return location

@@ -4,10 +4,11 @@ import math
 import tempfile
 from collections.abc import Sequence
 
-from raytrain_app.config.data import Source
+from raytrain_app.config.data import Data, Source
 from raytrain_app.core.notes import Note, warnings_of
 from raytrain_app.core.robot import Counterpart
 from raytrain_app.core.spec import Chunks
+from raytrain_app.data.layouts.chunks import ChunkHandler
 from raytrain_app.data.prepare import FilePreparer, run_in_process
 from raytrain_app.data.robot import normalise
 from raytrain_app.data.robot.counterparts import Pairing
@@ -26,7 +27,9 @@ def inspect_dimensions(root: Location, scan: DatasetScan, console: Console) -> N
     source = Source(path=str(root), episodes=episodes, state=scan.vectors["state"], action=scan.vectors["action"])
     notes: list[Note] = []
     with tempfile.TemporaryDirectory() as cache:
-        preparer = FilePreparer(source, root, Chunks(horizon=1), Location.of(cache))
+        preparer = FilePreparer(
+            source, root, ChunkHandler(Chunks(horizon=1), Data(sources=[source])), Location.of(cache)
+        )
         prepared = preparer.prepare(run_in_process, validation_fraction=0, on_progress=console.info_throttled)
         pairing = relate_dimensions(prepared, notes)
         for line in _describe(pairing, prepared):

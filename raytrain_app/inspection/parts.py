@@ -9,11 +9,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain_app.data.formats import files
+from raytrain_app.data.formats.blocks import HEAD_ROWS
 from raytrain_app.data.formats.memory import explain_memory_errors
 from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, rows_from_records
-from raytrain_app.data.formats.tables import HEAD_ROWS
 from raytrain_app.errors import JobError
 from raytrain_app.inspection.faults import FaultList
+from raytrain_app.inspection.mapped_rows import with_typed_cells
 from raytrain_app.utils.storage import Location
 
 _RECORDS_PER_PART = 10_000
@@ -36,6 +37,15 @@ def first_column_names(table_files: list[Location]) -> list[str]:
             if names := list(dict.fromkeys(name for record in records for name in record.values)):
                 return names
     return []
+
+
+def first_rows(table_files: list[Location]) -> Rows | None:
+    """Returns the first rows that can be read with all their columns."""
+    for file in table_files:
+        with suppress(JobError, MemoryError, UnicodeError):
+            for reader in files.file_row_readers(file):
+                return with_typed_cells(reader(lambda name: True, HEAD_ROWS))
+    return None
 
 
 def read_parts(file: Location, is_used: ColumnFilter, faults: FaultList) -> Iterator[Rows]:

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -20,10 +21,10 @@ from raytrain_app.core.contract import FINE_TUNING_LR, Task, terms_and_metrics
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.core.spec import DataSpec, Layout
 from raytrain_app.data.formats.reader import Executor
+from raytrain_app.data.layouts.handler import LayoutHandler
 from raytrain_app.data.layouts.registry import handler_for
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.prepare import DatasetPreparer, FilePreparer, ProgressFn, run_in_process
-from raytrain_app.data.released_images import with_trained_image_layout
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
@@ -89,9 +90,9 @@ class JobResolver:
         if for_training:
             self._job_notes += check_optimizer_arguments(job.optim)
         self._cache = cache_location(job)
-        self._layout = task_class.layout(settings)
+        self._handler = handler_for(task_class.layout(settings), job.data)
         self._preparers = [
-            self._open_source(position, source, self._layout) for position, source in enumerate(job.data.sources)
+            self._open_source(position, source, self._handler) for position, source in enumerate(job.data.sources)
         ]
         self._prepared: list[PreparedSource] = []
         # This job has the defaults that are known before any row is read. `resolve` may add the learning rate.
@@ -137,10 +138,11 @@ class JobResolver:
     def resolve(self, resumed_spec: DataSpec | None = None) -> ResolvedJob:
         """Call `prepare` first. A resumed run passes the DataSpec that it started with, to keep its normalisation."""
         earlier_spec = resumed_spec or self._init_from_spec()
-        sources = with_trained_image_layout(self._prepared, self._layout, earlier_spec, self._read_again)
-        mixture = Mixture(
-            sources, handler_for(self._layout, self.job.data), earlier_spec, is_new_run=resumed_spec is None
-        )
+        handler = handler_for(self._handler.layout, self.job.data)
+        sources = self._prepared
+        if earlier_spec is not None:
+            sources = handler.for_earlier_weights(sources, earlier_spec, self._read_again)
+        mixture = Mixture(sources, handler, earlier_spec, is_new_run=resumed_spec is None)
 
         # These two calls raise for a wrong reference, model argument or metric name, without building the model.
         task = self._build_task(mixture.spec)
@@ -174,7 +176,7 @@ class JobResolver:
         self.job = replace_keys(self.job, {"optim.lr": lr})
 
     def _read_again(self, position: int, layout: Layout) -> PreparedSource:
-        preparer = self._open_source(position, self.job.data.sources[position], layout)
+        preparer = self._open_source(position, self.job.data.sources[position], handler_for(layout, self.job.data))
         return preparer.prepare(run_in_process, validation_fraction=0, on_progress=_ignore_progress)
 
     def _notes(self, sources: list[PreparedSource]) -> list[Note]:
@@ -191,16 +193,18 @@ class JobResolver:
     def _corrected_keys(self) -> frozenset[str]:
         return self._chosen_keys.union(key for note in self._notes(self._prepared) for key in note.changed_keys)
 
-    def _open_source(self, position: int, source: Source, layout: Layout) -> FilePreparer | DatasetPreparer:
+    def _open_source(
+        self, position: int, source: Source, handler: LayoutHandler[Any]
+    ) -> FilePreparer | DatasetPreparer:
         try:
             if source.path.startswith(demo.PREFIX):
                 location = demo_dataset(source.path, self._cache)
             elif is_reference(source.path) and not os.path.exists(source.path):
-                return DatasetPreparer(source, layout, self._cache)
+                return DatasetPreparer(source, handler, self._cache)
             else:
                 location = Location.of(source.path)
                 source = replace_keys(source, {"path": submission.portable_path(location)})
-            return FilePreparer(source, location, layout, self._cache)
+            return FilePreparer(source, location, handler, self._cache)
         except JobError as error:
             raise JobError(f"data.sources.{position}: {error}") from None
         except OSError as error:

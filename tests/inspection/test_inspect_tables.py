@@ -72,7 +72,7 @@ def test_the_printed_entry_passes_check(tmp_path, kind):
         ({"x": np.eye(3), "target": np.eye(3), "timestep": np.ones((3, 2))}, "supervised", "timestep has shape [2]"),
         ({"x": np.eye(3), "target": np.eye(3) * 1e30}, "supervised", "whose square overflows"),
         ({"target": np.ones(3)}, "diffusion", "Diffusion takes channels"),
-        ({"features": np.eye(3), "y": np.ones(3)}, "supervised", "Rename them to x and target"),
+        ({"features": np.eye(3)}, "supervised", "name them x and target"),
     ],
 )
 def test_no_entry_is_printed_for_a_table_that_check_refuses(tmp_path, columns, task, expected):
@@ -87,7 +87,6 @@ def test_class_folders_with_mixed_sizes_and_corrupt_files(tmp_path):
     files |= {"dog/wide.png": photo(size=(9, 2)), "dog/tall.png": photo(size=(2, 9)), "dog/a.heic": b""}
     assert_lists(
         write_files(tmp_path / "set", files),
-        "It has: cat, dog. The names of folders are not read as classes",
         "bad.png is not a readable image",
         "empty.jpg is not a readable image",
         "3 sizes",
@@ -107,7 +106,7 @@ def test_every_missing_partner_is_listed(tmp_path):
 def test_every_bad_image_of_a_column_is_listed(tmp_path, column):
     images = [BROKEN_PNG, encode(photo()), None, encode(photo(size=(3, 3)))]
     path = write_parquet(tmp_path / "t.parquet", {column: images})
-    assert_lists(path, f"row 0: {column} is not a readable", f"row 2: {column} is null", "2 sizes")
+    assert_lists(path, "row 0: target is not a readable", "row 2: target is null", "2 sizes")
 
 
 def test_every_bad_line_is_listed(tmp_path):

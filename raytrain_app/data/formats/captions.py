@@ -10,7 +10,6 @@ from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.records import Rows, numpy_to_arrow
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.integrations.caption_tokenizer import CaptionTokenizer
-from raytrain_app.utils.storage import Location
 
 
 def encode_captions(rows: Rows, layout: Table) -> tuple[Rows, list[Finding]]:
@@ -29,13 +28,6 @@ def encode_captions(rows: Rows, layout: Table) -> tuple[Rows, list[Finding]]:
         example = f"{rows.origin}, row {rows.row_names[positions[0]]}"
         findings.append(Finding(text, rows=len(positions), example=example))
     return replace(rows, table=table), findings
-
-
-def image_folder_error(location: Location, layout: CaptionedTable) -> JobError:
-    return JobError(
-        f"{location} is a folder of images, and this model also needs their captions. Give a table or a Python dataset "
-        f"with the columns target and {layout.caption_column}. `jobs.captioned:folder` makes one from such a folder."
-    )
 
 
 def _read_captions(rows: Rows, name: str) -> list[str]:

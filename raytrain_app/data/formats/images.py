@@ -1,9 +1,10 @@
 """Reads folders of images. Each column has a subfolder, and the files of one row have the same name in each."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -11,22 +12,18 @@ from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.files import base_folder, with_suffix
 from raytrain_app.data.formats.image_decoding import OpenedImage, is_colour, open_image
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader
-from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, Rows
-from raytrain_app.errors import format_list
+from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, NamedClasses, Rows
+from raytrain_app.data.formats.suffixes import COMMON_IMAGE_SUFFIXES, OTHER_IMAGE_SUFFIXES
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.image_values import UnreadableImage
 from raytrain_app.utils.storage import Location
-
-COMMON_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
-# Beside images of the common formats, these are read only if they fit in. A lone GIF is often just a preview.
-_OTHER_IMAGE_SUFFIXES = (".gif", ".avif", ".jfif", ".jpe", ".jp2", ".apng", ".ppm", ".pgm", ".pbm", ".pnm", ".tga")
-IMAGE_SUFFIXES = COMMON_IMAGE_SUFFIXES + _OTHER_IMAGE_SUFFIXES
 
 _MAX_EXAMPLES = 3
 # Only this many files of the other formats are decoded to see whether they fit, since that is done at every start.
 _MAX_FILES_TO_FIT = 8
 
-# The image files of one row, by column.
-_RowFiles = dict[str, Location]
+# The files of one row, by column. The first is an image, and a `.txt` file is a caption. An int is a class id.
+_RowFiles = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,41 +35,69 @@ class ImageFolder:
     findings: list[Finding] = field(default_factory=list)
     # A job cannot use the folder while it has any of these.
     faults: list[str] = field(default_factory=list)
+    # These are the folders whose images have the `label` 0, 1 and so on.
+    class_names: Sequence[str] = ()
 
     def reader(self) -> RangeReader:
-        return image_reader(self.root, self.rows)
+        return image_reader(self.root, self.rows, self.class_names)
 
 
-def image_reader(root: Location, rows: list[_RowFiles]) -> RangeReader:
+def image_reader(root: Location, rows: list[_RowFiles], class_names: Sequence[str] = ()) -> RangeReader:
     """Returns a reader of rows that all have the same columns."""
-    return _FolderReader(partial(_read_rows, root, rows, 0), range(len(rows)), root=root, files=rows)
+    read = partial(_read_rows, root, class_names)
+    return _FolderReader(partial(read, rows, 0), range(len(rows)), read_files=read, files=rows)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _FolderReader(RangeReader):
-    root: Location
+    read_files: Callable[[list[_RowFiles], int, range, ColumnFilter], Rows]
     files: list[_RowFiles]
 
     def split(self, row_bytes: int) -> Iterator[RangeReader]:
         """Each part gets only its own files, because it may be sent to another process."""
         for part in super().split(row_bytes):
             files = self.files[part.rows.start : part.rows.stop]
-            yield RangeReader(partial(_read_rows, self.root, files, part.rows.start), part.rows)
+            yield RangeReader(partial(self.read_files, files, part.rows.start), part.rows)
 
 
 def _read_rows(
-    root: Location, files: list[_RowFiles], first_row: int, rows: range, column_filter: ColumnFilter
+    root: Location,
+    class_names: Sequence[str],
+    files: list[_RowFiles],
+    first_row: int,
+    rows: range,
+    column_filter: ColumnFilter,
 ) -> Rows:
-    """Returns the files of `rows` without opening them. `first_row` is the number of the first in `files`."""
+    """Returns the images of `rows` without opening them. `first_row` is the number of the first in `files`."""
     files = files[rows.start - first_row : rows.stop - first_row]
-    images = {column: [row[column] for row in files] for column in files[0]}
+    columns = {}
+    images = {}
+    named_classes = []
+    for column, first_value in files[0].items():
+        values = [row[column] for row in files]
+        if isinstance(first_value, int):
+            columns[column] = pa.array(values, pa.int64())
+            named_classes.append(NamedClasses(column, class_names))
+        elif first_value.path.lower().endswith(".txt"):
+            columns[column] = pa.array(map(_read_caption, values), pa.string())
+        else:
+            columns[column] = pa.nulls(len(files))
+            images[column] = values
     return ObjectRows(
-        table=pa.table({column: pa.nulls(len(files)) for column in images}),
+        table=pa.table(columns),
         origin=root,
         row_names=[f"{number} ({_first_file(row).name})" for number, row in zip(rows, files, strict=True)],
-        all_column_names=list(images),
+        all_column_names=list(columns),
+        class_names=named_classes,
         images=images,
     )
+
+
+def _read_caption(file: Location) -> str:
+    try:
+        return file.read_bytes().decode("utf-8-sig").strip()
+    except UnicodeError:
+        raise JobError(f"{file} is not UTF-8. Save the caption as UTF-8.") from None
 
 
 def describe_files(files: Sequence[Location]) -> str:
@@ -103,7 +128,7 @@ def group_images(
     if common_folder.faults or (len(folder.rows) == len(common_folder.rows) and not folder.faults):
         return folder
 
-    other_files = with_suffix(files, _OTHER_IMAGE_SUFFIXES)
+    other_files = with_suffix(files, OTHER_IMAGE_SUFFIXES)
     if not folder.faults and _other_formats_fit(folder.rows, usual_row=common_folder.rows[0]):
         text = f"This run began without {describe_files(other_files)}, for their format."
         return replace(folder, findings=[*folder.findings, Finding(text, is_correction=True)])
@@ -115,7 +140,7 @@ def group_images(
 
 
 def _other_formats_fit(rows: list[_RowFiles], usual_row: _RowFiles) -> bool:
-    other_rows = [row for row in rows if with_suffix(list(row.values()), _OTHER_IMAGE_SUFFIXES)]
+    other_rows = [row for row in rows if with_suffix(list(row.values()), OTHER_IMAGE_SUFFIXES)]
     try:
         usual_images = {column: open_image(file) for column, file in usual_row.items()}
         for row in other_rows[:_MAX_FILES_TO_FIT]:
@@ -150,8 +175,10 @@ def _group(
     fault = (
         f"{root} needs its images in subfolders named {format_list(required_columns)}. It has: {format_list(present)}."
     )
-    if len(present) > 1:
-        fault += " The names of folders are not read as classes: for those, write a table with a column of class ids."
+    if len(present) > 1 and len(required_columns) > 1:
+        pairs = zip(required_columns, present, strict=False)
+        example = ", ".join(f"{column}: {folder}" for column, folder in pairs)
+        fault += f" To pair the images of other subfolders, name them in this source's `columns`, as in {{{example}}}."
     if has_one_column:
         fault += " To use all the images without labels, add /**/* to the path."
     return ImageFolder(location, rows=[], faults=[fault])

@@ -78,7 +78,7 @@ class _ItemReader:
         findings = [Finding(doubt) for doubt in doubts]
         # A Hugging Face dataset with a format would have given its own arrays, and not Pillow's.
         is_formatted = isinstance(dataset, EncodedImages) and dataset.is_formatted
-        return ObjectRows(**vars(plain), images=images, findings=findings, is_formatted=is_formatted)
+        return ObjectRows(**vars(replace(plain, findings=findings)), images=images, is_formatted=is_formatted)
 
     def item_bytes(self, dataset: Any) -> int:
         record = self._to_record(self._item(dataset, 0), row=0, column_filter=lambda name: False)

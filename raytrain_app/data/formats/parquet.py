@@ -36,8 +36,8 @@ def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
         with file.open() as stream:
             refuse_lfs_pointer(file, stream.read(LFS_HEADER_BYTES))
             yield pq.ParquetFile(stream, page_checksum_verification=True)
-    except MemoryError:
-        # Arrow's own MemoryError is an ArrowException too, but says nothing about the file.
+    except (MemoryError, ConnectionError):
+        # These say nothing about the file. Arrow's own MemoryError is an ArrowException too.
         raise
     except (OSError, UnicodeError, pa.ArrowException) as error:
         first_line, _, _ = str(error).partition("\n")
@@ -48,12 +48,23 @@ def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
         ) from None
 
 
-def row_error(origin: object, row_name: object, problem: str) -> JobError:
-    return JobError(f"{origin}, row {row_name}: {problem}. Repair or remove that row.")
+class RowError(JobError):
+    """The fault lies in one row, so the other rows can be read without it."""
+
+
+def row_error(origin: object, row_name: object, problem: str) -> RowError:
+    return RowError(f"{origin}, row {row_name}: {problem}. Repair or remove that row.")
 
 
 def is_list(data_type: pa.DataType) -> bool:
     return pa.types.is_list(data_type) or pa.types.is_large_list(data_type) or pa.types.is_fixed_size_list(data_type)
+
+
+def is_string(data_type: pa.DataType) -> bool:
+    """pandas stores a categorical column as a dictionary."""
+    if pa.types.is_dictionary(data_type):
+        return is_string(data_type.value_type)
+    return data_type in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def is_numeric(data_type: pa.DataType) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.image_decoding import ImageSource
 from raytrain_app.data.formats.reader import READ_TASK_BYTES
 from raytrain_app.data.formats.records import ColumnFilter, Rows
@@ -16,8 +15,6 @@ class ObjectRows(Rows):
 
     # Each of these columns is in `table` too, where it holds only nulls.
     images: Mapping[str, Sequence[ImageSource | None]] = field(default_factory=dict)
-    # What the reader noticed about the items.
-    findings: Sequence[Finding] = ()
     # This is true for a Hugging Face dataset that has a format, such as `torch`.
     is_formatted: bool = False
 

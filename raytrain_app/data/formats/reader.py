@@ -21,6 +21,8 @@ Executor = Callable[[Sequence[ReadTask], bool], Iterable[Arrays]]
 PICTURES_TAG = "#pictures"
 # This one has the paths of further files that the rows were read from, on the source's own filesystem.
 LINKED_FILES_TAG = "#linked files"
+# Each entry of this one is a column of class ids with their names, itself in JSON.
+CLASSES_TAG = "#classes"
 
 # A reader gives each task about this much to read.
 READ_TASK_BYTES = 32 << 20

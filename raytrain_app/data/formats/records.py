@@ -5,11 +5,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.parquet import RowNames, as_float32, is_list, row_error
 from raytrain_app.errors import JobError
 
@@ -50,6 +51,13 @@ _MAX_REPR_LENGTH = 60
 ColumnFilter = Callable[[str], bool]
 
 
+class NamedClasses(NamedTuple):
+    """A column of class ids, with the name of each id."""
+
+    column: str
+    names: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Rows:
     """Some consecutive rows of a source."""
@@ -63,6 +71,11 @@ class Rows:
     all_column_names: Sequence[str]
     # The values of those `TEXT_COLUMNS` that came as Python objects. The table has empty strings in their place.
     objects: Mapping[str, list[Any]] = field(default_factory=dict)
+    # This says why values could not be read, by column and row. The table has stand-ins for those that are not "".
+    faults: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # What the reader noticed about the rows.
+    findings: Sequence[Finding] = ()
+    class_names: Sequence[NamedClasses] = ()
 
     def python_values(self, name: str) -> list[Any]:
         """Returns each row's value in a column as strings, lists and dicts. They are all None without that column."""

@@ -1,14 +1,24 @@
 """Chooses whether a source's tables or its images are read, and names the data files that are then passed over."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from raytrain_app.config.data import Source
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats import files
-from raytrain_app.data.formats.images import COMMON_IMAGE_SUFFIXES, IMAGE_SUFFIXES, describe_files
-from raytrain_app.errors import JobError, format_list
+from raytrain_app.data.formats.arrow_files import saved_data_files
+from raytrain_app.data.formats.column_map import ColumnMap
+from raytrain_app.data.formats.hub_repositories import is_on_hub, subset_faults
+from raytrain_app.data.formats.images import ImageFolder, describe_files, group_images
+from raytrain_app.data.formats.labelled_images import are_paired, label_images, split_folder, unlisted_findings
+from raytrain_app.data.formats.records import RowReader
+from raytrain_app.data.formats.schemas import RowSchema
+from raytrain_app.data.formats.splits import files_of_split, pooled_split_findings
+from raytrain_app.data.formats.suffixes import COMMON_IMAGE_SUFFIXES, IMAGE_SUFFIXES, JSON_SUFFIXES, SHARD_SUFFIXES
+from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
 _UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".exr", ".hdr", ".dcm", ".nii", ".nii.gz", ".dng", ".cr2", ".nef")
@@ -22,7 +32,7 @@ _DOCUMENT_NAME = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|credits|requirements|info|dataset_infos?|state|"
     r"\w*sums?)\b.*"
 )
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
+_METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
 @dataclass(frozen=True)
@@ -30,54 +40,144 @@ class ChosenFiles:
     """The files that a source is read from. There may be none."""
 
     files: list[Location]
-    are_images: bool
+    # With this, the files are these images and their captions. Without it, they are tables.
+    images: ImageFolder | None = None
     findings: list[Finding] = field(default_factory=list)
     # A job cannot use the source while it has any of these.
     faults: list[str] = field(default_factory=list)
 
+    def row_readers(self) -> Iterator[RowReader]:
+        if self.images is not None:
+            yield self.images.reader()
+            return
+        for file in self.files:
+            yield from files.file_row_readers(file)
 
-def choose_files(location: Location, image_columns: Sequence[str] | None) -> ChosenFiles:
-    """`image_columns` are the columns that the task requires. They are None if it cannot read images."""
-    reads_images = image_columns is not None
+
+def choose_files(location: Location, schema: RowSchema, source: Source) -> ChosenFiles:
+    """Chooses for a task with this schema, and for the source's `columns` and `split`."""
     all_files = files.list_files(location)
-    _refuse_saved_dataset(location, all_files)
-    table_groups = [all_files] if location.is_file() else files.tables_by_format(all_files)
-    tables = sorted((file for group in table_groups for file in group), key=str)
-    images = files.with_suffix(all_files, IMAGE_SUFFIXES) if reads_images else []
-    # A table beside many images is taken to be only their description.
-    common_image_count = len(files.with_suffix(images, COMMON_IMAGE_SUFFIXES))
-    are_images = common_image_count > len(tables)
-    if images and not are_images:
-        are_images = _are_annotations(tables, images) and not _has_columns(tables, image_columns or ())
-
-    chosen = images if are_images else tables
-    chosen_paths = {file.path for file in chosen}
-    skipped = [file for file in all_files if file.path not in chosen_paths]
-    findings = list(_skipped_findings(skipped, are_images, reads_images))
-    findings += _link_findings(files.broken_links(location, all_files), reads_images)
-    if not are_images:
-        findings += _split_findings(location, tables)
-    if missed := files.missed_by_release(location, chosen):
+    chosen = _Chooser(location, all_files, schema, source).choose()
+    findings = [*chosen.findings, *_link_findings(files.broken_links(location, all_files), schema.reads_images)]
+    if missed := files.missed_by_release(location, chosen.files):
         text = f"`**` matches any number of folders. This run began without {describe_files(missed)}."
         findings.append(Finding(text, is_correction=True))
-    faults = []
-    if not are_images and len(table_groups) > 1 and not files.is_glob(location):
-        examples = " and ".join(group[0].name for group in table_groups)
-        faults.append(
-            f"{location} has tables in several formats, such as {examples}. Choose with a glob, as in /*.parquet."
-        )
-    return ChosenFiles(chosen, are_images=are_images, findings=findings, faults=faults)
+    return replace(chosen, findings=findings)
 
 
-def _refuse_saved_dataset(location: Location, all_files: list[Location]) -> None:
-    """Its JSON files would otherwise be taken for the tables."""
-    names = {file.name for file in all_files}
-    has_only_its_files = all(name.endswith((".arrow", ".json", ".md")) for name in names)
-    if has_only_its_files and "state.json" in names and any(name.endswith(".arrow") for name in names):
-        raise JobError(
-            f"{location} was written by a Hugging Face dataset's save_to_disk, whose format is not read. Write it with "
-            "to_parquet, or name a function that returns datasets.load_from_disk(...) as this source's `path`."
-        )
+@dataclass(frozen=True)
+class _Chooser:
+    """Labels, captions and the fallback formats are used only where the rest of a folder is not enough for the task.
+
+    That keeps the rows of a stored run, which may have begun when they were passed over.
+    """
+
+    location: Location
+    all_files: list[Location]
+    schema: RowSchema
+    source: Source
+
+    def choose(self) -> ChosenFiles:
+        images = files.with_suffix(self.all_files, IMAGE_SUFFIXES) if self.schema.reads_images else []
+        if self.location.is_file() and not images:
+            return ChosenFiles(self.all_files)
+        if saved_files := saved_data_files(self.all_files):
+            return self._tables([saved_files], skipped=[], chooses_split=True)
+
+        groups = files.tables_by_format(self.all_files)
+        # A table beside many images is taken to be only their description.
+        image_count = len(files.with_suffix(images, COMMON_IMAGE_SUFFIXES))
+        are_images = image_count > len(_joined(groups))
+        if images and not are_images:
+            are_images = _are_annotations(_joined(groups), images) and not self._has_columns(groups, as_named=True)
+
+        fallback_groups = files.fallback_tables_by_format(self.all_files)
+        uses_fallback = bool(fallback_groups) and self._are_descriptions(groups)
+        if uses_fallback:
+            groups = fallback_groups
+        if are_images:
+            chosen = self._images(images)
+            # Beside shards, and in a repository of tables, a few images are previews.
+            shard_count = len(files.with_suffix(_joined(groups), SHARD_SUFFIXES))
+            may_be_previews = chosen.faults or is_on_hub(self.location) or shard_count >= image_count
+            has_metadata = any(file.name in _METADATA_NAMES for file in _joined(groups))
+            if not may_be_previews or has_metadata or not self._has_columns(groups, as_named=False):
+                return chosen
+        skipped = _without(self.all_files, _joined(groups))
+        return self._tables(groups, skipped, chooses_split=uses_fallback or is_on_hub(self.location))
+
+    def _tables(self, groups: list[list[Location]], skipped: list[Location], chooses_split: bool) -> ChosenFiles:
+        location = self.location
+        tables = _joined(groups)
+        is_glob = files.is_glob(location)
+        faults = []
+        findings = []
+        if len(groups) > 1 and not is_glob:
+            examples = " and ".join(group[0].name for group in groups)
+            faults.append(
+                f"{location} has tables in several formats, such as {examples}. Choose with a glob, as in /*.parquet."
+            )
+        if chooses_split and not is_glob:
+            tables, unnamed = files_of_split(location, tables, self.source.split)
+            faults += subset_faults(location, tables)
+            if unnamed:
+                findings.append(Finding(f"The name of a split is missing from {describe_files(unnamed)}, left out."))
+        findings += _skipped_findings(skipped, are_images=False, reads_images=self.schema.reads_images)
+        findings += pooled_split_findings(files.base_folder(location), tables)
+        return ChosenFiles(tables, findings=findings, faults=faults)
+
+    def _images(self, images: list[Location]) -> ChosenFiles:
+        column_map = ColumnMap(self.schema, self.source.columns)
+        required = column_map.required_sources
+        folder = group_images(self.location, images, required, column_map.reads)
+        used_files = images
+        skipped = _without(self.all_files, images)
+        is_enough = not folder.faults and not self.source.columns
+        if not is_enough and not are_paired(self.location, images, required, column_map.reads):
+            root = split_folder(self.location, images, self.source.split)
+            own_files = [file for file in self.all_files if file.path.startswith(root.path + "/")]
+            own_images = files.with_suffix(own_files, IMAGE_SUFFIXES)
+            metadata = [file for file in own_files if file.name in _METADATA_NAMES]
+            if metadata and (len(required) > 1 or self.source.columns):
+                findings = list(unlisted_findings(metadata, own_images))
+                return ChosenFiles(metadata, findings=findings, faults=_metadata_faults(metadata))
+            folder = label_images(root, own_files, self.schema, self.source.columns, unlabelled=folder)
+            captions = [value for row in folder.rows for value in row.values() if isinstance(value, Location)]
+            used_files = list(dict.fromkeys([*own_images, *captions])) or images
+            skipped = _without(own_files, used_files)
+        findings = [*_skipped_findings(skipped, are_images=True, reads_images=True), *folder.findings]
+        return ChosenFiles(used_files, images=folder, findings=findings, faults=folder.faults)
+
+    def _are_descriptions(self, groups: list[list[Location]]) -> bool:
+        """Returns whether these tables, if there are any, are only `.json` files with nothing for the task."""
+        tables = _joined(groups)
+        if len(files.with_suffix(tables, JSON_SUFFIXES)) < len(tables):
+            return False
+        column_map = ColumnMap(self.schema, self.source.columns)
+        names = _column_names(tables)
+        return not any(column_map.reads(name) for name in names) or bool(column_map.missing(names))
+
+    def _has_columns(self, groups: list[list[Location]], as_named: bool) -> bool:
+        """Returns whether the first table has the task's columns, and so is data whatever it is called."""
+        names = _column_names(_joined(groups))
+        columns = self.source.columns
+        column_map = ColumnMap(self.schema, columns) if as_named else ColumnMap.for_names(self.schema, columns, names)
+        return bool(names) and set(column_map.required_sources) <= set(names)
+
+
+def _joined(groups: list[list[Location]]) -> list[Location]:
+    return sorted((file for group in groups for file in group), key=str)
+
+
+def _without(all_files: list[Location], chosen: list[Location]) -> list[Location]:
+    chosen_paths = {file.path for file in chosen}
+    return [file for file in all_files if file.path not in chosen_paths]
+
+
+def _metadata_faults(metadata: list[Location]) -> list[str]:
+    """Two files in one folder would give each image twice."""
+    counts = Counter(file.parent for file in metadata)
+    return [f"{folder} has several metadata files. Keep one of them." for folder, count in counts.items() if count > 1]
 
 
 def _link_findings(links: list[Location], reads_images: bool) -> Iterator[Finding]:
@@ -97,14 +197,12 @@ def _are_annotations(tables: list[Location], images: list[Location]) -> bool:
     return True
 
 
-def _has_columns(tables: list[Location], columns: Sequence[str]) -> bool:
-    """Returns whether the first table has all these columns, and so is data whatever it is called."""
-    if not tables:
-        return False
+def _column_names(tables: list[Location]) -> Sequence[str]:
+    """Returns the columns of the first table's first row, or none if that cannot be read."""
     with suppress(JobError):
-        for reader in files.file_row_readers(tables[0]):
-            return set(columns) <= set(reader(lambda name: False, 1).all_column_names)
-    return False
+        for reader in files.file_row_readers(tables[0]) if tables else ():
+            return reader(lambda name: False, 1).all_column_names
+    return []
 
 
 def _skipped_findings(skipped: list[Location], are_images: bool, reads_images: bool) -> Iterator[Finding]:
@@ -117,30 +215,16 @@ def _skipped_findings(skipped: list[Location], are_images: bool, reads_images: b
         if annotations := tables + files.with_suffix(skipped, _ANNOTATION_SUFFIXES):
             yield Finding(
                 f"The images are read, and not {describe_files(annotations)}, so no labels or captions there are used. "
-                "To read a table, name it in this source's `path`. To use both, put the images in its columns."
+                "To read a table, name it in this source's `path`. Its columns may hold the images' paths."
             )
         return
     if tables:
         yield Finding(
-            f"Only Parquet, JSON Lines and .npz are read, and not {describe_files(tables)}. "
-            "Convert them, or leave them out with a glob in this source's `path`."
+            f"The other tables are read, and not {describe_files(tables)}. "
+            "Give them a source of their own, in a format that is read, or leave them out with a glob in `path`."
         )
     if reads_images and (images := files.with_suffix(skipped, IMAGE_SUFFIXES) + unread_images):
         yield Finding(
             f"The tables are read, and not the images in {describe_files(images)}. "
             "Choose one or the other with a glob in this source's `path`."
-        )
-
-
-def _split_findings(location: Location, tables: list[Location]) -> Iterator[Finding]:
-    """Names a folder that holds a dataset's training and test files together, as one from the Hub does."""
-    folder = files.base_folder(location)
-    splits = set()
-    for file in tables:
-        # The last word decides, because `train_test_data/test.parquet` is a test file.
-        splits.update(_SPLIT_WORD.findall(file.path.removeprefix(folder.path).lower())[-1:])
-    if "train" in splits and len(splits) > 1:
-        yield Finding(
-            f"The files are named after the splits {format_list(sorted(splits))}, and all are used alike. "
-            "Choose the training files with a glob, and give held-out ones a source with `split: validation`."
         )

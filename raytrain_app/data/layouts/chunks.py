@@ -1,21 +1,65 @@
 """The handler of the `Chunks` layout."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from raytrain_app.config.data import Source
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, DataSpec
+from raytrain_app.data.cache import CacheEntry
 from raytrain_app.data.columns import chunk_columns
-from raytrain_app.data.layouts.handler import Description, EarlierData, LayoutHandler
-from raytrain_app.data.robot.cameras import describe_bad_frames
+from raytrain_app.data.formats.lerobot import LeRobotReader
+from raytrain_app.data.formats.reader import Reader
+from raytrain_app.data.formats.schemas import RowSchema
+from raytrain_app.data.layouts.handler import Description, EarlierData, IdleKeys, LayoutHandler
+from raytrain_app.data.robot.cameras import CameraDecoder, describe_bad_frames
 from raytrain_app.data.robot.chunks import collate_chunks
 from raytrain_app.data.robot.comparison import out_of_range_notes
+from raytrain_app.data.robot.names import read_names
 from raytrain_app.data.robot.pooling import align_sources, check_widths, similar_name_warnings
 from raytrain_app.data.robot.statistics import describe_robot, keep_robot
 from raytrain_app.data.source import PreparedSource, RowRequest
+from raytrain_app.errors import JobError
+from raytrain_app.utils.storage import Location
 
 
 class ChunkHandler(LayoutHandler[Chunks]):
+    def row_schema(self) -> RowSchema:
+        raise JobError("Its `path` names a Python object, and this task reads LeRobot folders. Give a folder.")
+
+    def open_reader(self, source: Source, location: Location) -> Reader:
+        return LeRobotReader(location, source)
+
+    def camera_decoders(self, reader: Reader, source: Source) -> dict[CameraDecoder, list[object]]:
+        assert isinstance(reader, LeRobotReader), "this handler opened it"
+        size = self.layout.image_size
+        full_keys = dict.fromkeys(reader.metadata.camera_key(name) for name in source.cameras)
+        return {CameraDecoder(reader, key, size): [size] for key in full_keys}
+
+    def complete_source(
+        self, prepared: PreparedSource, source: Source, reader: Reader, entry: CacheEntry
+    ) -> PreparedSource:
+        assert isinstance(reader, LeRobotReader), "this handler opened it"
+        fps = reader.metadata.fps
+        return replace(
+            prepared,
+            is_sampled=source.weight != 0,
+            texts=reader.texts,
+            stride=source.stride,
+            hz=None if fps is None else fps / source.stride,
+            relative=None if source.relative == "auto" else source.relative,
+            angles=None if source.angles == "auto" else source.angles.model_dump(),
+            names=read_names(
+                reader.metadata,
+                columns={"state": source.state, "action": source.action},
+                widths={"state": prepared.width("state"), "action": prepared.width("action")},
+            ),
+        )
+
+    def idle_source_keys(self, source: PreparedSource) -> IdleKeys:
+        return IdleKeys(["columns"], reason="a robot's columns are chosen by `state`, `action` and `cameras`")
+
     def describe(self, sources: Sequence[PreparedSource], spec: DataSpec, earlier: EarlierData) -> Description:
         """Describes each embodiment, after putting its sources' dimensions in one order."""
         notes: list[Note] = []

@@ -7,12 +7,22 @@ from raytrain_app.core.spec import DataSpec, Table
 from raytrain_app.data.classes import describe_classes
 from raytrain_app.data.collate import collate_table
 from raytrain_app.data.columns import mixed_range_notes, table_columns
+from raytrain_app.data.formats.schemas import DenseSchema, RowSchema
 from raytrain_app.data.layouts.handler import Description, EarlierData, LayoutHandler
+from raytrain_app.data.released_images import ReadAgainFn, with_trained_image_layout
 from raytrain_app.data.source import PreparedSource, RowRequest
 from raytrain_app.data.table_rows import read_table_rows
 
 
 class TableHandler(LayoutHandler[Table]):
+    def row_schema(self) -> RowSchema:
+        return DenseSchema(self.layout)
+
+    def for_earlier_weights(
+        self, sources: list[PreparedSource], earlier_spec: DataSpec, read_again: ReadAgainFn
+    ) -> list[PreparedSource]:
+        return with_trained_image_layout(sources, self.layout, earlier_spec, read_again)
+
     def describe(self, sources: Sequence[PreparedSource], spec: DataSpec, earlier: EarlierData) -> Description:
         columns = table_columns(sources, self.layout)
         notes = mixed_range_notes(sources)

@@ -7,15 +7,13 @@ from typing import NamedTuple
 from raytrain_app import demo
 from raytrain_app.config.data import Source
 from raytrain_app.config.references import import_object, is_reference
-from raytrain_app.core.spec import Chunks
 from raytrain_app.data.formats.objects import is_dataset
+from raytrain_app.data.layouts.handler import IdleKeys
 from raytrain_app.data.plan import TrainingPlan
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.errors import format_list
 from raytrain_app.job.idle_settings.keys import is_changed, no_effect
 from raytrain_app.job.resolved import ResolvedJob
-
-_ROBOT_KEYS = ("state", "action", "episodes", "cameras", "stride", "relative", "angles", "instructions")
 
 
 class _Entry(NamedTuple):
@@ -34,7 +32,7 @@ def source_warnings(job: ResolvedJob) -> Iterator[str]:
     validation = [entry for entry in entries if entry.settings.split == "validation"]
 
     for entry in entries:
-        yield from _reading_warnings(entry, reads_robots=isinstance(job.mixture.layout, Chunks))
+        yield from _reading_warnings(entry, job.mixture.handler.idle_source_keys(entry.prepared))
     yield from _weight_warnings(training, validation)
     yield from _undrawn_source_warnings(job, entries)
     yield from _fraction_warnings(job, training, validation)
@@ -43,11 +41,10 @@ def source_warnings(job: ResolvedJob) -> Iterator[str]:
         yield from _leak_warnings(entry, trained)
 
 
-def _reading_warnings(entry: _Entry, reads_robots: bool) -> Iterator[str]:
+def _reading_warnings(entry: _Entry, idle: IdleKeys) -> Iterator[str]:
     """These are about the keys that belong to another kind of source."""
     key, settings, prepared = entry
-    if not reads_robots:
-        yield from no_effect(settings, key, _ROBOT_KEYS, f"{prepared.name} is not read as a LeRobot dataset")
+    yield from no_effect(settings, key, idle.keys, idle.reason)
     if settings.args and not _names_function(settings.path):
         yield from no_effect(settings, key, ["args"], "its `path` does not name a function that returns a dataset")
 

@@ -89,8 +89,7 @@ def test_files_that_are_passed_over_are_named_even_if_the_rows_are_cached(tmp_pa
 def test_class_folders_are_pooled_in_silence_only_by_a_glob(tmp_path):
     folder = write_files(tmp_path / "set", photos("all/cat/a.png", "all/dog/a.png"))
     assert_warns_once(read(tmp_path, folder), "folders cat, dog are used alike")
-    with pytest.raises(JobError, match="not read as classes"):
-        read(tmp_path, folder / "all")
+    assert_warns_once(read(tmp_path, folder / "all"), "give this source `columns: {x: label}`")
     pooled = read(tmp_path, folder / "all/**/*")
     assert len(pooled.arrays["target"]) == 2
     assert pooled.warnings == []
