@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from raytrain_app.config.schema import TaskSettings
     from raytrain_app.core.callback import Callback
     from raytrain_app.core.contract import Samples, Task
+    from raytrain_app.core.custom_layout import CustomLayout
     from raytrain_app.core.metrics import Term
     from raytrain_app.core.notes import Note
     from raytrain_app.core.spec import Chunks, Sequences, Table, Tokens
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback",
     "Chunks",
+    "CustomLayout",
     "JobError",
     "Note",
     "RunFailed",
@@ -66,6 +68,7 @@ __all__ = [
 _MODULE_BY_NAME = {
     "Callback": "core.callback",
     "Chunks": "core.spec",
+    "CustomLayout": "core.custom_layout",
     "JobError": "errors",
     "Note": "core.notes",
     "RunFailed": "errors",

@@ -32,6 +32,7 @@ from raytrain_app.integrations.lora_config import lora_config
 from raytrain_app.job import defaults
 from raytrain_app.job.finetune_checks import adapted_preview, finetune_notes, trains_only_new_layers
 from raytrain_app.job.hook_checks import check_hooks
+from raytrain_app.job.hub_revisions import with_pinned_sources
 from raytrain_app.job.identity import run_identity
 from raytrain_app.job.idle_settings import idle_setting_notes
 from raytrain_app.job.moved_base import before_moves, with_moved_base
@@ -75,6 +76,7 @@ class JobResolver:
         self._chosen_keys = defaults.fill_in_settings(job, task_class, settings) if for_training else frozenset()
         self._for_training = for_training
         self._job_notes: list[Note] = []
+        job = with_pinned_sources(job, self._job_notes)
         job = replace_keys(job, {"task": settings.model_dump(mode="json")})
         self._task_class = task_class
         # The settings may remember what they found out about the model, which then need not be built again.

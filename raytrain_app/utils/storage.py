@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raytrain_app.errors import JobError
+from raytrain_app.integrations.hub_files import HUB_ROOT, hub_filesystem
 from raytrain_app.redaction import has_credentials
 from raytrain_app.utils.outage import run_detached
 from raytrain_app.utils.partial_files import open_atomically
@@ -215,6 +216,8 @@ def _filesystem(root: str) -> fs.FileSystem:
     """The result is cached, so that all the locations in a bucket use one client."""
     if not root:
         return fs.LocalFileSystem()
+    if root == HUB_ROOT:
+        return hub_filesystem()
     try:
         filesystem, _ = fs.FileSystem.from_uri(root)
         if filesystem.type_name == "s3":

@@ -16,14 +16,14 @@ def is_on_hub(location: Location) -> bool:
     return location.root == HUB_ROOT
 
 
-def pinned(location: Location, commit: str | None = None) -> Location:
-    """Returns an address on the Hub with a commit for its revision. By default, that is where the revision is now."""
+def pinned(location: Location) -> Location:
+    """Returns an address on the Hub with the commit at which its revision is now."""
     if not str(location).startswith(HUB_SCHEME):
         return location
     path = HubPath.parse(location.path)
     if path.is_pinned:
         return location
-    return Location(location.root, str(path._replace(revision=commit or current_commit(path))))
+    return Location(location.root, str(path._replace(revision=current_commit(path))))
 
 
 def without_revision(location: Location) -> Location:
