@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from raytrain_app.config.augment import Augment
-from raytrain_app.config.section import Count, Natural, NonNegative, Positive, Section, Text
+from raytrain_app.config.section import Natural, NonNegative, Positive, Section, Text
+
+_MAX_SIDE = 8192
+_Side = Annotated[int, Field(ge=1, le=_MAX_SIDE)]
 
 
 class Angles(Section):
@@ -53,8 +56,29 @@ class Data(Section):
     cache: Text | None = None
     # Each node keeps at most this much of the sources that are read in place from object storage.
     local_cache_gb: Positive | None = None
-    image_size: Count | tuple[Count, Count] | None = None
-    resize: Literal["crop", "pad", "squeeze"] = "crop"
+    image_size: _Side | tuple[_Side, _Side] | None = None
+    # Null crops a table's images, and squeezes a camera's frames.
+    resize: Literal["crop", "pad", "squeeze"] | None = None
     augment: Augment = Augment()
     transform: Text | None = None
     sources: Annotated[list[Source], Field(min_length=1, max_length=4096)]
+
+    @field_validator("image_size", mode="wrap")
+    @classmethod
+    def _check_image_size(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        with suppress(ValidationError):
+            return handler(value)
+        raise ValueError(f"should be a side from 1 to {_MAX_SIDE}, or two as [height, width], not {value!r}")
+
+    @property
+    def image_sides(self) -> tuple[int, int] | None:
+        """`image_size` as a height and a width."""
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    @property
+    def table_resize(self) -> str:
+        return self.resize or "crop"
+
+    @property
+    def camera_resize(self) -> str:
+        return self.resize or "squeeze"

@@ -4,8 +4,8 @@ The schema grows from release to release. A key that the stored values lack did 
 the stored run behaved as that key's default does. A new key must therefore default to the earlier behaviour.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -23,10 +23,20 @@ class Fingerprint:
     models: Sequence[tuple[str, BaseModel]]
     # For this same job, the release of format version 1 gave these keys values that were wrong.
     corrected_keys: frozenset[str] = frozenset()
+    # An earlier release described the same data in other words. For such a key, this recognises those words.
+    earlier_forms: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
 
     def __or__(self, other: "Fingerprint") -> "Fingerprint":
         models = [*self.models, *other.models]
-        return Fingerprint(self.values | other.values, models, self.corrected_keys | other.corrected_keys)
+        corrected_keys = self.corrected_keys | other.corrected_keys
+        earlier_forms = {**self.earlier_forms, **other.earlier_forms}
+        return Fingerprint(self.values | other.values, models, corrected_keys, earlier_forms)
+
+    def agrees(self, key: str, stored_value: Any) -> bool:
+        """Returns whether a stored value says the same as this one's."""
+        if stored_value == self.values.get(key):
+            return True
+        return key in self.earlier_forms and self.earlier_forms[key](stored_value)
 
     def changes_since(self, stored: Mapping[str, Any], is_version_1: bool = False) -> str:
         """Returns a line for each key that differs from the `stored` values, or an empty string if none does."""
@@ -45,6 +55,7 @@ class Fingerprint:
             else:
                 # A user's task may have gained a required setting. That has no default, so it is not compared.
                 before[key] = _default(model, name, if_required=value)
+        before |= {key: self.values[key] for key in self.earlier_forms if self.agrees(key, stored.get(key))}
         if is_version_1:
             before |= {key: self.values[key] for key in self.corrected_keys & self.values.keys()}
         return format_differences(before, self.values)
@@ -83,9 +94,9 @@ def _with_nested_defaults(stored: Any, current: Any) -> Any:
     if not (isinstance(current, BaseModel) and isinstance(stored, dict)):
         return stored
     filled = dict(stored)
-    for name, field in type(current).model_fields.items():
+    for name, declared in type(current).model_fields.items():
         if name in stored:
             filled[name] = _with_nested_defaults(stored[name], getattr(current, name))
-        elif not field.is_required():
+        elif not declared.is_required():
             filled[name] = _default(current, name)
     return filled

@@ -36,7 +36,9 @@ class Batch:
         """Records why the samples at these positions could not be read. Their inputs are then only placeholders."""
         if not errors:
             return
-        earlier_errors = self.tags.get("error", np.full(len(self), "")).tolist()
+        # A handler calls this before the batch has its keys.
+        any_tag = next(iter(self.tags.values()))
+        earlier_errors = self.tags.get("error", np.full(len(any_tag), "")).tolist()
         # An array of objects takes no room for its empty texts, however long another is.
         texts = np.array(earlier_errors, object)
         for row, text in errors.items():

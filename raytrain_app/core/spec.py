@@ -153,5 +153,10 @@ class DataSpec(BaseModel, frozen=True):
     upright_cameras: bool = False
     # These columns of a table were decoded from images, to values from -1 to 1, so `predict` decodes them too.
     picture_columns: list[str] = []
+    # These columns of a table are resized and cropped together: its images, and the arrays that have their size.
+    pixel_columns: list[str] = []
+    # Pictures were fitted to their column by `crop`, `pad` or `squeeze`, so `predict` does the same. With None, a
+    # table's pictures kept their size, and `predict` squeezes a camera's frames without compressing them.
+    resize: str | None = None
     # The keys are the columns that the layout declares as `Labels`.
     classes: dict[str, Classes] = {}

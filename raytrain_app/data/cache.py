@@ -24,7 +24,7 @@ from raytrain_app.utils.storage import Location
 
 _KEY_LENGTH = 32
 # Raise this whenever a reader would give other rows or findings for the same files, so that they are read again.
-_READER_VERSION = 2
+_READER_VERSION = 3
 
 # Starts reading a source, and returns its blocks of rows in order.
 ReadBlocksFn = Callable[[], Iterable[Arrays]]

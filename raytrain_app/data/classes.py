@@ -13,6 +13,7 @@ from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Classes, DataSpec, Labels, Table
 from raytrain_app.data.collate import element_mask
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.stored_images import StoredImages, stored_images
 from raytrain_app.errors import JobError, format_list
 
 # Labels are read this many at a time, so that memory stays bounded.
@@ -24,6 +25,7 @@ _SUM_TOLERANCE = 0.025
 # A column holds soft labels if this share of its first labels sum to 1. Any others are then named as faults.
 _MIN_SOFT_SHARE = 0.9
 _MAX_LISTED_CLASSES = 8
+_IMAGES_PER_BLOCK = 256
 _IGNORE_ADVICE = "If it marks a missing label, set task.ignore_index to it."
 
 
@@ -64,6 +66,9 @@ def describe_classes(
 
 def _blocks(sources: Sequence[PreparedSource], labels: Labels) -> Iterator[_Block]:
     for source in sources:
+        if images := stored_images(source.store).get(labels.column):
+            yield from _image_blocks(source, images)
+            continue
         arrays = source.store.arrays
         names = [name for name in (labels.column, labels.mask) if name is not None and name in arrays]
         rows_per_block = max(1, _LABELS_PER_BLOCK // math.prod(arrays[labels.column].shape[1:]))
@@ -71,6 +76,17 @@ def _blocks(sources: Sequence[PreparedSource], labels: Labels) -> Iterator[_Bloc
             columns = {name: arrays[name][start : start + rows_per_block] for name in names}
             values = columns[labels.column]
             yield _Block(source, start, values, counts=element_mask(columns, labels) & np.isfinite(values))
+
+
+def _image_blocks(source: PreparedSource, images: StoredImages) -> Iterator[_Block]:
+    """Each image is stood in for by the distinct labels that count in it, as an image that is one pixel wide."""
+    for start in range(0, source.store.rows, _IMAGES_PER_BLOCK):
+        rows = [images.counted_labels(row) for row in range(start, min(start + _IMAGES_PER_BLOCK, source.store.rows))]
+        lengths = np.array([len(row) for row in rows])
+        counts = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        values = np.zeros(counts.shape, np.int64 if images.name not in source.picture_columns else np.float32)
+        values[counts] = np.concatenate(rows)
+        yield _Block(source, start, values[..., None], counts[..., None])
 
 
 def _find_soft_axis(sources: Sequence[PreparedSource], labels: Labels) -> int | None:

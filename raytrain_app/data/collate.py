@@ -8,15 +8,21 @@ from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.spec import Table, Tokens
 
 
-def collate_table(inputs: Arrays, rows: np.ndarray, layout: Table) -> Batch:
-    """Returns the rows of a table as a batch. A token kind gets a mask only if some of its elements may not count."""
+def collate_table(inputs: Arrays, rows: np.ndarray, layout: Table, unpadded: Arrays) -> Batch:
+    """Returns the rows of a table as a batch. A token kind gets a mask only if some of its elements may not count.
+
+    For the columns whose images may be padded, `unpadded` marks the pixels that count, as `[rows, height, width]`.
+    """
     batch = Batch(inputs=inputs, masks={}, tokens={}, tags=row_tags(rows))
     for kind, tokens in layout.tokens.items():
         values = inputs[tokens.column]
-        if tokens.mask not in inputs and tokens.ignore is None:
+        if tokens.mask not in inputs and tokens.ignore is None and tokens.column not in unpadded:
             batch.tokens[kind] = np.full(len(rows), math.prod(values.shape[1:]))
             continue
         mask = element_mask(inputs, tokens)
+        if tokens.column in unpadded:
+            channel_axes = tuple(range(1, mask.ndim - 2))
+            mask &= np.expand_dims(unpadded[tokens.column], channel_axes)
         if values.dtype.kind == "f":
             # A NaN under the mask is replaced here. Masking it later would clean the loss, but not the gradient.
             values[~mask & ~np.isfinite(values)] = 0

@@ -1,6 +1,6 @@
 """Works out the shape and dtype of each input column of a mixture, for each layout. They go into the `DataSpec`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, Column, Robot, Table
@@ -42,20 +42,20 @@ def sequence_columns(sources: Sequence[PreparedSource]) -> dict[str, Column]:
     return {name: Column(shape=(length,), dtype="int64") for name, length in max_lengths.items()}
 
 
-def table_columns(sources: Sequence[PreparedSource], layout: Table) -> dict[str, Column]:
+def table_columns(columns_by_source: Mapping[str, Mapping[str, Column]], layout: Table) -> dict[str, Column]:
     """Returns a table's columns, which all the sources must have in the same shapes."""
-    names = sorted({name for source in sources for name in source.store.input_names})
-    columns = {name: _common_column(name, sources) for name in names}
+    names = sorted({name for columns in columns_by_source.values() for name in columns})
+    columns = {name: _common_column(name, columns_by_source) for name in names}
     check_mask_shapes(columns, layout)
     return columns
 
 
-def mixed_range_notes(sources: Sequence[PreparedSource]) -> list[Note]:
+def mixed_range_notes(columns_by_source: Mapping[str, Mapping[str, Column]]) -> list[Note]:
     """Names each column of images that holds bytes in one source and floats in another, as decoded images are."""
     notes = []
-    for name in sources[0].store.input_names:
-        source_by_dtype = {source.store.columns[name].dtype: source.name for source in sources}
-        is_image = len(sources[0].store.columns[name].shape) == _IMAGE_AXES
+    for name, column in next(iter(columns_by_source.values())).items():
+        source_by_dtype = {columns[name].dtype: source_name for source_name, columns in columns_by_source.items()}
+        is_image = len(column.shape) == _IMAGE_AXES
         if is_image and {"uint8", "float32"} <= source_by_dtype.keys():
             text = (
                 f"{name} holds bytes from 0 to 255 in {source_by_dtype['uint8']} and floats in "
@@ -65,24 +65,24 @@ def mixed_range_notes(sources: Sequence[PreparedSource]) -> list[Note]:
     return notes
 
 
-def _common_column(name: str, sources: Sequence[PreparedSource]) -> Column:
+def _common_column(name: str, columns_by_source: Mapping[str, Mapping[str, Column]]) -> Column:
     """Returns the column's one shape, with a dtype that can hold the values of every source."""
     shape_by_source = {}
-    for source in sources:
-        column = source.store.columns.get(name)
-        shape_by_source[source.name] = f"shape {list(column.shape)}" if column else "absent"
+    for source_name, columns in columns_by_source.items():
+        column = columns.get(name)
+        shape_by_source[source_name] = f"shape {list(column.shape)}" if column else "absent"
     if len(set(shape_by_source.values())) > 1:
         shapes = format_list(f"{shape} in {source_name}" for source_name, shape in shape_by_source.items())
         raise JobError(f"The column {name} differs between sources: {shapes}. Make them agree.")
 
-    dtypes = {source.store.columns[name].dtype for source in sources}
+    dtypes = {columns[name].dtype for columns in columns_by_source.values()}
     if len(dtypes) == 1:
         dtype = dtypes.pop()
     elif "float32" in dtypes:
         dtype = "float32"
     else:
         dtype = "int64"
-    return Column(shape=sources[0].store.columns[name].shape, dtype=dtype)
+    return Column(shape=next(iter(columns_by_source.values()))[name].shape, dtype=dtype)
 
 
 def check_mask_shapes(columns: dict[str, Column], layout: Table) -> None:

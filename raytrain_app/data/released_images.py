@@ -11,6 +11,7 @@ from dataclasses import replace
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec, Layout, Table
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.table_columns import stored_columns
 from raytrain_app.errors import JobError, format_list
 
 # Takes a source's position in the job and a layout, and prepares that source in that layout.
@@ -21,6 +22,9 @@ def with_trained_image_layout(
     sources: list[PreparedSource], layout: Table, earlier_spec: DataSpec, read_again: ReadAgainFn
 ) -> list[PreparedSource]:
     """Returns the sources, with version 1's reading of each that matches `earlier_spec` only when it is read so."""
+    if earlier_spec.resize is not None:
+        # Format version 1 resized nothing.
+        return sources
     matched = list(sources)
     for position, source in enumerate(sources):
         corrections = [note for note in source.notes if note.is_correction]
@@ -44,14 +48,14 @@ def with_trained_image_layout(
 
 
 def _differing_columns(source: PreparedSource, spec: DataSpec) -> list[str]:
-    columns = source.store.columns
+    columns = stored_columns(source.store)
     return [name for name, column in spec.columns.items() if name in columns and columns[name] != column]
 
 
 def _has_trained_layout(released: PreparedSource, source: PreparedSource, name: str, spec: DataSpec) -> bool:
     # The spec's dtype may be wider than this source's, because it also holds the values of the other sources.
-    column = released.store.columns[name]
-    return column != source.store.columns[name] and column.shape == spec.columns[name].shape
+    column = stored_columns(released.store)[name]
+    return column != stored_columns(source.store)[name] and column.shape == spec.columns[name].shape
 
 
 def _kept_layout_note(names: list[str], spec: DataSpec) -> Note:

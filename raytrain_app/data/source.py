@@ -12,6 +12,7 @@ from raytrain_app.data.cache import StoredRows
 from raytrain_app.data.formats.records import NamedClasses
 from raytrain_app.data.split import Split, Subset, hold_out_all, split_episodes, split_rows
 from raytrain_app.data.store import Store
+from raytrain_app.data.stored_images import stored_images
 
 # Labels are counted this many rows at a time, so that memory stays bounded.
 _ROWS_PER_SCAN = 1 << 20
@@ -125,7 +126,9 @@ class PreparedSource:
         """Describes the rows for the run's identity."""
         if self.in_place is not None:
             return self.in_place.content
-        return f"{self.store.rows} rows with checksum {self.store.location.name[:12]}"
+        # Runs that began on decoded images are told from the others by these words.
+        rows = "rows of encoded images" if stored_images(self.store) else "rows"
+        return f"{self.store.rows} {rows} with checksum {self.store.location.name[:12]}"
 
     def stored_rows(self) -> "PreparedSource":
         """Returns the source as far as `store` holds it, for code that looks at its rows before training."""

@@ -12,24 +12,26 @@ _MAX_SHOWN = 50
 
 
 class FaultList:
-    """Holds the faults that would stop a job, by kind, and the findings that a job would only warn of."""
+    """Holds the faults by kind, and the findings that a job would only warn of. Its length counts the fatal faults."""
 
     def __init__(self) -> None:
         self._shown: dict[str, list[str]] = defaultdict(list)
         self._totals: Counter[str] = Counter()
+        self._fatal_count = 0
         self._collector = FindingCollector()
 
     def __len__(self) -> int:
-        return self._totals.total()
+        return self._fatal_count
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
 
-    def add(self, kind: str, text: str) -> None:
+    def add(self, kind: str, text: str, is_fatal: bool = True) -> None:
         """`kind` is a plural noun, such as "files" or "rows of x"."""
         if text in self._shown[kind]:
             return
         self._totals[kind] += 1
+        self._fatal_count += is_fatal
         if len(self._shown[kind]) < _MAX_SHOWN:
             self._shown[kind].append(text)
 

@@ -11,6 +11,7 @@ import numpy as np
 from raytrain_app.core.spec import Column, Sequences, Table
 from raytrain_app.core.tokens import token_masks
 from raytrain_app.data.columns import check_mask_shapes
+from raytrain_app.data.formats.blocks import HEAD_ROWS
 from raytrain_app.data.formats.column_doubts import ignored_column_findings, value_findings
 from raytrain_app.data.formats.dense import (
     DenseConverter,
@@ -20,14 +21,15 @@ from raytrain_app.data.formats.dense import (
     orientation_findings,
 )
 from raytrain_app.data.formats.files import is_json
-from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn, format_size
+from raytrain_app.data.formats.image_columns import ColumnEncoder, ImageColumn
 from raytrain_app.data.formats.image_sources import is_image_column
 from raytrain_app.data.formats.memory import check_row_bytes, explain_memory_errors
 from raytrain_app.data.formats.ranges import RangeReader, slice_rows
 from raytrain_app.data.formats.records import Rows
+from raytrain_app.data.formats.schemas import Converter
 from raytrain_app.data.formats.sequences import SequenceConverter
-from raytrain_app.data.formats.tables import HEAD_ROWS, Converter, build_converter
 from raytrain_app.data.store import RAGGED
+from raytrain_app.data.stored_images import Facts
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.inspection.chats import StandInTokenizer
 from raytrain_app.inspection.faults import FaultList
@@ -55,6 +57,10 @@ class Trial:
         self._bad_row_counts: Counter[str] = Counter()
         # For each column of images and each size, the images of that size.
         self._images_by_size: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        # This is the shape of one readable image of each column.
+        self._image_shapes: dict[str, tuple[int, ...]] = {}
+        self._image_count = 0
+        self._unreadable_count = 0
         self._row_count = 0
         self._finite_row_count = 0
         self._tokenizer = StandInTokenizer()
@@ -68,6 +74,8 @@ class Trial:
             return f"{advice}, and a task.model that has a chat template. `raytrain check` applies that template."
         if self._has_token_ids:
             return f"{advice}. A pretrained task.model must be one whose tokenizer made these ids."
+        if any(len(images_by_size) > 1 for images_by_size in self._images_by_size.values()):
+            return f"{advice}, and set data.image_size, such as to 224."
         return f"{advice}."
 
     def add_images(self, reader: RangeReader) -> None:
@@ -100,17 +108,25 @@ class Trial:
         """Adds the faults that show only in all the rows together."""
         for name, images_by_size in self._images_by_size.items():
             if len(images_by_size) > 1:
-                self._faults.add("sizes", _describe_sizes(self._subject or f"the images in {name}", images_by_size))
+                text = _describe_sizes(self._subject or f"the images in {name}", images_by_size)
+                self._faults.add("sizes", text, is_fatal=False)
+        if self._unreadable_count:
+            has_too_many = self._unreadable_count >= self._image_count / 2
+            effect = "That is too many to train on." if has_too_many else "Training drops their rows, up to its limits."
+            text = f"{self._unreadable_count:,} of {self._image_count:,} images cannot be read. {effect}"
+            self._faults.add("rows", text, is_fatal=has_too_many)
         if isinstance(self._converter, SequenceConverter) and not self._has_targets and not self._faults:
             self._faults.add("rows", "No row has a token to train on.")
         if not isinstance(self._converter, DenseConverter) or self._subject is not None:
             return
-        shapes = self._converter.shapes | {name: column.shape for name, column in self._converter.images.items()}
+        shapes = self._converter.shapes | self._image_shapes
         if "target" not in shapes:
             return
         try:
             columns = {name: Column(shape=shape, dtype="float32") for name, shape in shapes.items()}
-            check_mask_shapes(columns, self._converter.layout)
+            # data.image_size can give all the images of a row one size.
+            if "target" not in self._image_shapes or "loss_mask" not in self._image_shapes:
+                check_mask_shapes(columns, self._converter.layout)
         except JobError as error:
             self._faults.add("columns", str(error))
         if self._task.name == "diffusion" and not 1 <= len(shapes["target"]) <= _MAX_DIFFUSION_AXES:
@@ -145,7 +161,7 @@ class Trial:
         for name in rows.table.column_names:
             if is_image_column(rows, name):
                 column = ImageColumn.from_head(slice_rows(rows, 0, HEAD_ROWS), name, layout)
-                self._decode(rows, replace(column, channels=3), is_finite=np.ones(len(rows.table), bool))
+                self._decode(rows, column, is_finite=np.ones(len(rows.table), bool))
 
     def _add_dense(self, rows: Rows, layout: Table) -> None:
         converter = self._converter
@@ -153,7 +169,7 @@ class Trial:
             converter = _tolerant_converter(rows, layout)
         self._faults.add_findings(ignored_column_findings(rows.all_column_names, layout))
         is_finite = np.ones(len(rows.table), bool)
-        decoders = []
+        encoders = []
         for name in input_names(rows, layout, *converter.shapes, *converter.images):
             try:
                 converter.check_column(rows, name)
@@ -161,10 +177,10 @@ class Trial:
                 self._faults.add("columns", str(error))
                 continue
             if name in converter.images:
-                decoders.append(self._decode(rows, converter.images[name], is_finite))
+                encoders.append(self._decode(rows, converter.images[name], is_finite))
             elif self._search(rows, f"rows of {name}", partial(self._convert_numbers, converter, name)):
                 is_finite &= _has_finite_values(converter, rows, name)
-        self._faults.add_findings(orientation_findings(decoders))
+        self._faults.add_findings(orientation_findings(encoders))
         self._row_count += len(is_finite)
         self._finite_row_count += int(is_finite.sum())
         self._converter = converter
@@ -174,19 +190,29 @@ class Trial:
         check_row_bytes(as_stored_dtype(values[:1]).nbytes, rows.origin)
         self._faults.add_findings(value_findings(rows, name, values, converter.layout))
 
-    def _decode(self, rows: Rows, column: ImageColumn, is_finite: np.ndarray) -> ColumnDecoder:
+    def _decode(self, rows: Rows, column: ImageColumn, is_finite: np.ndarray) -> ColumnEncoder:
         """Decodes each image of a column, and clears `is_finite` for those that are not."""
-        decoder = ColumnDecoder(column, rows)
+        encoder = ColumnEncoder(column, rows, decodes_all=True)
         for position in range(len(rows.table)):
+            self._image_count += 1
             try:
-                values = decoder.decode(position)
-                self._images_by_size[column.name][format_size(values.shape)].append(decoder.describe(position))
-                is_finite[position] &= np.isfinite(values).all()
-                decoder.check_channels(position, values)
+                image = encoder.examine(position)
             except JobError as error:
                 self._faults.add("images", str(error))
-        self._faults.add_findings(decoder.findings())
-        return decoder
+                continue
+            if image.problem:
+                self._unreadable_count += 1
+                self._faults.add("images", encoder.describe_problem(position, image.problem), is_fatal=False)
+            else:
+                self._add_size(column.name, image.facts, encoder.describe(position))
+        is_finite[encoder.nonfinite_positions] = False
+        self._faults.add_findings(encoder.findings())
+        return encoder
+
+    def _add_size(self, name: str, facts: Facts, image_name: str) -> None:
+        self._images_by_size[name][f"{facts.width} x {facts.height}"].append(image_name)
+        size = (facts.height, facts.width)
+        self._image_shapes.setdefault(name, (facts.channels, *size) if facts.channels else size)
 
     def _search(self, rows: Rows, kind: str, convert: Callable[[Rows], None]) -> bool:
         """Halves the rows until each that `convert` refuses stands alone. Returns whether it refused none."""
@@ -221,22 +247,16 @@ def _head_of(rows: Rows) -> Rows:
     return replace(head, table=head.table.drop_columns(absent_names)) if has_others else head
 
 
-def _reader_of(rows: Rows) -> RangeReader:
-    return RangeReader(lambda part, _: slice_rows(rows, part.start, part.stop), range(len(rows.table)))
-
-
 def _tolerant_converter(rows: Rows, layout: Table) -> DenseConverter:
     """Returns training's converter. If the first rows are faulty, each column gets the shape that most of them have."""
     head = slice_rows(rows, 0, HEAD_ROWS)
     with suppress(JobError):
-        converter = build_converter(head, layout, _reader_of(rows))
-        assert isinstance(converter, DenseConverter), "the layout is a table"
-        return converter
+        return DenseConverter.from_head(head, layout)
     shapes = {}
     images = {}
     for name in input_names(head, layout):
         if is_image_column(head, name):
-            images[name] = replace(ImageColumn.from_head(head, name, layout), channels=3)
+            images[name] = ImageColumn.from_head(head, name, layout)
         else:
             counts = Counter(_row_shapes(head, name))
             shapes[name] = max(counts, key=counts.__getitem__, default=())
@@ -259,7 +279,7 @@ def _has_finite_values(converter: DenseConverter, rows: Rows, name: str) -> np.n
 
 
 def _describe_sizes(subject: str, images_by_size: dict[str, list[str]]) -> str:
-    lines = [f"There are {len(images_by_size):,} sizes among {subject}. Resize or crop them to one size."]
+    lines = [f"There are {len(images_by_size):,} sizes among {subject}. data.image_size gives them one."]
     by_count = sorted(images_by_size.items(), key=lambda item: -len(item[1]))
     for size, images in by_count[:_MAX_SIZES]:
         lines.append(f"  {size}: {len(images):,} ({format_list(images, _MAX_EXAMPLES)})")

@@ -13,6 +13,7 @@ from torch import nn
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.huggingface import find_file, from_pretrained, import_transformers
 from raytrain_app.integrations.library_models import bare_model
+from raytrain_app.utils.image_geometry import RESAMPLING
 
 _KEY = "task.model"
 _DESCRIPTION_KEY = "image_classifier"
@@ -105,21 +106,29 @@ def find_processing(name: str) -> Processing | None:
     )
 
 
-def save_processor(folder: Path, *, shape: Sequence[int], mean: Sequence[float], std: Sequence[float]) -> None:
+def save_processor(
+    folder: Path, *, shape: Sequence[int], resize: str | None, mean: Sequence[float], std: Sequence[float]
+) -> None:
     """Writes an image processor that gives a model the inputs that training gave it. `shape` is that of the images.
 
     The model's original processor would not, because it resizes and crops even an image of the training size. This one
-    changes only an image of another size, which it resizes and then crops in the centre.
+    changes only an image of another size, as `resize` says. It crops if training resized nothing.
     """
     channels, height, width = shape
     channels = max(channels, len(mean))
+    size = {"height": height, "width": width}
+    if resize == "pad":
+        # The central crop pads an image that is too small, with black.
+        size = {"max_height": height, "max_width": width}
+    elif resize != "squeeze" and height == width:
+        size = {"shortest_edge": height}
     settings = {
         # This is transformers' plain processor, which any model can have.
         "image_processor_type": "BitImageProcessor",
         "do_convert_rgb": channels > 1,
         "do_resize": True,
-        "size": {"shortest_edge": height} if height == width else {"height": height, "width": width},
-        "resample": Image.Resampling.BICUBIC.value,
+        "size": size,
+        "resample": RESAMPLING.value,
         "do_center_crop": True,
         "crop_size": {"height": height, "width": width},
         "do_rescale": True,

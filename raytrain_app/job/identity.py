@@ -1,13 +1,16 @@
 """What must stay the same when a run continues. `run.json` and `sweep.json` store these keys under these names."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from raytrain_app.config.data import Source
+from raytrain_app.config.data import Data, Source
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.optim import Optim
 from raytrain_app.config.schema import Job
+from raytrain_app.data.decoded_checksum import is_decoded_content
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.stored_images import stored_images
 from raytrain_app.tasks import find_task
 
 
@@ -24,11 +27,25 @@ def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Finger
     values["finetune.lora"] = job.finetune.lora
     values["run.init_from"] = job.run.init_from
     values["data.validation"] = job.data.validation
+    values |= _image_identity(job.data, has_cameras=any(source.cameras for source in job.data.sources))
+    earlier_forms = {}
     for position, (source, prepared) in enumerate(zip(job.data.sources, prepared_sources, strict=True)):
         for key, value in _source_identity(source, prepared).items():
             values[f"data.sources.{position}.{key}"] = value
+        if prepared.in_place is None and stored_images(prepared.store):
+            earlier_forms[f"data.sources.{position}.content"] = partial(is_decoded_content, prepared.store)
     _, task_settings = find_task(job.task)
-    return Fingerprint(values, models=[("task.", task_settings), ("", job)])
+    return Fingerprint(values, models=[("task.", task_settings), ("", job)], earlier_forms=earlier_forms)
+
+
+def _image_identity(data: Data, has_cameras: bool) -> dict[str, Any]:
+    """Two ways to write one setting are the same. Defaults are left out, so that earlier runs keep their identity."""
+    values = {f"data.augment.{key}": value for key, value in data.augment.model_dump(exclude_defaults=True).items()}
+    if data.image_sides is not None:
+        values["data.image_size"] = list(data.image_sides)
+    if data.resize not in (None, "squeeze" if has_cameras else "crop"):
+        values["data.resize"] = data.resize
+    return values
 
 
 def _optimizer_identity(optim: Optim) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class RunRecord:
             return True
         stored = self._stored.get("identity", {})
         source_keys = [key for key in stored if key.endswith((".content", ".cameras"))]
-        return any(stored[key] != identity.values.get(key) for key in source_keys)
+        return not all(identity.agrees(key, stored[key]) for key in source_keys)
 
     def is_finished(self, settings: Fingerprint, steps: int) -> bool:
         """Returns whether the stored run has finished at least `steps` steps, or has stopped early as this job would.

@@ -103,7 +103,7 @@ def as_batch(values: Any, name: str, data: DataSpec, device: torch.device) -> Ba
     """Converts one sample or a batch of the column `name` to a batch on the device, with the column's type."""
     column = data.columns[name]
     if name in data.picture_columns:
-        values = as_pictures(values, name, column.shape)
+        values = as_pictures(values, name, column.shape, data.resize)
     tensor = torch.tensor(_convert(values, name, column.dtype), device=device)
     if tensor.shape == column.shape:
         return BatchedInput(tensor[None], is_single=True)

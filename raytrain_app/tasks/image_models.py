@@ -118,7 +118,7 @@ def model_notes(
     except ValueError as error:
         raise JobError(
             f"{name} refuses the images in x, which are {width} x {height} pixels with {channels} channels: {error} "
-            "Images are not resized, so store them as the model needs them."
+            "If it needs another size, set data.image_size to that."
         ) from None
 
     processing = image_classifiers.find_processing(name)
@@ -137,7 +137,7 @@ def model_notes(
     if min(height, width) < _MIN_SIZE_SHARE * processing.side:
         text = (
             f"The images in x are {width} x {height} pixels, and {name} was pretrained on {processing.side}. "
-            "Images are not resized, and its features are weaker on small ones. Store them larger."
+            f"Its features are weaker on small images. Set data.image_size to {processing.side}."
         )
         notes.append(Note(text))
     return notes

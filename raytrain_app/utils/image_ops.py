@@ -6,6 +6,8 @@ import struct
 import numpy as np
 from PIL import ExifTags, Image
 
+from raytrain_app.utils.image_geometry import place, resample
+
 _JPEG_QUALITY = 92
 # This is Pillow's value for 4:4:4, which keeps colour at full resolution.
 _NO_CHROMA_SUBSAMPLING = 0
@@ -39,9 +41,15 @@ def upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def resize_to_square(image: Image.Image, size: int) -> Image.Image:
-    """Returns the image as an RGB square. Nothing is cropped, so the aspect ratio may change."""
-    return image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR, reducing_gap=2.0)
+def resize_to_square(image: Image.Image, size: int, resize: str = "squeeze") -> Image.Image:
+    """Returns the image as an RGB square. `resize` is `squeeze`, `crop` or `pad`."""
+    image = image.convert("RGB")
+    if resize == "squeeze":
+        return image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=2.0)
+    placement = place(image.size, (size, size), resize)
+    square = Image.new("RGB", (size, size))
+    square.paste(resample(image, placement), (placement.columns.start, placement.rows.start))
+    return square
 
 
 def is_black(image: Image.Image) -> bool:
@@ -56,7 +64,6 @@ def encode_jpeg(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def decode_jpeg(data: bytes) -> np.ndarray:
-    """Returns the pixels of a JPEG file, with shape `[height, width, 3]`."""
-    image = Image.open(io.BytesIO(data), formats=["JPEG"])
-    return np.asarray(image)
+def decode_jpeg(data: bytes, size: int) -> Image.Image:
+    """Reverses `encode_jpeg` for an RGB square. It saves the time that `Image.open` takes to parse the header."""
+    return Image.frombytes("RGB", (size, size), data, "jpeg", "RGB", "")

@@ -85,15 +85,19 @@ def test_no_entry_is_printed_for_a_table_that_check_refuses(tmp_path, columns, t
 def test_class_folders_with_mixed_sizes_and_corrupt_files(tmp_path):
     files = {f"cat/{n}.png": photo() for n in range(3)} | {"cat/bad.png": BROKEN_PNG, "dog/empty.jpg": b""}
     files |= {"dog/wide.png": photo(size=(9, 2)), "dog/tall.png": photo(size=(2, 9)), "dog/a.heic": b""}
-    assert_lists(
-        write_files(tmp_path / "set", files),
+    output = run_inspect(write_files(tmp_path / "set", files))
+    for text in (
+        "2 of 7 images cannot be read. Training drops",
+        "and set data.image_size",
+        ENTRY_HEADING,
         "bad.png is not a readable image",
         "empty.jpg is not a readable image",
         "3 sizes",
         "8 x 6: 3 (",
         f"9 x 2: 1 ({tmp_path}/set/dog/wide.png)",
         "a.heic",
-    )
+    ):
+        assert text in output, output
 
 
 def test_every_missing_partner_is_listed(tmp_path):

@@ -1,5 +1,7 @@
 """`predict` and a user's model see pictures in the layout and range of training."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,12 @@ from PIL import Image
 from raytrain_app.config import live
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.errors import JobError
+from raytrain_app.integrations.image_classifiers import save_processor
 from raytrain_app.job.resolver import resolve
 from raytrain_app.tasks.checks import as_batch
-from raytrain_app.tasks.pictures import rescaling_notes
+from raytrain_app.tasks.pictures import as_pictures, rescaling_notes
 from tests.data.formats.sources import source_job
+from tests.data.support import validation_samples
 from tests.support.images import encode, photo, unit_range, write_files
 
 PHOTO = photo()
@@ -86,3 +90,35 @@ def test_a_model_that_trained_on_arrays_gets_them_unscaled(tmp_path):
 def test_a_model_that_expects_bytes_is_named(model, is_named):
     pictures = torch.tensor(unit_range(PHOTO))[None]
     assert bool(rescaling_notes(lambda: model(pictures.clone()), pictures)) == is_named
+
+
+@pytest.mark.parametrize("resize", ["crop", "pad", "squeeze"])
+@pytest.mark.parametrize("task", ["supervised", "diffusion"])
+def test_predict_resizes_a_picture_as_validation_does(tmp_path, task, resize):
+    files = [encode(photo(size=size), "JPEG") for size in [(301, 190), (7, 12), (9, 400)]]
+    data = {"data.image_size": [10, 14], "data.resize": resize, "data.augment.crop": 0.5}
+    sources = [{"path": "live:mine", "name": split, "split": split} for split in ("train", "validation")]
+    with live.registered({"live:mine": [(file, file) for file in files]}):
+        resolved = resolve(read_job(source_job(tmp_path, "", task), data | {"data.sources": sources}))
+    spec = resolved.mixture.spec
+    expected = validation_samples(resolved).inputs["x"]
+    images = [Image.open(io.BytesIO(file)) for file in files]
+    arrays = [np.array(image) for image in images]
+    for x in (files, images, arrays, [torch.tensor(array).permute(2, 0, 1) for array in arrays]):
+        np.testing.assert_array_equal(given_to_model(x, spec), expected)
+    np.testing.assert_array_equal(given_to_model(np.stack([arrays[1]] * 2), spec), expected[[1, 1]])
+    with pytest.raises(JobError, match="not that of a grey or RGB picture"):
+        given_to_model(np.zeros((5, 6, 4), np.uint8), spec)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("resize", "size"), [("crop", (16, 16)), ("pad", (14, 19)), ("squeeze", (14, 19))])
+def test_the_exported_processor_resizes_as_predict_does(tmp_path, resize, size):
+    from transformers import AutoImageProcessor
+
+    save_processor(tmp_path, shape=(3, *size), resize=resize, mean=[0.5], std=[0.5])
+    processor = AutoImageProcessor.from_pretrained(tmp_path)
+    for width, height in np.random.default_rng(0).integers(25, 100, (30, 2)).tolist():
+        image = photo(size=(width, height))
+        processed = processor(image, return_tensors="np")["pixel_values"][0]
+        np.testing.assert_allclose(processed, as_pictures(image, "x", (3, *size), resize), atol=1e-6)

@@ -21,7 +21,15 @@ def save_preprocessors(request: Request, model: Any, source: Source | None) -> N
     if is_called_directly and "x" in task.data.picture_columns:
         normalisation = task.settings.image_normalisation or UNCHANGED
         shape = task.data.columns["x"].shape
-        image_classifiers.save_processor(request.folder, shape=shape, mean=normalisation.mean, std=normalisation.std)
+        resize = task.data.resize
+        image_classifiers.save_processor(
+            request.folder, shape=shape, resize=resize, mean=normalisation.mean, std=normalisation.std
+        )
+        if resize == "crop" and shape[1] != shape[2]:
+            request.warn(
+                f"Training cropped the images to {shape[2]} x {shape[1]}, and transformers' image processor can crop "
+                "only to a square, so it squeezes them. Crop them to those proportions before you pass them to it."
+            )
         return
 
     # The user's own code prepared the inputs, most likely with what came with the base.

@@ -52,7 +52,7 @@ class BlockReader:
             column_map, raw_head = found
             column_map.check_head(raw_head)
             head = column_map.apply(raw_head)
-            converter = schema.converter(head, lambda count: column_map.apply(first_reader(column_map.reads, count)))
+            converter = schema.converter(head)
             # The head is converted, so that a wrong column or size shows before any cluster starts.
             if image_bytes := schema.decoded_row_bytes(converter):
                 head = slice_rows(head, 0, max(1, READ_TASK_BYTES // image_bytes))
@@ -60,7 +60,7 @@ class BlockReader:
         return cls(column_map, converter, origin, class_names), itertools.chain([first_reader], row_readers)
 
     def tasks(self, row_reader: RowReader) -> Iterator[ReadTask]:
-        """Divides a reader, so that the images of each task fit in memory once they are decoded."""
+        """Divides a reader, so that the images of each task fit in memory."""
         image_bytes = self.column_map.schema.decoded_row_bytes(self.converter)
         parts: Iterable[RowReader] = [row_reader]
         if image_bytes and isinstance(row_reader, RangeReader):

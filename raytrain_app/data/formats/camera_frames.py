@@ -68,14 +68,15 @@ class FrameReader:
 
     embedded: EmbeddedCamera
     image_size: int
+    resize: str
     fps: float | None
     is_depth_map: bool
 
     @classmethod
-    def of(cls, metadata: Metadata, key: str, image_size: int) -> "FrameReader":
+    def of(cls, metadata: Metadata, key: str, image_size: int, resize: str = "squeeze") -> "FrameReader":
         embedded = EmbeddedCamera(metadata.root, key, shape=declared_shape(metadata.cameras[key]))
         is_depth_map = str(metadata.camera_property(key, "is_depth_map")).lower() in ("true", "1")
-        return cls(embedded, image_size=image_size, fps=metadata.fps, is_depth_map=is_depth_map)
+        return cls(embedded, image_size=image_size, resize=resize, fps=metadata.fps, is_depth_map=is_depth_map)
 
     def read_videos(self, episodes: Sequence[EpisodeVideo]) -> DecodedFrames:
         frames = []
@@ -140,7 +141,7 @@ class FrameReader:
             findings += [Finding(_TURNED), Finding(_CORRECTED_TURN, is_correction=True)]
         if picture.was_searched_for:
             findings.append(Finding(_CORRECTED_PATH, is_correction=True))
-        small_image = image_ops.resize_to_square(picture.image, self.image_size)
+        small_image = image_ops.resize_to_square(picture.image, self.image_size, self.resize)
         jpeg = image_ops.encode_jpeg(small_image)
         return EncodedFrame(jpeg, image_ops.is_black(small_image), size=picture.image.size, findings=tuple(findings))
 

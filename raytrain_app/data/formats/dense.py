@@ -1,24 +1,21 @@
-"""Converts rows to the dense columns of a `Table` layout: one array for each column, with one shape in every row."""
+"""Converts rows to the columns of a `Table` layout. Numbers have one shape in every row, and images stay encoded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from raytrain_app.core.batch import Arrays
-from raytrain_app.core.spec import Table
+from raytrain_app.core.spec import Labels, Table
 from raytrain_app.data.findings import Finding, with_findings
 from raytrain_app.data.formats.captions import encode_captions
 from raytrain_app.data.formats.column_doubts import ignored_column_findings, value_findings
-from raytrain_app.data.formats.image_columns import ColumnDecoder, ImageColumn
+from raytrain_app.data.formats.image_columns import ColumnEncoder, ImageColumn
+from raytrain_app.data.formats.image_labels import counted_labels
 from raytrain_app.data.formats.image_sources import is_image_column
 from raytrain_app.data.formats.parquet import as_float32, is_numeric, to_dense
 from raytrain_app.data.formats.records import LABEL_COLUMNS, Rows
 from raytrain_app.errors import JobError, format_list
-
-# If a source starts with grey images, at most this many rows and decoded bytes are searched for one in colour.
-_COLOUR_SEARCH_ROWS = 1024
-_COLOUR_SEARCH_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,8 @@ class DenseConverter:
     # These are the shapes of the columns of numbers.
     shapes: dict[str, tuple[int, ...]]
     images: dict[str, ImageColumn]
+    # Preparation looks for doubts in the rows, and measures the images. A read in place does neither.
+    examines: bool = True
 
     @classmethod
     def from_head(cls, head: Rows, layout: Table) -> "DenseConverter":
@@ -43,36 +42,36 @@ class DenseConverter:
 
     @property
     def image_bytes(self) -> int:
-        """The size of one row's decoded images."""
+        """About what one row's images take in a store."""
         return sum(column.row_bytes for column in self.images.values())
 
-    def with_later_colours(self, read_first_rows: Callable[[int], Rows]) -> "DenseConverter":
-        """Gives three channels to each grey column that has a colour image a little further on."""
-        grey_names = [name for name, column in self.images.items() if column.channels == 1 and not column.holds_classes]
-        if not grey_names:
-            return self
-        rows = read_first_rows(max(1, min(_COLOUR_SEARCH_ROWS, _COLOUR_SEARCH_BYTES // self.image_bytes)))
-        images = dict(self.images)
-        for name in grey_names:
-            if is_image_column(rows, name) and ColumnDecoder(images[name], rows).has_colour():
-                images[name] = replace(images[name], channels=3)
-        return replace(self, images=images)
+    def for_reading(self) -> "DenseConverter":
+        """Returns a converter for the reads of a source that is not cached. Its blocks give the same samples."""
+        return replace(self, examines=False)
 
     def __call__(self, rows: Rows) -> Arrays:
         rows, findings = encode_captions(rows, self.layout)
         for name in input_names(rows, self.layout, *self.shapes, *self.images):
             self.check_column(rows, name)
-        block = {}
+        numbers = {name: self.numbers(rows, name) for name in self.shapes}
+        block = {name: as_stored_dtype(values) for name, values in numbers.items()}
+        encoders = [ColumnEncoder(column, rows) for column in self.images.values()]
+        if not self.examines:
+            for encoder in encoders:
+                block |= encoder.copy_all()
+            return block
+
         findings += ignored_column_findings(rows.all_column_names, self.layout)
-        for name in self.shapes:
-            values = self.numbers(rows, name)
+        for name, values in numbers.items():
             findings += value_findings(rows, name, values, self.layout)
-            block[name] = as_stored_dtype(values)
-        decoders = {name: ColumnDecoder(column, rows) for name, column in self.images.items()}
-        for name, decoder in decoders.items():
-            block[name] = as_stored_dtype(decoder.decode_all())
-            findings += decoder.findings()
-        return with_findings(block, [*findings, *orientation_findings(list(decoders.values()))])
+        for encoder in encoders:
+            block |= encoder.examine_all()
+            findings += encoder.findings()
+        kinds = {name: column.kind for name, column in self.images.items()}
+        for labels in self.layout.tokens.values():
+            if isinstance(labels, Labels) and labels.column in self.images:
+                block |= counted_labels(block, labels, kinds)
+        return with_findings(block, [*findings, *orientation_findings(encoders)])
 
     def check_column(self, rows: Rows, name: str) -> None:
         """Raises if the rows disagree with the source's first rows on whether the column exists or holds images."""
@@ -99,20 +98,20 @@ def input_names(rows: Rows, layout: Table, *other_names: str) -> list[str]:
     return sorted({*layout.columns, *rows.table.column_names, *other_names}.difference(LABEL_COLUMNS))
 
 
-def orientation_findings(decoders: list[ColumnDecoder]) -> Iterator[Finding]:
+def orientation_findings(encoders: list[ColumnEncoder]) -> Iterator[Finding]:
     """Names the rows whose images were turned in different ways, as a photograph is and its mask is not."""
-    if not decoders:
+    if not encoders:
         return
     positions = []
-    for position, orientation in decoders[0].orientations.items():
-        if any(other.orientations.get(position, orientation) != orientation for other in decoders[1:]):
+    for position, orientation in encoders[0].orientations.items():
+        if any(other.orientations.get(position, orientation) != orientation for other in encoders[1:]):
             positions.append(position)
     if positions:
         text = (
             "The images of a row have different EXIF orientations, and each is turned by its own. If a mask was drawn "
             "on the unturned image, the two no longer line up. Save both upright, without the tag."
         )
-        yield Finding(text, rows=len(positions), example=decoders[0].describe(positions[0]))
+        yield Finding(text, rows=len(positions), example=encoders[0].describe(positions[0]))
 
 
 def as_stored_dtype(values: np.ndarray) -> np.ndarray:

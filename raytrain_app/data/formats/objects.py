@@ -13,7 +13,7 @@ from PIL import Image
 from raytrain_app.core.tokens import as_array
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.hub_datasets import EncodedImages, with_encoded_images
-from raytrain_app.data.formats.image_decoding import ImageSource, open_image
+from raytrain_app.data.formats.image_decoding import ImageSource, capture_image
 from raytrain_app.data.formats.image_sources import image_source, is_image_record
 from raytrain_app.data.formats.parquet import row_error
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader
@@ -111,8 +111,7 @@ class _ItemReader:
     def _convert(self, key: str, value: Any) -> Any:
         may_be_image = self.decodes_images and key not in LABEL_COLUMNS
         if may_be_image and isinstance(value, Image.Image):
-            # It is decoded at once, because it may hold a file open.
-            return _Image(open_image(value))
+            return _Image(capture_image(value))
         if may_be_image and (isinstance(value, bytes) or is_image_record(value)):
             return _Image(image_source(value, self.name))
         if not _is_array_like(value):

@@ -12,7 +12,7 @@ from raytrain_app.core.batch import Arrays
 from raytrain_app.data.formats.image_sources import is_image_column
 from raytrain_app.data.formats.parquet import is_numeric, plain_column, to_dense
 from raytrain_app.data.formats.records import Rows
-from raytrain_app.data.formats.schemas import Converter, ReadFirstRowsFn, RowSchema, TextRole
+from raytrain_app.data.formats.schemas import Converter, RowSchema, TextRole
 from raytrain_app.data.store import RAGGED, Store, end_column, length_column
 from raytrain_app.errors import JobError
 
@@ -37,7 +37,7 @@ class RawSchema(RowSchema):
     def text_role(self, name: str) -> TextRole:
         return "any"
 
-    def converter(self, head: Rows, read_first_rows: ReadFirstRowsFn) -> Converter:
+    def converter(self, head: Rows) -> Converter:
         return self._convert
 
     def _convert(self, rows: Rows) -> Arrays:

@@ -17,8 +17,6 @@ from raytrain_app.data.formats.records import LABEL_COLUMNS, TEXT_COLUMNS, Rows
 from raytrain_app.data.formats.sequences import SequenceConverter, is_sequence_column, sequence_settings
 
 Converter = Callable[[Rows], Arrays]
-# Takes a number, and returns at most that many of the source's first rows.
-ReadFirstRowsFn = Callable[[int], Rows]
 
 # This says what text means in a column. It stays `text`, names a `class`, or is a mistake among `numbers`. A
 # `quantity` is a target of numbers, whose user may have meant to classify. With `any`, it is left as it is.
@@ -66,7 +64,7 @@ class RowSchema(ABC):
         return (f"json.{name}",)
 
     @abstractmethod
-    def converter(self, head: Rows, read_first_rows: ReadFirstRowsFn) -> Converter:
+    def converter(self, head: Rows) -> Converter:
         """Returns a converter for the columns and the shapes that the source's first rows have."""
 
     def decoded_row_bytes(self, converter: Converter) -> int:
@@ -121,8 +119,8 @@ class DenseSchema(RowSchema):
             return (*own_names, *_PICTURE_NAMES)
         return (*own_names, *_LABEL_NAMES) if role == "class" and name == "target" else own_names
 
-    def converter(self, head: Rows, read_first_rows: ReadFirstRowsFn) -> Converter:
-        return DenseConverter.from_head(head, self.layout).with_later_colours(read_first_rows)
+    def converter(self, head: Rows) -> Converter:
+        return DenseConverter.from_head(head, self.layout)
 
     def decoded_row_bytes(self, converter: Converter) -> int:
         assert isinstance(converter, DenseConverter), "this schema made it"
@@ -164,7 +162,7 @@ class SequenceSchema(RowSchema):
     def text_role(self, name: str) -> TextRole:
         return "text" if name in TEXT_COLUMNS else "numbers"
 
-    def converter(self, head: Rows, read_first_rows: ReadFirstRowsFn) -> Converter:
+    def converter(self, head: Rows) -> Converter:
         return SequenceConverter.from_head(head, self.layout)
 
 

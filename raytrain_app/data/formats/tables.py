@@ -7,23 +7,16 @@ from typing import Any
 
 from raytrain_app.config.data import Source
 from raytrain_app.core.batch import Arrays
-from raytrain_app.core.spec import Table
 from raytrain_app.data.findings import Finding, with_findings
-from raytrain_app.data.formats.blocks import HEAD_ROWS as HEAD_ROWS
 from raytrain_app.data.formats.blocks import BlockReader
 from raytrain_app.data.formats.hub_datasets import dataset_classes, split_of
 from raytrain_app.data.formats.objects import dataset_row_readers
 from raytrain_app.data.formats.reader import ReadTask
-from raytrain_app.data.formats.records import RowReader, Rows
-from raytrain_app.data.formats.schemas import Converter, DenseSchema, RowSchema
+from raytrain_app.data.formats.records import RowReader
+from raytrain_app.data.formats.schemas import RowSchema
 from raytrain_app.data.formats.selection import choose_files
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
-
-
-def build_converter(head: Rows, layout: Table, first_reader: RowReader) -> Converter:
-    schema = DenseSchema(layout)
-    return schema.converter(head, partial(first_reader, schema.reads))
 
 
 class TableReader:

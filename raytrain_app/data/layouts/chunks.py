@@ -35,7 +35,8 @@ class ChunkHandler(LayoutHandler[Chunks]):
         assert isinstance(reader, LeRobotReader), "this handler opened it"
         size = self.layout.image_size
         full_keys = dict.fromkeys(reader.metadata.camera_key(name) for name in source.cameras)
-        return {CameraDecoder(reader, key, size): [size] for key in full_keys}
+        resize = self.settings.camera_resize
+        return {CameraDecoder(reader, key, size, resize): [size, resize] for key in full_keys}
 
     def complete_source(
         self, prepared: PreparedSource, source: Source, reader: Reader, entry: CacheEntry
@@ -84,11 +85,26 @@ class ChunkHandler(LayoutHandler[Chunks]):
             "columns": chunk_columns(self.layout, list(robots.values())),
             "robots": robots,
             "upright_cameras": any(source.cameras for source in sources),
+            "resize": self._described_resize(sources, earlier, notes),
         }
         return Description(spec.model_copy(update=fields), list(source_by_name.values()), notes)
 
+    def _described_resize(
+        self, sources: Sequence[PreparedSource], earlier: EarlierData, notes: list[Note]
+    ) -> str | None:
+        """A run that began without this field stays without, so that its `predict` gives what it gave before."""
+        if not any(source.cameras for source in sources):
+            return None
+        resize = self.settings.camera_resize
+        earlier_resize = earlier.spec.resize or "squeeze"
+        if "images" in earlier.spec.columns and resize != earlier_resize:
+            text = f"The weights learnt on frames with data.resize at {earlier_resize}, and this job has {resize}."
+            notes.append(Note(f"{text} Set the earlier value, unless you mean to change it."))
+        keeps_earlier = not earlier.is_new_run and resize == earlier_resize
+        return earlier.spec.resize if keeps_earlier else resize
+
     def collate(self, request: RowRequest, spec: DataSpec) -> Batch:
-        return collate_chunks(request, self.layout, spec)
+        return collate_chunks(request, self.layout, spec, self.settings.augment)
 
     @property
     def drawn_modes(self) -> Mapping[str, float]:

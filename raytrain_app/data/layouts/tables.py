@@ -11,6 +11,7 @@ from raytrain_app.data.formats.schemas import DenseSchema, RowSchema
 from raytrain_app.data.layouts.handler import Description, EarlierData, LayoutHandler
 from raytrain_app.data.released_images import ReadAgainFn, with_trained_image_layout
 from raytrain_app.data.source import PreparedSource, RowRequest
+from raytrain_app.data.table_columns import describe_images
 from raytrain_app.data.table_rows import read_table_rows
 
 
@@ -24,15 +25,17 @@ class TableHandler(LayoutHandler[Table]):
         return with_trained_image_layout(sources, self.layout, earlier_spec, read_again)
 
     def describe(self, sources: Sequence[PreparedSource], spec: DataSpec, earlier: EarlierData) -> Description:
-        columns = table_columns(sources, self.layout)
-        notes = mixed_range_notes(sources)
+        images = describe_images(sources, self.layout, self.settings, earlier.spec)
+        columns = table_columns(images.columns_by_source, self.layout)
+        notes = [*mixed_range_notes(images.columns_by_source), *images.notes]
         picture_columns = list(dict.fromkeys(name for source in sources for name in source.picture_columns))
         classes = describe_classes(sources, self.layout, earlier.spec, notes)
         spec = spec.model_copy(update={"columns": columns, "picture_columns": picture_columns, "classes": classes})
+        spec = spec.model_copy(update={"pixel_columns": images.pixel_columns, "resize": images.resize})
         return Description(spec, sources, notes)
 
     def collate(self, request: RowRequest, spec: DataSpec) -> Batch:
-        rows = read_table_rows(request, spec)
-        batch = collate_table(rows.inputs, request.rows, self.layout)
+        rows = read_table_rows(request, spec, self.layout, self.settings.augment)
+        batch = collate_table(rows.inputs, request.rows, self.layout, rows.unpadded)
         batch.mark_unreadable(rows.errors)
         return batch

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -20,6 +20,8 @@ from raytrain_app.data.formats.video_clips import ClipFinder, ClipPlan
 from raytrain_app.data.store import RAGGED, Store, end_column, length_column
 from raytrain_app.errors import JobError
 from raytrain_app.utils import image_ops
+from raytrain_app.utils.image_changes import Change, change_colours, write_channels
+from raytrain_app.utils.image_geometry import place, resample
 from raytrain_app.utils.storage import Location
 
 _JPEG_COLUMN = "jpeg" + RAGGED
@@ -33,11 +35,11 @@ _DecodeFn = Callable[[], DecodedFrames]
 class CameraDecoder:
     """Decodes one camera, whose frames are either in videos or embedded in the Parquet files."""
 
-    def __init__(self, reader: LeRobotReader, key: str, image_size: int) -> None:
+    def __init__(self, reader: LeRobotReader, key: str, image_size: int, resize: str) -> None:
         metadata = reader.metadata
         self.key = key
         self._reader = reader
-        self._frame_reader = FrameReader.of(metadata, key, image_size)
+        self._frame_reader = FrameReader.of(metadata, key, image_size, resize)
         self._clip_finder = ClipFinder(metadata, key) if metadata.cameras[key]["dtype"] == "video" else None
         # The frames come from these files and from the source's rows, so the cache key is made from both.
         if self._clip_finder is None:
@@ -148,14 +150,24 @@ def _read_block(block_file: Location) -> Arrays:
     return with_findings({_JPEG_COLUMN: jpegs, "present": lengths > 0, "black": is_black}, findings)
 
 
-def load_frames(store: Store, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Decodes the rows' frames into `out`, of shape `[rows, 3, size, size]`, and returns which rows have a frame."""
+def load_frames(store: Store, rows: np.ndarray, changes: Sequence[Change], out: np.ndarray) -> np.ndarray:
+    """Decodes the rows' frames into `out`, of shape `[rows, 3, size, size]`, and returns which rows have a frame.
+
+    A frame is never flipped, because the robot's state and actions would then contradict it.
+    """
+    side = out.shape[-1]
     lengths = store.arrays[length_column(_JPEG_COLUMN)][rows]
     ends = store.arrays[end_column(_JPEG_COLUMN)][rows]
     for position in np.flatnonzero(lengths):
         end = ends[position]
         jpeg = store.arrays[_JPEG_COLUMN][end - lengths[position] : end]
-        out[position] = image_ops.decode_jpeg(jpeg.tobytes()).transpose(2, 0, 1)
+        frame = image_ops.decode_jpeg(jpeg.tobytes(), side)
+        change = changes[position]
+        if change.crop is not None:
+            frame = resample(frame, place(frame.size, frame.size, "squeeze", change.crop))
+        if change.colour is not None:
+            frame = change_colours(frame, change.colour)
+        write_channels(frame, out[position])
     return lengths > 0
 
 

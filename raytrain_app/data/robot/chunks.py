@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from raytrain_app.config.augment import Augment
 from raytrain_app.core.batch import Arrays, Batch, pad_last_axis
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
+from raytrain_app.data.augment import draw_changes
 from raytrain_app.data.robot.cameras import load_frames
 from raytrain_app.data.source import PreparedSource, RowRequest
 from raytrain_app.utils.hashing import uniform
@@ -13,7 +15,7 @@ _MODE_DRAW = 1 << 40
 _SCORING_DRAW = 1 << 41
 
 
-def collate_chunks(request: RowRequest, layout: Chunks, spec: DataSpec) -> Batch:
+def collate_chunks(request: RowRequest, layout: Chunks, spec: DataSpec, augment: Augment) -> Batch:
     """Returns one sample for each row: its state, and the chunk of steps that starts there.
 
     A chunk never leaves its episode. Past the episode's end the last frame repeats, and is masked.
@@ -50,7 +52,7 @@ def collate_chunks(request: RowRequest, layout: Chunks, spec: DataSpec) -> Batch
     for name, values in inputs.items():
         batch.inputs[name] = pad_last_axis(values, spec.columns[name].shape[-1])
     if "images" in spec.columns:
-        batch.inputs.update(_load_images(source, rows, spec))
+        batch.inputs.update(_load_images(request, spec, augment))
 
     if request.is_validation and layout.scored_rows != 0:
         # Validation samples actions for some rows, and scores them against the true ones in the robot's own units.
@@ -107,11 +109,14 @@ def _add_token_kind(batch: Batch, kind: str, step_mask: np.ndarray, width: int, 
         batch.tokens[kind] = step_mask.sum(axis=1) * width
 
 
-def _load_images(source: PreparedSource, rows: np.ndarray, spec: DataSpec) -> Arrays:
+def _load_images(request: RowRequest, spec: DataSpec, augment: Augment) -> Arrays:
     """Returns one image for each of the robot's cameras. A missing camera or frame gives zeros, and is masked."""
+    source = request.source
+    rows = request.rows
     images = np.zeros((len(rows), *spec.columns["images"].shape), np.uint8)
     image_mask = np.zeros(images.shape[:2], bool)
     for slot, camera in enumerate(spec.robots[source.embodiment].cameras):
         if camera in source.cameras:
-            image_mask[:, slot] = load_frames(source.cameras[camera], rows, out=images[:, slot])
+            changes = draw_changes(request, augment, view=slot)
+            image_mask[:, slot] = load_frames(source.cameras[camera], rows, changes, out=images[:, slot])
     return {"images": images, "image_mask": image_mask}

@@ -68,7 +68,7 @@ class LatentDiffusion:
         if height % model.scale or width % model.scale:
             raise JobError(
                 f"The pictures are {width} x {height} pixels, and the VAE of {pretrained.name} needs sides that are "
-                f"multiples of {model.scale}. Resize or crop them."
+                f"multiples of {model.scale}. Set data.image_size to such a size."
             )
         return model
 

@@ -181,8 +181,15 @@ class PredictRequest:
                 f"{camera} is {array.dtype} of shape {list(array.shape)}. "
                 "Give uint8 RGB of any size as [height, width, 3], one for each state."
             )
-        resized = [np.asarray(image_ops.resize_to_square(Image.fromarray(frame), size)) for frame in frames]
-        return np.stack(resized).transpose(0, 3, 1, 2)
+        return np.stack([self._as_stored(Image.fromarray(frame), size) for frame in frames]).transpose(0, 3, 1, 2)
+
+    def _as_stored(self, frame: Image.Image, size: int) -> np.ndarray:
+        """Training and validation read each frame from a JPEG, so the model has learnt on what that does to it."""
+        resize = self._data.resize
+        square = image_ops.resize_to_square(frame, size, resize or "squeeze")
+        if resize is not None:
+            square = image_ops.decode_jpeg(image_ops.encode_jpeg(square), size)
+        return np.asarray(square)
 
 
 def _as_finite_array(values: Any, name: str) -> np.ndarray:

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from raytrain_app.config import live
 from raytrain_app.config.jobfile import read_job
+from raytrain_app.data.source import RowRequest
 from raytrain_app.job.resolver import resolve
 
 
@@ -11,6 +14,8 @@ class Reading(NamedTuple):
     arrays: dict
     warnings: list
     corrections: list
+    # This says why rows could not be read, by their number.
+    errors: dict
 
 
 def source_job(tmp_path, path, task="diffusion", **settings):
@@ -28,7 +33,20 @@ def read(tmp_path, source, task="diffusion", **settings):
     with live.registered({} if is_path else {"live:mine": source}):
         resolved = resolve(read_job(source_job(tmp_path, source if is_path else "live:mine", task, **settings)))
     corrections = [note.text for note in resolved.notes if note.is_correction]
-    return Reading(resolved.mixture.sources[0].store.arrays, resolved.warnings, corrections)
+    arrays = resolved.mixture.sources[0].store.arrays
+    if not resolved.mixture.spec.pixel_columns:
+        return Reading(arrays, resolved.warnings, corrections, errors={})
+    batch = all_rows(resolved)
+    errors = {row: str(text) for row, text in enumerate(batch.tags.get("error", ())) if text}
+    return Reading(arrays | batch.inputs, resolved.warnings, corrections, errors)
+
+
+def all_rows(resolved):
+    """Returns the rows of the first source in their own order, as validation would read them."""
+    source = resolved.mixture.sources[0]
+    rows = np.arange(source.store.rows)
+    request = RowRequest(source, rows, noise_keys=rows, read_keys=rows, is_validation=True)
+    return resolved.mixture.handler.collate(request, resolved.mixture.spec)
 
 
 def assert_warns_once(reading, text):

@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 
 import datasets
 import numpy as np
@@ -11,7 +12,6 @@ from PIL import ExifTags, Image, ImageCms, ImageFile
 
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.formats.image_decoding import open_image
-from raytrain_app.errors import JobError
 from raytrain_app.utils.image_values import UnreadableImage
 from tests.data.formats.sources import assert_warns_once, read, source_job
 from tests.support.datasets import write_parquet
@@ -71,8 +71,8 @@ def test_the_mode_of_a_hub_feature_is_applied(tmp_path, make):
     np.testing.assert_array_equal(reading.arrays["target"][1], unit_range(photo().convert("L")))
 
 
-def test_a_large_row_group_is_decoded_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrain_app.data.formats.files._PARQUET_PART_BYTES", 3 * unit_range(photo()).nbytes)
+def test_a_large_row_group_is_read_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_app.data.formats.files._PARQUET_PART_BYTES", 3 * 4096)
     images = [photo(seed) for seed in range(11)]
     path = write_parquet(tmp_path / "t.parquet", {"target": list(map(encode, images))}, row_group_size=4)
     np.testing.assert_array_equal(read(tmp_path, path).arrays["target"], list(map(unit_range, images)))
@@ -163,14 +163,24 @@ def test_images_that_lose_nothing_get_no_warning(tmp_path):
     ids=["chunk length", "truncated", "empty", "large", "bomb", "planar"],
 )
 def test_an_unreadable_image_is_named(tmp_path, way, data, message):
-    with pytest.raises(JobError, match=f"(01.png|row 1).*{message}"):
-        read(tmp_path, WAYS_IN[way](tmp_path, [encode(photo()), data]))
+    reading = read(tmp_path, WAYS_IN[way](tmp_path, [encode(photo()), data]))
+    (warning,) = reading.warnings
+    assert re.search(f"their rows are dropped.*(01.png|row 1).*{message}", warning)
+    assert list(reading.errors) == [1]
+    assert re.search(message, reading.errors[1])
+    np.testing.assert_array_equal(reading.arrays["target"][0], unit_range(photo()))
 
 
 def test_a_truncated_file_is_named_even_if_pillow_was_told_to_accept_it(tmp_path, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     data = encode(photo(size=(64, 64)), "JPEG")[:-500]
-    assert_warns_once(read(tmp_path, as_folder(tmp_path, [data] * 2)), "cut short")
+    folder = as_folder(tmp_path, [data] * 2)
+    reading = read(tmp_path, folder)
+    assert_warns_once(reading, "cut short")
+    # A process that loads batches may not have been told so.
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", False)
+    np.testing.assert_array_equal(read(tmp_path, folder).arrays["target"], reading.arrays["target"])
+    assert not reading.errors
 
 
 @pytest.mark.parametrize("image_format", ["PNG", "JPEG", "GIF", "BMP", "WEBP"])

@@ -37,7 +37,7 @@ def test_paired_images(tmp_path):
         read_table(root)
 
     save_images(root / "target", ["3.png"], size=(7, 4))
-    with pytest.raises(JobError, match=r"row 3 \(3\.png\): target is 7 x 4 pixels"):
+    with pytest.raises(JobError, match=r"row 3: target \(3\.png\) is 7 x 4 pixels"):
         read_table(root)
 
 
