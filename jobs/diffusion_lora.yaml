@@ -8,9 +8,9 @@ task:
 finetune:
   lora: {r: 8, lora_alpha: 8, target_modules: [to_q, to_k, to_v, to_out.0]}
 data:
+  image_size: 512
   sources:
-    - path: jobs.captioned:shapes
-      args: {size: 512}
+    - path: jobs.captioned:shapes  # or a folder of pictures, with a .txt file beside each
 train:
   steps: 500
   batch_size: 4

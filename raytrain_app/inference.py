@@ -18,6 +18,7 @@ from raytrain_app.engine.model_checkpoint import load_model_entries
 from raytrain_app.errors import JobError
 from raytrain_app.finetune.adapt import adapt
 from raytrain_app.finetune.frozen import round_frozen
+from raytrain_app.integrations.library_models import name_classes
 from raytrain_app.integrations.load_watch import watch_loading
 from raytrain_app.model_state.base.assembly import building_on, checksums_of, install_stored, require_same_base
 from raytrain_app.model_state.base.moves import locate_sources
@@ -41,6 +42,12 @@ class Trained:
         self.model = model
         self.meta = meta
         self.folder = folder
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each class id, or None if the data named none. `task.data.class_names` has them by column."""
+        names_by_column = self.task.data.class_names
+        return names_by_column.get("target") or next(iter(names_by_column.values()), None)
 
     def predict(self, **inputs: Any) -> Any:
         """Calls the task's `predict` without gradients. The task decides which inputs it takes."""
@@ -87,6 +94,11 @@ def load(
             meta["base"] = meta["base"] | record.to_json()
     _load_trained_state(module, saved, weights, torch.device(device))
     round_frozen(module, saved.finetune)
+    if names := task_instance.data.class_names.get("target"):
+        # The job's own names stay, unless they are the data's names in an order that the model has not learnt.
+        given_names = task_section["model_args"].get("id2label")
+        if not isinstance(given_names, Mapping) or set(given_names.values()) == set(names):
+            name_classes(module, names)
     return Trained(task_instance, module.to(device).eval(), meta, saved.folder)
 
 

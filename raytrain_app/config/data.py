@@ -1,5 +1,6 @@
 """The `data` section of a job. docs/data.md describes its keys."""
 
+import unicodedata
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -61,7 +62,17 @@ class Data(Section):
     resize: Literal["crop", "pad", "squeeze"] | None = None
     augment: Augment = Augment()
     transform: Text | None = None
+    class_names: Annotated[list[Text], Field(min_length=2)] | None = None
     sources: Annotated[list[Source], Field(min_length=1, max_length=4096)]
+
+    @field_validator("class_names", mode="before")
+    @classmethod
+    def _check_class_names(cls, value: Any) -> Any:
+        """YAML reads a name such as 7 as a number."""
+        if not isinstance(value, list):
+            return value
+        names = [str(name) if type(name) is int else name for name in value]
+        return [unicodedata.normalize("NFC", name) if isinstance(name, str) else name for name in names]
 
     @field_validator("image_size", mode="wrap")
     @classmethod

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from raytrain_app.core.custom_layout import CustomLayout
+
 # Users' tasks import these two from this module.
 from raytrain_app.core.robot import Normaliser as Normaliser
 from raytrain_app.core.robot import Robot as Robot
@@ -117,7 +119,7 @@ class Sequences:
     train_on: str = "auto"
 
 
-Layout = Chunks | Table | Sequences
+Layout = Chunks | Table | Sequences | CustomLayout
 
 
 class Column(BaseModel, frozen=True):
@@ -160,3 +162,5 @@ class DataSpec(BaseModel, frozen=True):
     resize: str | None = None
     # The keys are the columns that the layout declares as `Labels`.
     classes: dict[str, Classes] = {}
+    # For each column whose classes have names, this has the name of each id.
+    class_names: dict[str, list[str]] = {}

@@ -4,13 +4,14 @@ A class id that is out of range would otherwise end in a device assert, which na
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Classes, DataSpec, Labels, Table
+from raytrain_app.data.class_names import to_class_ids
 from raytrain_app.data.collate import element_mask
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.stored_images import StoredImages, stored_images
@@ -48,7 +49,11 @@ class _Block(NamedTuple):
 
 
 def describe_classes(
-    sources: Sequence[PreparedSource], layout: Table, earlier_spec: DataSpec, notes: list[Note]
+    sources: Sequence[PreparedSource],
+    layout: Table,
+    earlier_spec: DataSpec,
+    notes: list[Note],
+    class_names: Mapping[str, Sequence[str]],
 ) -> dict[str, Classes]:
     """Describes each column of `Labels`, and adds its doubts to `notes`. The classes of `earlier_spec` are kept."""
     described = {}
@@ -58,13 +63,18 @@ def describe_classes(
         soft_axis = _find_soft_axis(sources, labels)
         if soft_axis is None:
             earlier = earlier_spec.classes.get(labels.column)
-            described[labels.column] = _describe_ids(sources, labels, earlier, notes)
+            names = class_names.get(labels.column, ())
+            # Weights that were trained without names have no outputs for the classes that no row has.
+            has_fixed_head = earlier is not None and labels.column not in earlier_spec.class_names
+            if names and not has_fixed_head and len(names) > (earlier.count if earlier else 0):
+                earlier = Classes(count=len(names), highest_row=f"the list of {len(names):,} class names")
+            described[labels.column] = _describe_ids(sources, labels, earlier, notes, names)
         else:
             described[labels.column] = _describe_soft_labels(sources, labels, soft_axis)
     return described
 
 
-def _blocks(sources: Sequence[PreparedSource], labels: Labels) -> Iterator[_Block]:
+def _blocks(sources: Sequence[PreparedSource], labels: Labels, class_names: Sequence[str] = ()) -> Iterator[_Block]:
     for source in sources:
         if images := stored_images(source.store).get(labels.column):
             yield from _image_blocks(source, images)
@@ -74,7 +84,8 @@ def _blocks(sources: Sequence[PreparedSource], labels: Labels) -> Iterator[_Bloc
         rows_per_block = max(1, _LABELS_PER_BLOCK // math.prod(arrays[labels.column].shape[1:]))
         for start in range(0, source.store.rows, rows_per_block):
             columns = {name: arrays[name][start : start + rows_per_block] for name in names}
-            values = columns[labels.column]
+            values = to_class_ids(source, labels.column, columns[labels.column], class_names)
+            columns[labels.column] = values
             yield _Block(source, start, values, counts=element_mask(columns, labels) & np.isfinite(values))
 
 
@@ -127,11 +138,11 @@ def _describe_soft_labels(sources: Sequence[PreparedSource], labels: Labels, axi
 
 
 def _describe_ids(
-    sources: Sequence[PreparedSource], labels: Labels, earlier: Classes | None, notes: list[Note]
+    sources: Sequence[PreparedSource], labels: Labels, earlier: Classes | None, notes: list[Note], names: Sequence[str]
 ) -> Classes:
     classes = earlier if earlier is not None and earlier.soft_axis is None else Classes(count=0)
     trained_ids: set[int] = set()
-    for block in _blocks(sources, labels):
+    for block in _blocks(sources, labels, names):
         ids = _checked_ids(block, labels.column)
         if len(ids) and ids[-1] >= classes.count:
             highest_row = block.row_name(block.counts & (block.values == ids[-1]))
@@ -139,11 +150,16 @@ def _describe_ids(
         if len(block.source.training):
             trained_ids.update(ids.tolist())
     if classes.count == 1:
-        raise JobError(f"Every label in {labels.column} is 0. A classifier needs at least two classes.")
+        raise JobError(
+            f"Every label in {labels.column} is {names[0] if names else 0}. A classifier needs at least two classes."
+        )
 
     # A class that the loss ignores is meant to have no label.
     missing_ids = sorted(set(range(classes.count)) - trained_ids - {labels.ignore})
-    if trained_ids and missing_ids:
+    if trained_ids and missing_ids and len(names) == classes.count:
+        listed = format_list((names[class_id] for class_id in missing_ids), _MAX_LISTED_CLASSES)
+        notes.append(Note(f"{labels.column} has {classes.count:,} classes, and no row to train on for: {listed}."))
+    elif trained_ids and missing_ids:
         listed = format_list(map(str, missing_ids), _MAX_LISTED_CLASSES)
         text = (
             f"{labels.column} has {classes.count:,} classes, because {classes.highest_row} holds {classes.count - 1}, "

@@ -1,5 +1,6 @@
 """Looks through the wrappers that torch and peft put around a model. It imports no optional library."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -36,3 +37,14 @@ def outermost_models(model: nn.Module) -> dict[str, Any]:
             found[name] = module
             inner_modules.update(module.modules())
     return found
+
+
+def name_classes(model: nn.Module, names: Sequence[str]) -> None:
+    """Writes the names to `id2label` in each classifier of transformers that has an output for all of them."""
+    for classifier in outermost_models(model).values():
+        config = classifier.config
+        if classifier.can_generate() or config.num_labels < len(names):
+            continue
+        spare_outputs = {class_id: f"LABEL_{class_id}" for class_id in range(len(names), config.num_labels)}
+        config.id2label = dict(enumerate(names)) | spare_outputs
+        config.label2id = {name: class_id for class_id, name in config.id2label.items()}

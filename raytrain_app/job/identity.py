@@ -28,10 +28,15 @@ def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Finger
     values["run.init_from"] = job.run.init_from
     values["data.validation"] = job.data.validation
     values |= _image_identity(job.data, has_cameras=any(source.cameras for source in job.data.sources))
+    if job.data.class_names:
+        values["data.class_names"] = job.data.class_names
     earlier_forms = {}
     for position, (source, prepared) in enumerate(zip(job.data.sources, prepared_sources, strict=True)):
         for key, value in _source_identity(source, prepared).items():
             values[f"data.sources.{position}.{key}"] = value
+        if source.columns and not source.cache:
+            # The checksum of prepared data already covers this key.
+            values[f"data.sources.{position}.columns"] = source.columns
         if prepared.in_place is None and stored_images(prepared.store):
             earlier_forms[f"data.sources.{position}.content"] = partial(is_decoded_content, prepared.store)
     _, task_settings = find_task(job.task)

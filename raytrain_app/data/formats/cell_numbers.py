@@ -13,6 +13,10 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "#nv", "nan", "-nan", "null", "non
 _WORDS = {"true": 1, "false": 0, "inf": math.inf, "-inf": -math.inf, "infinity": math.inf, "-infinity": -math.inf}
 # These are a space, two no-break spaces, a thin space and two apostrophes.
 _GROUP_SEPARATORS = " \u00a0\u202f\u2009'\u2019"
+# This gives the plain form of a minus sign, and of the full-width digits and signs of East Asian keyboards.
+_PLAIN_FORMS = {0x2212: "-"} | {0xFEE0 + ord(character): character for character in "0123456789+-.,%"}
+# A formula that fails leaves a cell such as #DIV/0! or #NAME?.
+_FORMULA_ERROR = re.compile(r"#[a-z/0]+[!?]")
 _CURRENCY = re.compile(r"\s*[$€£¥₹]\s*")
 _MAX_CACHED_CELLS = 1 << 16
 
@@ -30,15 +34,17 @@ _PATTERNS = {mark: _pattern(mark) for mark in DECIMAL_MARKS}
 @lru_cache(_MAX_CACHED_CELLS)
 def read_number(cell: str, mark: str) -> float | None:
     """Returns a cell's value if it is a number with this decimal mark. A whole number is an int, and a gap is NaN."""
-    text = cell.strip().lower().replace("\u2212", "-")
-    if text in MISSING:
+    text = cell.strip().lower().translate(_PLAIN_FORMS)
+    if text in MISSING or _FORMULA_ERROR.fullmatch(text):
         return math.nan
     if text in _WORDS:
         return _WORDS[text]
     text = _CURRENCY.sub("", text, count=1)
     if text.startswith("(") and text.endswith(")"):
-        # Accountants write a negative number in brackets.
+        # Accountants write a negative number in brackets, or with its sign at the end.
         text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
     is_percent = text.endswith("%")
     match = _PATTERNS[mark].fullmatch(text.removesuffix("%").rstrip())
     if match is None or not (match["whole"] or match["fraction"]):

@@ -48,13 +48,14 @@ class ColumnMap:
                     f"`columns` has the key {name}, which the task does not read. Its keys are the task's columns, and "
                     f"its values are the source's. {suggest_nearest(name, known)}"
                 )
-        named = {part for value in columns.values() for part in _parts(value)}
+        named = {_spelling(part, available) for value in columns.values() for part in _parts(value)}
         # A pattern never takes a column that has another use, so `*` stands for all the others.
         spare = [name for name in available if name not in named and (name in columns or not schema.reads(name))]
         chosen = dict(columns)
         for name in schema.required:
             if name not in columns and name not in available:
-                usual = [usual for usual in schema.usual_names(name) if usual in spare]
+                candidates = (_spelling(each, spare) for each in (name, *schema.usual_names(name)))
+                usual = [each for each in candidates if each in spare]
                 if usual:
                     chosen[name] = usual[0]
                     spare.remove(usual[0])
@@ -186,10 +187,20 @@ def _parts(value: str | Sequence[str]) -> Sequence[str]:
 def _expand(value: str | Sequence[str], available: Sequence[str], spare: Sequence[str]) -> str | list[str]:
     """A pattern's matches are sorted by name, so that the order of a file's columns does not change the vector."""
     names = []
+    is_pattern = False
     for part in _parts(value):
         matches = [] if part in available else sorted(name for name in spare if fnmatchcase(name, part))
-        names += sorted(matches, key=_natural_key) or [part]
-    return value if isinstance(value, str) and names == [value] else names
+        names += sorted(matches, key=_natural_key) or [_spelling(part, available)]
+        is_pattern |= bool(matches)
+    return names[0] if isinstance(value, str) and not is_pattern else names
+
+
+def _spelling(name: str, available: Sequence[str]) -> str:
+    """Returns the name as the source has it, if exactly one column differs from it only in case."""
+    if name in available:
+        return name
+    matches = [other for other in available if other.casefold() == name.casefold()]
+    return matches[0] if len(matches) == 1 else name
 
 
 def _check_present(rows: Rows, source: str, name: str) -> None:

@@ -75,6 +75,8 @@ def label_images(
     missing = [name for name in column_map.required_sources if name not in available]
     if missing or not column_map.reads("image") or (are_columns and not columns):
         faults = unlabelled.faults or [f"{root} gives the columns {format_list(available)}. Name those in `columns`."]
+        if schema.text_role(missing[0] if missing else "") == "text":
+            faults = [f"{root} is a folder of images without captions."]
         advice = _advice(schema, missing, has_classes=has_classes and len(folder_names) > 1)
         return replace(unlabelled, rows=[], faults=[f"{faults[0]}{advice}"])
 
@@ -124,8 +126,8 @@ def _advice(schema: RowSchema, missing: list[str], has_classes: bool) -> str:
     roles = {schema.text_role(name) for name in missing}
     if "text" in roles:
         return (
-            " This model also needs their captions. Put a .txt file of the same name beside each image, or list the "
-            "images in a metadata.jsonl or metadata.csv with the columns file_name and text."
+            " Put a .txt file of the same name beside each image, or list the images in a metadata.jsonl or "
+            "metadata.csv with the columns file_name and text."
         )
     if "quantity" in roles and has_classes:
         return " If the subfolders are classes, set task.loss to cross_entropy."

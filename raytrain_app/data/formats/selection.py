@@ -10,10 +10,11 @@ from raytrain_app.config.data import Source
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats import files
 from raytrain_app.data.formats.arrow_files import saved_data_files
-from raytrain_app.data.formats.column_map import ColumnMap
+from raytrain_app.data.formats.column_map import ColumnMap, names_images
 from raytrain_app.data.formats.hub_repositories import is_on_hub, subset_faults
 from raytrain_app.data.formats.images import ImageFolder, describe_files, group_images
 from raytrain_app.data.formats.labelled_images import are_paired, label_images, split_folder, unlisted_findings
+from raytrain_app.data.formats.parquet import is_string
 from raytrain_app.data.formats.records import RowReader
 from raytrain_app.data.formats.schemas import RowSchema
 from raytrain_app.data.formats.splits import files_of_split, pooled_split_findings
@@ -122,6 +123,9 @@ class _Chooser:
             faults += subset_faults(location, tables)
             if unnamed:
                 findings.append(Finding(f"The name of a split is missing from {describe_files(unnamed)}, left out."))
+        passes_images = bool(files.with_suffix(skipped, IMAGE_SUFFIXES)) and self.schema.reads_images
+        if passes_images and _has_image_paths(tables):
+            skipped = _without(skipped, files.with_suffix(skipped, IMAGE_SUFFIXES))
         findings += _skipped_findings(skipped, are_images=False, reads_images=self.schema.reads_images)
         findings += pooled_split_findings(files.base_folder(location), tables)
         return ChosenFiles(tables, findings=findings, faults=faults)
@@ -161,7 +165,7 @@ class _Chooser:
         """Returns whether the first table has the task's columns, and so is data whatever it is called."""
         names = _column_names(_joined(groups))
         columns = self.source.columns
-        column_map = ColumnMap(self.schema, columns) if as_named else ColumnMap.for_names(self.schema, columns, names)
+        column_map = ColumnMap(self.schema) if as_named else ColumnMap.for_names(self.schema, columns, names)
         return bool(names) and set(column_map.required_sources) <= set(names)
 
 
@@ -203,6 +207,14 @@ def _column_names(tables: list[Location]) -> Sequence[str]:
         for reader in files.file_row_readers(tables[0]) if tables else ():
             return reader(lambda name: False, 1).all_column_names
     return []
+
+
+def _has_image_paths(tables: list[Location]) -> bool:
+    with suppress(JobError):
+        for reader in files.file_row_readers(tables[0]) if tables else ():
+            rows = reader(lambda name: True, 1)
+            return any(is_string(field.type) and names_images(rows, field.name) for field in rows.table.schema)
+    return False
 
 
 def _skipped_findings(skipped: list[Location], are_images: bool, reads_images: bool) -> Iterator[Finding]:

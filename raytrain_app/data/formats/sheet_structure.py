@@ -19,7 +19,7 @@ _DELIMITERS = ("\t", ";", ",", "|")
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\s*')
 _ROWS_TO_CHOOSE_DELIMITER = 200
 _MAX_TITLE_ROWS = 50
-_TOTAL = re.compile(r"((grand |sub)?totals?|totale|sum|summe|gesamt|average|mean)( \w+)?:?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?( \w+)?|totale|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Sheet:
         filled = (cell.strip() for cell in cells if cell.strip())
         first = next(filled)
         if _TOTAL.fullmatch(first) and first not in self.ordinary_words:
-            return any(map(is_number, filled))
+            return any(is_number(cell) and cell.lower() not in MISSING for cell in filled)
         return next(filled, None) is None and len(self.style.columns) > 1 and not is_number(first)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from raytrain_app.config.data import Data
 from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.custom_layout import CustomLayout
+from raytrain_app.core.read_errors import fatal
 from raytrain_app.core.spec import Column, DataSpec
 from raytrain_app.data.collate import row_tags
 from raytrain_app.data.formats.dense import as_stored_dtype
@@ -64,7 +65,8 @@ class CustomHandler(LayoutHandler[CustomLayout]):
         for position, (row, key) in enumerate(zip(request.rows.tolist(), request.read_keys.tolist(), strict=True)):
             try:
                 sample = self._sample(request.source.store, row, key=None if request.is_validation else key)
-                problem = self._misfit(sample) or self._rounded(sample, spec)
+                misfit = self._misfit(sample) or self._rounded(sample, spec)
+                problem = misfit and fatal(f"{misfit}. Give every sample the same shapes and types.")
             except _SampleError as error:
                 problem = str(error)
             if problem:

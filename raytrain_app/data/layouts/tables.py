@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.spec import DataSpec, Table
+from raytrain_app.core.spec import Column, DataSpec, Table
+from raytrain_app.data.class_names import ClassNamer, translate_labels
 from raytrain_app.data.classes import describe_classes
 from raytrain_app.data.collate import collate_table
 from raytrain_app.data.columns import mixed_range_notes, table_columns
@@ -29,13 +30,19 @@ class TableHandler(LayoutHandler[Table]):
         columns = table_columns(images.columns_by_source, self.layout)
         notes = [*mixed_range_notes(images.columns_by_source), *images.notes]
         picture_columns = list(dict.fromkeys(name for source in sources for name in source.picture_columns))
-        classes = describe_classes(sources, self.layout, earlier.spec, notes)
+        namer = ClassNamer(sources, self.layout, self.settings, earlier.spec, earlier.is_new_run, notes)
+        class_names = namer.names_by_column(columns)
+        # A store numbers text labels in 32 bits.
+        columns |= {name: Column(shape=(), dtype="int64") for name in class_names if columns[name].dtype == "int32"}
+        classes = describe_classes(sources, self.layout, earlier.spec, notes, class_names)
+        spec = spec.model_copy(update={"class_names": class_names})
         spec = spec.model_copy(update={"columns": columns, "picture_columns": picture_columns, "classes": classes})
         spec = spec.model_copy(update={"pixel_columns": images.pixel_columns, "resize": images.resize})
         return Description(spec, sources, notes)
 
     def collate(self, request: RowRequest, spec: DataSpec) -> Batch:
         rows = read_table_rows(request, spec, self.layout, self.settings.augment)
+        errors = rows.errors | translate_labels(rows.inputs, request.source, spec)
         batch = collate_table(rows.inputs, request.rows, self.layout, rows.unpadded)
-        batch.mark_unreadable(rows.errors)
+        batch.mark_unreadable(errors)
         return batch

@@ -9,6 +9,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from diffusers.training_utils import compute_snr
 from PIL import Image
 from safetensors.torch import load_file
@@ -47,6 +48,7 @@ def recipe(base, folder, overrides=None):
         "task.condition_dropout": 0.4,
         "finetune.lora": LORA,
         "data.sources.0.args": {"rows": 16, "size": 16},
+        "data.image_size": None,
         "data.validation": 0,
         "train.steps": 2,
     }
@@ -194,7 +196,7 @@ def test_a_changed_tokenizer_gives_new_ids(base, tmp_path):
     [
         ({"captions": ["a", None]}, {}, "row 1.* text is missing"),
         ({"captions": [["a", "b"]]}, {}, "must be one string"),
-        ({"captions": ["a"], "column": "caption"}, {}, "set task.caption_column to one of: target, caption"),
+        ({"captions": ["a"], "column": "alt"}, {}, "set task.caption_column to one of: target, alt"),
         ({"captions": ["a"], "size": 15}, {}, "multiples of 2"),
         ({"captions": ["a"]}, {"task.loss": "mse"}, "predicts only latents"),
         ({"captions": ["a"]}, {"task.model": None, "task.caption_column": "text"}, "needs a Stable Diffusion pipeline"),
@@ -209,17 +211,27 @@ def test_what_the_recipe_cannot_use_is_refused(base, tmp_path, table, keys, text
 def test_a_folder_of_pictures_of_several_sizes(base, tmp_path, has_metadata):
     folder = tmp_path / "pictures"
     folder.mkdir()
-    for name, size in (("wide", (40, 20)), ("tall", (20, 30))):
-        Image.new("RGB", size, "red").save(folder / f"{name}.png")
+    for name, size in (("red", (40, 20)), ("blue", (20, 30))):
+        Image.new("RGB", size, name).save(folder / f"{name}.png")
         if has_metadata:
             with (folder / "metadata.jsonl").open("a") as file:
                 print(json.dumps({"file_name": f"{name}.png", "text": name}), file=file)
         else:
             (folder / f"{name}.txt").write_text(f"{name}\n")
-    with pytest.raises(JobError, match=r"jobs\.captioned:folder"):
-        resolve(recipe(base, tmp_path, {"data.sources": [{"path": str(folder)}]}))
-    rows = list(captioned.folder(str(folder), size=16))
-    assert [(row["text"], row["target"].size) for row in rows] == [("tall", (16, 16)), ("wide", (16, 16))]
+    keys = {"data.sources": [{"path": str(folder)}], "data.image_size": 16, "train.batch_size": 2}
+    resolved = resolve(recipe(base, tmp_path, keys))
+    assert resolved.warnings == []
+    batch = first_batch(resolved)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base / "tokenizer")
+    for ids, picture in zip(batch.inputs["text"], batch.inputs["target"], strict=True):
+        colour = "red" if picture[0].min() == 1 else "blue"
+        assert ids.tolist() == tokenizer(colour, padding="max_length").input_ids
+    assert sorted(batch.inputs["target"][:, 0].mean(axis=(1, 2))) == [-1, 1]
+
+    for file in [*folder.glob("*.txt"), *folder.glob("*.jsonl")]:
+        file.unlink()
+    with pytest.raises(JobError, match=r"without captions\. Put a \.txt file"):
+        resolve(recipe(base, tmp_path, keys))
 
 
 def masked_shapes():
