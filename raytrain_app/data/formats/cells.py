@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -44,7 +45,7 @@ class SheetStyle:
     columns: Mapping[str, ColumnStyle] = field(default_factory=dict)
     delimiter: str = ","
 
-    @property
+    @cached_property
     def decimal_marks(self) -> set[str]:
         return {column.decimal_mark for column in self.columns.values() if column.decimal_mark}
 
@@ -74,7 +75,7 @@ def cells_to_numbers(rows: Rows, name: str, findings: list[Finding], advice: str
         with suppress(pa.ArrowInvalid):
             return pc.cast(column, data_type)
 
-    cells = [cell or "" for cell in rows.python_values(name)]
+    cells = [str(cell or "") for cell in rows.objects.get(name) or column.to_pylist()]
     distinct = dict.fromkeys(cells)
     mark = own_mark or cell_numbers.evident_mark(distinct) or _mark_of_other_columns(rows, name, cells, findings)
     value_by_cell = {cell: cell_numbers.read_number(cell, mark) for cell in distinct}

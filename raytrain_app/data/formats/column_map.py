@@ -22,6 +22,7 @@ from raytrain_app.data.formats.records import LABEL_COLUMNS, NamedClasses, Rows,
 from raytrain_app.data.formats.schemas import RowSchema, TextRole
 from raytrain_app.data.formats.suffixes import IMAGE_SUFFIXES
 from raytrain_app.errors import JobError, format_list, suggest_nearest
+from raytrain_app.utils.storage import Location
 
 # This is a source's `columns`. For a column of the task, it has one of the source's, or a list of those to join.
 Columns = Mapping[str, str | Sequence[str]]
@@ -118,7 +119,7 @@ class ColumnMap:
         objects = {}
         for name, source in sources.items():
             for part in _parts(source):
-                _check_present(rows, part, name)
+                _check_readable(rows, part, name)
             if not isinstance(source, str):
                 arrays[name] = _join(rows, source, findings)
             elif name in self.text_labels:
@@ -203,10 +204,13 @@ def _spelling(name: str, available: Sequence[str]) -> str:
     return matches[0] if len(matches) == 1 else name
 
 
-def _check_present(rows: Rows, source: str, name: str) -> None:
-    if source not in rows.table.column_names:
+def _check_readable(rows: Rows, source: str, name: str) -> None:
+    if not rows.table.schema.get_all_field_indices(source):
         hint = suggest_nearest(source, rows.all_column_names)
         raise JobError(f"{rows.origin} has no column {source}, from which {name} is read. {hint}")
+    # Once Ray Data has been imported, Arrow would unpickle each value of this type of Ray's.
+    if isinstance(rows.origin, Location) and "pickled_object" in str(rows.table.schema.field(source).type):
+        raise JobError(f"{rows.origin}: {source} holds pickles, which are never opened. Store arrays, text or bytes.")
 
 
 def _field(rows: Rows, name: str, source: str | None, data_type: pa.DataType) -> pa.Field:

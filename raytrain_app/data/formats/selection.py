@@ -17,8 +17,14 @@ from raytrain_app.data.formats.labelled_images import are_paired, label_images, 
 from raytrain_app.data.formats.parquet import is_string
 from raytrain_app.data.formats.records import RowReader
 from raytrain_app.data.formats.schemas import RowSchema
-from raytrain_app.data.formats.splits import files_of_split, pooled_split_findings
-from raytrain_app.data.formats.suffixes import COMMON_IMAGE_SUFFIXES, IMAGE_SUFFIXES, JSON_SUFFIXES, SHARD_SUFFIXES
+from raytrain_app.data.formats.splits import files_of_split, pooled_part_findings, pooled_split_findings
+from raytrain_app.data.formats.suffixes import (
+    ARROW_SUFFIXES,
+    COMMON_IMAGE_SUFFIXES,
+    IMAGE_SUFFIXES,
+    JSON_SUFFIXES,
+    SHARD_SUFFIXES,
+)
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
@@ -82,8 +88,6 @@ class _Chooser:
         images = files.with_suffix(self.all_files, IMAGE_SUFFIXES) if self.schema.reads_images else []
         if self.location.is_file() and not images:
             return ChosenFiles(self.all_files)
-        if saved_files := saved_data_files(self.all_files):
-            return self._tables([saved_files], skipped=[], chooses_split=True)
 
         groups = files.tables_by_format(self.all_files)
         # A table beside many images is taken to be only their description.
@@ -94,8 +98,9 @@ class _Chooser:
 
         fallback_groups = files.fallback_tables_by_format(self.all_files)
         uses_fallback = bool(fallback_groups) and self._are_descriptions(groups)
+        saved_files = saved_data_files(self.all_files) if uses_fallback else []
         if uses_fallback:
-            groups = fallback_groups
+            groups = [saved_files] if saved_files else fallback_groups
         if are_images:
             chosen = self._images(images)
             # Beside shards, and in a repository of tables, a few images are previews.
@@ -105,7 +110,12 @@ class _Chooser:
             if not may_be_previews or has_metadata or not self._has_columns(groups, as_named=False):
                 return chosen
         skipped = _without(self.all_files, _joined(groups))
-        return self._tables(groups, skipped, chooses_split=uses_fallback or is_on_hub(self.location))
+        if saved_files:
+            skipped = _without(skipped, files.with_suffix(skipped, ARROW_SUFFIXES))
+        chosen = self._tables(groups, skipped, chooses_split=uses_fallback or is_on_hub(self.location))
+        if (saved_files or is_on_hub(self.location)) and not files.is_glob(self.location):
+            return replace(chosen, findings=[*chosen.findings, *pooled_part_findings(self.location, chosen.files)])
+        return chosen
 
     def _tables(self, groups: list[list[Location]], skipped: list[Location], chooses_split: bool) -> ChosenFiles:
         location = self.location
@@ -122,7 +132,9 @@ class _Chooser:
             tables, unnamed = files_of_split(location, tables, self.source.split)
             faults += subset_faults(location, tables)
             if unnamed:
-                findings.append(Finding(f"The name of a split is missing from {describe_files(unnamed)}, left out."))
+                findings.append(
+                    Finding(f"Files that are named after no split are left out: {describe_files(unnamed)}.")
+                )
         passes_images = bool(files.with_suffix(skipped, IMAGE_SUFFIXES)) and self.schema.reads_images
         if passes_images and _has_image_paths(tables):
             skipped = _without(skipped, files.with_suffix(skipped, IMAGE_SUFFIXES))

@@ -8,6 +8,8 @@ from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.storage import Location
 
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
+# Hugging Face names each file after its split, as in `train-00001-of-00004.parquet`.
+_NUMBERED_FILE = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
 # A source's `split` takes the first of these that a dataset has.
 _WORDS_BY_SPLIT = {"train": ("train",), "validation": ("validation", "valid", "val", "dev", "eval", "test")}
 
@@ -41,6 +43,23 @@ def files_of_split(folder: Location, files: list[Location], split: str) -> tuple
         )
     chosen_files = [file for file, word in zip(files, words, strict=True) if word == chosen]
     return chosen_files, [file for file, word in zip(files, words, strict=True) if word is None]
+
+
+def pooled_part_findings(folder: Location, tables: list[Location]) -> Iterator[Finding]:
+    """Names a source that takes several splits or subsets of a Hugging Face dataset, such as `train` and `extra`."""
+    parts = set()
+    for file in tables:
+        # Folders with numbers in their names are usually just the shards of a large dataset.
+        subfolders = [
+            name for name in file.path.removeprefix(folder.path).split("/")[1:-1] if not re.search(r"\d", name)
+        ]
+        numbered = _NUMBERED_FILE.fullmatch(file.name)
+        parts.add("/".join([*subfolders, f"{numbered[1]}-*" if numbered else "*"]))
+    if len(parts) > 1:
+        yield Finding(
+            f"The files {format_list(sorted(parts))} are used alike, and may be different splits or subsets. "
+            "Choose among them, or take them all, with a glob in this source's `path`."
+        )
 
 
 def pooled_split_findings(folder: Location, tables: list[Location]) -> Iterator[Finding]:

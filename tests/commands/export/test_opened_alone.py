@@ -99,6 +99,7 @@ def train_pipeline(root):
         "task.model": str(root / "tiny-pipeline"),
         "finetune.lora": LORA | {"target_modules": ["to_q", "to_v"]},
         "data.sources.0.args": {"rows": 8, "size": 16},
+        "data.image_size": 16,
         "data.validation": 0,
         "train.batch_size": 4,
     }

@@ -115,6 +115,18 @@ def test_files_that_disagree_on_the_names_are_named(tmp_path):
     assert warning_with(read_all(tmp_path, tmp_path / "set", task=CLASSIFY), "give the ids in target different names")
 
 
+def test_splits_that_are_pooled_are_named(tmp_path):
+    part = datasets.Dataset.from_dict({"x": [1], "target": [2]})
+    datasets.DatasetDict(train=part, extra=part).save_to_disk(tmp_path / "set")
+    assert warning_with(read_all(tmp_path, tmp_path / "set"), "extra/data-*, train/data-* are used alike")
+
+
+def test_a_saved_dataset_beside_parquet_is_still_passed_over(tmp_path):
+    datasets.Dataset.from_dict({"x": [1], "target": [2]}).save_to_disk(tmp_path / "set")
+    write_parquet(tmp_path / "set/t.parquet", {"x": [3], "target": [4]})
+    assert read_all(tmp_path, tmp_path / "set").inputs["target"].tolist() == [4]
+
+
 def test_a_saved_dataset_that_is_cut_short_or_incomplete_is_refused(tmp_path):
     WRITERS["saved"](tmp_path / "set")
     file = max((tmp_path / "set").glob("*.arrow"))
