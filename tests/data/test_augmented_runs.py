@@ -89,7 +89,7 @@ def pairs(folder):
 
 
 # The last release that stored images decoded gave these words for `pairs`, in a run's identity.
-DECODED_CONTENT = "6 rows with checksum XXXX"
+DECODED_CONTENT = "6 rows with checksum ffa615f2db2d"
 
 
 def test_a_run_that_began_on_decoded_images_resumes(tmp_path):
