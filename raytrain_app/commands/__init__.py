@@ -5,7 +5,7 @@
 - `evaluation` is `raytrain eval`. `eval_results` builds the `eval.json` that it writes.
 - `export` is `raytrain export`.
 - `reporting` is `raytrain report`.
-- `device` chooses the device for `evaluation`, and `death_report` speaks for it if the model ends its process.
+- `device` chooses the device for `evaluation`.
 
 At the end of a run, the driver also calls `evaluation` and `reporting`.
 """

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import torch
 
-from raytrain_app.commands.death_report import reporting_death
 from raytrain_app.commands.device import local_device
 from raytrain_app.commands.eval_results import build_results
 from raytrain_app.config.jobfile import JobLike, read_job
 from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.core.crashes import CrashFindings
+from raytrain_app.core.death_report import reporting_death
 from raytrain_app.core.metrics import Incident, RankMetrics
 from raytrain_app.core.notes import warnings_of
 from raytrain_app.core.spec import DataSpec
@@ -107,6 +107,7 @@ def evaluate_finished_run(
     trained = Trained(task, exported.model, exported.meta)
     row = _logged_row(folder, step=trained.meta["step"])
     crashes = crashes or read_convictions(folder)
+    resolved.mixture.watch.findings = crashes
     results = build_results(
         resolved, trained, export_name=export.name, row=row, device=torch.device("cpu"), crashes=crashes
     )
@@ -188,6 +189,7 @@ def _run_validation(
     step = 0
     with reporting_death(trained.task.data.sources) as breadcrumb, closing(runner.crashes):
         runner.crashes.start(crashes, breadcrumb)
+        runner.crashes.share_with(resolved.mixture.watch)
         sums, events = validate(runner, batches, step, train_config.micro_batch_size, meter=meter)
     for batch_events in events:
         meter.record_events(step, batch_events)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raytrain_app.core import read_errors
+from raytrain_app.core.tokens import IGNORE_INDEX
 
 Arrays = dict[str, np.ndarray]
 
@@ -68,7 +69,7 @@ class Batch:
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        """Concatenates batches. Ragged arrays are padded with zeros to the longest."""
+        """Concatenates batches. Ragged arrays are padded to the longest: labels with `IGNORE_INDEX`, others with 0."""
         if len(batches) == 1:
             return batches[0]
         parts = [batch.to_columns() for batch in batches]
@@ -77,9 +78,10 @@ class Batch:
                 part.setdefault("tags/error", np.full(len(batch), "", object))
         for column in batches[0].lengths:
             max_length = max(part[column].shape[1] for part in parts)
+            value = IGNORE_INDEX if column.startswith("inputs/") and column.endswith("_labels") else 0
             for part in parts:
                 padding = max_length - part[column].shape[1]
-                part[column] = np.pad(part[column], ((0, 0), (0, padding)))
+                part[column] = np.pad(part[column], ((0, 0), (0, padding)), constant_values=value)
         columns = {}
         for column in parts[0]:
             columns[column] = np.concatenate([part[column] for part in parts])

@@ -20,13 +20,15 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.errors import format_list
 from raytrain_app.utils.user_code import find_model_frame, parse_frames
 
-STAGES = ("training", "probe", "validation")
-PHASES = ("forward", "backward")
+# This is both the stage and the phase while rows are being read.
+READ = "read"
+STAGES = ("training", "probe", "validation", READ)
+PHASES = ("forward", "backward", READ)
 
 # The file starts with the number of rows, which is 0 while the model is not running. The fields of `_Header` follow,
 # and then the source and the index of each row.
 _COUNT = struct.Struct("q")
-_HEADER = struct.Struct("5q")
+_HEADER = struct.Struct("6q")
 _ROWS_OFFSET = _COUNT.size + _HEADER.size
 _ROW_BYTES = 16
 _INITIAL_ROWS = 1024
@@ -76,6 +78,8 @@ class CrashFindings:
     micro_batch_limits: Mapping[str, int] = field(default_factory=dict)
     # These are the steps in which, or in whose validation, the suspects' process died.
     suspect_steps: frozenset[int] = frozenset()
+    # Each of these rows is read alone before it is read with others.
+    read_suspects: Mapping[RowId, Suspicion] = field(default_factory=dict)
 
     def is_convicted(self, batch: Batch) -> np.ndarray:
         """Returns a flag for each row."""
@@ -89,7 +93,7 @@ class CrashFindings:
 
 @dataclass(frozen=True)
 class CrashRecord:
-    """What the model was running when its process died."""
+    """What the model was running, or which rows were being read, when the process died."""
 
     step: int
     # These are one of `STAGES` and one of `PHASES`.
@@ -103,6 +107,8 @@ class CrashRecord:
     passes_survived: int = 0
     # This says whether those passes included all of `rows`.
     has_cleared_all: bool = False
+    # Rows are read ahead of their step. This is the last step that they may belong to, or 0 if it is not known.
+    last_step: int = 0
 
     @property
     def fatal_signal(self) -> str:
@@ -132,6 +138,7 @@ class _Header(NamedTuple):
     phase: int
     passes_survived: int
     has_cleared_all: int
+    last_step: int
 
 
 class Breadcrumb:
@@ -148,15 +155,24 @@ class Breadcrumb:
         self._had_fault_handler = faulthandler.is_enabled()
         faulthandler.enable(self._trace_file)
 
-    def write(
-        self, batch: Batch, *, step: int, stage: str, phase: str, passes_survived: int, has_cleared_all: bool
+    def write_rows(
+        self,
+        sources: np.ndarray | int,
+        indices: np.ndarray,
+        *,
+        step: int,
+        stage: str,
+        phase: str,
+        passes_survived: int,
+        has_cleared_all: bool = False,
+        last_step: int = 0,
     ) -> None:
-        count = len(batch)
+        count = len(indices)
         if count > len(self._rows):
             self._map_file(2 * count)
-        self._rows[:count, 0] = batch.tags["source"]
-        self._rows[:count, 1] = batch.tags["index"]
-        header = (step, STAGES.index(stage), PHASES.index(phase), passes_survived, has_cleared_all)
+        self._rows[:count, 0] = sources
+        self._rows[:count, 1] = indices
+        header = (step, STAGES.index(stage), PHASES.index(phase), passes_survived, has_cleared_all, last_step)
         _HEADER.pack_into(self._memory, _COUNT.size, *header)
         # The count comes last, so that a death in the middle of this method blames no row.
         _COUNT.pack_into(self._memory, 0, count)
@@ -201,6 +217,7 @@ def take_crash_record(path: Path) -> CrashRecord | None:
         trace=trace,
         passes_survived=header.passes_survived,
         has_cleared_all=bool(header.has_cleared_all),
+        last_step=header.last_step,
     )
 
 

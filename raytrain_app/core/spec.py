@@ -74,6 +74,9 @@ class Tokens:
 class Labels(Tokens):
     """Tokens that hold class ids or soft labels. They are checked before training, and give `DataSpec.classes`."""
 
+    # The job declares this many classes. Without it, they are counted in the data.
+    count: int | None = None
+
 
 @dataclass(frozen=True)
 class Table:

@@ -45,6 +45,8 @@ class _Block(NamedTuple):
 
     def row_name(self, is_flagged: np.ndarray) -> str:
         position = is_flagged.reshape(len(is_flagged), -1).any(axis=1).argmax()
+        if self.source.is_sample:
+            return f"a row of {self.source.name}"
         return f"{self.source.name}, row {self.first_row + position}"
 
 
@@ -71,6 +73,12 @@ def describe_classes(
             described[labels.column] = _describe_ids(sources, labels, earlier, notes, names)
         else:
             described[labels.column] = _describe_soft_labels(sources, labels, soft_axis)
+        if labels.count not in (None, (classes := described[labels.column]).count):
+            cause = f", because {classes.highest_row} holds {classes.count - 1}" if classes.highest_row else ""
+            raise JobError(
+                f"task.num_classes is {labels.count:,}, and {labels.column} has {classes.count:,} classes{cause}. "
+                "Correct it, or remove it."
+            )
     return described
 
 
@@ -110,13 +118,13 @@ def _find_soft_axis(sources: Sequence[PreparedSource], labels: Labels) -> int | 
     if values.ndim == 1 or (values.ndim > 2 and values.dtype.kind != "f"):
         return None
     for axis in (1, values.ndim - 1):
-        is_distribution = _is_distribution(values, axis)[block.counts_along(axis)]
-        if values.shape[axis] > 1 and is_distribution.size and is_distribution.mean() >= _MIN_SOFT_SHARE:
+        sums_to_one = is_distribution(values, axis)[block.counts_along(axis)]
+        if values.shape[axis] > 1 and sums_to_one.size and sums_to_one.mean() >= _MIN_SOFT_SHARE:
             return axis
     return None
 
 
-def _is_distribution(values: np.ndarray, axis: int) -> np.ndarray:
+def is_distribution(values: np.ndarray, axis: int) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         return (values >= 0).all(axis=axis) & (np.abs(values.sum(axis=axis) - 1) <= _SUM_TOLERANCE)
 
@@ -128,7 +136,7 @@ def _describe_soft_labels(sources: Sequence[PreparedSource], labels: Labels, axi
             "Store class ids, or leave labels out with loss_mask."
         )
     for block in _blocks(sources, labels):
-        is_wrong = block.counts_along(axis) & ~_is_distribution(block.values, axis)
+        is_wrong = block.counts_along(axis) & ~is_distribution(block.values, axis)
         if is_wrong.any():
             raise JobError(
                 f"{block.row_name(is_wrong)}: {labels.column} is negative or does not sum to 1, and the other rows "
@@ -141,6 +149,9 @@ def _describe_ids(
     sources: Sequence[PreparedSource], labels: Labels, earlier: Classes | None, notes: list[Note], names: Sequence[str]
 ) -> Classes:
     classes = earlier if earlier is not None and earlier.soft_axis is None else Classes(count=0)
+    if labels.count and labels.count > classes.count:
+        classes = Classes(count=labels.count, highest_row="the range of task.num_classes")
+    may_lack_classes = not (labels.count or names) and not all(source.has_highest_ids for source in sources)
     trained_ids: set[int] = set()
     for block in _blocks(sources, labels, names):
         ids = _checked_ids(block, labels.column)
@@ -152,11 +163,20 @@ def _describe_ids(
     if classes.count == 1:
         raise JobError(
             f"Every label in {labels.column} is {names[0] if names else 0}. A classifier needs at least two classes."
+            + (" If the rows that were not examined have others, set task.num_classes." if may_lack_classes else "")
         )
 
     # A class that the loss ignores is meant to have no label.
     missing_ids = sorted(set(range(classes.count)) - trained_ids - {labels.ignore})
-    if trained_ids and missing_ids and len(names) == classes.count:
+    if any(source.is_sample for source in sources):
+        # The rows that were not examined may well have those classes.
+        if trained_ids and missing_ids and may_lack_classes:
+            text = (
+                f"The rows that were examined hold only {len(trained_ids):,} of the ids 0 to {classes.count - 1} in "
+                f"{labels.column}, so other rows may hold higher ones, which would stop the run. Set task.num_classes."
+            )
+            notes.append(Note(text))
+    elif trained_ids and missing_ids and len(names) == classes.count:
         listed = format_list((names[class_id] for class_id in missing_ids), _MAX_LISTED_CLASSES)
         notes.append(Note(f"{labels.column} has {classes.count:,} classes, and no row to train on for: {listed}."))
     elif trained_ids and missing_ids:

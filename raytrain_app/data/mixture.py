@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.read_errors import fatal
+from raytrain_app.core.read_watch import ReadWatch
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.data.layouts.handler import EarlierData, LayoutHandler
 from raytrain_app.data.plan import SampleIndices
+from raytrain_app.data.screened_reads import ScreenedRead
 from raytrain_app.data.source import Part, PreparedSource, RowRequest
 
 
@@ -30,6 +33,7 @@ class Mixture:
         """
         self.handler = handler
         self.layout = handler.layout
+        self.watch = ReadWatch()
         earlier = EarlierData(earlier_spec or DataSpec(sources=[], embodiments=[]), is_new_run)
         stored_sources = [source.stored_rows() for source in sources]
         description = handler.describe(stored_sources, _names_and_labels(sources, earlier.spec), earlier)
@@ -51,38 +55,44 @@ class Mixture:
             for store in (source.store, *source.cameras.values()):
                 store.download(timeout_s)
 
-    def load(self, indices: SampleIndices, is_validation: bool) -> Batch:
-        """Returns the samples in the order of `indices`, from the validation rows or else from the training rows."""
+    def load(self, indices: SampleIndices, is_validation: bool, last_step: int = 0) -> Batch:
+        """Returns the samples in the order of `indices`, from the validation rows or else from the training rows.
+
+        If the process dies here, the rows stay suspects until the run has taken `last_step`.
+        """
         # With no samples, the first source still gives an empty batch that has every column.
         source_ids = np.unique(indices.source).tolist() or [0]
         batches = []
         batch_positions = []
         for source_id in source_ids:
             selected = np.flatnonzero(indices.source == source_id)
-            batches.append(self._load_from_source(source_id, indices.take(selected), is_validation))
+            batches.append(self._load_from_source(source_id, indices.take(selected), is_validation, last_step))
             batch_positions.append(selected)
         return _join_in_order(batches, batch_positions)
 
-    def _load_from_source(self, source_id: int, indices: SampleIndices, is_validation: bool) -> Batch:
+    def _load_from_source(self, source_id: int, indices: SampleIndices, is_validation: bool, last_step: int) -> Batch:
         source = self.sources[source_id]
         subset = source.validation if is_validation else source.training
         rows = subset.rows(indices.position)
         request = RowRequest(
             source, rows, noise_keys=indices.key, read_keys=indices.read_keys(rows), is_validation=is_validation
         )
-        if source.in_place is None or not len(rows):
-            batch = self._collate(request)
-        else:
-            batches = []
-            batch_positions = []
-            for part in source.in_place.parts(request):
-                batches.append(self._collate_part(request, part))
-                batch_positions.append(part.selected)
-            batch = _join_in_order(batches, batch_positions)
+        read = ScreenedRead(request, source_id, self._read, self.watch, last_step)
+        batch = read.run(embodiment_id=self.spec.embodiments.index(source.labels("embodiment")[0]))
         batch.tags["source"] = indices.source
         if "text" in batch.tags:
             batch.tags["text"] = self._text_ids[source_id][batch.tags["text"]]
         return batch
+
+    def _read(self, request: RowRequest) -> Batch:
+        if request.source.in_place is None or not len(request.rows):
+            return self.collate(request)
+        batches = []
+        batch_positions = []
+        for part in request.source.in_place.parts(request):
+            batches.append(self._collate_part(request, part))
+            batch_positions.append(part.selected)
+        return _join_in_order(batches, batch_positions)
 
     def _collate_part(self, request: RowRequest, part: Part) -> Batch:
         part_request = RowRequest(
@@ -91,21 +101,23 @@ class Mixture:
             noise_keys=request.noise_keys[part.selected],
             read_keys=request.read_keys[part.selected],
             is_validation=request.is_validation,
+            errors=part.errors,
         )
-        batch = self._collate(part_request)
-        batch.mark_unreadable(part.errors)
+        batch = self.collate(part_request)
         if "#index" not in part.store.columns:
             # A table's rows are numbered through the whole source.
             batch.tags["index"] = request.rows[part.selected]
         return batch
 
-    def _collate(self, request: RowRequest) -> Batch:
+    def collate(self, request: RowRequest) -> Batch:
+        """Returns the samples at the request's rows of its source's `store`."""
         batch = self.handler.collate(request, self.spec)
         batch.tags["key"] = request.noise_keys
-        batch.tags["embodiment"] = _label_ids(request.source, request.rows, "embodiment", names=self.spec.embodiments)
+        batch.mark_unreadable(request.errors)
+        _add_label_ids(batch, request, "embodiment", names=self.spec.embodiments)
         # A policy's samples already have a mode, which was drawn at random.
         if "mode" not in batch.tags:
-            batch.tags["mode"] = _label_ids(request.source, request.rows, "mode", names=self.spec.modes)
+            _add_label_ids(batch, request, "mode", names=self.spec.modes)
         return batch
 
 
@@ -125,17 +137,25 @@ def _join_in_order(batches: Sequence[Batch], positions: Sequence[np.ndarray]) ->
     """`positions` says where each batch's samples belong, and rises within a batch."""
     if len(batches) == 1:
         return batches[0]
-    return Batch.join(batches).take(np.argsort(np.concatenate(positions)))
+    joined = Batch.join(batches)
+    all_positions = np.concatenate(positions)
+    return joined if (np.diff(all_positions) > 0).all() else joined.take(np.argsort(all_positions))
 
 
-def _label_ids(source: PreparedSource, rows: np.ndarray, tag: str, names: list[str]) -> np.ndarray:
-    """Returns each row's `embodiment` or `mode` as a position in `names`, or -1 if the row has none."""
-    id_by_code = np.array([names.index(label) if label else -1 for label in source.labels(tag)])
-    codes = source.store.arrays.get(f"#{tag}")
-    if codes is None:
-        # A store without this column has a single label for all its rows.
-        return np.full(len(rows), id_by_code[0])
-    return id_by_code[codes[rows]]
+def _add_label_ids(batch: Batch, request: RowRequest, tag: str, names: list[str]) -> None:
+    """Tags each sample with its `embodiment` or `mode` as a position in `names`, or with -1 if the row has none."""
+    labels = request.source.labels(tag)
+    stored_codes = request.source.store.arrays.get(f"#{tag}")
+    # A store without this column has a single label for all its rows.
+    codes = np.zeros(len(request.rows), np.int64) if stored_codes is None else stored_codes[request.rows]
+    batch.tags[tag] = np.array([names.index(label) if label in names else -1 for label in labels])[codes]
+    for code, label in enumerate(labels):
+        if label and label not in names:
+            message = (
+                f"its {tag} is {label}, and no row that was examined before training has that one. Give such rows a "
+                "source of their own, or set `cache: true`."
+            )
+            batch.mark_unreadable(dict.fromkeys(np.flatnonzero(codes == code).tolist(), fatal(message)))
 
 
 def _unique(names: Iterable[str]) -> list[str]:

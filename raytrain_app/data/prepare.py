@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from raytrain_app.config.data import Source
-from raytrain_app.config.live import is_live, restore_objects
+from raytrain_app.config.live import is_live
 from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.batch import Arrays
@@ -23,11 +23,13 @@ from raytrain_app.data.formats.files import has_wildcards, is_glob
 from raytrain_app.data.formats.hub_repositories import without_revision
 from raytrain_app.data.formats.objects import is_dataset
 from raytrain_app.data.formats.reader import Executor, ReadTask
-from raytrain_app.data.formats.tables import dataset_read_tasks
+from raytrain_app.data.formats.tables import open_dataset
 from raytrain_app.data.layouts.handler import LayoutHandler
 from raytrain_app.data.robot.cameras import CameraDecoder
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.store import Store
+from raytrain_app.data.user_code.items import build_dataset
+from raytrain_app.data.user_code.survey import prepare_in_place, randomness_notes
 from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.submission import hint_for_missing
@@ -128,9 +130,11 @@ def _show_decoding_progress(on_progress: ProgressFn, camera_name: str, fraction:
 
 
 class DatasetPreparer:
-    """Prepares a Python dataset. It has no files to be recognised by, so this process reads it once at every start."""
+    """Prepares a Python dataset. It has no files to be recognised by, so this process reads it at every start."""
 
-    def __init__(self, source: Source, handler: LayoutHandler[Any], cache: Location) -> None:
+    def __init__(self, source: Source, handler: LayoutHandler[Any], cache: Location, timeout_s: float) -> None:
+        """`timeout_s` is how long a read in place waits for an outage to end."""
+        self._timeout_s = timeout_s
         self._schema = handler.row_schema()
         self._cache = cache
         _, _, object_name = source.path.partition(":")
@@ -144,19 +148,16 @@ class DatasetPreparer:
         self.bytes_to_read = 0 if is_already_built else math.inf
 
     def prepare(self, executor: Executor, validation_fraction: float, on_progress: ProgressFn) -> PreparedSource:
-        tasks = dataset_read_tasks(self._build_dataset(), self.source, self._schema)
-        rows = write_unindexed(self._cache, partial(run_in_process, tasks), origin=self._name)
-        return PreparedSource.from_rows(
+        if not self.source.cache:
+            return prepare_in_place(self.source, self._schema, self._cache, validation_fraction, self._timeout_s)
+        dataset = build_dataset(self.source)
+        rows = write_unindexed(self._cache, partial(self._read_blocks, dataset), origin=self._name)
+        prepared = PreparedSource.from_rows(
             rows, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
         )
+        # These reads come last, so that they do not change what a dataset with a generator of its own has given.
+        return replace(prepared, notes=[*prepared.notes, *randomness_notes(dataset, self.source, self._block_reader)])
 
-    def _build_dataset(self) -> object:
-        """Returns the object that the path names or, if that is a function, what it returns for the source's `args`."""
-        path = self.source.path
-        target = import_object(path, "data.sources")
-        if is_dataset(target) or not callable(target):
-            return target
-        try:
-            return target(**restore_objects(self.source.args, "args"))
-        except Exception as error:
-            raise JobError(f"{path} raised {type(error).__name__}: {error}. Fix it, or its `args`.") from error
+    def _read_blocks(self, dataset: object) -> Iterable[Arrays]:
+        self._block_reader, row_readers = open_dataset(dataset, self.source, self._schema)
+        return run_in_process(task for row_reader in row_readers for task in self._block_reader.tasks(row_reader))

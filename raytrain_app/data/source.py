@@ -29,6 +29,8 @@ class RowRequest:
     # These seed all randomness in the reading, and depend on the seed, the source, the row and the epoch.
     read_keys: np.ndarray
     is_validation: bool
+    # This says why samples could not be read, by their position. Their rows are only placeholders.
+    errors: Mapping[int, str] = field(default_factory=dict)
 
 
 class Part(NamedTuple):
@@ -77,6 +79,10 @@ class PreparedSource:
     class_names: Sequence[NamedClasses] = ()
     # With this, `store` and `cameras` hold only a sample of the rows, while the two subsets still cover all of them.
     in_place: InPlaceRows | None = None
+    # This is true in the result of `stored_rows` for such a source, whose rows then have other numbers.
+    is_sample: bool = False
+    # This is false if rows outside the sample may hold higher class ids or token ids.
+    has_highest_ids: bool = True
     # Each camera has a store of its own, with one frame for each row of `store`.
     cameras: Mapping[str, Store] = field(default_factory=dict)
     # These cameras hold depth or other measurements, which their stores have lost.
@@ -135,7 +141,7 @@ class PreparedSource:
         if self.in_place is None:
             return self
         sample = self.in_place.sample
-        return replace(self, training=sample.training, validation=sample.validation, in_place=None)
+        return replace(self, training=sample.training, validation=sample.validation, in_place=None, is_sample=True)
 
     def read(self, vector: str, rows: np.ndarray | slice) -> np.ndarray:
         """Returns a robot's `state` or `action` at these rows, in the embodiment's order of dimensions."""

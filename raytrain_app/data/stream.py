@@ -54,7 +54,8 @@ class BatchStream:
     def load(self, start: int, stop: int) -> Batch:
         """Returns this rank's samples of the batches in `range(start, stop)`, as one block."""
         indices = self.plan.indices(start, stop, self.shard)
-        return self.mixture.load(indices, is_validation=isinstance(self.plan, ValidationPlan))
+        is_validation = isinstance(self.plan, ValidationPlan)
+        return self.mixture.load(indices, is_validation, last_step=0 if is_validation else stop)
 
     def split(self, block: Batch, start: int, stop: int) -> Iterator[Batch]:
         """Cuts the result of `load(start, stop)` into its batches, without copying it."""

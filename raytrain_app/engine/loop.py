@@ -7,6 +7,7 @@ package's docstring says which module does what.
 
 import gc
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -184,6 +185,10 @@ class Trainer:
     def run(self) -> bool:
         """Trains to the end and returns True, or saves and returns False after a signal to stop."""
         self.task_runner.crashes.start(self.io.crashes, self.io.breadcrumb)
+        self.task_runner.crashes.share_with(self.io.read_watch)
+        # The reference is weak, because the mixture outlives a trainer and must not keep its model alive.
+        state = weakref.proxy(self.state)
+        self.io.read_watch.steps_taken = lambda: state.step
         try:
             if not self.due.on_train_start:
                 self._callbacks.start_newcomers()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.core.read_watch import ReadWatch
 from raytrain_app.utils.storage import Location
 
 
@@ -53,6 +54,8 @@ class TrainerIO:
     breadcrumb: Path | None = None
     # This is what earlier deaths have shown. It is the same on all ranks, and each `Trainer.run` reads it anew.
     crashes: CrashFindings = field(default_factory=CrashFindings)
+    # The trainer passes those two on to the data pipeline through this, which is the `watch` of its mixture.
+    read_watch: ReadWatch = field(default_factory=ReadWatch)
     # The fault kind `kill_controller` calls this.
     kill_controller: Callable[[], None] = _do_nothing
     # The few steps of a dry run cannot tell a blow-up from a bump that the real run would get over.

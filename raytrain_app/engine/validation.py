@@ -83,7 +83,7 @@ class _BatchScorer:
         self._pending: list[np.ndarray] = []
 
     def run(self) -> None:
-        good_rows = self._drop_convicted_rows(self._drop_bad_inputs())
+        good_rows = self._drop_bad_inputs(self._drop_convicted_rows(np.arange(len(self._batch))))
         self._push(split_into_micro_batches(good_rows, self.micro_batch_size))
 
         while self._pending:
@@ -100,13 +100,13 @@ class _BatchScorer:
             else:
                 raise blame_validation_row(self._task_runner, losses_or_error, self._batch, good_rows).to_exception()
 
-    def _drop_bad_inputs(self) -> np.ndarray:
-        """Returns the rows that could be read and are finite."""
+    def _drop_bad_inputs(self, rows: np.ndarray) -> np.ndarray:
+        """Returns those of the rows that could be read and are finite."""
         if failure := unreadable.find_fatal_read(self._batch, self._task_runner.task.data):
             raise failure.to_exception()
-        for reason, rows in unreadable.rows_by_reason(self._batch).items():
-            self._record_event(unreadable.KIND, "dropped", rows, detail=reason)
-        readable_rows = np.delete(np.arange(len(self._batch)), self._batch.unreadable_rows())
+        for reason, bad_rows in unreadable.rows_by_reason(self._batch, among=rows).items():
+            self._record_event(unreadable.KIND, "dropped", bad_rows, detail=reason)
+        readable_rows = np.setdiff1d(rows, self._batch.unreadable_rows())
         nonfinite_rows = np.intersect1d(find_nonfinite_inputs(self._batch), readable_rows)
         if len(nonfinite_rows):
             self._record_event("nonfinite_input", "dropped", nonfinite_rows)

@@ -27,6 +27,8 @@ def run_identity(job: Job, prepared_sources: Sequence[PreparedSource]) -> Finger
     values["finetune.lora"] = job.finetune.lora
     values["run.init_from"] = job.run.init_from
     values["data.validation"] = job.data.validation
+    if job.data.transform:
+        values["data.transform"] = job.data.transform
     values |= _image_identity(job.data, has_cameras=any(source.cameras for source in job.data.sources))
     if job.data.class_names:
         values["data.class_names"] = job.data.class_names

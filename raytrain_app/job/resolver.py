@@ -26,6 +26,7 @@ from raytrain_app.data.layouts.registry import handler_for
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.prepare import DatasetPreparer, FilePreparer, ProgressFn, run_in_process
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.user_code.trial import check_function, try_transform
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.lora_config import lora_config
@@ -91,6 +92,9 @@ class JobResolver:
             job = replace_keys(job, {"optim.lr": self._task_lr})
         if for_training:
             self._job_notes += check_optimizer_arguments(job.optim)
+        if for_training and job.data.transform:
+            check_function(job.data.transform)
+        self._storage_timeout_s = job.run.storage_timeout_s
         self._cache = cache_location(job)
         self._handler = handler_for(task_class.layout(settings), job.data)
         self._preparers = [
@@ -162,6 +166,9 @@ class JobResolver:
         default_train = _with_step_counts(replace_keys(self.job.train, {"validate_every": None}), sum(source_rows))
         idle_notes = idle_setting_notes(resolved, default_validate_every=default_train.validate_every)
         notes = [*self._notes(sources), *mixture.notes, *task.job_notes(), *idle_notes, *_secret_notes(self.job)]
+        if self._for_training and self.job.data.transform:
+            trained = [source for source, weight in zip(mixture.sources, resolved.weights, strict=True) if weight]
+            notes += try_transform(mixture, trained, self._storage_timeout_s)
         if self._for_training:
             notes += [*finetune_notes(self.job, preview), *check_optimizer(resolved), *check_hooks(resolved)]
         return replace(resolved, notes=notes)
@@ -202,7 +209,7 @@ class JobResolver:
             if source.path.startswith(demo.PREFIX):
                 location = demo_dataset(source.path, self._cache)
             elif is_reference(source.path) and not os.path.exists(source.path):
-                return DatasetPreparer(source, handler, self._cache)
+                return DatasetPreparer(source, handler, self._cache, self._storage_timeout_s)
             else:
                 location = Location.of(source.path)
                 source = replace_keys(source, {"path": submission.portable_path(location)})

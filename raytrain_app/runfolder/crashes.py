@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
-from raytrain_app.core.crashes import Conviction, CrashFindings, CrashRecord, RowId, Suspicion
+from raytrain_app.core.crashes import READ, Conviction, CrashFindings, CrashRecord, RowId, Suspicion
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
@@ -36,6 +36,8 @@ class _Death:
     last_step: int
     # This is `CrashRecord.has_cleared_all`.
     has_cleared_all: bool
+    # This is true if the rows were being read, and false if the model was running them.
+    is_in_read: bool = False
 
     @property
     def accuses_one_row(self) -> bool:
@@ -75,7 +77,7 @@ class CrashLedger:
     def record(self, record: CrashRecord) -> bool:
         """Returns whether this death explains the run's recent failures, so that they are to be forgiven."""
         # Validation follows its step, and the probe may borrow rows from the step after its own.
-        last_step = record.step if record.stage == "training" else record.step + 1
+        last_step = record.step if record.stage == "training" else max(record.step + 1, record.last_step)
         death = _Death(
             rows=frozenset(record.rows),
             signal=record.describe(),
@@ -83,6 +85,7 @@ class CrashLedger:
             step=record.step,
             last_step=last_step,
             has_cleared_all=record.has_cleared_all,
+            is_in_read=record.stage == READ,
         )
         with self._lock:
             self._deaths.append(death)
@@ -116,21 +119,29 @@ class CrashLedger:
         with self._lock:
             deaths_by_row = Counter(row for death in self._deaths for row in death.rows)
             lone_deaths = self._lone_deaths()
-            suspects = {}
+            suspects: dict[RowId, Suspicion] = {}
+            read_suspects: dict[RowId, Suspicion] = {}
             steps = set()
             for death in sorted(self._deaths, key=lambda death: death.last_step):
                 is_repeated = any(deaths_by_row[row] > 1 for row in death.rows)
                 if screen_first_death or death.signal or is_repeated or len(death.rows) == 1:
+                    found = read_suspects if death.is_in_read else suspects
                     for row in death.rows.difference(self._convicted):
-                        suspects[row] = Suspicion(death.last_step, lone_deaths.get(row, ()))
+                        found[row] = Suspicion(death.last_step, lone_deaths.get(row, ()))
                         steps.add(death.step)
-            return CrashFindings(dict(self._convicted), suspects, dict(self._micro_batch_limits), frozenset(steps))
+            limits = dict(self._micro_batch_limits)
+            return CrashFindings(dict(self._convicted), suspects, limits, frozenset(steps), read_suspects)
 
     def explain_giving_up(self) -> str:
         """Returns sentences for the last message of a run that lost too many workers. It may have nothing to say."""
         rows = {death.rows for death in self._unwitnessed_deaths}
         if len(rows) > 1:
             how = self._unwitnessed_deaths[-1].signal or _NO_SIGNAL
+            if self._unwitnessed_deaths[-1].is_in_read:
+                return (
+                    f"The reading of every row ends its process ({how}). {len(rows)} rows were read one at a time, and "
+                    "none got through. Check the dataset, data.transform, and the libraries on the workers' nodes."
+                )
             return (
                 f"The model crashes on every row that it is given ({how}). {len(rows)} rows were tried one at a time, "
                 "and none got through. Check task.model, and that a worker has enough memory for one row."
@@ -222,8 +233,14 @@ class CrashLedger:
                 for item in values["deaths"]:
                     rows = frozenset(RowId(int(source), int(index)) for source, index in item["rows"])
                     numbers = {key: int(item[key]) for key in ("passes_survived", "step", "last_step")}
-                    has_cleared_all = bool(item["has_cleared_all"])
-                    self._deaths.append(_Death(rows, str(item["signal"]), has_cleared_all=has_cleared_all, **numbers))
+                    death = _Death(
+                        rows,
+                        str(item["signal"]),
+                        has_cleared_all=bool(item["has_cleared_all"]),
+                        is_in_read=bool(item.get("is_in_read")),
+                        **numbers,
+                    )
+                    self._deaths.append(death)
         except (ValueError, KeyError, TypeError):
             raise JobError(f"{self._file} is damaged. Delete it, and the run will find those rows again.") from None
         if is_newer:

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain_app.config.section import Positive, Section, Text
+from raytrain_app.config.section import Count, Positive, Section, Text
 from raytrain_app.core.contract import Samples
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.notes import Note
@@ -54,6 +54,7 @@ class SupervisedSettings(ScoredSettings):
 
     loss: Text = "mse"
     ignore_index: int | None = None
+    num_classes: Count | None = None
     image_normalisation: ImageNormalisation | None = None
 
     @property
@@ -72,7 +73,7 @@ def target_tokens(settings: SupervisedSettings) -> Tokens:
     """Returns how the data pipeline must read `target`. A target that the loss ignores is not counted as a token."""
     if settings.uses_cross_entropy:
         ignore = _DEFAULT_IGNORE_INDEX if settings.ignore_index is None else settings.ignore_index
-        return Labels("target", mask="loss_mask", ignore=ignore)
+        return Labels("target", mask="loss_mask", ignore=ignore, count=settings.num_classes)
     # A subclass of the settings may have a key of this name for its own use.
     if settings.ignore_index is not None and type(settings) is SupervisedSettings:
         raise JobError("task.ignore_index applies only to `loss: cross_entropy`. Set it on your own loss instead.")
@@ -83,8 +84,13 @@ def target_tokens(settings: SupervisedSettings) -> Tokens:
     has_class_metric = any(name.lower() in (_ACCURACY, _CROSS_ENTROPY) for name in settings.metrics.values())
     # A named model needs the number of classes for its head.
     needs_classes = has_class_metric or (settings.hub_model is not None and loss_ignore is not None)
-    kind = Labels if needs_classes and _binary_threshold(loss_fn) is None else Tokens
-    return kind("target", mask="loss_mask", ignore=loss_ignore, is_regressed=is_regressed)
+    declares_classes = settings.num_classes is not None and type(settings) is SupervisedSettings
+    is_binary = _binary_threshold(loss_fn) is not None
+    if declares_classes and (is_regressed or is_binary):
+        raise JobError(f"task.num_classes does not apply to the loss {settings.loss}. Use cross_entropy, or remove it.")
+    if (needs_classes or declares_classes) and not is_binary:
+        return Labels("target", "loss_mask", ignore=loss_ignore, is_regressed=is_regressed, count=settings.num_classes)
+    return Tokens("target", mask="loss_mask", ignore=loss_ignore, is_regressed=is_regressed)
 
 
 def _find_other_loss(name: str) -> Loss:

@@ -99,6 +99,7 @@ def trainer_io(resolved, shard, folder, run_id=""):
         validation=None if validation_batches is None else lambda: validation_batches,
         folder=Location.of(folder),
         run_id=run_id,
+        read_watch=resolved.mixture.watch,
         resumes_version_1=resolved.resumes_version_1,
         has_corrected_data=resolved.has_corrected_data,
     )

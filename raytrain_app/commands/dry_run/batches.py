@@ -134,7 +134,8 @@ def _worker_range(scaling: Scaling, gpus: int) -> tuple[int, int]:
 def _find_examples(source_index: int, source: PreparedSource, subset: Subset) -> list[_Example]:
     """Returns the first few rows of each embodiment that the subset has."""
     codes = source.store.arrays.get("#embodiment")
-    if codes is None:
+    # The store of a source that is read in place holds only a sample, in another order.
+    if codes is None or source.in_place is not None:
         return [_Example(source_index, position) for position in range(min(_EXAMPLES_EACH, len(subset)))]
 
     positions_by_code: dict[int, list[int]] = {}

@@ -22,8 +22,10 @@ def describe_exception(error: RankError, stage: str) -> JobError:
     return JobError(f"The dry run failed {when}, with {summary}\nTraining would fail there too.")
 
 
-def describe_death(rank: int, exit_code: int, stage: str, stack_dump: str, rows: str) -> JobError:
-    """A negative `exit_code` is the number of the signal that ended the process. `rows` names what the model ran."""
+def describe_death(
+    rank: int, exit_code: int, stage: str, stack_dump: str, rows: str, is_in_read: bool = False
+) -> JobError:
+    """A negative `exit_code` is the number of the signal that ended the process. `rows` names what was run or read."""
     if exit_code >= 0:
         cause = f"it exited with status {exit_code}"
     elif exit_code == -signal.SIGKILL:
@@ -32,7 +34,8 @@ def describe_death(rank: int, exit_code: int, stage: str, stack_dump: str, rows:
         cause = f"{signal.strsignal(-exit_code)} (signal {-exit_code})"
     lines = [f"Rank {rank} died {stage}: {cause}.", *_user_frame_lines(stack_dump)]
     if rows:
-        lines.append(f"The model was running {rows}. If only a few rows do this, training finds and drops them.")
+        activity = "It was reading" if is_in_read else "The model was running"
+        lines.append(f"{activity} {rows}. If only a few rows do this, training finds and drops them.")
     return JobError("\n".join([*lines, "Check task.model, and any other code that the job names."]))
 
 

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from raytrain_app.commands.dry_run import failures
-from raytrain_app.core.crashes import read_trace, take_crash_record
+from raytrain_app.core.crashes import READ, read_trace, take_crash_record
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.errors import JobError
@@ -155,7 +155,10 @@ def _explain_death(handle: _Handle, source_names: Sequence[str]) -> JobError:
     stack_dump = handle.read_stack() + read_trace(breadcrumb)
     record = take_crash_record(breadcrumb)
     rows = record.name_rows(source_names) if record else ""
-    return failures.describe_death(handle.number, exit_code, stage=handle.stage, stack_dump=stack_dump, rows=rows)
+    is_in_read = record is not None and record.stage == READ
+    return failures.describe_death(
+        handle.number, exit_code, stage=handle.stage, stack_dump=stack_dump, rows=rows, is_in_read=is_in_read
+    )
 
 
 def _breadcrumb_path(folder: Path, rank: int) -> Path:

@@ -161,6 +161,7 @@ def _trainer_io(rank: Rank, dry_run: DryRun) -> TrainerIO:
         stands_for_begun_run=dry_run.has_begun,
         breadcrumb=rank.breadcrumb,
         crashes=dry_run.crashes,
+        read_watch=dry_run.job.mixture.watch,
         judges_divergence=False,
         may_stop_early=False,
     )

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -58,6 +58,10 @@ class BlockReader:
                 head = slice_rows(head, 0, max(1, READ_TASK_BYTES // image_bytes))
             check_row_bytes(sum(values[:1].nbytes for values in converter(head).values()), origin)
         return cls(column_map, converter, origin, class_names), itertools.chain([first_reader], row_readers)
+
+    def for_reading(self) -> "BlockReader":
+        """Returns the reader for the rows of a source that is read in place."""
+        return replace(self, converter=self.column_map.schema.for_reading(self.converter))
 
     def tasks(self, row_reader: RowReader) -> Iterator[ReadTask]:
         """Divides a reader, so that the images of each task fit in memory."""

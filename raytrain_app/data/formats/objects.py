@@ -1,5 +1,6 @@
 """Reads a map-style torch `Dataset` or a `ray.data.Dataset`. Each is recognised by its methods, to save importing."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,14 +14,17 @@ from PIL import Image
 from raytrain_app.core.tokens import as_array
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.hub_datasets import EncodedImages, with_encoded_images
-from raytrain_app.data.formats.image_decoding import ImageSource, capture_image
+from raytrain_app.data.formats.image_decoding import ImageSource, OpenedImage, capture_image
 from raytrain_app.data.formats.image_sources import image_source, is_image_record
 from raytrain_app.data.formats.parquet import row_error
 from raytrain_app.data.formats.ranges import ObjectRows, RangeReader
 from raytrain_app.data.formats.reader import READ_TASK_BYTES
 from raytrain_app.data.formats.records import LABEL_COLUMNS, ColumnFilter, RowReader, Rows, rows_from_records
+from raytrain_app.data.user_code.calls import START_UP_TIMEOUT_S
+from raytrain_app.data.user_code.transient import is_out_of_memory, is_transient
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.utils.image_values import UnreadableImage
+from raytrain_app.utils.outage import retry_reading
 
 _MAX_ITEMS_PER_READER = 10_000
 # A value that is not an array, such as a string or a list, is assumed to have this size.
@@ -32,10 +36,10 @@ def is_dataset(value: Any) -> bool:
     if isinstance(value, type | str | Mapping):
         return False
     is_map_style = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return is_map_style or _is_ray_dataset(value)
+    return is_map_style or is_ray_dataset(value)
 
 
-def _is_ray_dataset(value: Any) -> bool:
+def is_ray_dataset(value: Any) -> bool:
     return hasattr(value, "iter_batches")
 
 
@@ -48,15 +52,28 @@ def dataset_row_readers(
     """
     if not is_dataset(dataset):
         raise JobError(f"{name} is {type(dataset).__name__}. Give a map-style torch Dataset or a ray.data.Dataset.")
-    item_reader = _ItemReader(name, columns, decodes_images)
-    if _is_ray_dataset(dataset):
+    item_reader = ItemReader(name, columns, decodes_images)
+    if is_ray_dataset(dataset):
         yield from _ray_row_readers(dataset, item_reader)
     elif len(dataset):
         yield from _map_style_row_readers(with_encoded_images(dataset) if decodes_images else dataset, item_reader)
 
 
+class Item(NamedTuple):
+    """A dataset's item, copied so that the dataset cannot change it."""
+
+    record: dict[str, Any]
+    # These are the doubts about the parts of a tuple. Only row 0 is examined for them.
+    doubts: Sequence[str]
+
+    @property
+    def size(self) -> int:
+        """The approximate number of bytes."""
+        return sum(map(_value_bytes, self.record.values()))
+
+
 @dataclass(frozen=True)
-class _ItemReader:
+class ItemReader:
     """Turns a dataset's items into rows."""
 
     name: str
@@ -64,18 +81,20 @@ class _ItemReader:
     decodes_images: bool
 
     def read(self, dataset: Any, rows: range, column_filter: ColumnFilter) -> Rows:
-        records = []
-        doubts = []
-        for row in rows:
-            item = self._item(dataset, row)
-            records.append(self._to_record(item, row, column_filter))
-            if row == 0 and isinstance(item, tuple | list):
-                doubts = list(_doubts_about_parts(item, records[0]))
+        items = [self.copy_item(self._item(dataset, row), row, column_filter) for row in rows]
+        return self.to_rows(dataset, items, rows, column_filter)
 
+    def copy_item(self, item: Any, row: int, column_filter: ColumnFilter) -> Item:
+        record = self._to_record(item, row, column_filter)
+        has_parts = row == 0 and isinstance(item, tuple | list)
+        return Item(record, doubts=list(_doubts_about_parts(item, record)) if has_parts else ())
+
+    def to_rows(self, dataset: Any, items: Sequence[Item], rows: Sequence[int], column_filter: ColumnFilter) -> Rows:
+        records = [dict(item.record) for item in items]
         image_names = sorted({key for record in records for key, value in record.items() if _is_image(value)})
         images = {key: self._take_images(records, key, rows) for key in image_names}
         plain = rows_from_records(records, column_filter, origin=self.name, row_names=rows)
-        findings = [Finding(doubt) for doubt in doubts]
+        findings = [Finding(doubt) for item in items for doubt in item.doubts]
         # A Hugging Face dataset with a format would have given its own arrays, and not Pillow's.
         is_formatted = isinstance(dataset, EncodedImages) and dataset.is_formatted
         return ObjectRows(**vars(replace(plain, findings=findings)), images=images, is_formatted=is_formatted)
@@ -85,12 +104,18 @@ class _ItemReader:
         return sum(getattr(value, "nbytes", _DEFAULT_VALUE_BYTES) for value in record.values())
 
     def _item(self, dataset: Any, row: int) -> Any:
-        try:
-            return dataset[row]
-        except Exception as error:
-            raise JobError(
-                f"{self.name}, row {row}: it raised {type(error).__name__}: {error}. Repair that row."
-            ) from error
+        outer_error = sys.exception()
+
+        def get_item() -> Any:
+            try:
+                return dataset[row]
+            except Exception as error:
+                problem = f"it raised {type(error).__name__}: {error}"
+                if is_transient(error, outer_error) and not is_out_of_memory(error, outer_error):
+                    raise ConnectionError(problem) from error
+                raise JobError(f"{self.name}, row {row}: {problem}. Repair that row.") from error
+
+        return retry_reading(get_item, timeout_s=START_UP_TIMEOUT_S, what=f"{self.name}, row {row}")
 
     def _to_record(self, item: Any, row: int, column_filter: ColumnFilter) -> dict[str, Any]:
         """Returns an item as a dict. The values that will be used become NumPy arrays or images."""
@@ -124,7 +149,7 @@ class _ItemReader:
         # Arrays are copied, because a dataset may fill the same buffer again for its next item.
         return array.copy()
 
-    def _take_images(self, records: list[dict[str, Any]], key: str, rows: range) -> list[ImageSource | None]:
+    def _take_images(self, records: list[dict[str, Any]], key: str, rows: Sequence[int]) -> list[ImageSource | None]:
         """Returns a column's images, and leaves nulls in their place."""
         images = []
         for row, record in zip(rows, records, strict=True):
@@ -145,7 +170,16 @@ def _is_image(value: Any) -> bool:
     return isinstance(value, _Image)
 
 
-def _ray_row_readers(dataset: Any, item_reader: _ItemReader) -> Iterator[RowReader]:
+def _value_bytes(value: Any) -> int:
+    value = value.source if _is_image(value) else value
+    if isinstance(value, OpenedImage):
+        return value.image.width * value.image.height * len(value.image.getbands())
+    if isinstance(value, bytes | str):
+        return len(value)
+    return getattr(value, "nbytes", _DEFAULT_VALUE_BYTES)
+
+
+def _ray_row_readers(dataset: Any, item_reader: ItemReader) -> Iterator[RowReader]:
     # A resumed run must find the same rows in the same order.
     dataset.context.execution_options.preserve_order = True
     first_row = 0
@@ -156,7 +190,7 @@ def _ray_row_readers(dataset: Any, item_reader: _ItemReader) -> Iterator[RowRead
 
 
 def _read_ray_block(
-    table: pa.Table, item_reader: _ItemReader, first_row: int, rows: range, column_filter: ColumnFilter
+    table: pa.Table, item_reader: ItemReader, first_row: int, rows: range, column_filter: ColumnFilter
 ) -> Rows:
     column_names = [column for column in table.column_names if column_filter(column)]
     selected = table.select(column_names).slice(offset=rows.start - first_row, length=len(rows))
@@ -172,7 +206,7 @@ def _holds_python_objects(field: pa.Field) -> bool:
     return "variable_shaped" in extension_name or "pickled_object" in extension_name
 
 
-def _map_style_row_readers(dataset: Any, item_reader: _ItemReader) -> Iterator[RowReader]:
+def _map_style_row_readers(dataset: Any, item_reader: ItemReader) -> Iterator[RowReader]:
     items_that_fit = READ_TASK_BYTES // max(1, item_reader.item_bytes(dataset))
     items_per_reader = max(1, min(_MAX_ITEMS_PER_READER, items_that_fit))
     all_rows = range(len(dataset))

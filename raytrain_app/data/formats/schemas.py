@@ -67,6 +67,10 @@ class RowSchema(ABC):
     def converter(self, head: Rows) -> Converter:
         """Returns a converter for the columns and the shapes that the source's first rows have."""
 
+    def for_reading(self, converter: Converter) -> Converter:
+        """Returns a converter that gives the same samples, and spares each read in place the search for doubts."""
+        return converter
+
     def decoded_row_bytes(self, converter: Converter) -> int:
         """Returns how much a row's images take once they are converted, which may be far more than in the source."""
         return 0
@@ -121,6 +125,10 @@ class DenseSchema(RowSchema):
 
     def converter(self, head: Rows) -> Converter:
         return DenseConverter.from_head(head, self.layout)
+
+    def for_reading(self, converter: Converter) -> Converter:
+        assert isinstance(converter, DenseConverter), "this schema made it"
+        return converter.for_reading()
 
     def decoded_row_bytes(self, converter: Converter) -> int:
         assert isinstance(converter, DenseConverter), "this schema made it"

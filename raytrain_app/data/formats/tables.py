@@ -77,9 +77,3 @@ def open_dataset(dataset: Any, source: Source, schema: RowSchema) -> tuple[Block
     dataset = split_of(dataset, name, source.split)
     row_readers = dataset_row_readers(dataset, name, schema.positional, schema.decodes_images)
     return BlockReader.from_head(row_readers, schema, source.columns, name, class_names=dataset_classes(dataset))
-
-
-def dataset_read_tasks(dataset: Any, source: Source, schema: RowSchema) -> Iterator[ReadTask]:
-    block_reader, row_readers = open_dataset(dataset, source, schema)
-    for row_reader in row_readers:
-        yield from block_reader.tasks(row_reader)

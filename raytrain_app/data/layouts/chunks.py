@@ -104,7 +104,7 @@ class ChunkHandler(LayoutHandler[Chunks]):
         return earlier.spec.resize if keeps_earlier else resize
 
     def collate(self, request: RowRequest, spec: DataSpec) -> Batch:
-        return collate_chunks(request, self.layout, spec, self.settings.augment)
+        return collate_chunks(request, self.layout, spec, self.settings.augment, self.transform)
 
     @property
     def drawn_modes(self) -> Mapping[str, float]:

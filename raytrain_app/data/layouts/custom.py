@@ -76,6 +76,9 @@ class CustomHandler(LayoutHandler[CustomLayout]):
                 inputs[name][position] = values
             for kind, mask in sample.masks.items():
                 masks[kind][position] = mask
+        errors |= request.errors
+        if self.transform.applies_to(request):
+            self.transform.run_in_place(request, errors, inputs)
         tokens = {kind: mask.sum(axis=tuple(range(1, mask.ndim)), dtype=np.int64) for kind, mask in masks.items()}
         batch = Batch(inputs=inputs, masks=masks, tokens=tokens, tags=row_tags(request.rows))
         batch.mark_unreadable(errors)

@@ -16,6 +16,7 @@ from raytrain_app.data.formats.tables import TableReader
 from raytrain_app.data.released_images import ReadAgainFn
 from raytrain_app.data.robot.cameras import CameraDecoder
 from raytrain_app.data.source import PreparedSource, RowRequest
+from raytrain_app.data.user_code.transform import Transform
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
@@ -53,6 +54,8 @@ class LayoutHandler(ABC, Generic[LayoutT]):
     def __init__(self, layout: LayoutT, settings: Data) -> None:
         self.layout = layout
         self.settings = settings
+        # `collate` must run this on each request that it applies to, before it counts the tokens.
+        self.transform = Transform(settings.transform)
 
     @abstractmethod
     def row_schema(self) -> RowSchema:

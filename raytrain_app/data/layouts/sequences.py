@@ -1,6 +1,7 @@
 """The handler of the `Sequences` layout."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from raytrain_app.config.data import Source
@@ -14,8 +15,13 @@ from raytrain_app.data.formats.reader import Reader
 from raytrain_app.data.formats.schemas import RowSchema, SequenceSchema
 from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
 from raytrain_app.data.layouts.handler import Description, EarlierData, LayoutHandler
+from raytrain_app.data.read_checks import packing_errors, token_errors
 from raytrain_app.data.source import PreparedSource, RowRequest
 from raytrain_app.data.store import RAGGED
+from raytrain_app.data.user_code.sequences import transform_sequences
+from raytrain_app.errors import JobError
+from raytrain_app.integrations import tokenizer_files
+from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
 
 _ID_COLUMNS = ("input_ids" + RAGGED, "shift_labels" + RAGGED)
 
@@ -40,8 +46,25 @@ class SequenceHandler(LayoutHandler[Sequences]):
         check_has_targets(sources)
         max_token_id = max(source.store.max_value(name) for source in sources for name in _ID_COLUMNS)
         vocabulary = max(1 + max_token_id, earlier.spec.vocabulary)
+        has_unseen_rows = any(source.is_sample for source in sources)
+        # Text in bytes always holds the highest id, which ends each row.
+        is_open = not (self.layout.vocabulary or earlier.spec.vocabulary or self.layout.tokenizer == BYTE_TOKENIZER)
+        if has_unseen_rows and is_open:
+            # Rows of ids need no tokenizer that can be loaded.
+            with suppress(JobError):
+                vocabulary = max(vocabulary, 1 + max(tokenizer_files.vocabulary(self.layout.tokenizer).values()))
         spec = spec.model_copy(update={"columns": sequence_columns(sources), "vocabulary": vocabulary})
         return Description(spec, sources, notes=())
 
     def collate(self, request: RowRequest, spec: DataSpec) -> Batch:
-        return collate_sequences(request.source.store, request.rows, spec, context_length=self.layout.longest)
+        batch = collate_sequences(request.source.store, request.rows, spec, context_length=self.layout.longest)
+        is_in_place = request.source.in_place is not None
+        is_transformed = self.transform.applies_to(request)
+        if is_in_place:
+            request = replace(request, errors=packing_errors(request, spec) | dict(request.errors))
+        if is_transformed:
+            batch = transform_sequences(self.transform, request, batch, self.layout, spec)
+        if is_in_place or is_transformed:
+            batch.mark_unreadable(request.errors)
+            batch.mark_unreadable(token_errors(batch, self.layout, spec))
+        return batch

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
-from raytrain_app.core.batch import Batch
+import numpy as np
+
+from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.spec import Column, DataSpec, Table
 from raytrain_app.data.class_names import ClassNamer, translate_labels
 from raytrain_app.data.classes import describe_classes
 from raytrain_app.data.collate import collate_table
-from raytrain_app.data.columns import mixed_range_notes, table_columns
+from raytrain_app.data.columns import check_mask_shapes, mixed_range_notes, table_columns
 from raytrain_app.data.formats.schemas import DenseSchema, RowSchema
 from raytrain_app.data.layouts.handler import Description, EarlierData, LayoutHandler
+from raytrain_app.data.read_checks import label_errors, narrowing_errors
 from raytrain_app.data.released_images import ReadAgainFn, with_trained_image_layout
 from raytrain_app.data.source import PreparedSource, RowRequest
 from raytrain_app.data.table_columns import describe_images
@@ -43,6 +46,26 @@ class TableHandler(LayoutHandler[Table]):
     def collate(self, request: RowRequest, spec: DataSpec) -> Batch:
         rows = read_table_rows(request, spec, self.layout, self.settings.augment)
         errors = rows.errors | translate_labels(rows.inputs, request.source, spec)
+        is_in_place = request.source.in_place is not None
+        if is_in_place:
+            errors = narrowing_errors(request, spec) | errors
+        errors |= request.errors
+        is_transformed = self.transform.applies_to(request)
+        if is_transformed:
+            added_masks = self._added_masks(len(request.rows), spec)
+            self.transform.run_in_place(request, errors, rows.inputs, defaults=added_masks)
+            rows.inputs.update(added_masks)
         batch = collate_table(rows.inputs, request.rows, self.layout, rows.unpadded)
         batch.mark_unreadable(errors)
+        if is_in_place or is_transformed:
+            batch.mark_unreadable(label_errors(batch, self.layout, spec))
         return batch
+
+    def _added_masks(self, row_count: int, spec: DataSpec) -> Arrays:
+        """Returns the masks that the transform adds, as they are for a sample to which it adds none."""
+        mask_names = {tokens.mask for tokens in self.layout.tokens.values()}
+        shapes = {name: shape for name, shape in self.transform.added_shapes.items() if name in mask_names}
+        if shapes:
+            columns = {name: Column(shape=shape, dtype="float32") for name, shape in shapes.items()}
+            check_mask_shapes(spec.columns | columns, self.layout)
+        return {name: np.ones((row_count, *shape), np.float32) for name, shape in shapes.items()}

@@ -8,6 +8,7 @@ from raytrain_app.core.spec import MODES, Chunks, DataSpec
 from raytrain_app.data.augment import draw_changes
 from raytrain_app.data.robot.cameras import load_frames
 from raytrain_app.data.source import PreparedSource, RowRequest
+from raytrain_app.data.user_code.transform import Transform
 from raytrain_app.utils.hashing import uniform
 
 # These number two random draws from each sample's key. They are far above a task's own draws, which count up from 1.
@@ -15,10 +16,13 @@ _MODE_DRAW = 1 << 40
 _SCORING_DRAW = 1 << 41
 
 
-def collate_chunks(request: RowRequest, layout: Chunks, spec: DataSpec, augment: Augment) -> Batch:
+def collate_chunks(
+    request: RowRequest, layout: Chunks, spec: DataSpec, augment: Augment, transform: Transform
+) -> Batch:
     """Returns one sample for each row: its state, and the chunk of steps that starts there.
 
-    A chunk never leaves its episode. Past the episode's end the last frame repeats, and is masked.
+    A chunk never leaves its episode. Past the episode's end the last frame repeats, and is masked. The transform
+    comes before the normalisation, so it sees the robot's own units.
     """
     source = request.source
     rows = request.rows
@@ -28,31 +32,44 @@ def collate_chunks(request: RowRequest, layout: Chunks, spec: DataSpec, augment:
     first_rows, last_rows = _episode_bounds(source, rows)
     chunk_rows = rows[:, None] + np.arange(layout.horizon) * source.stride
     in_episode = chunk_rows <= last_rows
-    state = source.read("state", rows)
-    actions = source.read("action", np.minimum(chunk_rows, last_rows))
+    raw = {
+        "state": source.read("state", rows),
+        "action": source.read("action", np.minimum(chunk_rows, last_rows)),
+        "action_mask": in_episode.copy(),
+    }
+    if layout.history:
+        history_rows = rows[:, None] + np.arange(-layout.history, 0) * source.stride
+        raw["history"] = source.read("state", np.maximum(history_rows, first_rows))
+    next_rows = chunk_rows + source.stride
+    if layout.has_states:
+        raw["next_states"] = source.read("state", np.minimum(next_rows, last_rows))
+    images = _load_images(request, spec, augment) if "images" in spec.columns else {}
+    errors = dict(request.errors)
+    if transform.applies_to(request):
+        transform.run_in_place(request, errors, raw | images)
+
+    state = raw["state"]
+    actions = raw["action"]
     mode_ids = _draw_modes(keys, layout)
     mode_flags = np.array([MODES[name] for name in layout.modes])
     shows_states, predicts_actions, predicts_states = mode_flags[mode_ids].T
 
     batch = Batch(inputs={}, masks={}, tokens={}, tags=_frame_tags(arrays, rows, mode_ids))
+    batch.mark_unreadable(errors)
     inputs = {"state": robot.normalise_state(state), "action": robot.normalise_actions(actions, state)}
-    action_mask = in_episode & predicts_actions[:, None]
+    action_mask = raw["action_mask"] & in_episode & predicts_actions[:, None]
     _add_token_kind(batch, "action", action_mask, width=robot.action.width, layout=layout, spec=spec)
     if layout.history:
-        history_rows = rows[:, None] + np.arange(-layout.history, 0) * source.stride
-        history = source.read("state", np.maximum(history_rows, first_rows))
-        inputs["history"] = robot.normalise_history(history, state)
+        inputs["history"] = robot.normalise_history(raw["history"], state)
     if layout.has_states:
-        next_rows = chunk_rows + source.stride
-        next_states = robot.normalise_states(source.read("state", np.minimum(next_rows, last_rows)), state)
+        next_states = robot.normalise_states(raw["next_states"], state)
         uses_states = shows_states | predicts_states
         inputs["next_states"] = np.where(uses_states[:, None, None], next_states, 0)
         state_mask = (next_rows <= last_rows) & predicts_states[:, None]
         _add_token_kind(batch, "state", state_mask, width=robot.state.width, layout=layout, spec=spec)
     for name, values in inputs.items():
         batch.inputs[name] = pad_last_axis(values, spec.columns[name].shape[-1])
-    if "images" in spec.columns:
-        batch.inputs.update(_load_images(request, spec, augment))
+    batch.inputs.update(images)
 
     if request.is_validation and layout.scored_rows != 0:
         # Validation samples actions for some rows, and scores them against the true ones in the robot's own units.

@@ -7,6 +7,7 @@ import numpy as np
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.crashes import Breadcrumb, Conviction, CrashFindings, RowId, row_ids
+from raytrain_app.core.read_watch import ReadWatch
 from raytrain_app.engine.crashes.injection import CrashInjector
 
 
@@ -20,6 +21,7 @@ class CrashWatch:
         self.findings = CrashFindings()
         self.injector: CrashInjector | None = None
         self._breadcrumb: Breadcrumb | None = None
+        self._reads = ReadWatch()
         self._stage = "training"
         self._step = 0
         self._last_suspected_step = -1
@@ -34,7 +36,14 @@ class CrashWatch:
         if breadcrumb is not None and (self._breadcrumb is None or self._breadcrumb.path != breadcrumb):
             self._breadcrumb = Breadcrumb(breadcrumb)
 
+    def share_with(self, reads: ReadWatch) -> None:
+        """Gives the data pipeline the findings and the breadcrumb. Call it after each `start`."""
+        self._reads = reads
+        reads.findings = self.findings
+        reads.breadcrumb = self._breadcrumb
+
     def close(self) -> None:
+        self._reads.breadcrumb = None
         if self._breadcrumb is not None:
             self._breadcrumb.close()
             self._breadcrumb = None
@@ -51,8 +60,9 @@ class CrashWatch:
     def running(self, batch: Batch, phase: str = "forward") -> "CrashWatch":
         """Returns a context in which a death is put down to these rows. Such contexts must not be nested."""
         if self._breadcrumb is not None:
-            self._breadcrumb.write(
-                batch,
+            self._breadcrumb.write_rows(
+                batch.tags["source"],
+                batch.tags["index"],
                 step=self._step,
                 stage=self._stage,
                 phase=phase,

@@ -86,7 +86,7 @@ class Recovery:
 
     def drop_bad_inputs(self) -> None:
         """Applies the policy to the rows that could not be read, and then to those that hold a NaN or an infinity."""
-        for reason, rows in unreadable.rows_by_reason(self.batch).items():
+        for reason, rows in unreadable.rows_by_reason(self.batch, among=self.rows).items():
             if len(self.rows):  # Under `drop_rank`, the first reason has already dropped every row.
                 self._drop_bad_rows(unreadable.KIND, rows, detail=reason)
         bad_rows = np.intersect1d(find_nonfinite_inputs(self.batch), self.rows)

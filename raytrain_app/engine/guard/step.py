@@ -156,8 +156,8 @@ class GuardedStep:
 
     def _check_and_count(self, recovery: Recovery, signals: Signals | None) -> GlobalCounts:
         """Drops the rows that are known to be bad before any pass, and sums what the ranks have left."""
-        recovery.drop_bad_inputs()
         drop_convicted_rows(self._task_runner, recovery)
+        recovery.drop_bad_inputs()
         failure = find_fatal_read(recovery.batch, self._task_runner.task.data)
         counts = all_reduce_counts(self._group, recovery, signals, has_fatal_read=failure is not None)
         if counts.any_fatal_read:

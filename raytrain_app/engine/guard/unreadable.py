@@ -12,17 +12,17 @@ from raytrain_app.errors import JobError
 KIND = "unreadable"
 
 
-def rows_by_reason(batch: Batch) -> dict[str, np.ndarray]:
-    """Returns the unreadable rows, grouped by why they could not be read."""
+def rows_by_reason(batch: Batch, among: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns the unreadable ones among these rows, grouped by why they could not be read."""
     groups: dict[str, list[int]] = {}
-    for row in batch.unreadable_rows():
+    for row in np.intersect1d(batch.unreadable_rows(), among):
         groups.setdefault(str(batch.tags["error"][row]), []).append(row)
     return {reason: np.array(rows) for reason, rows in groups.items()}
 
 
 def find_fatal_read(batch: Batch, data: DataSpec) -> RankError | None:
     """Returns the error for the first sample whose reading has shown a mistake in the job, if there is one."""
-    for reason, rows in rows_by_reason(batch).items():
+    for reason, rows in rows_by_reason(batch, among=batch.unreadable_rows()).items():
         if (message := fatal_message(reason)) is not None:
             return RankError(message, JobError, culprit=describe_sample(identify_sample(data, batch.tags, rows[0])))
     return None

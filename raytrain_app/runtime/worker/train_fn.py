@@ -191,6 +191,7 @@ class _Worker:
             on_checkpoint=self._reporter.on_checkpoint,
             report_storage=self._monitor.report_storage,
             breadcrumb=self._breadcrumb,
+            read_watch=job.mixture.watch,
             kill_controller=ray_compat.kill_own_controller,
         )
         return Trainer(self._task, job.config, self._device, io, starts=False)

@@ -1,4 +1,4 @@
-"""Says which rows the model was running if it ends the process of `raytrain eval`, which has no driver to say so."""
+"""Says which rows were being read or run if they end a process that has no driver to say so, such as that of `eval`."""
 
 import shutil
 import subprocess
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from raytrain_app.core.crashes import take_crash_record
+from raytrain_app.core.crashes import READ, take_crash_record
 
 # The shell waits for a line. It gets none if this process dies, and only then does it pay for starting Python.
 _RUN_UNLESS_DISMISSED = 'read -r line || exec "$@"'
@@ -23,7 +23,7 @@ def reporting_death(source_names: Sequence[str]) -> Iterator[Path | None]:
     with ExitStack() as stack:
         breadcrumb: Path | None
         try:
-            breadcrumb = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-eval-")), "breadcrumb")
+            breadcrumb = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-rows-")), "breadcrumb")
             report = [sys.executable, "-m", __name__, str(breadcrumb), *source_names]
             watcher = subprocess.Popen(["sh", "-c", _RUN_UNLESS_DISMISSED, "sh", *report], stdin=subprocess.PIPE)
             stack.callback(watcher.communicate, b"\n")
@@ -38,12 +38,15 @@ def _report(breadcrumb: Path, source_names: Sequence[str]) -> None:
     if record is None:
         return
     how = record.describe() or "it exited or was killed, as when the machine runs out of memory"
-    if len(record.rows) > 1:
+    activity = "it was reading" if record.stage == READ else "the model was running"
+    if record.stage == READ:
+        advice = "Repair the data, or the code that reads it."
+    elif len(record.rows) > 1:
         advice = "To find the row, add train.micro_batch_size=1 to the command."
     else:
         advice = "Repair that row or the model."
     rows = record.name_rows(source_names)
-    sys.stderr.write(f"error: The process ended while the model was running {rows}: {how}. {advice}\n")
+    sys.stderr.write(f"error: The process ended while {activity} {rows}: {how}. {advice}\n")
 
 
 if __name__ == "__main__":
