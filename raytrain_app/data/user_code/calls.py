@@ -26,6 +26,7 @@ START_UP_TIMEOUT_S = 30.0
 # A sample that needs more memory than the host has would fail for ever.
 _MAX_WAIT_FOR_MEMORY_S = 60.0
 _WITNESS_ROUNDS = 3
+_PACKAGE = f"{Path(__file__).parents[2]}/"
 NOT_REPEATABLE = (
     "It draws from a generator of its own, or keeps state between calls. The run's result will depend on the number of "
     "workers and on any restart."
@@ -103,8 +104,7 @@ class Caller:
 
     def _describe(self, error: BaseException) -> Failure:
         frames = traceback.extract_tb(error.__traceback__)
-        own_frames = {Frame(text=str(frame.lineno), path=frame.filename): None for frame in reversed(frames)}
-        frame = most_telling_frame(list(own_frames))
+        frame = most_telling_frame([Frame(text=str(each.lineno), path=each.filename) for each in reversed(frames)])
         place = "" if frame.is_framework else f" in {Path(frame.path).name}, line {frame.text}"
         if not isinstance(error, JobError):
             reason = f"{self.subject} raised {type(error).__name__}{place}: {error}"
@@ -114,7 +114,15 @@ class Caller:
         else:
             # A reader has refused what that code returned.
             reason = str(error)
-        return Failure(reason, "".join(traceback.format_exception(error)).rstrip())
+        return Failure(reason, _format_from_user_frame(error))
+
+
+def _format_from_user_frame(error: BaseException) -> str:
+    """Returns the traceback without the frames that only led to the user's code."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry)).rstrip()
 
 
 def _call_seeded(function: Callable[[], T], seeds: Seeds) -> T:

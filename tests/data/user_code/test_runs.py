@@ -32,7 +32,7 @@ def test_the_weights_are_those_of_plain_training_on_any_workers_and_after_a_kill
     last = lines(tmp_path / "one/metrics.jsonl")[-1]
     assert [last[f"guard_dropped/{kind}"] for kind in ("unreadable", "nonfinite_input", "oom")] == [3, 3, 3]
     kept = [toys.clean(batch.without_unreadable()) for batch in batches]
-    assert last["tokens/target"] == sum(batch.inputs["loss_mask"].sum() for batch in kept)
+    assert last["train_tokens/target"] == sum(batch.inputs["loss_mask"].sum() for batch in kept)
 
     run_engine(job, tmp_path / "three", 3)
     toys.assert_close(weights(tmp_path / "three"), weights(tmp_path / "one"))

@@ -131,7 +131,7 @@ def test_a_run_names_them_in_its_incidents_console_report_and_eval(tmp_path, mon
     assert [len(each["samples"]) for each in incidents if "scripted for step 3" in each["detail"]] == [2]
     last = lines(run / "metrics.jsonl")[-1]
     assert last["guard/samples_dropped"] == last["guard_dropped/unreadable"] == 4
-    assert last["tokens/target"] == 2 * (4 * 16 - 4)
+    assert last["train_tokens/target"] == 2 * (4 * 16 - 4)
     assert (last["val/samples"], last["val/samples_dropped"]) == (7, 1)
     assert "unreadable, dropped t.parquet row 2 (<b>bad</b> file)" in (run / "messages.txt").read_text()
 
