@@ -50,7 +50,7 @@ def compare(folder: Path, label: str, dataset: Any) -> None:
     print(f"{label}:")
     print(f"  DataLoader    {loader_rate:9,.0f} samples a second")
     print(
-        f"  cache: false  {in_place_rate:9,.0f}, which is {in_place_rate / loader_rate:.2f} of that ({extra_us:+.0f} us)"
+        f"  cache: false  {in_place_rate:9,.0f}, or {in_place_rate / loader_rate:.2f} of that ({extra_us:+.0f} us)"
     )
     print(f"  A transform that does nothing takes {transform_us:.0f} us for each sample.")
 
