@@ -67,6 +67,10 @@ class Classifier:
             return is_right.float().expand(target.shape)
         return (predicted == labels).float().reshape(target.shape)
 
+    def require_fit(self, output: Any, target: Tensor) -> None:
+        """Raises JobError if the output has no score for some label."""
+        self._align(output, target)
+
     def output_notes(self, output: Any, target: Tensor, *, expects_logits: bool, knows_axis: bool) -> list[Note]:
         """Raises JobError if the output does not fit the labels, and returns any lesser doubts about it."""
         scores, _, axis = self._align(output, self.safe_target(target, None))

@@ -15,9 +15,9 @@ from raytrain_app.core.contract import SettingDefaults
 from raytrain_app.core.notes import Note
 from raytrain_app.core.preview import preview_model
 from raytrain_app.core.spec import DataSpec
-from raytrain_app.errors import JobError
+from raytrain_app.errors import JobError, format_list
 from raytrain_app.integrations import image_classifiers
-from raytrain_app.integrations.recognition import may_use_library
+from raytrain_app.integrations.recognition import may_use_library, pretrained_parameters
 from raytrain_app.tasks.supervised_scoring import ImageNormalisation, SupervisedSettings
 
 _KEY = "task.image_normalisation"
@@ -25,6 +25,7 @@ _KEY = "task.image_normalisation"
 UNCHANGED = ImageNormalisation(mean=[0.5], std=[0.5])
 # A pretrained model gets a warning if the images' shorter side is under this share of the one that it learnt on.
 _MIN_SIZE_SHARE = 0.5
+_MAX_LISTED_NAMES = 4
 
 
 def default_settings(settings: SupervisedSettings) -> SettingDefaults:
@@ -101,6 +102,24 @@ def job_notes(settings: SupervisedSettings, data: DataSpec, hub_model: str | Non
     text = (
         f"{_KEY} has no effect, because x holds arrays, which reach the model as they are. "
         "Give the images themselves, such as files or Pillow images, or normalise the arrays yourself."
+    )
+    return [Note(text)]
+
+
+def unloaded_notes(model: nn.Module, name: str) -> list[Note]:
+    """Names the parts of a named model's backbone that start at random. Only its head is meant to."""
+    pretrained = pretrained_parameters(model)
+    # peft's names for an adapter's weights, and for its copy of a layer, have the name of the adapter in them.
+    names = [
+        parameter_name
+        for parameter_name, parameter in model.get_submodule("base_model").named_parameters()
+        if parameter not in pretrained and "default" not in parameter_name.split(".")
+    ]
+    if not names:
+        return []
+    text = (
+        f"These weights of the backbone start at random, because {name} lacks them or has them in another shape: "
+        f"{format_list(names, _MAX_LISTED_NAMES)}. Check task.model_args."
     )
     return [Note(text)]
 

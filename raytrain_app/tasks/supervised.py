@@ -96,6 +96,8 @@ class SupervisedTask(Task):
             return self._call_model(model, x.clone(), timestep)
 
         notes = image_models.model_notes(model, self.settings, self.data, call_model)
+        if self._hub_model is not None:
+            notes += image_models.unloaded_notes(model, self._hub_model)
         if "x" in self.data.picture_columns and self.settings.model:
             notes += rescaling_notes(call_model, x)
         if timestep is not None:

@@ -140,6 +140,9 @@ class Scoring:
     def losses(self, output: Any, samples: Samples) -> dict[str, Tensor]:
         """Returns what `Task.losses` does."""
         mask = samples.masks.get("target")
+        if self._classifier is not None and isinstance(self._loss_fn, UserLoss):
+            # `eval` may bring other labels, and does not examine the model first.
+            self._classifier.require_fit(output, samples["target"])
         losses = {"target": self._loss_fn(output, self._target_for(self._loss_fn, samples), mask)}
         if samples.validating:
             has_target_shape = getattr(logits_of(output), "shape", None) == samples["target"].shape

@@ -211,8 +211,10 @@ def test_classes_without_rows_get_a_warning(tmp_path):
     ],
 )
 def test_an_output_that_does_not_fit_the_labels_is_refused(tmp_path, loss, labels, model_args, message):
-    with pytest.raises(JobError, match=message):
-        model_warnings(job_for(tmp_path, labels, {"task.loss": loss, "task.metrics": "accuracy"}, **model_args))
+    job = job_for(tmp_path, labels, {"task.loss": loss, "task.metrics": "accuracy"}, **model_args)
+    for meet_the_output in (model_warnings, mean_values):
+        with pytest.raises(JobError, match=message):
+            meet_the_output(job)
 
 
 def test_doubts_about_the_output(tmp_path):

@@ -63,6 +63,9 @@ def test_a_job_with_another_loss_keeps_its_inputs_and_is_told(tmp_path, vit):
 def test_images_of_another_size(tmp_path, vit):
     with pytest.raises(JobError, match=r"24 x 24 pixels .*Images are not resized"):
         model_warnings(classifier_job(tmp_path, vit, size=[24, 24]))
+    enlarged = {"task.model_args": {"image_size": 24}, "finetune.lora": {"target_modules": "all-linear"}}
+    (warning,) = model_warnings(classifier_job(tmp_path, vit, enlarged, size=[24, 24]))
+    assert "in another shape: embeddings.position_embeddings. " in warning
     resnet = save_classifier(tmp_path / "resnet", "resnet", size={"shortest_edge": 64})
     (warning,) = model_warnings(classifier_job(tmp_path, resnet))
     assert "pretrained on 64" in warning

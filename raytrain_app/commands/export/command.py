@@ -10,6 +10,7 @@ from raytrain_app.commands.export.destination import require_empty, staged
 from raytrain_app.commands.export.request import Request
 from raytrain_app.errors import JobError
 from raytrain_app.inference import load
+from raytrain_app.integrations.huggingface import muted_warnings
 from raytrain_app.integrations.merging import has_adapter
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.storage import Location
@@ -39,7 +40,9 @@ def export(
     """Writes the model of a run, an export or a checkpoint to the new folder `out`, and shows how to open it."""
     target = Location.of(out)
     require_empty(target)
-    trained = load(path, weights=weights, moved=moved)
+    # transformers would report a new head as untrained, just before it gets its trained weights.
+    with muted_warnings():
+        trained = load(path, weights=weights, moved=moved)
     writer = next((each for each in _WRITERS if each.applies_to(trained.model)), None)
     if writer is None:
         raise JobError(
