@@ -29,6 +29,7 @@ from raytrain_app.utils.hashing import keyed_hash
 IN_A_CALLBACK = "in a callback's"
 _STATE_PREFIX = "state/"
 _MAX_WARNINGS = 20
+_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -75,6 +76,8 @@ class Callbacks:
         self.stopper = ""
         self._given_warnings: list[str] = []
         self._has_started_here = False
+        # Autocast would also lower the precision of a hook's own arithmetic, so only a model that needs it gets it.
+        self._needs_autocast = any(parameter.dtype in _HALF_TYPES for parameter in state.model.parameters())
 
     def call(self, hook: str) -> list[str]:
         """Returns the new warnings. If the hook raises on any rank, this raises on all."""
@@ -174,6 +177,8 @@ class Callbacks:
             stack.enter_context(
                 model_left_unchanged(model, self._buffers, culprit=culprit, warn=outcome.warnings.append)
             )
+            if self._needs_autocast:
+                stack.enter_context(self._task_runner.precision.autocast())
             return stack.pop_all()
 
     def _view(self, name: str, outcome: _Outcome, logged: LoggedValues) -> RunView:

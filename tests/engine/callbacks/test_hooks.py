@@ -68,11 +68,13 @@ def test_a_skipped_step_is_seen_too(table, tmp_path):
     assert recorded(tmp_path / "run")["step"] == list(range(1, 21))
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_passes_draws_and_modes_in_a_hook_change_nothing(table, tmp_path, world_size):
-    model = f"{NAME}:normalised_net"
-    run_engine(job_with(table, task__model=model), tmp_path / "plain", world_size)
-    run_engine(job_with(table, "Meddler", task__model=model), tmp_path / "run", world_size)
+@pytest.mark.parametrize(
+    ("world_size", "keys"), [(1, {}), (2, {}), (1, {"finetune.freeze": ["0.*"], "train.precision": "bf16"})]
+)
+def test_passes_draws_and_modes_in_a_hook_change_nothing(table, tmp_path, world_size, keys):
+    keys = keys | {"task.model": f"{NAME}:normalised_net"}
+    run_engine(job_with(table, **keys), tmp_path / "plain", world_size)
+    run_engine(job_with(table, "Meddler", **keys), tmp_path / "run", world_size)
 
     toys.assert_identical(exported(tmp_path / "run"), exported(tmp_path / "plain"))
     assert "Meddler.on_step_end changed 1.running_mean" in (tmp_path / "run/messages.txt").read_text()
