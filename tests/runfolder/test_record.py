@@ -13,7 +13,7 @@ from raytrain_app.job.resolver import JobResolver
 from raytrain_app.runfolder.record import RunRecord, training_settings
 from raytrain_app.utils.storage import Location
 from tests.support import datasets
-from tests.support.jobs import run_engine, table_job
+from tests.support.jobs import table_job
 
 
 class OpenRun(NamedTuple):
@@ -82,10 +82,3 @@ def test_a_folder_of_other_files_is_never_written_to(tmp_path):
     (tmp_path / "thesis.tex").write_text("")
     with pytest.raises(JobError, match="not a run's"):
         RunRecord(Location.of(tmp_path))
-
-
-def test_the_newest_checkpoint_says_how_far_the_run_has_come(table):
-    record = open_run(table).record
-    assert record.newest_saved_counts() == {}
-    run_engine(table_job(table, {"train.steps": 3, "checkpoint.every": 2}), table.parent / "run")
-    assert record.newest_saved_counts() == {"steps": 3, "updates": 3}

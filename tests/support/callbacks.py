@@ -107,6 +107,28 @@ class Meddler(raytrain_app.Callback):
     on_train_start = on_step_end = on_validation_end = on_train_end = _meddle
 
 
+class Mover(raytrain_app.Callback):
+    """To autograd, this is the same as a trip from a GPU to the CPU and back."""
+
+    def on_step_end(self, run):
+        if run.rank == 0:
+            run.model.double().float()
+
+
+class GradientSwitch(raytrain_app.Callback):
+    def on_step_end(self, run):
+        torch.set_grad_enabled(False)
+
+
+class DropoutRamp(raytrain_app.Callback):
+    def on_step_end(self, run):
+        run.model.drop.p = run.step / 50
+
+
+class ResumableDropoutRamp(DropoutRamp):
+    on_train_start = DropoutRamp.on_step_end
+
+
 def normalised_net():
     layers = [torch.nn.Linear(5, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 2)]
     return torch.nn.Sequential(*layers)

@@ -2,7 +2,7 @@
 
 What a forward or a backward pass leaves behind is undone: modes, buffers, extra state and gradients. Random draws need
 no undoing, because each micro-batch seeds the generators anew. A change to the weights cannot be undone without a copy
-of them all, so it ends the run.
+of them all, so it ends the run. A change to a module's attribute is meant to last, so it gets only a warning.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.modes import read_modes, set_modes
@@ -20,6 +21,7 @@ from raytrain_app.model_state.sparse import parts_of
 _MAX_LISTED_NAMES = 3
 # A plain sum would miss values that only change places or signs, so every so many words are summed once more.
 _CHECKSUM_STRIDE = 61
+_SETTING_TYPES = (bool, int, float, str)
 
 
 @contextmanager
@@ -34,9 +36,11 @@ def model_left_unchanged(
     steady = {name: parameter for name, parameter in parameters.items() if name not in buffers.changing_names}
     marks = _marks(parameters, steady)
     guarded_checksums = _checksums(_guarded_tensors(buffers))
+    accumulators = _accumulators(parameters)
 
     try:
-        with buffers.left_unchanged():
+        # On its exit, `enable_grad` also undoes a bare `torch.set_grad_enabled(False)`.
+        with buffers.left_unchanged(), torch.enable_grad():
             yield
             changed_names = _differing_keys(marks, _marks(dict(model.named_parameters()), steady))
             undone_names = _differing_keys(guarded_checksums, _checksums(_guarded_tensors(buffers)))
@@ -58,11 +62,46 @@ def model_left_unchanged(
             "not change, freeze or unfreeze a parameter, because a lost worker would make that happen twice or never. "
             "Do it in task.model, in the optimiser or with the finetune keys."
         )
+    if moved_names := _differing_keys(accumulators, _accumulators(parameters)):
+        raise JobError(
+            f"callbacks: {culprit} moved {format_list(moved_names, _MAX_LISTED_NAMES)} to another device or type. "
+            "The workers cannot exchange its gradient after that, even if it is moved back. Move a copy of the model."
+        )
     if undone_names:
         warn(
             f"{culprit} changed {format_list(undone_names, _MAX_LISTED_NAMES)} in the model, and that was undone. "
             "A hook's changes to buffers never last. Call run.model.eval() before a forward pass."
         )
+
+
+@contextmanager
+def settings_watched(model: torch.nn.Module, *, culprit: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """Warns if the body changes an attribute such as a dropout's rate, which no checkpoint holds."""
+    before = _settings(model)
+    yield
+    after = _settings(model)
+    changed = [key for key, value in before.items() if after.get(key) is not value and after.get(key) != value]
+    if changed:
+        names = [f"{module_name}.{name}".lstrip(".") for module_name, name in changed]
+        warn(
+            f"{culprit} set {format_list(names, _MAX_LISTED_NAMES)} in the model. That is not saved, so a resumed run "
+            "or a lost worker's replacement starts with the first value. If training depends on it, set it in "
+            "on_train_start too."
+        )
+
+
+def _settings(model: torch.nn.Module) -> dict[tuple[str, str], object]:
+    return {
+        (module_name, name): value
+        for module_name, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) in _SETTING_TYPES and not name.startswith("_")
+    }
+
+
+def _accumulators(parameters: Mapping[str, Tensor]) -> dict[str, object]:
+    """Returns the autograd nodes on which DDP has its hooks. A change of device or type replaces a parameter's node."""
+    return {name: get_gradient_edge(tensor).node for name, tensor in parameters.items() if tensor.requires_grad}
 
 
 def _marks(parameters: Mapping[str, Tensor], steady: Mapping[str, Tensor]) -> dict[str, object]:

@@ -14,7 +14,7 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.callback import HOOKS, Callback, RunView, find_callbacks, instance_of, overrides
 from raytrain_app.core.contract import seed_everything
 from raytrain_app.core.logged import LoggedValues
-from raytrain_app.engine.callbacks.protection import model_left_unchanged
+from raytrain_app.engine.callbacks.protection import model_left_unchanged, settings_watched
 from raytrain_app.engine.callbacks.states import CallbackStates, EncodedStates, digest_of
 from raytrain_app.engine.modes import eval_mode
 from raytrain_app.engine.parallel.group import Group, RankError
@@ -147,8 +147,7 @@ class Callbacks:
         try:
             self._states.restore()
             self._states.needs_restoring = True
-            culprit = " or ".join(f"{type(callback).__name__}.{hook}" for callback in callbacks)
-            with self._prepared_model(hook, culprit, outcome):
+            with self._prepared_model(hook, callbacks, outcome):
                 for callback in callbacks:
                     run_hook(callback, hook, self._view(type(callback).__name__, outcome, logged))
             states = self._states.read()
@@ -162,14 +161,17 @@ class Callbacks:
         outcome.warnings = self._new_warnings([*outcome.warnings, *logged.problems])
         return outcome, states
 
-    def _prepared_model(self, hook: str, culprit: str, outcome: _Outcome) -> AbstractContextManager[Any]:
+    def _prepared_model(self, hook: str, callbacks: list[Callback], outcome: _Outcome) -> AbstractContextManager[Any]:
         """Returns the context in which a hook runs. Its random draws follow the seed and the step, on all ranks."""
         model = self._task_runner.model
         seed = int(keyed_hash(self._seed, self._state.step, HOOKS.index(hook))[0])
         seed_everything(seed)
         if self._task_runner.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        culprit = " or ".join(f"{type(callback).__name__}.{hook}" for callback in callbacks)
         with ExitStack() as stack:
+            if hook != "on_train_end" and not all(overrides(callback, "on_train_start") for callback in callbacks):
+                stack.enter_context(settings_watched(model, culprit=culprit, warn=outcome.warnings.append))
             stack.enter_context(self._task_runner.eager_mode())
             if hook == "on_validation_end":
                 stack.enter_context(self._state.use_ema_weights())

@@ -9,7 +9,7 @@ from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.telemetry.progress import Progress
 from tests.support import datasets, toys
 from tests.support.callbacks import NAME, recorded
-from tests.support.jobs import SGD, exported, lines, plain_table_loop, run_engine, table_job
+from tests.support.jobs import SGD, exported, lines, plain_table_loop, run_engine, steady_metrics, table_job
 
 
 @pytest.fixture
@@ -80,6 +80,48 @@ def test_passes_draws_and_modes_in_a_hook_change_nothing(table, tmp_path, world_
     assert "Meddler.on_step_end changed 1.running_mean" in (tmp_path / "run/messages.txt").read_text()
 
 
+def test_a_hook_cannot_turn_gradients_off_for_training(table, tmp_path):
+    job = job_with(table, "GradientSwitch")
+    run_engine(job, tmp_path / "run")
+
+    final = exported(tmp_path / "run")
+    expected = plain_table_loop(job)
+    toys.assert_close({name: final[f"model/{name}"] for name in expected}, expected)
+
+
+def test_an_attribute_that_a_resume_would_not_set_again_gets_a_warning(table, tmp_path):
+    run_engine(job_with(table, "DropoutRamp"), tmp_path / "plain")
+    job = job_with(table, "ResumableDropoutRamp")
+    run_engine(job, tmp_path / "run", prepare=interrupt_at(7))
+    run_engine(job, tmp_path / "run")
+
+    (warning,) = Progress.load(tmp_path / "plain").warnings
+    assert warning.startswith("DropoutRamp.on_step_end set drop.p in the model")
+    assert not Progress.load(tmp_path / "run").warnings
+    toys.assert_identical(exported(tmp_path / "run"), exported(tmp_path / "plain"))
+
+
+def test_a_stop_is_recorded_if_the_checkpoint_was_saved_before_its_hook(table, tmp_path):
+    def save_as_a_survivor_would(trainer, io, rank):
+        finish = trainer.due_work.finish
+
+        def finish_or_die():
+            if trainer.state.step == 7:
+                trainer.save_checkpoint(wait=True)
+                raise SystemError
+            finish()
+
+        trainer.due_work.finish = finish_or_die
+
+    job = job_with(table, "Stopper")
+    run_engine(job, tmp_path / "plain")
+    run_engine(job, tmp_path / "run", prepare=save_as_a_survivor_would, may_fail=True)
+    run_engine(job, tmp_path / "run")
+
+    assert steady_metrics(tmp_path / "run") == steady_metrics(tmp_path / "plain")
+    assert Progress.load(tmp_path / "run").summary("finished")["early_stop"]["step"] == 7
+
+
 @pytest.mark.parametrize(("callback", "step"), [("Stopper", 7), ("stop_at_validation", 10), ("stop_at_start", 1)])
 def test_a_stop_on_one_rank_finishes_the_run_as_a_shorter_one_would(table, tmp_path, callback, step):
     job = job_with(table, callback, "Recorder")
@@ -133,6 +175,7 @@ def test_logged_values_reach_the_row_of_their_step_and_bad_ones_cost_a_warning(t
         ("Raiser", RunFailed, ["Rank 1 failed in a callback's on_step_end at step 2", "callbacks.py", "chat server"]),
         ("Clipper", JobError, ["Clipper.on_step_end changed first.weight in the model"]),
         ("Freezer", JobError, ["Freezer.on_step_end changed first.weight, first.bias"]),
+        ("Mover", JobError, ["Mover.on_step_end moved first.weight, first.bias", "another device or type"]),
         ("Hoarder", JobError, ["Hoarder.state_dict()['path'] is a PosixPath", "Have state_dict return"]),
     ],
 )
