@@ -26,6 +26,12 @@ class Best:
     # This is None if an earlier release made the choice.
     step: int | None
 
+    @classmethod
+    def from_meta(cls, meta: Mapping[str, Any]) -> "Best":
+        """Reads the meta.json of `best/`. That of an earlier release names no monitor."""
+        monitor = meta.get("monitor", DEFAULT_MONITOR)
+        return cls(monitor, meta.get("mode", "min"), value=meta[monitor], val_loss=meta["val/loss"], step=meta["step"])
+
     @property
     def key(self) -> str:
         return best_key(self.monitor)

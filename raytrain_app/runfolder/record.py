@@ -5,14 +5,14 @@ import os
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.jobfile import dump_job
 from raytrain_app.config.schema import Job
-from raytrain_app.core.selection import PATIENCE_KEY, EarlyStop
+from raytrain_app.core.selection import PATIENCE_KEY, Best, EarlyStop
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.farewell import FarewellNote
@@ -124,7 +124,21 @@ class RunRecord:
             return f"{finished} Raise train.steps to go on."
         return f"{finished} It stopped early, because {stop.reason}. To go on, {stop.way_to_go_on}."
 
-    def newest_saved_counts(self) -> dict[str, int]:
+    def reconcile(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Corrects a summary that the metrics have given by what the folder holds, and returns it."""
+        if summary["status"] != "finished":
+            # A survivor that saves by itself sends no metrics, so its checkpoint may be ahead of them.
+            saved_counts = self._newest_saved_counts()
+            if saved_counts.get("steps", 0) > summary["steps"]:
+                summary.update(saved_counts)
+        # `best/` may be from a step that a resume has undone, and that a changed job has not taken again.
+        meta_file = self._folder / "best" / "meta.json"
+        if meta_file.is_file():
+            with suppress(ValueError, KeyError, AttributeError):
+                summary["best"] = asdict(Best.from_meta(json.loads(meta_file.read_bytes())))
+        return summary
+
+    def _newest_saved_counts(self) -> dict[str, int]:
         """Returns the `steps` and the `updates` of the newest checkpoint, or nothing if there is none to read."""
         manifests = [file for file in (self._folder / "checkpoints").files() if file.name == "state.json"]
         with suppress(ValueError, KeyError, TypeError):

@@ -54,7 +54,7 @@ class RunEnding:
         is_whole = status == "finished" and not failure
         if is_whole:
             summary = _summarise(final_state, status, error=None)
-            failure = self._try_to_store("summary.json", lambda: self.record.write_summary(summary))
+            failure = self._try_to_store_summary(summary)
             is_whole = not failure
         own_error: BaseException | None = None
         if failure and status == "finished":
@@ -91,6 +91,9 @@ class RunEnding:
             return str(error)
         return None
 
+    def _try_to_store_summary(self, summary: dict[str, Any]) -> str | None:
+        return self._try_to_store("summary.json", lambda: self.record.write_summary(self.record.reconcile(summary)))
+
     def _store_metrics(self, final_state: FinalState) -> None:
         """Does what the monitor could not do before it closed."""
         if not final_state.is_stored:
@@ -99,15 +102,7 @@ class RunEnding:
 
     def _store_last_summary(self, summary: dict[str, Any]) -> bool:
         """Stores the summary of a run that has not finished, or else keeps it on this machine."""
-
-        def write() -> None:
-            # A survivor that saves by itself sends no metrics, so its checkpoint may be ahead of them.
-            saved_counts = self.record.newest_saved_counts()
-            if saved_counts.get("steps", 0) > summary["steps"]:
-                summary.update(saved_counts)
-            self.record.write_summary(summary)
-
-        failure = self._try_to_store("summary.json", write)
+        failure = self._try_to_store_summary(summary)
         if failure:
             local_copy = self.record.note_missing_summary(summary, failure)
             self.console.warn(f"{failure}. It is kept in {local_copy}." if local_copy else f"{failure}.")

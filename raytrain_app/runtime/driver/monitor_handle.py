@@ -84,7 +84,9 @@ class MonitorHandle:
             return FinalState(Progress.load(self._mirror.local), messages=[], wandb_url=None)
         self._receive_update()
         self._console.show_messages(final_state.messages)
-        self._console.show_progress(final_state.progress.latest, self._total_steps)
+        if status == "finished":
+            # The last row of any other run may be older than a step that the console has already named.
+            self._console.show_progress(final_state.progress.latest, self._total_steps)
         return final_state
 
     def close(self) -> None:

@@ -192,9 +192,12 @@ class RunDriver:
         else:
             how_to_continue = f"raytrain train {shlex.quote(str(folder.location / 'config.yaml'))}"
         self._console.info(f"Saving a checkpoint and stopping. To continue: {how_to_continue}", "bold")
-        self._early_summary = run_detached(
-            lambda: folder.record.write_summary(Progress.load(folder.mirror.local).summary("interrupted"))
-        )
+
+        def write_summary() -> None:
+            summary = Progress.load(folder.mirror.local).summary("interrupted")
+            folder.record.write_summary(folder.record.reconcile(summary))
+
+        self._early_summary = run_detached(write_summary)
 
     def _finish_after_error(self, monitor: MonitorHandle, error: BaseException) -> None:
         if self._folder.lock_lost.is_set():
