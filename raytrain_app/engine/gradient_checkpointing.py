@@ -86,8 +86,8 @@ def _copy_buffers(block: nn.Module) -> list[_Buffer]:
     return [
         (module, name, buffer.clone())
         for module in block.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if buffer.dtype != torch.bool
+        for name, buffer in module._buffers.items()
+        if buffer is not None and buffer.dtype != torch.bool
     ]
 
 

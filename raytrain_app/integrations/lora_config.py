@@ -79,6 +79,8 @@ def _expected_value(name: str, value: Any, default: Any) -> str | None:
         return None if value is None or is_name_list else "a list of names"
     if name in _NAME_LISTS_OR_REGEXES:
         return None if isinstance(value, str | None) or is_name_list else "a list of names, or a regular expression"
+    if name in ("rank_pattern", "alpha_pattern"):
+        return None if isinstance(value, Mapping) else "a mapping from names to numbers"
     if name == "init_lora_weights":
         return None if isinstance(value, bool | str) else "true, false or the name of a method"
     if isinstance(default, bool) and not isinstance(value, bool):

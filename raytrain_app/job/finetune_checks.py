@@ -30,7 +30,8 @@ def adapted_preview(task: Task, job: Job) -> nn.Module | None:
             adapt(model, job.finetune)
         if job.train.gradient_checkpointing:
             # The modes for training are not known yet, so only a model without any such block is refused here.
-            enable_gradient_checkpointing(model.train())
+            model.train()
+            enable_gradient_checkpointing(model)
     except JobError:
         raise
     except Exception:

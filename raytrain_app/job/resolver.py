@@ -164,7 +164,8 @@ class JobResolver:
     def _choose_learning_rate(self, task: Task, preview: nn.Module | None) -> None:
         """The model's factory may need facts about the data, so this cannot be done any sooner."""
         lr = self._task_lr
-        if not trains_only_new_layers(preview) and task.trains_pretrained_weights():
+        has_frozen_backbone = self.job.finetune.is_active and trains_only_new_layers(preview)
+        if not has_frozen_backbone and task.trains_pretrained_weights():
             lr = FINE_TUNING_LR
             self._job_notes.append(defaults.rate_correction(self._task_lr))
         self.job = replace_keys(self.job, {"optim.lr": lr})

@@ -182,6 +182,30 @@ def test_adapters_that_cannot_stay_tied_and_a_second_set_of_adapters_are_refused
         build(partial(pretrained.lora, folders["llama"]), finetune={"lora": {}})
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "olora", "use_dora": True},
+        {"init_lora_weights": "pissa_niter_2", "trainable_token_indices": [1]},
+        {"init_lora_weights": "orthogonal", "layers_to_transform": [1], "rank_pattern": {"q_proj": 2}},
+        {"init_lora_weights": "mica", "r": 2},
+    ],
+)
+def test_options_that_need_the_weights_are_not_refused_for_lack_of_them(tmp_path, folders, options):
+    job = pretrained.text_job(tmp_path, {"model": folders["llama"]}, overrides={"finetune.lora": options})
+    _, model, _ = pretrained.first_step(job)
+    assert_same_trained(model, with_peft(partial(pretrained.plain, folders["llama"]), options), tolerance=0)
+
+
+def test_a_pretrained_model_runs_with_its_dropout_and_keeps_its_statistics():
+    def factory():
+        return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 5)).eval()
+
+    model = train(FunctionTask(factory), finetune={"lora": ALL | {"lora_dropout": 0.1}}).model
+    assert [module.training for module in model.modules() if isinstance(module, nn.Dropout)] == [True] * 3
+    assert model[1].num_batches_tracked == 0
+
+
 def test_a_stored_adapter_configuration_is_accepted_whole():
     options = peft.LoraConfig(target_modules="first").to_dict()
     assert len(trained(build(toys.TableNet, finetune={"lora": options}).model)) == 2
