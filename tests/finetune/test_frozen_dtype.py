@@ -100,6 +100,22 @@ def test_no_fp32_copy_of_a_weight_is_kept_for_the_backward_pass():
     assert not torch.equal(other(torch.ones(1, 4)), model(torch.ones(1, 4)))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_neither_the_probe_nor_a_step_copies_frozen_weights(precision):
+    addresses = {}
+
+    def loss_fn(model, samples):
+        for name, parameter in model.layers.named_parameters():
+            if parameter.ndim > 1:
+                # The guard's lazy copy becomes a real one by moving the parameter.
+                addresses.setdefault(name, set()).add(torch._C._data_address(parameter))
+        return token_loss(model, samples)
+
+    task = FunctionTask(partial(Transformer, 64, width=8, depth=1), loss_fn)
+    train(task, finetune={"freeze": ["layers.*"]}, train={"precision": precision})
+    assert {len(places) for places in addresses.values()} == {1}
+
+
 class Teacher(nn.Module):
     def __init__(self):
         super().__init__()

@@ -183,7 +183,7 @@ class _SavedTensor:
     def _is_replaced(self) -> bool:
         if is_sparse(self._tensor):
             return False
-        return self._tensor.data_ptr() != self.data.data_ptr() or self._tensor.shape != self.data.shape
+        return _place_of(self._tensor) != _place_of(self.data)
 
     def _is_overwritten(self) -> bool:
         return self.values is not None and not has_same_bits(self.values, self.data)
@@ -228,6 +228,11 @@ class _CopyOnWrite(TorchDispatchMode):
             for saved in self._tensors_by_storage.pop(_storage_id(tensor), ()):
                 saved.copy_values()
         return func(*args, **kwargs)
+
+
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """`data_ptr` would ask for write access, and so turn each of the guard's lazy copies into a real one."""
+    return _storage_id(tensor), tensor.storage_offset(), tensor.shape
 
 
 def _storage_id(tensor: Tensor) -> int:
