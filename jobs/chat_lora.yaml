@@ -9,7 +9,7 @@ data:
   sources:
     - path: jobs.shop_chats:chats
 train:
-  steps: 60
+  steps: 40
   batch_size: 4
 optim:
   # A run this short needs more than the default of 2e-4.
