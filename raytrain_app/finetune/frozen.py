@@ -19,6 +19,8 @@ from raytrain_app.integrations import recognition
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
+# A convolution with at most this many input channels in a group reads an image, or is depthwise.
+_MAX_THIN_CHANNELS = 4
 # This is a module, the name of one of its parameters, and that parameter.
 _Weight = tuple[nn.Module, str, nn.Parameter]
 
@@ -104,6 +106,9 @@ def _matrix_names(module: nn.Module) -> list[str]:
     if isinstance(module, nn.Embedding):
         # With a `max_norm`, the forward pass writes to the table.
         return ["weight"] if module.max_norm is None else []
+    if isinstance(module, _ConvNd) and module.in_channels <= _MAX_THIN_CHANNELS * module.groups:
+        # Such a layer is small, and models cast their input to the type of its weight, which would round that input.
+        return []
     if isinstance(module, nn.Linear | _ConvNd):
         return ["weight"]
     if isinstance(module, nn.MultiheadAttention):
@@ -119,6 +124,7 @@ def _modules_kept_in_fp32(model: nn.Module) -> Iterator[nn.Module]:
     for name in getattr(model, "keep_in_fp32", ()):
         yield from model.get_submodule(name).modules()
     yield from recognition.fp32_modules(model)
+    yield from recognition.adapter_modules(model)
 
 
 def _forward(layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:

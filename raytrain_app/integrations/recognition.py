@@ -161,6 +161,19 @@ def fp32_modules(model: nn.Module) -> Iterator[nn.Module]:
                 yield module
 
 
+def adapter_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the modules to whose weights' type peft casts trained values or activations.
+
+    These are the adapters' own layers, which may be frozen, and the tables that have trainable tokens.
+    """
+    for module in model.modules():
+        if _derives_from(module, "peft", "TrainableTokensLayer"):
+            yield from module.modules()
+        elif _derives_from(module, "peft", "LoraLayer"):
+            for name in ("lora_A", "lora_B"):
+                yield from module.get_submodule(name).modules()
+
+
 def is_parameter_adapter(module: nn.Module) -> bool:
     """Returns whether this is peft's wrapper for an entry of `target_parameters`."""
     return _derives_from(module, "peft", "ParamWrapper")

@@ -16,8 +16,8 @@ from tests.support.probing import FunctionTask, train
 
 
 def convolutional():
-    layers = [nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 4, 3), nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(8, 5)]
-    return nn.Sequential(nn.Linear(4, 4), *layers)
+    layers = [nn.Unflatten(1, (5, 4)), nn.Conv1d(5, 4, 3), nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(8, 5)]
+    return nn.Sequential(nn.Linear(4, 20), *layers)
 
 
 def library_model(kind, **settings):
@@ -66,6 +66,33 @@ def test_narrow_weights_train_as_fp32_weights_with_the_same_values(case, precisi
     tolerance = 1e-4 if (case, precision) == ("experts", "bf16") else 1e-6
     assert_same_trained(narrow.model, wide.model, tolerance)
     assert narrow.warnings == wide.warnings
+
+
+def vit():
+    config = transformers.ViTConfig(**pretrained.SHAPE, image_size=8, patch_size=4)
+    return transformers.ViTForImageClassification(config)
+
+
+IDS = torch.arange(3, 15).reshape(2, 6)
+RANDOM_LORA = {"target_modules": "all-linear", "init_lora_weights": False}
+TOKENS = {"lora": RANDOM_LORA | {"trainable_token_indices": [4, 5]}}
+# In each of these, code outside a layer casts some values to the type of that layer's weight.
+CASTING_CASES = {
+    "image stem": (vit, {"lora": RANDOM_LORA}, torch.linspace(0, 1, 192).reshape(1, 3, 8, 8)),
+    "depthwise": (partial(library_model, "lfm2", layer_types=["conv", "full_attention"]), {"lora": RANDOM_LORA}, IDS),
+    "frozen adapter": (partial(library_model, "llama"), {"lora": RANDOM_LORA, "freeze": ["*.lora_A.*"]}, IDS),
+    "tokens": (partial(library_model, "llama"), TOKENS, IDS),
+    "tied tokens": (partial(library_model, "llama", tie_word_embeddings=True), TOKENS, IDS),
+}
+
+
+@pytest.mark.parametrize("case", CASTING_CASES)
+def test_narrow_weights_round_neither_activations_nor_adapters(case):
+    factory, finetune, inputs = CASTING_CASES[case]
+    narrow = build(partial(representable, factory), finetune=finetune | {"frozen_dtype": "bf16"}).model
+    wide = build(partial(representable, factory), finetune=finetune).model
+    assert any(parameter.dtype == torch.bfloat16 for parameter in narrow.parameters())
+    torch.testing.assert_close(narrow(inputs).logits, wide(inputs).logits, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
