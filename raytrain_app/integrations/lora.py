@@ -49,6 +49,7 @@ def add_lora(model: nn.Module, options: Mapping[str, Any]) -> list[str]:
         is_converted = option == "target_modules" and config.target_parameters and name not in config.target_modules
         if not is_converted:
             raise JobError(reason)
+    _require_listed_layers(model, options.get("layers_to_transform"))
     if getattr(config, "target_modules_to_tie", None):
         raise JobError(
             f"{KEY}.ensure_weight_tying: peft ties the embedding's adapters through their memory alone, which moving "
@@ -81,6 +82,19 @@ def _unknown_names(model: nn.Module, options: Mapping[str, Any]) -> Iterator[tup
                 noun = "parameter" if is_parameter else "module"
                 text = f"{KEY}.{option}: no {noun}'s name ends in {name!r}. {suggest_nearest(name, endings)}"
                 yield (option, name), text
+
+
+def _require_listed_layers(model: nn.Module, indices: int | Sequence[int] | None) -> None:
+    """peft ignores an index that no layer has, as long as another one matches."""
+    if not isinstance(indices, Sequence):
+        return
+    adapted_names = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
+    name_parts = {part for name in adapted_names for part in name.split(".")}
+    if idle_indices := [str(index) for index in indices if str(index) not in name_parts]:
+        raise JobError(
+            f"{KEY}.layers_to_transform: no layer with the index {format_list(idle_indices)} has a module to adapt. "
+            "The indices count from 0, and none may be negative."
+        )
 
 
 def _layer_names(model: nn.Module) -> list[str]:

@@ -166,6 +166,12 @@ def test_mistakes_are_refused_when_the_job_is_resolved(tmp_path, options, words)
         resolve(table_job(datasets.table(tmp_path / "t.parquet"), {"finetune.lora": options}))
 
 
+@pytest.mark.parametrize("index", [2, -1])
+def test_a_layer_that_the_model_lacks_is_refused(folders, index):
+    with pytest.raises(JobError, match=f"no layer with the index {index} has"):
+        build(partial(pretrained.plain, folders["llama"]), finetune={"lora": {"layers_to_transform": [1, index]}})
+
+
 def test_a_named_model_is_checked_without_its_weights(tmp_path):
     folder = pretrained.save_model(tmp_path / "model")
     (tmp_path / "model" / "model.safetensors").unlink()
