@@ -1,5 +1,7 @@
 """Compares prediction types, schedules and min-SNR weighting with diffusers' schedulers."""
 
+from importlib import import_module
+
 import diffusers
 import numpy as np
 import pytest
@@ -131,3 +133,13 @@ def test_starting_from_a_run_with_another_schedule_gets_a_warning():
     assert not init_from_schedule_notes(DiffusionSettings(use="diffusion", snr_gamma=5), earlier)
     [note] = init_from_schedule_notes(DiffusionSettings(use="diffusion", prediction_type="sample"), earlier)
     assert "with task.prediction_type=epsilon, and this job has task.prediction_type=sample" in note.text
+
+
+def test_the_names_that_the_released_module_imported_are_still_there():
+    names = """
+        DataSpec Denoiser DiffusionSettings DiffusionTask Gaussian JobError NUM_TRAIN_TIMESTEPS Noise NonNegative Note
+        Positive Samples ScoredSettings Table Task Term Text Tokens as_batch discrete_timesteps find_loss find_metrics
+        format_list ignored_input_notes loss_notes optional_kwarg rescaling_notes sampling_timesteps shaped_like
+        unsqueeze_like
+    """
+    assert set(names.split()) <= set(dir(import_module("raytrain_app.tasks.diffusion")))
