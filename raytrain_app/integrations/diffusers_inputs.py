@@ -47,6 +47,14 @@ def is_diffusers_model(module: nn.Module) -> bool:
     return any(cls.__name__ == "ModelMixin" and cls.__module__.startswith("diffusers.") for cls in type(module).__mro__)
 
 
+def diffusers_class(module: nn.Module) -> Any:
+    """Returns the architecture of diffusers that the module is, or is a user's subclass of. It may be None."""
+    if not is_diffusers_model(module):
+        return None
+    classes = [cls for cls in type(module).__mro__ if cls.__module__.startswith("diffusers.")]
+    return next((cls for cls in classes if "forward" in vars(cls)), None)
+
+
 def stock_model(model: Any) -> Any:
     """Returns the diffusers model that a call of `model` reaches unchanged, or None if the user's `forward` runs."""
     # These are the modules inside the wrappers of `torch.compile` and of peft.

@@ -13,6 +13,7 @@ from torch import nn
 import raytrain_app
 from raytrain_app import JobError
 from raytrain_app.commands.evaluation import evaluate
+from raytrain_app.config import live
 from raytrain_app.config.schema import replace_keys
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine import regroup
@@ -35,7 +36,7 @@ from tests.base.support import (
     train,
 )
 from tests.released.support import train_without_ray
-from tests.support import pretrained
+from tests.support import pretrained, toys
 from tests.support.jobs import SGD, run_engine, trainer_io
 from tests.support.ranks import on_ranks
 
@@ -264,6 +265,31 @@ def test_a_wrapper_has_several_sources_and_stores_only_its_new_frozen_head(tmp_p
     sources = [(each["name"], each["subfolder"]) for each in meta_of(run)["base"]["sources"]]
     assert sources == [(str(tmp_path / "text"), ""), (str(tmp_path), "vae")]
     assert torch.equal(loaded_outputs(run / "final", weights="model"), outputs(trainer.state.model))
+
+
+@pytest.mark.slow
+def test_a_module_that_was_loaded_beforehand_keeps_its_sources(tmp_path):
+    import diffusers
+    import transformers
+
+    pretrained.save_model(tmp_path / "text")
+    diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).save_pretrained(tmp_path / "vae")
+    module = toys.TableNet()
+    module.text = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "text")
+    module.vae = diffusers.AutoencoderKL.from_pretrained(tmp_path / "vae")
+    module.vae.quant_conv.bias.data += 1
+    keys = {"model": {"task.model": "live:Net"}, "finetune__freeze": ["text.*", "vae.*"]}
+    with live.registered({"live:Net": module}):
+        trainer = train(make_job(tmp_path, **keys))
+        shutil.rmtree(tmp_path / "vae")
+        start(make_job(tmp_path, "gone", **keys))
+
+    run = tmp_path / "runs/run"
+    assert saved_names(run / "base") == {"vae.quant_conv.bias"}
+    assert {each["name"] for each in meta_of(run)["base"]["sources"]} == {str(tmp_path / "text"), str(tmp_path / "vae")}
+    assert saved_names(tmp_path / "runs/gone/base") == {f"vae.{name}" for name in module.vae.state_dict()}
+    loaded = raytrain_app.load(run / "final", model=module, weights="model").model
+    toys.assert_identical(loaded.state_dict(), trainer.state.model.state_dict())
 
 
 @pytest.mark.slow

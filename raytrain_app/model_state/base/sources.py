@@ -16,8 +16,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from raytrain_app.core.preview import preserved_generators
 from raytrain_app.integrations.hub import parse_cached_path
 from raytrain_app.integrations.load_watch import Loading, watch_loading
+from raytrain_app.integrations.preloaded import load_sources_again
 from raytrain_app.model_state.base.checksums import checksum
 from raytrain_app.model_state.base.record import Source
 from raytrain_app.model_state.sparse import is_sparse
@@ -58,6 +60,9 @@ def build_and_trace(build: Callable[[], nn.Module]) -> tuple[nn.Module, Origins]
 
     with watch_loading(record):
         model = build()
+        if not loadings:
+            with preserved_generators():
+                load_sources_again(model)
     lasting: dict[str, Source] = {}
     for loading, source, checksums in loadings:
         # This is asked only now, because a factory may download its weights to a temporary folder.
