@@ -10,7 +10,7 @@ from raytrain_app.finetune.adapt import adapted_part
 from raytrain_app.inference import Trained
 from raytrain_app.integrations.library_models import bare_model, derives_from
 from raytrain_app.integrations.merging import MERGE_ADVICE, ROUNDED_BASE_WARNING, merge_adapters
-from raytrain_app.tasks.diffusion.exporting import save_pretrained
+from raytrain_app.tasks.diffusion.exporting import base_lines, save_pretrained
 
 _MAX_LISTED_NAMES = 5
 
@@ -39,7 +39,8 @@ def write(request: Request) -> str:
     for warning in caught:
         if issubclass(warning.category, UserWarning):
             request.warn(str(warning.message))
-    return usage
+    first_lines = base_lines(trained.task, trained.model, trained.meta["base"]) if request.as_adapter else []
+    return "\n".join([*first_lines, usage])
 
 
 def _require_adapter_alone(trained: Trained) -> None:

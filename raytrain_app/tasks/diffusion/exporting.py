@@ -1,6 +1,7 @@
 """Saves a trained model that holds diffusers' networks, with a scheduler that matches its training."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,16 @@ def save_pretrained(task: Task, model: nn.Module, folder: Path, *, as_adapter: b
     return "\n".join([*lines, *_condition_comments(caller)])
 
 
+def base_lines(task: Task, model: nn.Module, base: Mapping[str, Any]) -> list[str]:
+    """Returns the Python that makes the `base_model` of a single network's adapters. `base` is the run's record."""
+    if isinstance(model, TextToImage):
+        return []
+    if type(task).model_factory is not DiffusionTask.model_factory or not task.settings.pretrained_name:
+        return [f"# base_model is the model that task.model builds from {base['name']}."]
+    pretrained = find_pretrained(task.settings.model, task.settings.model_args | {"revision": base["revision"]})
+    return [f"base_model = {diffusers_export.loading_call(pretrained)}"]
+
+
 def _save_text_to_image(
     settings: DiffusionSettings, model: TextToImage, folder: Path, *, as_adapter: bool, shown_as: str
 ) -> str:
@@ -74,9 +85,8 @@ def _only_network(model: nn.Module) -> Any:
     parameters = set(model.parameters())
     for name, module in model.named_modules():
         if is_diffusers_model(module) and set(module.parameters()) == parameters:
-            if stock_model(model) is None:
-                part = f"its submodule {name}" if name else "its weights and its configuration"
-                warnings.warn(f"The `forward` of task.model is not exported, only {part}.", stacklevel=2)
+            if name:
+                warnings.warn(f"The `forward` of task.model is not exported, only its submodule {name}.", stacklevel=2)
             return module
     raise JobError(
         "task.model has weights outside its diffusers model, or several such models, so diffusers cannot open it. "

@@ -1,12 +1,19 @@
 """Tiny diffusers models, and jobs that train them in the test's own process."""
 
+import io
+import textwrap
+
+import diffusers
 import numpy as np
+import peft
 import torch
 
+from raytrain_app.commands.export.command import export
 from raytrain_app.core.contract import Samples
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.job.resolver import resolve
+from raytrain_app.telemetry.console import Console
 from tests.support.jobs import SGD, table_job, trainer_io
 
 CPU = torch.device("cpu")
@@ -79,3 +86,12 @@ def examine(job):
     with torch.no_grad():
         notes = task.model_notes(task.build_model().eval(), Samples(first_batch(resolved), CPU))
     return [note.text for note in notes]
+
+
+def run_printed_python(run, out):
+    """Exports the run, runs the Python that the command prints, and returns its variables."""
+    text = io.StringIO()
+    export(str(run), str(out), console=Console(text))
+    names = {"diffusers": diffusers, "peft": peft}
+    exec(textwrap.dedent(text.getvalue().partition("with:\n")[2]), names)
+    return names
