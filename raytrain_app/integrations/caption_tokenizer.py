@@ -1,7 +1,9 @@
 """Tokenizes captions and prompts as a Stable Diffusion pipeline does."""
 
 import hashlib
+import json
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +36,12 @@ class CaptionTokenizer:
         # The definition is taken now, because encoding writes its padding into it.
         definition = f"{self.length} {self._tokenizer.pad_token_id} {self._tokenizer.backend_tokenizer.to_str()}"
         self.fingerprint = hashlib.sha256(definition.encode()).hexdigest()
+
+    @cached_property
+    def vocabulary_checksum(self) -> str:
+        """Runs store this. Unlike the fingerprint, it does not depend on how a release of the library writes files."""
+        values = [self.length, self._tokenizer.pad_token_id, self._tokenizer.get_vocab()]
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> EncodedCaptions:
         whole_ids = self._tokenizer(list(texts), verbose=False).input_ids

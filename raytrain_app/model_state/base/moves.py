@@ -57,8 +57,14 @@ def gone_sources(record: BaseRecord) -> list[Source]:
 
 
 def describe_gone(sources: list[Source]) -> str:
+    first = sources[0]
+    if os.path.exists(first.name):
+        return (
+            f"This run's base is {first.name}, and the job's relative path {first.given} does not lead there from this "
+            f"folder. Go to where the run began, or add finetune.moved='{{\"{first.given}\": {first.name}}}'."
+        )
     names = format_list(dict.fromkeys(source.name for source in sources))
-    return f"This run's base, {names}, is not there, and the run holds only what it trained. {advice(sources[0])}"
+    return f"This run's base, {names}, is not there, and the run holds only what it trained. {advice(first)}"
 
 
 def advice(source: Source) -> str:

@@ -43,6 +43,19 @@ def captioned_layout(caption_column: str, pretrained: Pretrained) -> CaptionedTa
     )
 
 
+def describe(model: nn.Module) -> dict[str, str]:
+    """The tokenizer belongs to the base, and the checksums of the weights do not cover it."""
+    return {"vocabulary": cast(TextToImage, model).tokenizer.vocabulary_checksum}
+
+
+def require_as_described(model: nn.Module, description: object, name: str) -> None:
+    if description != describe(model):
+        raise JobError(
+            f"The base model has changed: the tokenizer of {name} is not the one that this run was trained with, so "
+            "prompts would get other ids. Put the earlier tokenizer back."
+        )
+
+
 class LatentDiffusion:
     """The part of the task that is particular to a `TextToImage` model."""
 

@@ -1,7 +1,7 @@
 """The `diffusion` task itself."""
 
-import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,8 +29,6 @@ from raytrain_app.tasks.diffusion.settings import DiffusionSettings, check_setti
 from raytrain_app.tasks.gaussian import unsqueeze_like
 from raytrain_app.tasks.loss_checks import loss_notes
 from raytrain_app.tasks.losses import find_loss, find_metrics
-from raytrain_app.utils.storage import Location
-from raytrain_app.utils.submission import portable_path
 
 
 class DiffusionTask(Task):
@@ -83,9 +81,6 @@ class DiffusionTask(Task):
             values["caption_column"] = settings.caption_column or latent.DEFAULT_CAPTION_COLUMN
             # The pipeline never clips its latents, whatever its scheduler's file says.
             values.pop("clip", None)
-        if os.path.isdir(pretrained.name):
-            # Workers, and whoever loads the run, start in other folders.
-            values["model"] = portable_path(Location.of(pretrained.name))
         return SettingDefaults(values)
 
     @classmethod
@@ -110,7 +105,8 @@ class DiffusionTask(Task):
         if self._latent is not None:
             return partial(self._latent.build_model, self._pretrained), {}
         if self._is_named(self.settings):
-            return self._pretrained.load_denoiser, {}
+            # A run that has trained the whole model is scored without its source, so that is not looked for yet.
+            return lambda: self._pretrained.load_denoiser(), {}
         factory, arguments = super().model_factory()
         if factory is Denoiser and self._drops_x:
             arguments = {"learn_null": True} | arguments
@@ -125,13 +121,21 @@ class DiffusionTask(Task):
         return model
 
     def describe_model(self, model: nn.Module) -> Any:
-        is_named_denoiser = self._is_named(self.settings) and self._latent is None and stock_model(model) is model
+        if self._latent is not None:
+            return latent.describe(model)
+        is_named_denoiser = self._is_named(self.settings) and stock_model(model) is model
         return diffusers_models.describe(model) if is_named_denoiser else None
 
     def rebuild_model(self, description: Any) -> nn.Module:
-        if description is None or not self._is_named(self.settings):
-            return self.build_model()
+        if description is None or self._latent is not None or not self._is_named(self.settings):
+            return self.reload_model(description)
         return diffusers_models.rebuild(description)
+
+    def reload_model(self, description: Any) -> nn.Module:
+        model = self.build_model()
+        if self._latent is not None:
+            latent.require_as_described(model, description, name=self.settings.model)
+        return model
 
     def trains_pretrained_weights(self) -> bool:
         return self._is_named(self.settings) or super().trains_pretrained_weights()
@@ -160,11 +164,13 @@ class DiffusionTask(Task):
         if self.settings.condition_dropout and not self._drops_x and self._latent is None:
             notes.append(Note("task.condition_dropout has no effect, because the data has no column x. Remove it."))
         if self._is_named(self.settings):
-            pretrained = self._pretrained
-            scheduler = find_scheduler(pretrained.name, pretrained.revision)
-            notes += schedules.pretrained_schedule_notes(
-                self.settings, pretrained.name, scheduler, pretrained.class_name
-            )
+            # Only a job that is scored gets here without its source, because `default_settings` needs that too.
+            with suppress(JobError):
+                pretrained = self._pretrained
+                scheduler = find_scheduler(pretrained.name, pretrained.revision)
+                notes += schedules.pretrained_schedule_notes(
+                    self.settings, pretrained.name, scheduler, pretrained.class_name
+                )
         return notes
 
     def model_notes(self, model: nn.Module, samples: Samples) -> list[Note]:

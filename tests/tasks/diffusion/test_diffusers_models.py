@@ -1,5 +1,6 @@
 """diffusers' denoisers as `task.model`: how they are called, loaded by name, and exported."""
 
+import io
 import json
 import shutil
 
@@ -11,11 +12,13 @@ import torch
 from torch.nn import functional
 
 import raytrain_app
+from raytrain_app.commands.evaluation import evaluate
 from raytrain_app.core.contract import Noise, Samples
 from raytrain_app.data.plan import DataShard
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import resolve
 from raytrain_app.tasks.diffusion.exporting import save_pretrained
+from raytrain_app.telemetry.console import Console
 from tests.support import toys
 from tests.tasks.diffusion.support import (
     CLASSES,
@@ -29,6 +32,7 @@ from tests.tasks.diffusion.support import (
     first_batch,
     make_job,
     random_values,
+    run_printed_python,
     stock,
     train,
 )
@@ -217,6 +221,10 @@ def test_a_whole_run_opens_without_its_base_and_exports_as_a_pipeline(tmp_path, 
     train(make_job(tmp_path, {"model": str(base)}), tmp_path / "run")
     shutil.rmtree(base)
     trained = raytrain_app.load(tmp_path / "run")
+    text = io.StringIO()
+    (checkpoint,) = (tmp_path / "run").glob("checkpoints/step-*")
+    evaluate(str(checkpoint), {"data.validation": 0.5}, None, Console(text))
+    assert "loss" in text.getvalue()
     (tmp_path / "out").mkdir()
     save_pretrained(trained.task, trained.model, tmp_path / "out", as_adapter=False, shown_as="out")
 
@@ -247,14 +255,12 @@ def test_a_denoisers_adapters_open_with_the_printed_python(tmp_path, class_name,
     train(job, tmp_path / "run")
     trained = raytrain_app.load(tmp_path / "run")
     folder = tmp_path / "out"
-    folder.mkdir()
-    code = save_pretrained(trained.task, trained.model, folder, as_adapter=True, shown_as=str(folder))
+    names = run_printed_python(tmp_path / "run", folder)
 
     samples, t, eps, _ = draws(first_batch(resolve(job)))
     before = call(base_model, eps, t, samples["x"]).sample
-    exec(code, {"base_model": base_model, "diffusers": diffusers, "peft": peft})
     expected = call(trained.model, eps, t, samples["x"]).sample
-    torch.testing.assert_close(call(base_model, eps, t, samples["x"]).sample, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(call(names["base_model"], eps, t, samples["x"]).sample, expected, rtol=0, atol=1e-4)
     assert (before - expected).abs().max() > 1e-2
     variance_type = diffusers.DDPMScheduler.from_pretrained(folder).config.variance_type
     assert variance_type == ("learned_range" if arguments is DIT else "fixed_small")
@@ -281,3 +287,23 @@ def test_a_wrapped_flow_model_is_exported_without_its_wrapper(tmp_path):
     assert resolve(make_job(tmp_path, {"model": str(tmp_path / "out")})).config.task["objective"] == "flow"
     with pytest.raises(JobError, match="weights outside"):
         save_pretrained(task, Wrapper(has_head=True), tmp_path / "other", as_adapter=False, shown_as="other")
+
+
+class Small(diffusers.UNet2DModel):
+    def __init__(self):
+        super().__init__(**UNET)
+
+
+@pytest.mark.parametrize(
+    ("layer", "replacement"),
+    [("conv_act", torch.nn.ReLU()), ("conv_out", torch.nn.Conv2d(8, 2, 1)), ("extra", torch.nn.Linear(1, 1))],
+)
+def test_a_subclass_is_exported_as_the_librarys_model_unless_it_has_other_layers(tmp_path, layer, replacement):
+    task = resolve(make_job(tmp_path, {"model": f"{__name__}:Small"})).build_task()
+    model = task.build_model()
+    code = save_pretrained(task, model, tmp_path / "out", as_adapter=False, shown_as=str(tmp_path / "out"))
+    toys.assert_identical(eval(code.splitlines()[0]).state_dict(), model.state_dict())
+
+    setattr(model, layer, replacement)
+    with pytest.raises(JobError, match=f"differs from a UNet2DModel of its configuration in: {layer}"):
+        save_pretrained(task, model, tmp_path / "other", as_adapter=False, shown_as="other")

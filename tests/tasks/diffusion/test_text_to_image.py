@@ -18,14 +18,15 @@ from jobs import captioned, tiny_pipeline
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.core.contract import Noise, Samples
 from raytrain_app.data.plan import DataShard
+from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.model import build_model
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.merging import merge_adapters
-from raytrain_app.job.resolver import resolve
+from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.tasks.diffusion.exporting import save_pretrained
 from tests.support import toys
 from tests.support.jobs import SGD, run_engine
-from tests.tasks.diffusion.support import CPU, first_batch, train
+from tests.tasks.diffusion.support import CPU, first_batch, run_printed_python, train
 
 JOB = Path(__file__).parents[3] / "jobs/diffusion_lora.yaml"
 LORA = {"r": 2, "lora_alpha": 16, "target_modules": ["to_q", "to_k", "to_v", "to_out.0"]}
@@ -134,6 +135,51 @@ def test_diffusers_gives_our_pictures_from_an_export(base, run, tmp_path, as_ada
         assert np.abs(generate(pipeline) - pictures).max() > 1e-2
         pipeline.load_lora_weights(tmp_path, weight_name="pytorch_lora_weights.safetensors")
     np.testing.assert_allclose(generate(pipeline), pictures, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_printed_python_loads_the_variant_that_was_trained(tmp_path):
+    tiny_pipeline.build_pipeline().to(torch.float16).save_pretrained(tmp_path / "base", variant="fp16")
+    keys = {"task.model_args": {"variant": "fp16"}, "train.steps": 1, "finetune.lora": LORA | {"use_dora": True}}
+    train(recipe(tmp_path / "base", tmp_path, keys), tmp_path / "run")
+    opened = run_printed_python(tmp_path / "run", tmp_path / "out")["pipeline"]
+    inputs = (torch.ones(1, *LATENT_SHAPE), 500, torch.ones(1, 20, 16))
+    torch.testing.assert_close(opened.unet(*inputs).sample, raytrain_app.load(tmp_path / "run").model(*inputs))
+
+
+def test_a_pipeline_with_another_tokenizer_is_refused(base, run, tmp_path):
+    copy = shutil.copytree(base, tmp_path / "copy")
+    file = copy / "tokenizer/tokenizer.json"
+    definition = json.loads(file.read_text())
+    vocabulary = definition["model"]["vocab"]
+    vocabulary.update(a=vocabulary["b"], b=vocabulary["a"])
+    file.write_text(json.dumps(definition))
+    with pytest.raises(JobError, match=r"the tokenizer of .*copy is not the one"):
+        raytrain_app.load(run, moved={base: copy})
+
+
+def identity_of(job):
+    resolver = JobResolver(job)
+    resolver.prepare(run_in_process)
+    return resolver.identity().values
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_has_a_relative_path_resumes_after_a_move(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(base, "old")
+    job = recipe("old", tmp_path, {"run.name": "run", "train.steps": 1})
+    identity = identity_of(job)
+    train(job, tmp_path / "run")
+    Path("old").rename("new")
+    moved = recipe("old", tmp_path, {"run.name": "run", "finetune.moved": {"old": "new"}})
+    assert identity_of(moved) == identity
+    assert "Resumed" in train(moved, tmp_path / "run").start_message
+
+    monkeypatch.chdir(tmp_path / "run")
+    assert raytrain_app.load("final").meta["base"]["name"] == str(tmp_path / "new")
+    with pytest.raises(JobError, match="the job's relative path new does not lead there"):
+        resolve(moved)
 
 
 def test_predict(run):
