@@ -240,7 +240,7 @@ class Trainer:
         """Begins a new attempt from the state that has just been loaded. Every rank must call it."""
         self.due_work.start_attempt()
         self._health.start()
-        # A survivor may have saved the state before the metrics of its last step were sent, or a hook had made some due.
+        # A survivor may have saved the state before its last step's metrics were sent, or before a hook logged any.
         has_unsent_metrics = self.due.send_metrics or self.due.on_step_end
         published_step = self.state.step - 1 if has_unsent_metrics else self.state.step
         seconds = sum(count for key, count in self.meter.counts.items() if key.startswith("seconds/"))
