@@ -6,6 +6,7 @@ Each library is imported inside the function that needs it, so a job that does n
 inside any module. `causal_models` loads a language model by name, and `tokenizer_files` finds and packs tokenizers.
 `image_classifiers` loads a classifier by name, and reads and writes image processors.
 
-For `raytrain export`, `library_models` finds the model to write, and `merging` merges its adapters. `saved_models` and
-`saved_adapters` write it and open it again, and `model_comparison` compares the result with the trained model.
+For `raytrain export`, `library_models` finds the model to write, and `merging` merges its adapters.
+`classifier_configs` has its configuration describe its head. `saved_models` and `saved_adapters` write it and open it
+again, and `model_comparison` compares the result with the trained model.
 """

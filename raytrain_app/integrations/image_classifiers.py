@@ -12,7 +12,7 @@ from torch import nn
 
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.huggingface import find_file, from_pretrained, import_transformers
-from raytrain_app.integrations.library_models import bare_model
+from raytrain_app.integrations.library_models import bare_model, main_input
 
 _KEY = "task.model"
 _DESCRIPTION_KEY = "image_classifier"
@@ -45,11 +45,22 @@ def require_classifier(name: str) -> None:
 def load_model(name: str, /, **arguments: Any) -> nn.Module:
     """Loads the model in fp32. It gets a new head, unless its own has the number of outputs that is asked for."""
     defaults = {"dtype": torch.float32, "ignore_mismatched_sizes": True}
-    if isinstance(arguments.get("id2label"), Mapping):
-        # A job's keys have been through JSON.
-        arguments["id2label"] = {int(class_id): label for class_id, label in arguments["id2label"].items()}
+    if "id2label" in arguments:
+        arguments["id2label"] = _class_names(arguments["id2label"], arguments.get("num_labels"))
         defaults["label2id"] = {label: class_id for class_id, label in arguments["id2label"].items()}
     return from_pretrained("AutoModelForImageClassification", name, _KEY, **(defaults | arguments))
+
+
+def _class_names(given: Any, num_labels: int | None) -> dict[int, str]:
+    """transformers only counts the names, so names from 1 would each be given to the wrong class."""
+    key = "task.model_args.id2label"
+    # A job's keys have been through JSON.
+    names = {str(class_id): str(name) for class_id, name in given.items()} if isinstance(given, Mapping) else {}
+    if not names or names.keys() != set(map(str, range(len(names)))):
+        raise JobError(f"{key} must name every class id from 0, as in {{0: cat, 1: dog}}. It is {given!r}.")
+    if num_labels not in (None, len(names)):
+        raise JobError(f"{key} names {len(names)} classes, and num_labels is {num_labels}. Leave num_labels out.")
+    return {class_id: names[str(class_id)] for class_id in range(len(names))}
 
 
 def describe(model: Any) -> dict[str, Any]:
@@ -67,15 +78,9 @@ def rebuild(description: Mapping[str, Any]) -> nn.Module:
     return transformers.AutoModelForImageClassification.from_config(config)
 
 
-def takes_pixels(model: nn.Module) -> bool:
-    """Returns whether the model is one of transformers' own image models, with no code of the user's around it."""
-    bare = bare_model(model)
-    return type(bare).__module__.startswith("transformers.") and getattr(bare, "main_input_name", "") == "pixel_values"
-
-
 def source_name(model: nn.Module) -> str | None:
-    """Returns the name or folder that such a model came from, or None for any other model."""
-    return (bare_model(model).config.name_or_path or None) if takes_pixels(model) else None
+    """Returns the name or folder that one of transformers' own image models came from, or None for any other model."""
+    return (bare_model(model).config.name_or_path or None) if main_input(model) == "pixel_values" else None
 
 
 def has_processor(name: str) -> bool:

@@ -1,8 +1,13 @@
 """Looks through the wrappers that torch and peft put around a model. It imports no optional library."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
+
+# These add hooks and replace `forward` for ends of their own, which leave a model's outputs as they are.
+_KNOWN_PACKAGES = ("accelerate", "peft", "raytrain_app", "torch", "transformers")
 
 
 def derives_from(value: object, library: str, class_name: str) -> bool:
@@ -17,6 +22,36 @@ def bare_model(model: nn.Module) -> Any:
     """Returns the model inside `torch.compile` and `PeftModel`, neither of which changes how it is called."""
     inner = uncompiled(model)
     return uncompiled(inner.get_base_model()) if derives_from(inner, "peft", "PeftModel") else inner
+
+
+def main_input(model: nn.Module) -> str | None:
+    """Returns what one of transformers' own models reads, or None if a user's code gets the inputs first."""
+    bare = bare_model(model)
+    if not type(bare).__module__.startswith("transformers."):
+        return None
+    if any(map(_is_users, (bare.forward, *bare._forward_pre_hooks.values()))):
+        return None
+    return getattr(bare, "main_input_name", None)
+
+
+def patched_modules(model: nn.Module) -> list[str]:
+    """Names the modules on which a user has put a hook or another `forward`. The model's own name is empty."""
+    names = []
+    for name, module in model.named_modules():
+        functions = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        if "forward" in vars(module):
+            functions.append(module.forward)
+        if any(map(_is_users, functions)):
+            names.append(name)
+    return names
+
+
+def _is_users(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    # `functools.wraps` copies `__module__` from the function that was replaced, but not the globals.
+    module_name = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return module_name.partition(".")[0] not in _KNOWN_PACKAGES
 
 
 def library_class(model: nn.Module) -> Any:

@@ -26,6 +26,7 @@ _KEY = "raytrain export"
 _MAX_LISTED_NAMES = 5
 # A PeftModel has this before the names of its model's weights, and so does every adapter's file.
 _PREFIX = "base_model.model."
+_SINGLE_LABEL = "single_label_classification"
 _LOADERS = {
     "CAUSAL_LM": "AutoPeftModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoPeftModelForSeq2SeqLM",
@@ -34,6 +35,16 @@ _LOADERS = {
     "QUESTION_ANS": "AutoPeftModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoPeftModelForFeatureExtraction",
 }
+_CARD = """---
+library_name: peft
+---
+
+This is an adapter for `{base}`. Open it with:
+
+```python
+model = {usage}
+```
+"""
 
 
 class Source(NamedTuple):
@@ -92,7 +103,14 @@ def save(
         )
     if comparison.rounded:
         warn(ROUNDED_BASE_WARNING)
-    arguments = [repr(shown_as), *(f"{key}={value!r}" for key, value in options.items())]
+    # Whoever is handed the folder needs the options too.
+    card = _CARD.format(base=source.name, usage=_usage(loader, "path/to/this/folder", options))
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    return _usage(loader, shown_as, options)
+
+
+def _usage(loader: str, path: str, options: Mapping[str, Any]) -> str:
+    arguments = [repr(path), *(f"{key}={value!r}" for key, value in options.items())]
     return f"peft.{loader}.from_pretrained({', '.join(arguments)})"
 
 
@@ -134,6 +152,10 @@ def _options(model: Any, base_config: Any) -> dict[str, Any]:
     names = model.config.id2label
     if names != base_config.id2label and any(name != f"LABEL_{class_id}" for class_id, name in names.items()):
         options["id2label"] = names
+    # Several classes are taken to exclude each other unless the configuration says otherwise.
+    problem_types = [getattr(config, "problem_type", None) or _SINGLE_LABEL for config in (model.config, base_config)]
+    if problem_types[0] != problem_types[1]:
+        options["problem_type"] = problem_types[0]
     if getattr(model.config, "pad_token_id", None) != getattr(base_config, "pad_token_id", None):
         options["pad_token_id"] = model.config.pad_token_id
     return options

@@ -5,7 +5,7 @@ the packages `diffusion`, `causal_lm` and `policy`. They use these modules:
 
 - `losses` finds the loss or metric that a job names, and makes it return one value per element.
 - `supervised_scoring` holds the settings, loss and metrics of `supervised`. `classification` has cross-entropy and
-  accuracy, and `image_models` serves transformers' image classifiers.
+  accuracy. `image_models` and `text_models` serve transformers' classifiers.
 - `gaussian` holds the arithmetic of denoising diffusion.
 - `checks` checks what a user's model returns, and what `predict` is given.
 - `loss_checks` examines a user's loss or metric on a few real samples.

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.config.references import factory_arguments, import_object
-from raytrain_app.core.contract import SettingDefaults
 from raytrain_app.core.notes import Note
 from raytrain_app.core.preview import preview_model
 from raytrain_app.core.spec import DataSpec
@@ -28,39 +27,42 @@ _MIN_SIZE_SHARE = 0.5
 _MAX_LISTED_NAMES = 4
 
 
-def default_settings(settings: SupervisedSettings) -> SettingDefaults:
+def default_settings(settings: SupervisedSettings, model: nn.Module | None) -> dict[str, Any]:
     """Returns the normalisation of the model's image processor, if the model has one and the job gives none."""
     if settings.hub_model:
         image_classifiers.require_classifier(settings.hub_model)
     if settings.image_normalisation is not None:
-        return SettingDefaults()
-    name = settings.hub_model or _factory_source(settings)
+        return {}
+    name = settings.hub_model or _source_of(model)
     processing = image_classifiers.find_processing(name) if name else None
     if processing is None:
-        return SettingDefaults()
+        return {}
     if processing.reorders_channels:
         raise JobError(
             f"The image processor of {name} reorders the channels, which {_KEY} cannot do. Reorder them in a "
             "module of your own that calls the model, and name that in task.model."
         )
-    return SettingDefaults({"image_normalisation": ImageNormalisation(mean=processing.mean, std=processing.std)})
+    return {"image_normalisation": ImageNormalisation(mean=processing.mean, std=processing.std)}
 
 
-def _factory_source(settings: SupervisedSettings) -> str | None:
-    """Returns the name that a factory's image model was loaded from.
+def preview_classifier(settings: SupervisedSettings) -> nn.Module | None:
+    """Returns a factory's model if it may be one of transformers', to see which inputs it expects.
 
     Only a job with `cross_entropy` is looked at, so that a job with another loss keeps the inputs that it has had.
     """
-    if not settings.model or not settings.uses_cross_entropy:
+    if not settings.model or settings.hub_model or not settings.uses_cross_entropy:
         return None
     factory = import_object(settings.model, "task.model")
     if isinstance(factory, nn.Module):
-        return image_classifiers.source_name(factory)
+        return factory
     if not may_use_library(factory):
         return None
     # No row has been read yet, and these values do not change where the model comes from.
     stand_ins = {"num_classes": 2, "target_shape": (2,), "x_shape": (3, 224, 224)}
-    model = preview_model(factory, factory_arguments(factory, settings.model_args, stand_ins))
+    return preview_model(factory, factory_arguments(factory, settings.model_args, stand_ins))
+
+
+def _source_of(model: nn.Module | None) -> str | None:
     return None if model is None else image_classifiers.source_name(model)
 
 
@@ -97,7 +99,7 @@ def job_notes(settings: SupervisedSettings, data: DataSpec, hub_model: str | Non
     """Warns of arrays that may have been meant as images. Floats for a named model may be its processor's output."""
     if settings.image_normalisation is None or "x" in data.picture_columns:
         return []
-    if data.columns["x"].dtype == "float32" and (hub_model or _factory_source(settings)):
+    if data.columns["x"].dtype == "float32" and (hub_model or _source_of(preview_classifier(settings))):
         return []
     text = (
         f"{_KEY} has no effect, because x holds arrays, which reach the model as they are. "

@@ -1,6 +1,6 @@
 """The `supervised` task: regression or classification of `target` from `x`.
 
-`supervised_scoring` has its settings, losses and metrics, and `image_models` serves transformers' image models.
+`supervised_scoring` has its settings, losses and metrics. `image_models` and `text_models` serve transformers' models.
 """
 
 import warnings
@@ -19,8 +19,9 @@ from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec, Table
 from raytrain_app.errors import JobError
 from raytrain_app.integrations import image_classifiers
+from raytrain_app.integrations.classifier_configs import ProblemType
 from raytrain_app.models.mlp import Mlp
-from raytrain_app.tasks import image_models
+from raytrain_app.tasks import image_models, text_models
 from raytrain_app.tasks.checks import as_batch, ignored_input_notes, logits_of, optional_kwarg
 from raytrain_app.tasks.pictures import rescaling_notes
 from raytrain_app.tasks.supervised_scoring import Scoring, SupervisedSettings, target_tokens
@@ -39,6 +40,8 @@ class SupervisedTask(Task):
         super().__init__(settings, data)
         self._scoring = Scoring(settings, data)
         self.metrics = self._scoring.metric_terms
+        if settings.padding_id is not None:
+            text_models.require_token_ids(data)
 
     @classmethod
     def layout(cls, settings: SupervisedSettings) -> Table:
@@ -49,7 +52,14 @@ class SupervisedTask(Task):
         # A subclass may build or call the model in another way.
         if cls.losses is not SupervisedTask.losses or cls._builds_own_model():
             return SettingDefaults()
-        return image_models.default_settings(settings)
+        model = image_models.preview_classifier(settings)
+        values = image_models.default_settings(settings, model) | text_models.default_settings(settings, model)
+        return SettingDefaults(values)
+
+    @property
+    def problem_type(self) -> ProblemType | None:
+        """What the model's outputs mean, in transformers' words. It is None if a user's own code decides that."""
+        return self._scoring.problem_type if type(self).losses is SupervisedTask.losses else None
 
     def trains_pretrained_weights(self) -> bool:
         return self._hub_model is not None or super().trains_pretrained_weights()
@@ -96,6 +106,7 @@ class SupervisedTask(Task):
             return self._call_model(model, x.clone(), timestep)
 
         notes = image_models.model_notes(model, self.settings, self.data, call_model)
+        notes += text_models.model_notes(model, self.settings, x)
         if self._hub_model is not None:
             notes += image_models.unloaded_notes(model, self._hub_model)
         if "x" in self.data.picture_columns and self.settings.model:
@@ -133,7 +144,10 @@ class SupervisedTask(Task):
             x = image_models.normalise(x, self.settings.image_normalisation)
         if self._hub_model is not None:
             return model(x)
-        return model(x, **optional_kwarg(model, "timestep", timestep))
+        options = optional_kwarg(model, "timestep", timestep)
+        if self.settings.padding_id is not None:
+            options["attention_mask"] = text_models.attention_mask(x, self.settings.padding_id)
+        return model(x, **options)
 
 
 def _timestep_batch(timestep: ArrayLike, batch_size: int) -> Tensor:

@@ -15,6 +15,7 @@ from raytrain_app.core.metrics import Term
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import DataSpec, Labels, Tokens
 from raytrain_app.errors import JobError
+from raytrain_app.integrations.classifier_configs import ProblemType
 from raytrain_app.tasks.checks import logits_of
 from raytrain_app.tasks.classification import Classifier, binary_accuracy
 from raytrain_app.tasks.loss_checks import activation_notes, loss_notes
@@ -55,6 +56,7 @@ class SupervisedSettings(ScoredSettings):
     loss: Text = "mse"
     ignore_index: int | None = None
     image_normalisation: ImageNormalisation | None = None
+    padding_id: Annotated[int, Field(ge=0)] | None = None
 
     @property
     def hub_model(self) -> str | None:
@@ -136,6 +138,15 @@ class Scoring:
         for name in self._metric_fns:
             is_optional = may_classify and name in self._implied_metrics
             self.metric_terms.append(Term(name, kind="target", optional=is_optional))
+
+    @property
+    def problem_type(self) -> ProblemType | None:
+        function = getattr(self._loss_fn, "function", None)
+        if self._classifier is not None or isinstance(function, nn.CrossEntropyLoss):
+            return "single_label_classification"
+        if _binary_threshold(self._loss_fn) is not None:
+            return "multi_label_classification"
+        return "regression" if function is None or isinstance(function, _REGRESSION_LOSSES) else None
 
     def losses(self, output: Any, samples: Samples) -> dict[str, Tensor]:
         """Returns what `Task.losses` does."""

@@ -5,6 +5,7 @@ import json
 import torch
 import transformers
 
+from tests.support import pretrained
 from tests.support.images import photo
 from tests.support.jobs import table_job
 
@@ -59,3 +60,46 @@ def factory(folder, num_classes):
     return transformers.AutoModelForImageClassification.from_pretrained(
         folder, num_labels=num_classes, ignore_mismatched_sizes=True
     )
+
+
+def with_replaced_head(folder):
+    model = transformers.AutoModelForImageClassification.from_pretrained(folder)
+    model.classifier = torch.nn.Linear(model.classifier.in_features, 3)
+    return model
+
+
+def with_hook(folder):
+    model = factory(folder, num_classes=3)
+    model.register_forward_pre_hook(lambda module, inputs: (2 * inputs[0],))
+    return model
+
+
+def save_text_classifier(folder):
+    """Writes a BERT whose weights are large enough for its attention to matter, and a tokenizer."""
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**pretrained.SHAPE, initializer_range=0.5, hidden_dropout_prob=0.0)
+    config.attention_probs_dropout_prob = 0.0
+    transformers.BertModel(config).save_pretrained(folder)
+    return pretrained.save_tokenizer(folder)
+
+
+def text_factory(folder, num_classes):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=num_classes)
+
+
+def texts(is_multi_label=False):
+    """Returns rows of one to four token ids, padded to six."""
+    rows = []
+    for row in range(12):
+        ids = [6 + row + position for position in range(1 + row % 4)]
+        target = [float(row >> bit & 1) for bit in range(3)] if is_multi_label else row % 3
+        rows.append({"x": ids + [0] * (6 - len(ids)), "target": target})
+    return rows
+
+
+def text_classifier_job(folder, base, overrides=None, **text_options):
+    defaults = {
+        "task.model_args": {"folder": base, "num_classes": 3},
+        "data.sources": [{"path": f"{__name__}:texts", "args": text_options}],
+    }
+    return classifier_job(folder, f"{__name__}:text_factory", defaults | (overrides or {}))

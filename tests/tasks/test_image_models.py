@@ -71,6 +71,19 @@ def test_images_of_another_size(tmp_path, vit):
     assert "pretrained on 64" in warning
 
 
+@pytest.mark.parametrize(
+    ("model_args", "message"),
+    [
+        ({"id2label": {1: "cat", 2: "dog", 3: "fish"}}, "every class id from 0"),
+        ({"id2label": ["cat", "dog", "fish"]}, "every class id from 0"),
+        ({"id2label": {0: "cat", 1: "dog", 2: "fish"}, "num_labels": 4}, "names 3 classes, and num_labels is 4"),
+    ],
+)
+def test_class_names_that_would_go_to_other_classes(tmp_path, vit, model_args, message):
+    with pytest.raises(JobError, match=message):
+        first_step(classifier_job(tmp_path, vit, {"task.model_args": model_args}))
+
+
 def test_models_that_cannot_be_named(tmp_path, vit):
     with pytest.raises(JobError, match=r"llama model, .*only image classifiers"):
         resolve(classifier_job(tmp_path, pretrained.save_model(tmp_path / "llama", has_tokenizer=False)))

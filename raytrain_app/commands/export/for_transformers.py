@@ -7,9 +7,10 @@ from torch import nn
 from raytrain_app.commands.export.preprocessors import save_preprocessors
 from raytrain_app.commands.export.request import Request
 from raytrain_app.errors import JobError, format_list
-from raytrain_app.integrations import saved_adapters, saved_models
-from raytrain_app.integrations.library_models import bare_model, library_class, outermost_models
+from raytrain_app.integrations import classifier_configs, saved_adapters, saved_models
+from raytrain_app.integrations.library_models import bare_model, library_class, outermost_models, patched_modules
 from raytrain_app.integrations.merging import merge_adapters
+from raytrain_app.tasks.supervised import SupervisedTask
 
 _MAX_LISTED_NAMES = 5
 _LOAD_ADVICE = "raytrain_app.load opens the whole model."
@@ -23,6 +24,10 @@ def write(request: Request) -> str:
     whole = request.trained.model
     model = _trained_library_model(whole)
     _warn_of_own_code(request, model)
+    task = request.trained.task
+    # A wrapper may have changed what the outputs mean.
+    knows_outputs = isinstance(task, SupervisedTask) and bare_model(whole) is model
+    classifier_configs.describe_head(model, task.problem_type if knows_outputs else None)
     source = saved_adapters.find_source(whole, model, request.trained.meta.get("base"))
     # peft reads the tokenizer when it opens an adapter, so the tokenizer is there before the adapter is checked.
     save_preprocessors(request, model, source)
@@ -52,7 +57,7 @@ def _trained_library_model(whole: nn.Module) -> Any:
 
 
 def _warn_of_own_code(request: Request, model: Any) -> None:
-    """Says what the library will not have: a wrapper's layers and its `forward`, or a subclass's."""
+    """Says what the library will not have: a wrapper's layers and its `forward`, a subclass's, or hooks."""
     whole = bare_model(request.trained.model)
     exported_class = library_class(model)
     assert exported_class is not None, "the model is one of `outermost_models`"
@@ -60,6 +65,11 @@ def _warn_of_own_code(request: Request, model: Any) -> None:
         request.warn(
             f"{type(model).__name__} is written as a {exported_class.__name__}, without its own `forward`, so the "
             f"outputs may differ. {_LOAD_ADVICE}"
+        )
+    if names := [name or "the model itself" for name in patched_modules(model)]:
+        request.warn(
+            f"Your hooks, or the `forward` that you assigned, are left out of {format_list(names, _MAX_LISTED_NAMES)}, "
+            f"so the outputs may differ. {_LOAD_ADVICE}"
         )
     if whole is model:
         return

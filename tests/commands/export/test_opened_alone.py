@@ -155,7 +155,7 @@ def test_the_library_gives_our_outputs(outputs, case):
     names = {file.name for file in folder.rglob("*") if file.is_file()}
     assert names.isdisjoint({"adapter_model.safetensors", "pytorch_lora_weights.safetensors"}) != is_adapter
     assert ("model.safetensors" in names) != is_adapter
-    assert {Path(name).suffix for name in names} <= {".json", ".safetensors", ".jinja"}
+    assert {Path(name).suffix for name in names - {"README.md"}} <= {".json", ".safetensors", ".jinja"}
 
 
 def test_training_moved_the_outputs(outputs):
