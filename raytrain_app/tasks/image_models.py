@@ -16,6 +16,7 @@ from raytrain_app.core.preview import preview_model
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.integrations import image_classifiers
+from raytrain_app.integrations.classifier_configs import head_modules
 from raytrain_app.integrations.recognition import may_use_library, pretrained_parameters
 from raytrain_app.tasks.supervised_scoring import ImageNormalisation, SupervisedSettings
 
@@ -111,11 +112,12 @@ def job_notes(settings: SupervisedSettings, data: DataSpec, hub_model: str | Non
 def unloaded_notes(model: nn.Module, name: str) -> list[Note]:
     """Names the parts of a named model's backbone that start at random. Only its head is meant to."""
     pretrained = pretrained_parameters(model)
+    head = {parameter for module in head_modules(model) for parameter in module.parameters(recurse=False)}
     # peft's names for an adapter's weights, and for its copy of a layer, have the name of the adapter in them.
     names = [
         parameter_name
-        for parameter_name, parameter in model.get_submodule("base_model").named_parameters()
-        if parameter not in pretrained and "default" not in parameter_name.split(".")
+        for parameter_name, parameter in model.named_parameters()
+        if parameter not in pretrained and parameter not in head and "default" not in parameter_name.split(".")
     ]
     if not names:
         return []

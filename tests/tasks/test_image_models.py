@@ -65,7 +65,7 @@ def test_images_of_another_size(tmp_path, vit):
         model_warnings(classifier_job(tmp_path, vit, size=[24, 24]))
     enlarged = {"task.model_args": {"image_size": 24}, "finetune.lora": {"target_modules": "all-linear"}}
     (warning,) = model_warnings(classifier_job(tmp_path, vit, enlarged, size=[24, 24]))
-    assert "in another shape: embeddings.position_embeddings. " in warning
+    assert "in another shape: vit.embeddings.position_embeddings. " in warning
     resnet = save_classifier(tmp_path / "resnet", "resnet", size={"shortest_edge": 64})
     (warning,) = model_warnings(classifier_job(tmp_path, resnet))
     assert "pretrained on 64" in warning
@@ -82,6 +82,14 @@ def test_images_of_another_size(tmp_path, vit):
 def test_class_names_that_would_go_to_other_classes(tmp_path, vit, model_args, message):
     with pytest.raises(JobError, match=message):
         first_step(classifier_job(tmp_path, vit, {"task.model_args": model_args}))
+
+
+def test_the_new_head_of_a_clip_model_is_not_taken_for_its_backbone(tmp_path, vit):
+    shape = classifiers.SHAPES["vit"]
+    clip = shutil.copytree(vit, tmp_path / "clip")
+    config = transformers.CLIPConfig(vision_config=shape, text_config=pretrained.SHAPE)
+    transformers.CLIPModel(config).save_pretrained(clip)
+    assert model_warnings(classifier_job(tmp_path, str(clip))) == []
 
 
 def test_models_that_cannot_be_named(tmp_path, vit):
