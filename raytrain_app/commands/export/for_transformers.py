@@ -26,8 +26,8 @@ def write(request: Request) -> str:
     _warn_of_own_code(request, model)
     task = request.trained.task
     # A wrapper may have changed what the outputs mean.
-    knows_outputs = isinstance(task, SupervisedTask) and bare_model(whole) is model
-    classifier_configs.describe_head(model, task.problem_type if knows_outputs else None)
+    problem_type = task.problem_type if isinstance(task, SupervisedTask) and bare_model(whole) is model else None
+    classifier_configs.describe_head(model, problem_type)
     source = saved_adapters.find_source(whole, model, request.trained.meta.get("base"))
     # peft reads the tokenizer when it opens an adapter, so the tokenizer is there before the adapter is checked.
     save_preprocessors(request, model, source)
