@@ -217,7 +217,8 @@ class _Decoder:
 
     def _decode_new(self, kind: str, number: int | None, details: list[Any]) -> Any:
         """A value that can contain itself is noted as seen before its contents are decoded."""
-        match [kind, *details]:
+        node: list[Any] = [kind, *details]
+        match node:
             case ["tensor", view]:
                 return self._decode_tensor(view)
             case ["encoded", name]:

@@ -21,9 +21,9 @@ def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
 
 
 def _outer_layers(model: nn.Module) -> list[nn.Module]:
-    layers = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    layers += [child for name, child in model.named_children() if name in _HEAD_NAMES]
-    return [*layers, _last_layer(model)]
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    heads = [child for name, child in model.named_children() if name in _HEAD_NAMES]
+    return [*tables, *heads, _last_layer(model)]
 
 
 def _last_layer(model: nn.Module) -> nn.Module:

@@ -45,7 +45,7 @@ class UserCallbacks(UserCallback):
         for rank, detail in failures:
             self._call("after_exception", run_context, worker_exceptions={rank or 0: RunFailed(detail)})
 
-        checkpoint_step = report.get("checkpoint_step")
+        checkpoint_step = report.get("checkpoint_step", 0)
         if checkpoint is not None and all(row["global_step"] != checkpoint_step for row in rows):
             earlier_row = self._recent_rows.get(checkpoint_step, {"global_step": checkpoint_step})
             rows = sorted([earlier_row, *rows], key=lambda row: row["global_step"] > checkpoint_step)
