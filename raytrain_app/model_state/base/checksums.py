@@ -25,7 +25,7 @@ def checksum(tensor: Tensor) -> str:
     digest = hashlib.sha256(f"{dtype} {list(tensor.shape)}".encode())
     for chunk in tensor.detach().reshape(-1).split(_chunk_size(tensor)):
         # `numpy` would mark the tensor's own memory as shared, and the guard could then make no lazy copy of it.
-        digest.update(as_words(chunk.to("cpu", dtype, copy=True)).numpy())
+        digest.update(as_words(chunk.to("cpu", dtype, copy=True)).numpy().data)
     return digest.hexdigest()[:_CHECKSUM_LENGTH]
 
 

@@ -34,7 +34,7 @@ def plan_files(tensors: Mapping[str, Tensor], checksums: Mapping[str, str]) -> d
             room = _FILE_BYTES
         groups[-1].append(name)
         room -= tensor.nbytes
-    files = {}
+    files: dict[str, str] = {}
     for group in groups:
         digest = hashlib.sha256(json.dumps({name: checksums[name] for name in group}).encode())
         files |= dict.fromkeys(group, f"{digest.hexdigest()[:_NAME_LENGTH]}.safetensors")
