@@ -57,14 +57,13 @@ def find_file(name: str, file_name: str, key: str) -> str | None:
 
 @contextmanager
 def muted_warnings() -> Iterator[None]:
-    """Hides the warnings that transformers logs. It does not import transformers."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """Hides all warnings that are logged. A level on transformers' own logger would be reset by importing it."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logging.disable(level)
 
 
 def describe_failure(error: Exception) -> str:
