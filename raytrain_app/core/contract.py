@@ -312,6 +312,9 @@ class Task(ABC):
         factory, arguments = self.model_factory()
         try:
             model = factory(**arguments)
+        except JobError:
+            # It is a ValueError too, and already names its cause and its fix.
+            raise
         except (TypeError, ValueError) as error:
             raise JobError(f"task.model raised {type(error).__name__}: {error}. Check task.model_args.") from error
         except OSError as error:

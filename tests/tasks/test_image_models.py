@@ -80,7 +80,7 @@ def test_images_of_another_size(tmp_path, vit):
     ],
 )
 def test_class_names_that_would_go_to_other_classes(tmp_path, vit, model_args, message):
-    with pytest.raises(JobError, match=message):
+    with pytest.raises(JobError, match=rf"^task\.model_args\.id2label .*{message}"):
         first_step(classifier_job(tmp_path, vit, {"task.model_args": model_args}))
 
 
