@@ -184,6 +184,8 @@ class SettingDefaults:
     values: Mapping[str, Any] = field(default_factory=dict)
     # This is true if a run that began without these values must go on without them.
     new_runs_only: bool = False
+    # This is the `finetune.freeze` of a job that has neither that key nor `finetune.lora`.
+    freeze: Sequence[str] = ()
 
 
 class Task(ABC):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raytrain_app.config import yamltext
-from raytrain_app.config.schema import Job, TaskSettings
+from raytrain_app.config.schema import Job, TaskSettings, replace_keys
 from raytrain_app.core.contract import FINE_TUNING_LR, LORA_LR, Task
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
@@ -17,14 +17,19 @@ from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
 
 
-def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -> frozenset[str]:
-    """Writes the task's own choices into `settings`, and returns their keys. A run of format version 1 has nulls."""
+def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -> tuple[Job, frozenset[str]]:
+    """Writes the task's own choices into `settings`. A run of format version 1 has nulls.
+
+    Returns the job with what the task freezes, and the keys of those choices.
+    """
     defaults = task_class.default_settings(settings)
     if defaults.new_runs_only and _began_without(job, defaults.values):
-        return frozenset()
+        return job, frozenset()
     for key, value in defaults.values.items():
         setattr(settings, key, value)
-    return frozenset(f"task.{key}" for key in defaults.values)
+    if defaults.freeze and not job.finetune.is_active:
+        job = replace_keys(job, {"finetune.freeze": list(defaults.freeze)})
+    return job, frozenset(f"task.{key}" for key in defaults.values)
 
 
 def source_notes(source: PreparedSource, chosen_keys: frozenset[str]) -> list[Note]:

@@ -69,7 +69,9 @@ class JobResolver:
         task_class, settings = find_task(job.task)
         job = _with_full_paths(job)
         # A model that is only scored keeps the settings that it had.
-        self._chosen_keys = defaults.fill_in_settings(job, task_class, settings) if for_training else frozenset()
+        self._chosen_keys: frozenset[str] = frozenset()
+        if for_training:
+            job, self._chosen_keys = defaults.fill_in_settings(job, task_class, settings)
         self._for_training = for_training
         self._job_notes: list[Note] = []
         job = replace_keys(job, {"task": settings.model_dump(mode="json")})

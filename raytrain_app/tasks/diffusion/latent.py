@@ -26,6 +26,7 @@ from raytrain_app.tasks.diffusion.settings import DiffusionSettings
 DEFAULT_CAPTION_COLUMN = "text"
 # This is the default of diffusers' pipeline.
 DEFAULT_GUIDANCE_SCALE = 7.5
+FROZEN_PARTS = ("vae.*", "text_encoder.*")
 _PICTURE_AXES = 3
 
 Prompts = str | Sequence[str]

@@ -81,7 +81,7 @@ class DiffusionTask(Task):
             values["caption_column"] = settings.caption_column or latent.DEFAULT_CAPTION_COLUMN
             # The pipeline never clips its latents, whatever its scheduler's file says.
             values.pop("clip", None)
-        return SettingDefaults(values)
+        return SettingDefaults(values, freeze=latent.FROZEN_PARTS if pretrained.is_text_to_image else ())
 
     @classmethod
     def layout(cls, settings: DiffusionSettings) -> Table:

@@ -182,6 +182,15 @@ def test_a_pipeline_that_has_a_relative_path_resumes_after_a_move(base, tmp_path
         resolve(moved)
 
 
+def test_a_run_that_trains_the_whole_unet_holds_no_other_part(base, tmp_path):
+    job = recipe(base, tmp_path, {"finetune.lora": None, "optim.lr": None, "train.steps": 1})
+    assert resolve(job).config.optim.lr == 5e-5
+    model = train(job, tmp_path / "run").state.model
+    names = [name for file in (tmp_path / "run").rglob("*.safetensors") for name in load_file(file)]
+    assert all("unet." in name for name in names)
+    toys.assert_identical(raytrain_app.load(tmp_path / "run", weights="model").model.state_dict(), model.state_dict())
+
+
 def test_predict(run):
     trained = raytrain_app.load(run)
     single = trained.predict(prompt=PROMPTS[0], steps=1, seed=0)
