@@ -42,7 +42,7 @@ class ParameterGroup(Section):
 class Optim(Section):
     """The optimiser and its learning rate schedule."""
 
-    name: Text = "adamw"
+    name: Literal["adamw", "sgd", "muon"] | Text = "adamw"
     lr: Positive | None = None
     weight_decay: NonNegative = 0.0
     args: dict[str, Any] = {}
@@ -62,10 +62,10 @@ class Optim(Section):
         """Returns whether `args` or any group gives this option a value that is not zero or false."""
         return any(options.get(option) for options in (self.args, *(group.options for group in self.groups)))
 
-    @field_validator("name")
+    @field_validator("name", mode="before")
     @classmethod
-    def _check_name(cls, name: str) -> str:
-        if name in BUILT_IN_OPTIMIZERS or is_reference(name):
+    def _check_name(cls, name: Any) -> str:
+        if isinstance(name, str) and (name in BUILT_IN_OPTIMIZERS or is_reference(name)):
             return name
         raise ValueError(f"should be adamw, sgd, muon or a reference such as torch.optim:RMSprop, not {name!r}")
 

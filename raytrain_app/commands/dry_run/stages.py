@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,7 +52,7 @@ class DryRun:
     @property
     def config(self) -> ResolvedConfig:
         """The job, cut down to the dry run's steps."""
-        changes = {
+        changes: dict[str, Any] = {
             "train.steps": self.batches.last_step,
             "train.validate_every": self.batches.validation_step,
             "train.log_every": 1,
