@@ -113,6 +113,7 @@ def test_a_driver_that_gives_up_keeps_its_summary_and_is_not_taken_for_dead(tmp_
     run.record.write_start(run.resolved.stored_config, run.identity, run.resolved.mixture.spec)
     folder = Location.of(tmp_path / "run")
     assert RunRecord(folder).driver_crashed
+    assert RunRecord(folder).crash_detail == "the driver died"
 
     (tmp_path / "run").rename(tmp_path / "unmounted")
     console = Console(io.StringIO())
