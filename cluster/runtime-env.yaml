@@ -14,6 +14,7 @@ pip:
   - optuna==5.1.0
   - pandas==3.1.2
   - pillow==13.0.0
+  - psutil==7.2.2
   - pyarrow==27.0.0
   - pydantic==2.14.4
   - PyYAML==6.0.5
