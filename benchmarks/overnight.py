@@ -32,7 +32,7 @@ from raytrain_app.data.plan import DataShard
 from raytrain_app.job.resolver import resolve
 
 # With the pauses that the faults cause, the run takes about this many steps in a minute.
-STEPS_PER_MINUTE = 1000
+STEPS_PER_MINUTE = 1500
 # The learning rate is this divided by the steps. So little training forgets nothing, and an early mistake still shows.
 TOTAL_LR = 1.0
 SECONDS_BETWEEN_KILLS = 75
@@ -155,6 +155,7 @@ def train_and_disturb(run: Run, rng: random.Random) -> None:
 
 def plain_loop(job: dict[str, Any], left_out_step: int | None = None) -> tuple[dict[str, torch.Tensor], int]:
     """Returns the weights of stock torch on the sound rows of the job's batches, and how many rows were not sound."""
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     model = FragileNet()
     optimizer = torch.optim.SGD(model.parameters(), job["optim"]["lr"])
