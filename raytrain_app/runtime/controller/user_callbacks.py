@@ -48,7 +48,7 @@ class UserCallbacks(UserCallback):
         checkpoint_step = report.get("checkpoint_step", 0)
         if checkpoint is not None and all(row["global_step"] != checkpoint_step for row in rows):
             earlier_row = self._recent_rows.get(checkpoint_step, {"global_step": checkpoint_step})
-            rows = sorted([earlier_row, *rows], key=lambda row: row["global_step"] > checkpoint_step)
+            rows = sorted([*rows, earlier_row], key=lambda row: row["global_step"] > checkpoint_step)
         for row in rows:
             self._remember(row)
             own_checkpoint = checkpoint if row["global_step"] == checkpoint_step else None
