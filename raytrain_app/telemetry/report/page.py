@@ -41,8 +41,9 @@ def render(folder: Path, name: str) -> str:
     progress = Progress.load(folder)
     summary_file = folder / "summary.json"
     summary = json.loads(summary_file.read_bytes()) if summary_file.exists() else progress.summary("running")
+    steps = summary["steps"]
     monitor = summary["best"]["monitor"] if summary.get("best") else DEFAULT_MONITOR
-    history = History.read(folder, summary["steps"], monitor)
+    history = History.read(folder, steps, monitor)
     embodiments = _embodiments_by_size(history.latest)
     image_file = folder / SAMPLES_IMAGE_FILE
     job_file = folder / "config.yaml"
@@ -55,6 +56,7 @@ def render(folder: Path, name: str) -> str:
         # A summary of format version 1 has no warnings.
         warnings=[as_one_line(redact(warning)) for warning in summary.get("warnings", [])],
         latest=history.latest,
+        has_source_losses=any(key.startswith("val_stats_source_loss/") for key in history.latest),
         embodiments=embodiments,
         **_score_sections(folder),
         **_loss_section(history, embodiments, progress.sources),
