@@ -184,6 +184,8 @@ class SettingDefaults:
     values: Mapping[str, Any] = field(default_factory=dict)
     # This is true if a run that began without these values must go on without them.
     new_runs_only: bool = False
+    # This is the `finetune.freeze` of a job that has neither that key nor `finetune.lora`.
+    freeze: Sequence[str] = ()
 
 
 class Task(ABC):
@@ -312,6 +314,9 @@ class Task(ABC):
         factory, arguments = self.model_factory()
         try:
             model = factory(**arguments)
+        except JobError:
+            # It is a ValueError too, and already names its cause and its fix.
+            raise
         except (TypeError, ValueError) as error:
             raise JobError(f"task.model raised {type(error).__name__}: {error}. Check task.model_args.") from error
         except OSError as error:

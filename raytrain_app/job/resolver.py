@@ -74,7 +74,9 @@ class JobResolver:
         task_class, settings = find_task(job.task)
         job = _with_full_paths(job)
         # A model that is only scored keeps the settings that it had.
-        self._chosen_keys = defaults.fill_in_settings(job, task_class, settings) if for_training else frozenset()
+        self._chosen_keys: frozenset[str] = frozenset()
+        if for_training:
+            job, self._chosen_keys = defaults.fill_in_settings(job, task_class, settings)
         self._for_training = for_training
         self._job_notes: list[Note] = []
         job = with_pinned_sources(job, self._job_notes)
@@ -179,7 +181,8 @@ class JobResolver:
     def _choose_learning_rate(self, task: Task, preview: nn.Module | None) -> None:
         """The model's factory may need facts about the data, so this cannot be done any sooner."""
         lr = self._task_lr
-        if not trains_only_new_layers(preview) and task.trains_pretrained_weights():
+        has_frozen_backbone = self.job.finetune.is_active and trains_only_new_layers(preview)
+        if not has_frozen_backbone and task.trains_pretrained_weights():
             lr = FINE_TUNING_LR
             self._job_notes.append(defaults.rate_correction(self._task_lr))
         self.job = replace_keys(self.job, {"optim.lr": lr})

@@ -63,9 +63,33 @@ def test_a_job_with_another_loss_keeps_its_inputs_and_is_told(tmp_path, vit):
 def test_images_of_another_size(tmp_path, vit):
     with pytest.raises(JobError, match=r"24 x 24 pixels .*Images are not resized"):
         model_warnings(classifier_job(tmp_path, vit, size=[24, 24]))
+    enlarged = {"task.model_args": {"image_size": 24}, "finetune.lora": {"target_modules": "all-linear"}}
+    (warning,) = model_warnings(classifier_job(tmp_path, vit, enlarged, size=[24, 24]))
+    assert "in another shape: vit.embeddings.position_embeddings. " in warning
     resnet = save_classifier(tmp_path / "resnet", "resnet", size={"shortest_edge": 64})
     (warning,) = model_warnings(classifier_job(tmp_path, resnet))
     assert "pretrained on 64" in warning
+
+
+@pytest.mark.parametrize(
+    ("model_args", "message"),
+    [
+        ({"id2label": {1: "cat", 2: "dog", 3: "fish"}}, "every class id from 0"),
+        ({"id2label": ["cat", "dog", "fish"]}, "every class id from 0"),
+        ({"id2label": {0: "cat", 1: "dog", 2: "fish"}, "num_labels": 4}, "names 3 classes, and num_labels is 4"),
+    ],
+)
+def test_class_names_that_would_go_to_other_classes(tmp_path, vit, model_args, message):
+    with pytest.raises(JobError, match=rf"^task\.model_args\.id2label .*{message}"):
+        first_step(classifier_job(tmp_path, vit, {"task.model_args": model_args}))
+
+
+def test_the_new_head_of_a_clip_model_is_not_taken_for_its_backbone(tmp_path, vit):
+    shape = classifiers.SHAPES["vit"]
+    clip = shutil.copytree(vit, tmp_path / "clip")
+    config = transformers.CLIPConfig(vision_config=shape, text_config=pretrained.SHAPE)
+    transformers.CLIPModel(config).save_pretrained(clip)
+    assert model_warnings(classifier_job(tmp_path, str(clip))) == []
 
 
 def test_models_that_cannot_be_named(tmp_path, vit):

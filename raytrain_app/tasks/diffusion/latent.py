@@ -26,6 +26,7 @@ from raytrain_app.tasks.diffusion.settings import DiffusionSettings
 DEFAULT_CAPTION_COLUMN = "text"
 # This is the default of diffusers' pipeline.
 DEFAULT_GUIDANCE_SCALE = 7.5
+FROZEN_PARTS = ("vae.*", "text_encoder.*")
 _PICTURE_AXES = 3
 
 Prompts = str | Sequence[str]
@@ -41,6 +42,19 @@ def captioned_layout(caption_column: str, pretrained: Pretrained) -> CaptionedTa
         revision=pretrained.revision,
         tokenizer_fingerprint=CaptionTokenizer(pretrained.name, pretrained.revision).fingerprint,
     )
+
+
+def describe(model: nn.Module) -> dict[str, str]:
+    """The tokenizer belongs to the base, and the checksums of the weights do not cover it."""
+    return {"vocabulary": cast(TextToImage, model).tokenizer.vocabulary_checksum}
+
+
+def require_as_described(model: nn.Module, description: object, name: str) -> None:
+    if description != describe(model):
+        raise JobError(
+            f"The base model has changed: the tokenizer of {name} is not the one that this run was trained with, so "
+            "prompts would get other ids. Put the earlier tokenizer back."
+        )
 
 
 class LatentDiffusion:
