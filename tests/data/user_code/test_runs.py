@@ -2,7 +2,7 @@
 
 import pytest
 
-from raytrain_app.config.schema import replace_keys
+from raytrain_app.config.schema import Fault, replace_keys
 from raytrain_app.data.plan import DataShard
 from raytrain_app.job.resolver import resolve
 from tests.support import reading, toys
@@ -37,7 +37,7 @@ def test_the_weights_are_those_of_plain_training_on_any_workers_and_after_a_kill
     run_engine(job, tmp_path / "three", 3)
     toys.assert_close(weights(tmp_path / "three"), weights(tmp_path / "one"))
 
-    killed = replace_keys(job, {"guard.faults": [{"kind": "kill", "step": 6}]})
+    killed = replace_keys(job, {"guard.faults": [Fault(kind="kill", step=6)]})
     assert isinstance(run_engine(killed, tmp_path / "killed", may_fail=True)[0], Killed)
     assert run_engine(killed, tmp_path / "killed") == [True]
     toys.assert_identical(exported(tmp_path / "killed"), exported(tmp_path / "one"))

@@ -138,6 +138,6 @@ def test_a_run_names_them_in_its_incidents_console_report_and_eval(tmp_path, mon
     (run / "config.yaml").write_text(dump_job(job))
     assert "unreadable: &lt;b&gt;bad&lt;/b&gt; file" in render(run, "run")
     monkeypatch.setattr(Mixture, "load", lambda *arguments, **keywords: spoil(load(*arguments, **keywords)))
-    output = run_command(tmp_path, "eval", run, status=0)
+    output = run_command(tmp_path, "eval", run, "train.micro_batch_size=4", status=0)
     assert "1 held-out rows cannot be read, and are left out" in output
     assert "unreadable: held-out.parquet row 2 (<b>bad</b> file)" in output
