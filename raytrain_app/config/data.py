@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from raytrain_app.config.augment import Augment
-from raytrain_app.config.section import Natural, NonNegative, Positive, Section, Text
+from raytrain_app.config.section import Count, Natural, NonNegative, Positive, Section, Text
 
 _MAX_SIDE = 8192
 _Side = Annotated[int, Field(ge=1, le=_MAX_SIDE)]
@@ -40,6 +40,8 @@ class Source(Section):
     # For each column of the task, this names the source's column, or the columns that are joined into one vector.
     columns: dict[Text, Text | Annotated[list[Text], Field(min_length=1)]] = {}
     cache: bool = True
+    # With `cache: false`, this many shards are shuffled together. Null chooses by the room in the node's cache.
+    shuffle_shards: Count | None = None
 
     @field_validator("angles", mode="wrap")
     @classmethod
@@ -55,7 +57,7 @@ class Data(Section):
 
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
     cache: Text | None = None
-    # Each node keeps at most this much of the sources that are read in place from object storage.
+    # Each node keeps at most this much of the sources that are read in place. Null stands for 20.
     local_cache_gb: Positive | None = None
     image_size: _Side | tuple[_Side, _Side] | None = None
     # Null crops a table's images, and squeezes a camera's frames.

@@ -5,10 +5,12 @@ that some input files gave, with what was noticed in their rows. `.parts/KEY` ho
 its store is complete.
 """
 
+import errno
 import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import NamedTuple
@@ -18,11 +20,14 @@ from raytrain_app.data.findings import Finding, FindingCollector
 from raytrain_app.data.formats.reader import CLASSES_TAG, LINKED_FILES_TAG, PICTURES_TAG
 from raytrain_app.data.formats.records import NamedClasses
 from raytrain_app.data.store import FORMAT_VERSION, Store
+from raytrain_app.data.store_copies import TOO_LARGE_ADVICE
 from raytrain_app.data.store_writer import write_store
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.utils.storage import Location
 
 _KEY_LENGTH = 32
+# Each file in object storage takes a request to stamp.
+_STAMP_THREADS = 32
 # Raise this whenever a reader would give other rows or findings for the same files, so that they are read again.
 _READER_VERSION = 3
 
@@ -145,8 +150,9 @@ def write_unindexed(cache: Location, read_blocks: ReadBlocksFn, origin: object) 
 def _stamp_files(root: str, paths: Sequence[str]) -> list[_Stamp]:
     """`root` is that of a `Location`, and so is empty for the local disk."""
     if root:
-        infos = Location(root, "").filesystem.get_file_info(list(paths))
-        return [_Stamp(info.path, info.size, info.mtime_ns, changed_at=None) for info in infos]
+        with ThreadPoolExecutor(_STAMP_THREADS) as pool:
+            infos = pool.map(Location(root, "").filesystem.get_file_info, paths)
+            return [_Stamp(info.path, info.size, info.mtime_ns, changed_at=None) for info in infos]
     return [_stamp_local_file(path) for path in paths]
 
 
@@ -177,4 +183,7 @@ def _explain_write_errors(cache: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = f"{TOO_LARGE_ADVICE}, or free some space, or set data.cache elsewhere."
+            raise JobError(f"Cannot write prepared data to {cache}: {error}. {advice}") from None
         raise JobError(f"Cannot write prepared data to {cache}: {error}. Set data.cache elsewhere.") from None

@@ -44,6 +44,7 @@ class Mixture:
             replace(described, training=source.training, validation=source.validation, in_place=source.in_place)
             for source, described in zip(sources, description.sources, strict=True)
         ]
+        self.shuffles = {position: source.shuffle for position, source in enumerate(sources) if source.shuffle}
 
         # Each store numbers its own instructions. These arrays map those codes to positions in `spec.texts`.
         id_by_text = {text: text_id for text_id, text in enumerate(self.spec.texts)}

@@ -4,9 +4,10 @@ The only data state of a run is therefore its step, and the world size decides o
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Protocol
 
 import numpy as np
 
@@ -65,6 +66,28 @@ class DataShard:
         return np.arange(self.rank, batch_size, self.world_size)
 
 
+class Shuffle(Protocol):
+    """The order of a source that cannot have all its rows at hand at once."""
+
+    @property
+    def width(self) -> int:
+        """This many shards are shuffled together."""
+
+    @property
+    def max_rows_ahead(self) -> int | None:
+        """All that is being loaded at one time should lie within this many rows of the source, if there is a limit."""
+
+    def locate(self, ordinals: np.ndarray, key: int) -> tuple[np.ndarray, np.ndarray]:
+        """Takes how many samples the source has supplied before each one. Returns their epochs and their positions.
+
+        It may read files to answer, and starts to fetch the next ones. So call it only where the samples are loaded.
+        """
+
+
+# The keys are the sources' positions in the mixture. Any other source has all its rows shuffled together.
+Shuffles = Mapping[int, Shuffle]
+
+
 class TrainingPlan:
     """An endless stream of samples, cut into batches. Each source is shuffled anew for each of its own epochs."""
 
@@ -77,12 +100,15 @@ class TrainingPlan:
     def global_batch_size(self, batch_number: int) -> int:
         return self._batch_size
 
+    def rows_per_batch(self, source_id: int) -> float:
+        return self._batch_size * self._weights[source_id] / max(1, sum(self._weights))
+
     def samples_by_source(self, batches: int) -> list[int]:
         """Returns how many samples each source supplies to the first `batches` batches."""
         total_samples = np.array([batches * self._batch_size], object)
         return [int(quota[0]) for quota in _quotas(total_samples, self._weights)]
 
-    def indices(self, start: int, stop: int, shard: DataShard) -> SampleIndices:
+    def indices(self, start: int, stop: int, shard: DataShard, shuffles: Shuffles | None = None) -> SampleIndices:
         """Returns a rank's samples of the batches in `range(start, stop)`. The first batch of a run is number 0."""
         batch_numbers = np.arange(start, stop)
         offsets = shard.offsets(self._batch_size)
@@ -90,8 +116,7 @@ class TrainingPlan:
         all_source_ids, all_ordinals = self._global_samples(start, stop)
         source_ids = all_source_ids[in_shard]
         ordinals = all_ordinals[in_shard]
-        positions = self._shuffled_positions(source_ids, ordinals)
-        epochs = ordinals // np.array(self._sizes)[source_ids]
+        epochs, positions = self._locate(source_ids, ordinals, shuffles or {})
         keys = keyed_hash(self._seed, _TRAINING_NOISE, batch_numbers[:, None], offsets).ravel()
         epoch_keys = keyed_hash(self._seed, _READ, epochs)
         return SampleIndices(source=source_ids, position=positions, key=keys, epoch_key=epoch_keys)
@@ -115,16 +140,23 @@ class TrainingPlan:
         ordinals = np.repeat(group_first_ordinals - group_starts, group_sizes) + np.arange(len(source_ids))
         return source_ids, ordinals
 
-    def _shuffled_positions(self, source_ids: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
-        """Returns each sample's position in its source, under the shuffle of that source and epoch."""
+    def _locate(
+        self, source_ids: np.ndarray, ordinals: np.ndarray, shuffles: Shuffles
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each sample's epoch, and its position in its source under the shuffle of that source and epoch."""
+        epochs = np.empty_like(ordinals)
         positions = np.empty_like(ordinals)
-        for source_id in np.unique(source_ids):
-            is_from_source = source_ids == source_id
+        for source_id in np.unique(source_ids).tolist():
+            selected = source_ids == source_id
+            if source_id in shuffles:
+                key = keyed_hash(self._seed, _SHUFFLE, source_id).item()
+                epochs[selected], positions[selected] = shuffles[source_id].locate(ordinals[selected], key)
+                continue
             size = self._sizes[source_id]
-            epochs, positions_in_epoch = np.divmod(ordinals[is_from_source], size)
-            shuffle_keys = keyed_hash(self._seed, _SHUFFLE, source_id, epochs)
-            positions[is_from_source] = permute(positions_in_epoch, size, shuffle_keys)
-        return positions
+            epochs[selected], positions_in_epoch = np.divmod(ordinals[selected], size)
+            shuffle_keys = keyed_hash(self._seed, _SHUFFLE, source_id, epochs[selected])
+            positions[selected] = permute(positions_in_epoch, size, shuffle_keys)
+        return epochs, positions
 
 
 def _integer_weights(weights: Sequence[float]) -> list[int]:
@@ -164,8 +196,12 @@ class ValidationPlan:
         """Returns the size of that batch. The last one may be short."""
         return min(self._batch_size, self.rows - batch_number * self._batch_size)
 
-    def indices(self, start: int, stop: int, shard: DataShard) -> SampleIndices:
-        """Returns a rank's samples of the batches in `range(start, stop)`."""
+    def rows_per_batch(self, source_id: int) -> float:
+        """A batch may come from a single source."""
+        return self._batch_size if self._source_ends[source_id] > self._source_starts[source_id] else 0
+
+    def indices(self, start: int, stop: int, shard: DataShard, shuffles: Shuffles | None = None) -> SampleIndices:
+        """Returns a rank's samples of the batches in `range(start, stop)`. No source is shuffled."""
         batch_starts = np.arange(start, stop) * self._batch_size
         rows = (batch_starts[:, None] + shard.offsets(self._batch_size)).ravel()
         rows = rows[rows < self.rows]

@@ -18,6 +18,7 @@ from raytrain_app.config.references import import_object
 from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.cache import CacheEntry, StoredRows, write_unindexed
+from raytrain_app.data.disk_space import while_it_fits
 from raytrain_app.data.formats.camera_pictures import DEPTH_LOST
 from raytrain_app.data.formats.files import has_wildcards, is_glob
 from raytrain_app.data.formats.hub_repositories import without_revision
@@ -55,37 +56,36 @@ class FilePreparer:
         self._cache = cache
         self._handler = handler
         self._reader = handler.open_reader(source, location)
-        self._rows_entry = CacheEntry(cache, self._reader.files, self._reader.settings)
-        self._read_tasks = [] if self._rows_entry.stored else self._reader.read_tasks()
-
-        self._camera_entries: dict[CameraDecoder, CacheEntry] = {}
-        for decoder, settings in handler.camera_decoders(self._reader, source).items():
-            self._add_camera(decoder, settings)
-        source = replace_keys(source, {"cameras": [decoder.key for decoder in self._camera_entries]})
+        decoders = handler.camera_decoders(self._reader, source)
+        source = replace_keys(source, {"cameras": [decoder.key for decoder in decoders]})
 
         default_name = _default_name(location)
         self._name = source.name or default_name
         self._embodiment = source.embodiment or self._reader.embodiment or default_name
         self.source = replace_keys(source, {"name": self._name, "embodiment": self._embodiment})
-        video_bytes = sum(entry.bytes_to_read for entry in self._camera_entries.values())
-        self.bytes_to_read: float = self._rows_entry.bytes_to_read + _VIDEO_COST_FACTOR * video_bytes
+        self.bytes_to_read = self._plan_reading(decoders)
 
     def prepare(self, executor: Executor, validation_fraction: float, on_progress: ProgressFn) -> PreparedSource:
-        read_blocks = partial(executor, self._read_tasks, self._location.is_local)
+        def read_blocks() -> Iterable[Arrays]:
+            blocks = executor(self._read_tasks, self._location.is_local)
+            return while_it_fits(blocks, len(self._read_tasks), self._cache, self._location)
+
         rows = self._rows_entry.get_or_write(read_blocks, self._location)
         prepared = PreparedSource.from_rows(
             rows, name=self._name, embodiment=self._embodiment, validation_fraction=validation_fraction
         )
-        cameras = self._prepare_cameras(rows.store, executor, on_progress)
-        camera_notes = [finding.to_note().about(key) for key, frames in cameras.items() for finding in frames.findings]
-        depth_cameras = [key for key in cameras if any(each.text == DEPTH_LOST for each in cameras[key].findings)]
-        prepared = replace(
-            prepared,
-            notes=[*prepared.notes, *camera_notes],
-            cameras={key: frames.store for key, frames in cameras.items()},
-            depth_cameras=depth_cameras,
-        )
+        prepared = with_cameras(prepared, self._prepare_cameras(rows.store, executor, on_progress))
         return self._handler.complete_source(prepared, self.source, self._reader, self._rows_entry)
+
+    def _plan_reading(self, decoders: dict[CameraDecoder, list[object]]) -> float:
+        """Finds what the cache lacks, and returns how many bytes that is to read."""
+        self._rows_entry = CacheEntry(self._cache, self._reader.files, self._reader.settings)
+        self._read_tasks = [] if self._rows_entry.stored else self._reader.read_tasks()
+        self._camera_entries: dict[CameraDecoder, CacheEntry] = {}
+        for decoder, settings in decoders.items():
+            self._add_camera(decoder, settings)
+        video_bytes = sum(entry.bytes_to_read for entry in self._camera_entries.values())
+        return self._rows_entry.bytes_to_read + _VIDEO_COST_FACTOR * video_bytes
 
     def _add_camera(self, decoder: CameraDecoder, settings: list[object]) -> None:
         # A camera's store has one frame for each row, so its key includes the key of the rows.
@@ -104,6 +104,16 @@ class FilePreparer:
             with suppress(OSError):
                 entry.scratch_folder.delete()
         return stores
+
+
+def with_cameras(source: PreparedSource, cameras: dict[str, StoredRows]) -> PreparedSource:
+    notes = [finding.to_note().about(key) for key, frames in cameras.items() for finding in frames.findings]
+    return replace(
+        source,
+        notes=[*source.notes, *notes],
+        cameras={key: frames.store for key, frames in cameras.items()},
+        depth_cameras=[key for key in cameras if any(each.text == DEPTH_LOST for each in cameras[key].findings)],
+    )
 
 
 def _check_exists(location: Location) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from raytrain_app.core.notes import Note
 from raytrain_app.data.cache import StoredRows
 from raytrain_app.data.formats.records import NamedClasses
+from raytrain_app.data.plan import Shuffle
 from raytrain_app.data.split import Split, Subset, hold_out_all, split_episodes, split_rows
 from raytrain_app.data.store import Store
 from raytrain_app.data.stored_images import stored_images
@@ -79,6 +80,8 @@ class PreparedSource:
     class_names: Sequence[NamedClasses] = ()
     # With this, `store` and `cameras` hold only a sample of the rows, while the two subsets still cover all of them.
     in_place: InPlaceRows | None = None
+    # Without this, all the training rows are shuffled together.
+    shuffle: Shuffle | None = None
     # This is true in the result of `stored_rows` for such a source, whose rows then have other numbers.
     is_sample: bool = False
     # This is false if rows outside the sample may hold higher class ids or token ids.

@@ -4,6 +4,7 @@ The split does not depend on `run.seed`, so that runs on the same data can be co
 positions, from 0 up to its length, to rows of the store. It never holds a list of all its rows.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -56,7 +57,37 @@ class ShuffledSubset:
         return permute(self.start + positions, self.total_rows, keyed_hash(0))
 
 
-Subset = EpisodeSubset | ShuffledSubset
+@dataclass(frozen=True)
+class ShardSubset:
+    """Some rows of a table that is read in shards.
+
+    A shard that has not been counted takes up more positions than it can have rows, so its own are not all in use.
+    """
+
+    # The source's row at which each shard starts.
+    start_rows: np.ndarray
+    # The position in this subset at which each shard starts.
+    start_positions: np.ndarray
+    # This has the subset's part of each shard that is split, by the shard's number. It has all or none of any other.
+    split_shards: Mapping[int, ShuffledSubset]
+    length: int
+    # This is true if the length was worked out from the sizes of the files.
+    is_estimate: bool = False
+
+    def __len__(self) -> int:
+        return self.length
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the source's row for each position in this subset."""
+        shards = np.searchsorted(self.start_positions, positions, side="right") - 1
+        rows_in_shard = positions - self.start_positions[shards]
+        for shard in np.unique(shards).tolist():
+            if shard in self.split_shards:
+                rows_in_shard[shards == shard] = self.split_shards[shard].rows(rows_in_shard[shards == shard])
+        return self.start_rows[shards] + rows_in_shard
+
+
+Subset = EpisodeSubset | ShuffledSubset | ShardSubset
 
 
 class Split(NamedTuple):

@@ -4,6 +4,7 @@ Several batches are loaded together as one block, because much of the cost of a 
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -51,9 +52,21 @@ class BatchStream:
         reads_plain_arrays = not any(source.in_place or source.cameras or source.picture_columns for source in sources)
         return is_short and reads_plain_arrays and self.mixture.handler.settings.transform is None
 
+    @property
+    def max_batches_ahead(self) -> int:
+        """All that the ranks are loading at one time should lie within this many batches.
+
+        Beyond that, they would evict each other's shards from a node's cache, and download them again.
+        """
+        limits = [sys.maxsize]
+        for source_id, shuffle in self.mixture.shuffles.items():
+            if shuffle.max_rows_ahead is not None and (rows_per_batch := self.plan.rows_per_batch(source_id)):
+                limits.append(max(1, int(shuffle.max_rows_ahead / rows_per_batch)))
+        return min(limits)
+
     def load(self, start: int, stop: int) -> Batch:
         """Returns this rank's samples of the batches in `range(start, stop)`, as one block."""
-        indices = self.plan.indices(start, stop, self.shard)
+        indices = self.plan.indices(start, stop, self.shard, self.mixture.shuffles)
         is_validation = isinstance(self.plan, ValidationPlan)
         return self.mixture.load(indices, is_validation, last_step=0 if is_validation else stop)
 
@@ -66,7 +79,8 @@ class BatchStream:
             offset += shard_size
 
     def __iter__(self) -> Iterator[Batch]:
-        batches_per_block = max(1, min(_MAX_BATCHES_PER_BLOCK, _BLOCK_BYTES // max(1, self.batch_bytes)))
+        batches_that_fit = _BLOCK_BYTES // max(1, self.batch_bytes)
+        batches_per_block = max(1, min(_MAX_BATCHES_PER_BLOCK, batches_that_fit, self.max_batches_ahead // 2))
         for start in range(self.start, self.stop, batches_per_block):
             stop = min(start + batches_per_block, self.stop)
             yield from self.split(self.load(start, stop), start, stop)

@@ -73,7 +73,9 @@ def _source_identity(source: Source, prepared: PreparedSource) -> dict[str, Any]
     """The path is left out, so that the data may move."""
     # Cameras are compared by their number of frames, because another release of a codec may change their checksum.
     cameras = [f"{key}: {store.count_true('present')} frames" for key, store in prepared.cameras.items()]
-    return {
+    # The key may be null, so this is the number that was chosen.
+    shuffle = {} if prepared.shuffle is None else {"shuffle_shards": prepared.shuffle.width}
+    return shuffle | {
         "content": prepared.content,
         "embodiment": prepared.labels("embodiment"),
         "weight": source.weight,

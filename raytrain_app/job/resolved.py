@@ -12,6 +12,7 @@ from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.plan import DataShard, TrainingPlan, ValidationPlan
 from raytrain_app.data.robot.names import format_ranges
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.split import ShardSubset
 from raytrain_app.data.stream import BatchStream
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import MetricSchema
@@ -91,6 +92,10 @@ class ResolvedJob:
         for source, weight in zip(self.mixture.sources, self.weights, strict=True):
             held_out = f"{len(source.validation):,}" if len(source.validation) else "none"
             rows = f"{len(source.training):,} rows to train on, {held_out} held out"
+            if isinstance(source.training, ShardSubset) and source.training.is_estimate:
+                rows = f"about {rows}"
+            if source.shuffle is not None and weight:
+                rows += f", read in place with shuffle_shards {source.shuffle.width}"
             fraction = weight / total_weight
             lines.append(f"{source.name}: {self._describe_robot(source)}{rows}; {fraction:.1%} of each batch")
         return lines

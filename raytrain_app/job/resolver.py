@@ -26,6 +26,8 @@ from raytrain_app.data.layouts.registry import handler_for
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.prepare import DatasetPreparer, FilePreparer, ProgressFn, run_in_process
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.data.streaming.budget import DEFAULT_LIMIT_GB, StreamSettings
+from raytrain_app.data.streaming.prepare import InPlacePreparer
 from raytrain_app.data.user_code.trial import check_function, try_transform
 from raytrain_app.demo.dataset import demo_dataset
 from raytrain_app.errors import JobError
@@ -98,6 +100,7 @@ class JobResolver:
             check_function(job.data.transform)
         self._storage_timeout_s = job.run.storage_timeout_s
         self._cache = cache_location(job)
+        self._stream_settings = _stream_settings(job, for_training)
         self._handler = handler_for(task_class.layout(settings), job.data)
         self._preparers = [
             self._open_source(position, source, self._handler) for position, source in enumerate(job.data.sources)
@@ -216,6 +219,8 @@ class JobResolver:
             else:
                 location = Location.of(source.path)
                 source = replace_keys(source, {"path": submission.portable_path(location)})
+            if not source.cache:
+                return InPlacePreparer(source, location, handler, self._stream_settings)
             return FilePreparer(source, location, handler, self._cache)
         except JobError as error:
             raise JobError(f"data.sources.{position}: {error}") from None
@@ -241,6 +246,19 @@ def cache_location(job: Job) -> Location:
     if job.data.cache:
         return Location.of(job.data.cache)
     return Location.of(job.run.storage) / ".cache"
+
+
+def _stream_settings(job: Job, for_training: bool) -> StreamSettings:
+    sources = job.data.sources
+    trained = [source for source in sources if source.split == "train"]
+    weighs_by_size = len(trained) > 1 and all(source.weight is None for source in sources)
+    return StreamSettings(
+        cache=cache_location(job),
+        limit_gb=job.data.local_cache_gb or DEFAULT_LIMIT_GB,
+        sharing_sources=sum(not source.cache for source in sources),
+        timeout_s=job.run.storage_timeout_s,
+        needs_exact_size=for_training and (weighs_by_size or (bool(job.train.epochs) and not job.train.steps)),
+    )
 
 
 def run_name(job: Job) -> str:

@@ -74,7 +74,8 @@ class DryRunBatches:
             workers = self._fewest_workers if step == 1 else self._most_workers
             # For a job with one worker, each rank takes a whole batch of its own.
             batch_number = (step - 1) * self._world_size + rank if workers == 1 else step - 1
-            indices = self._plan.indices(batch_number, batch_number + 1, self._shard(rank, workers))
+            shard = self._shard(rank, workers)
+            indices = self._plan.indices(batch_number, batch_number + 1, shard, self._job.mixture.shuffles)
             if step > 1:
                 examples = self._deal(self._training_examples, rank, batch_number=step - 2)
                 indices.source[: len(examples)] = [example.source for example in examples]

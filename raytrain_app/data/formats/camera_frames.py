@@ -37,6 +37,8 @@ class EncodedFrame(NamedTuple):
     # The width and the height before it was resized.
     size: tuple[int, int] = (0, 0)
     findings: tuple[Finding, ...] = ()
+    # This says why a frame that exists could not be read.
+    error: str = ""
 
 
 class DecodedFrames(NamedTuple):
@@ -90,8 +92,12 @@ class FrameReader:
     def read_embedded(self, file: DataFile, on_error: ErrorFn = _raise_job_error) -> DecodedFrames:
         episodes = read_episode_rows(file)
         episode_by_row = {row: each.episode.number for each in episodes for row in each.rows.tolist()}
-        pictures = self.embedded.read(file.location, episode_by_row, on_error)
-        frame_by_row = {row: self._encode(picture) for row, picture in pictures}
+        errors: list[str] = []
+        frame_by_row = {}
+        for row, picture in self.embedded.read(file.location, episode_by_row, errors.append):
+            frame_by_row[row] = self._encode(picture)._replace(error=errors.pop() if errors else "")
+            if frame_by_row[row].error:
+                on_error(frame_by_row[row].error)
         frames = []
         findings = []
         for each in episodes:

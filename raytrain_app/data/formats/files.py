@@ -165,6 +165,10 @@ def fallback_tables_by_format(files: list[Location]) -> list[list[Location]]:
     return [group for group in groups if group]
 
 
+def is_parquet(file: Location) -> bool:
+    return file.name.lower().endswith(PARQUET_SUFFIXES)
+
+
 def is_json(file: Location) -> bool:
     return file.name.lower().endswith(JSON_LINES_SUFFIXES + JSON_SUFFIXES)
 

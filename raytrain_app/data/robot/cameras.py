@@ -39,18 +39,18 @@ class CameraDecoder:
         metadata = reader.metadata
         self.key = key
         self._reader = reader
-        self._frame_reader = FrameReader.of(metadata, key, image_size, resize)
-        self._clip_finder = ClipFinder(metadata, key) if metadata.cameras[key]["dtype"] == "video" else None
+        self.frame_reader = FrameReader.of(metadata, key, image_size, resize)
+        self.clip_finder = ClipFinder(metadata, key) if metadata.cameras[key]["dtype"] == "video" else None
         # The frames come from these files and from the source's rows, so the cache key is made from both.
-        if self._clip_finder is None:
+        if self.clip_finder is None:
             images = [file for file in visible_files(metadata.root) if file.name.lower().endswith(IMAGE_SUFFIXES)]
             self.files = [*reader.files, *images]
         else:
-            self.files = self._clip_finder.files(reader.episode_numbers)
+            self.files = self.clip_finder.files(reader.episode_numbers)
 
     def check(self) -> None:
         """Raises if the camera is in videos, and either PyAV or every one of the videos is missing."""
-        if self._clip_finder is None:
+        if self.clip_finder is None:
             return
         video.require_av()
         if not any(file.is_file() for file in self.files):
@@ -64,14 +64,14 @@ class CameraDecoder:
     ) -> Iterator[Arrays]:
         """Yields the blocks of the camera's store, and calls `on_fraction` with the fraction that has been decoded."""
         findings = []
-        if self._clip_finder is None:
+        if self.clip_finder is None:
             decode_fns: list[_DecodeFn] = [
-                partial(self._frame_reader.read_embedded, file) for file in self._reader.data_files
+                partial(self.frame_reader.read_embedded, file) for file in self._reader.data_files
             ]
         else:
             episode_numbers = row_store.arrays["#episode"][row_store.episode_starts[:-1]].tolist()
             row_counts = dict(zip(episode_numbers, np.diff(row_store.episode_starts).tolist(), strict=True))
-            plan = self._clip_finder.find(row_counts)
+            plan = self.clip_finder.find(row_counts)
             decode_fns = self._video_decode_fns(plan)
             findings = plan.findings
         yield with_findings({}, findings)
@@ -121,7 +121,18 @@ class CameraDecoder:
             episode = EpisodeVideo(rows, clip=plan.clips.get(number), listed_times=plan.listed_times.get(number))
             episodes_by_task.setdefault(start_row // _FRAMES_PER_TASK, []).append(episode)
             start_row += len(rows.frames)
-        return [partial(self._frame_reader.read_videos, episodes) for episodes in episodes_by_task.values()]
+        return [partial(self.frame_reader.read_videos, episodes) for episodes in episodes_by_task.values()]
+
+
+def frames_block(decoded: DecodedFrames) -> Arrays:
+    """Returns the frames as a block of a camera's store."""
+    jpegs = np.array([frame.jpeg for frame in decoded.frames], object)
+    return _block(jpegs, is_black=np.array([frame.is_black for frame in decoded.frames]), findings=decoded.findings)
+
+
+def _block(jpegs: np.ndarray, is_black: np.ndarray, findings: list[Finding]) -> Arrays:
+    is_present = np.array([bool(jpeg) for jpeg in jpegs])
+    return with_findings({_JPEG_COLUMN: jpegs, "present": is_present, "black": is_black}, findings)
 
 
 def _write_block(decode_fn: _DecodeFn, block_file: Location) -> Arrays:
@@ -147,7 +158,7 @@ def _read_block(block_file: Location) -> Arrays:
         findings = [Finding(**fields) for fields in json.loads(archive["findings"].item())]
     ends = np.cumsum(lengths)
     jpegs = np.array([jpeg.tobytes() for jpeg in np.split(flat, ends[:-1])], object)
-    return with_findings({_JPEG_COLUMN: jpegs, "present": lengths > 0, "black": is_black}, findings)
+    return _block(jpegs, is_black, findings)
 
 
 def load_frames(store: Store, rows: np.ndarray, changes: Sequence[Change], out: np.ndarray) -> np.ndarray:

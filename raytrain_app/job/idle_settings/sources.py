@@ -33,6 +33,7 @@ def source_warnings(job: ResolvedJob) -> Iterator[str]:
 
     for entry in entries:
         yield from _reading_warnings(entry, job.mixture.handler.idle_source_keys(entry.prepared))
+    yield from _shard_warnings(job, entries)
     yield from _weight_warnings(training, validation)
     yield from _undrawn_source_warnings(job, entries)
     yield from _fraction_warnings(job, training, validation)
@@ -59,6 +60,24 @@ def _names_function(path: str) -> bool:
         return False
     target = import_object(path, "data.sources")
     return callable(target) and not is_dataset(target)
+
+
+def _shard_warnings(job: ResolvedJob, entries: list[_Entry]) -> Iterator[str]:
+    data = job.stored_config.data
+    reason = "which takes `cache: false` on tables or on a robot's cameras"
+    if not job.mixture.shuffles:
+        yield from no_effect(data, "data", ["local_cache_gb"], f"no source is read in shards, {reason}")
+    has_validation_source = any(entry.settings.split == "validation" for entry in entries)
+    for key, settings, prepared in entries:
+        if prepared.shuffle is None:
+            yield from no_effect(settings, key, ["shuffle_shards"], f"{prepared.name} is not read in shards, {reason}")
+            continue
+        share = len(prepared.validation) / (len(prepared.training) + len(prepared.validation))
+        if is_changed(data, "validation") and not has_validation_source and share < data.validation / 2:
+            yield (
+                f"data.validation holds out only {share:.2%} of {prepared.name}, because it takes rows from few "
+                "shards. For more, add a source with `split: validation`."
+            )
 
 
 def _weight_warnings(training: list[_Entry], validation: list[_Entry]) -> Iterator[str]:

@@ -108,9 +108,14 @@ class Feed:
         batch_bytes = self._stream.batch_bytes
         blocks_per_loader = _WINDOW_ROUNDS + _RESERVE_ROUNDS
         loaders_that_fit = max(1, room.buffer_bytes // (blocks_per_loader * batch_bytes))
-        slots = room.slots[:loaders_that_fit]
+        # The other half is for the batches that the worker loads itself when a feed starts.
+        batches_ahead = self._stream.max_batches_ahead // 2
+        slots = room.slots[: min(loaders_that_fit, batches_ahead // blocks_per_loader)]
+        if not slots:
+            return
         block_bytes = min(_MAX_BLOCK_BYTES, room.buffer_bytes // (blocks_per_loader * len(slots)))
-        block_batches = max(1, min(self._pace.loader_block_batches(), block_bytes // batch_bytes))
+        batches_that_fit = min(block_bytes // batch_bytes, batches_ahead // (blocks_per_loader * len(slots)))
+        block_batches = max(1, min(self._pace.loader_block_batches(), batches_that_fit))
 
         starts = range(self._ordered_until, self._stream.stop, block_batches)[: _WINDOW_ROUNDS * len(slots)]
         orders = []

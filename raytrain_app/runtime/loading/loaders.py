@@ -46,7 +46,9 @@ class Loaders:
         if loaders == 0 or (loaders is None and whole_run.is_trivial):
             return
         self._shared_mixture = share_mixture(whole_run.mixture, code)
-        self._pool = LoaderPool(self._block_loader(whole_run), Placement(cpus, loaders))
+        # Each further node would download and convert every shard of a source that is read in place.
+        uses_spare_nodes = loaders is not None or not whole_run.mixture.shuffles
+        self._pool = LoaderPool(self._block_loader(whole_run), Placement(cpus, loaders, uses_spare_nodes))
         self.ready_loaders()
 
     def ready_loaders(self) -> int:
@@ -94,7 +96,7 @@ class Loaders:
             # A rank whose shards are empty has nothing to load.
             if self._pool is None or not stream.batch_bytes:
                 continue
-            later_batches = replace(stream, start=start + pace.lead_batches())
+            later_batches = replace(stream, start=start + min(pace.lead_batches(), stream.max_batches_ahead // 2))
             # The trainer drops its batches when the run regroups.
             with closing(Feed(later_batches, self._block_loader(stream), self._pool, pace)) as feed:
                 while feed.has_more and (block := _next_block(stream, start, feed, pace)):
@@ -118,7 +120,7 @@ def _next_block(stream: BatchStream, start: int, feed: Feed, pace: Pace) -> _Blo
 
 def _load_here(stream: BatchStream, start: int, *, stop: int, pace: Pace) -> _Block:
     """Loads a short block in this process. It ends at `stop` or before."""
-    stop = min(stop, start + pace.own_block_batches())
+    stop = min(stop, start + pace.own_block_batches(), start + max(1, stream.max_batches_ahead // 2))
     began_at = time.perf_counter()
     samples = stream.load(start, stop)
     pace.record_load(stop - start, time.perf_counter() - began_at)

@@ -68,10 +68,11 @@ def find_room(
 class Placement:
     """Follows the cluster as nodes come and go. `loaders` is `scaling.loaders`."""
 
-    def __init__(self, cpus: int, loaders: int | None) -> None:
+    def __init__(self, cpus: int, loaders: int | None, uses_spare_nodes: bool = True) -> None:
         self._own_node_id = ray.get_runtime_context().get_node_id()
         self._cpus = cpus
         self._loaders = loaders
+        self._uses_spare_nodes = uses_spare_nodes
         self._nodes: list[Node] = []
         self._refreshed_at = -math.inf
 
@@ -98,6 +99,7 @@ class Placement:
         nodes = []
         for node in ray.nodes():
             node_id = node["NodeID"]
-            if node_id == self._own_node_id or (node["Alive"] and node_id not in draining):
+            is_usable = self._uses_spare_nodes and node["Alive"] and node_id not in draining
+            if node_id == self._own_node_id or is_usable:
                 nodes.append(Node(node_id, node["Resources"], free_cpus.get(node_id, 0)))
         return nodes

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import raytrain_app
+from raytrain_app.data.streaming import fetching
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.trainer_io import NO_SIGNALS
 from raytrain_app.runtime.worker.watchdog import Watchdog
+from tests.data.streaming.support import streamed_job, write_shards
 from tests.support import datasets
 from tests.support.jobs import run_engine, table_job
 from tests.support.ranks import Killed, on_ranks
@@ -41,6 +43,26 @@ def test_of_two_stalled_ranks_only_the_hung_one_is_ended(tmp_path, phase):
     assert "no progress for 1.5 s" in (tmp_path / "verdict-1").read_text()
     assert waiting.type.__name__ == "PeerLost"
     assert not (tmp_path / "verdict-0").exists()
+
+
+def test_a_slow_download_of_a_shard_is_no_hang(tmp_path, monkeypatch):
+    def prepare(trainer, io, rank):
+        watch(io, tmp_path / "verdict")
+        read_chunks = fetching.read_chunks
+
+        def slow_once(*arguments):
+            if trainer.state.step > 3 and not (tmp_path / "waited").exists():
+                (tmp_path / "waited").touch()
+                time.sleep(2 * TIMEOUT_S)
+            return read_chunks(*arguments)
+
+        fetching.read_chunks = slow_once
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node"))
+    settings = {"data.sources.0.shuffle_shards": 1, "train.batch_size": 2, "train.steps": 40}
+    run_engine(streamed_job(write_shards(tmp_path / "shards", [8] * 10), settings), tmp_path / "run", prepare=prepare)
+    assert (tmp_path / "waited").exists()
+    assert not (tmp_path / "verdict").exists()
 
 
 def test_a_rank_that_waits_in_a_broadcast_says_that_it_is_stalled_and_lives(tmp_path):
