@@ -15,26 +15,23 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-import skimage.data
 import torch
 from PIL import Image
 
-from raytrain_app.config.jobfile import read_job
+from benchmarks.photographs import AUGMENT, PillowPhotographs, resolve_job, write_jpegs, write_robot
 from raytrain_app.config.references import search_path
 from raytrain_app.core.metrics import BATCHES_FROM_RAY_DATA, BATCHES_LOADED
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.store import RAGGED, end_column
 from raytrain_app.job.resolved import ResolvedJob
-from raytrain_app.job.resolver import resolve
 from raytrain_app.runtime.cluster import connection
 from raytrain_app.runtime.loading.loaders import Loaders
 from raytrain_app.runtime.loading.task import UserCode
-from tests.support import videos
 
 BATCH_SIZE = 32
 SIDE = 224
-CAMERAS = ("left", "right", "wrist")
-EPISODE_LENGTHS = (100, 100, 100, 100)
+PICTURES = 320
+STEPS = 10**6
 CORES = len(os.sched_getaffinity(0))
 # What was loaded ahead during the other's turn is used up in this time, which is not counted.
 SETTLING_S = 3.0
@@ -49,11 +46,6 @@ class Turn(NamedTuple):
 class Work(NamedTuple):
     job: ResolvedJob
     dataset: torch.utils.data.Dataset[Any]
-
-
-def resolve_job(folder: Path, task: dict[str, Any], data: dict[str, Any]) -> ResolvedJob:
-    train = {"steps": 10**6, "batch_size": BATCH_SIZE}
-    return resolve(read_job({"run": {"storage": str(folder)}, "task": task, "data": data, "train": train}))
 
 
 class CameraFrames(torch.utils.data.Dataset[Any]):
@@ -74,19 +66,16 @@ class CameraFrames(torch.utils.data.Dataset[Any]):
 
 
 def cameras(folder: Path) -> Work:
-    """Each camera pans across a photograph."""
-    root = folder / "robot"
-    photographs = (skimage.data.astronaut(), skimage.data.coffee(), skimage.data.rocket())
-    for camera, photograph in zip(CAMERAS, photographs, strict=True):
-        key = f"observation.images.{camera}"
-        videos.filmed(root, EPISODE_LENGTHS, key=key)
-        for episode, length in enumerate(EPISODE_LENGTHS):
-            top = 40 * episode
-            frames = [photograph[top : top + SIDE, 2 * frame : 2 * frame + SIDE].copy() for frame in range(length)]
-            videos.write_video(videos.video_file(root, episode, key), frames)
-    source = {"path": str(root), "cameras": list(CAMERAS)}
-    job = resolve_job(folder, {"use": "policy", "image_size": SIDE}, {"sources": [source]})
+    names = write_robot(folder / "robot", write_jpegs(folder / "jpegs", PICTURES))
+    source = {"path": str(folder / "robot"), "cameras": names}
+    job = resolve_job(folder, [source], {"task": {"use": "policy", "image_size": SIDE}, "train.steps": STEPS})
     return Work(job, CameraFrames(job))
+
+
+def photographs(folder: Path) -> Work:
+    files = write_jpegs(folder / "jpegs", PICTURES)
+    overrides = {"data.image_size": SIDE, "data.augment": AUGMENT, "train.steps": STEPS}
+    return Work(resolve_job(folder, [{"path": str(folder / "jpegs")}], overrides), PillowPhotographs(files))
 
 
 def torch_batches(dataset: Any) -> Iterator[Sized]:
@@ -123,7 +112,7 @@ def describe(turns: list[Turn]) -> str:
 
 
 def main() -> None:
-    works = {"cameras": cameras}
+    works = {"cameras": cameras, "photographs": photographs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=works)
     parser.add_argument("--turns", type=int, default=3)

@@ -49,9 +49,7 @@ def compare(folder: Path, label: str, dataset: Any) -> None:
     transform_us = 1e6 / rate(folder, dataset, cache=True, transform=True) - 1e6 / rate(folder, dataset, cache=True)
     print(f"{label}:")
     print(f"  DataLoader    {loader_rate:9,.0f} samples a second")
-    print(
-        f"  cache: false  {in_place_rate:9,.0f}, or {in_place_rate / loader_rate:.2f} of that ({extra_us:+.0f} us)"
-    )
+    print(f"  cache: false  {in_place_rate:9,.0f}, or {in_place_rate / loader_rate:.2f} of that ({extra_us:+.0f} us)")
     print(f"  A transform that does nothing takes {transform_us:.0f} us for each sample.")
 
 

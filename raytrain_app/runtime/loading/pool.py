@@ -18,7 +18,7 @@ from raytrain_app.runtime.loading.task import BlockLoader
 
 logger = logging.getLogger(__name__)
 
-# A node on which a loader has failed is left alone for this long. Each further failure there doubles that.
+# A node on which a loader has failed is left alone for this long. Failures in a row double that.
 _FIRST_RETRY_S = 5.0
 _MAX_RETRY_S = 900.0
 
@@ -66,6 +66,8 @@ class LoaderPool:
             node = self._nodes[node_id]
             node.ready = 0
             node.warm_up_orders = []
+            if time.monotonic() - node.retry_at > _MAX_RETRY_S:
+                node.pause_s = 0.0
             node.pause_s = min(_MAX_RETRY_S, max(_FIRST_RETRY_S, 2 * node.pause_s))
             node.retry_at = time.monotonic() + node.pause_s
 
