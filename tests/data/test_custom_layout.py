@@ -87,7 +87,7 @@ def test_text_bytes_and_objects_arrive_as_they_are_and_shapes_must_agree(tmp_pat
     assert reading.inputs["x"].tolist() == [[3, 255, 7, 2]]
     with pytest.raises(JobError, match=r"Echo\.sample gave x the shape \[3\], and \[4\]"):
         read_all(tmp_path, "live:rows", task=task, datasets={"live:rows": [row | {"count": 0}]})
-    with pytest.raises(JobError, match=r"row 0: Echo\.sample raised KeyError: 'age'"):
+    with pytest.raises(JobError, match=r"row 0: Echo\.sample raised KeyError.*'age'"):
         read_all(tmp_path, "live:rows", task=task, datasets={"live:rows": [row | {"about": {"size": 1}}]})
 
 

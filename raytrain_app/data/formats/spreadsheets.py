@@ -111,7 +111,9 @@ def _whole_file(file: Location) -> _Segment | None:
     if "\0" in first_line:
         raise JobError(f"{file} is not text in UTF-8. Save the file as UTF-8, which Excel calls CSV UTF-8.")
     sheet = find_sheet(sample, file)
-    return sheet and _Segment(file, sheet, offset=line_ends[sheet.header_lines - 1], first_line=sheet.header_lines + 1)
+    if sheet is None:
+        return None
+    return _Segment(file, sheet, offset=line_ends[sheet.header_lines - 1], first_line=sheet.header_lines + 1)
 
 
 def _records(segment: _Segment, footer: list[_Record]) -> Iterator[_Record]:

@@ -134,7 +134,7 @@ def _read_range(segment: _Segment, rows: range, column_filter: ColumnFilter) -> 
 def _to_record(sample: _Sample, column_filter: ColumnFilter, all_names: dict[str, None]) -> dict[str, Any]:
     """Returns the decoded members that the filter asks for, and adds the names of all columns to `all_names`."""
     has_one_picture = sum(f".{extension}" in IMAGE_SUFFIXES for extension in sample.members) == 1
-    record = {}
+    record: dict[str, Any] = {}
     for extension, content in sample.members.items():
         name = _column_name(extension, has_one_picture)
         wanted_name = next(filter(column_filter, (name, extension)), None)

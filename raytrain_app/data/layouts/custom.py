@@ -1,7 +1,9 @@
 """The handler of a user's own layout."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,8 @@ from raytrain_app.data.formats.schemas import RowSchema
 from raytrain_app.data.layouts.handler import Description, EarlierData, LayoutHandler
 from raytrain_app.data.source import PreparedSource, RowRequest
 from raytrain_app.data.store import Store
+from raytrain_app.data.user_code.calls import Caller, Failure, Witness
+from raytrain_app.data.user_code.generators import LAYOUT, Seeds, borrowed_generators, seeds_for
 from raytrain_app.errors import JobError
 
 # The shapes are those of the first sample that can be made from this many of a source's rows.
@@ -38,6 +42,7 @@ class CustomHandler(LayoutHandler[CustomLayout]):
         self._name = f"{type(layout).__name__}.sample"
         # Every sample must have its shapes, and it stands in for those that cannot be made.
         self._example = _Sample({}, {})
+        self._witnesses: list[Witness] = []
 
     def row_schema(self) -> RowSchema:
         columns = getattr(self.layout, "columns", None)
@@ -46,7 +51,7 @@ class CustomHandler(LayoutHandler[CustomLayout]):
         return RawSchema(tuple(columns))
 
     def describe(self, sources: Sequence[PreparedSource], spec: DataSpec, earlier: EarlierData) -> Description:
-        examples = [self._first_sample(source, key) for source in sources for key in (0, None)]
+        examples = [self._first_sample(source, is_held_out) for source in sources for is_held_out in (False, True)]
         self._example = examples[0]
         for example in examples:
             if problem := self._misfit(example):
@@ -62,20 +67,20 @@ class CustomHandler(LayoutHandler[CustomLayout]):
         inputs = {name: np.empty((count, *column.shape), column.dtype) for name, column in spec.columns.items()}
         masks = {kind: np.empty((count, *mask.shape), bool) for kind, mask in self._example.masks.items()}
         errors = {}
-        for position, (row, key) in enumerate(zip(request.rows.tolist(), request.read_keys.tolist(), strict=True)):
-            try:
-                sample = self._sample(request.source.store, row, key=None if request.is_validation else key)
-                misfit = self._misfit(sample) or self._rounded(sample, spec)
-                problem = misfit and fatal(f"{misfit}. Give every sample the same shapes and types.")
-            except _SampleError as error:
-                problem = str(error)
-            if problem:
-                errors[position] = problem
-                sample = self._example
-            for name, values in sample.inputs.items():
-                inputs[name][position] = values
-            for kind, mask in sample.masks.items():
-                masks[kind][position] = mask
+        caller = Caller(self._name, self.timeout_s)
+        with borrowed_generators():
+            for position, seeds in enumerate(seeds_for(request.read_keys, LAYOUT)):
+                row = int(request.rows[position])
+                call = self._call(request.source.store, row, seeds, request.is_validation)
+                result = caller.call(call, seeds, row_name=f"a row of {request.source.name}", witnesses=self._witnesses)
+                sample = self._checked(result, spec)
+                if isinstance(sample, str):
+                    errors[position] = sample
+                    sample = self._example
+                for name, values in sample.inputs.items():
+                    inputs[name][position] = values
+                for kind, mask in sample.masks.items():
+                    masks[kind][position] = mask
         errors |= request.errors
         if self.transform.applies_to(request):
             self.transform.run_in_place(request, errors, inputs)
@@ -84,33 +89,45 @@ class CustomHandler(LayoutHandler[CustomLayout]):
         batch.mark_unreadable(errors)
         return batch
 
-    def _first_sample(self, source: PreparedSource, key: int | None) -> _Sample:
-        errors = []
-        for row in range(min(source.store.rows, _ROWS_TO_TRY)):
-            try:
-                return self._sample(source.store, row, key)
-            except _SampleError as error:
-                errors.append(error)
-        raise JobError(f"{source.name}, row 0: {errors[0]}. It fails for all the first rows. Fix it.") from errors[0]
+    def _first_sample(self, source: PreparedSource, is_validation: bool) -> _Sample:
+        failures = []
+        row_count = min(source.store.rows, _ROWS_TO_TRY)
+        with borrowed_generators():
+            for row, seeds in enumerate(seeds_for(np.arange(row_count, dtype=np.uint64), LAYOUT)):
+                call = self._call(source.store, row, seeds, is_validation)
+                result = Caller(self._name, self.timeout_s).call(call, seeds, row_name=f"{source.name}, row {row}")
+                if not isinstance(result, Failure):
+                    self._witnesses = [Witness(call, seeds)]
+                    return self._as_sample(result)
+                failures.append(result)
+        first = failures[0]
+        raise JobError(f"{source.name}, row 0: {first.message}. It fails on all the first rows.\n{first.traceback}")
 
-    def _sample(self, store: Store, row: int, key: int | None) -> _Sample:
+    def _call(self, store: Store, row: int, seeds: Seeds, is_validation: bool) -> Callable[[], Any]:
         values = {name: read_value(store, name, row) for name in self.layout.columns}
+        return partial(_call_layout, self.layout, values, None if is_validation else seeds.own)
+
+    def _checked(self, result: Any, spec: DataSpec) -> _Sample | str:
+        """Returns the sample, or else the text for its `error` tag. A result of the wrong kind stops the run."""
+        if isinstance(result, Failure):
+            return result.reason
         try:
-            result = self.layout.sample(values, None if key is None else np.random.default_rng(key))
-        except (MemoryError, ConnectionError):
-            # These are not the row's fault.
-            raise
-        except Exception as error:
-            raise _SampleError(f"{self._name} raised {type(error).__name__}: {error}") from error
+            sample = self._as_sample(result)
+        except JobError as error:
+            return fatal(str(error))
+        misfit = self._misfit(sample) or self._rounded(sample, spec)
+        return fatal(f"{misfit}. Give every sample the same shapes and types.") if misfit else sample
+
+    def _as_sample(self, result: Any) -> _Sample:
         try:
             inputs, masks = result
             arrays = {name: np.asarray(each) for name, each in inputs.items()}
             sample = _Sample(arrays, {kind: np.asarray(mask) > 0 for kind, mask in masks.items()})
         except (TypeError, ValueError, AttributeError):
-            raise _SampleError(f"{self._name} must return two dicts of arrays: the inputs, and the masks") from None
+            raise JobError(f"{self._name} must return two dicts of arrays: the inputs, and the masks.") from None
         for name, array in arrays.items():
             if array.dtype.kind not in "biuf":
-                raise _SampleError(f"{self._name} returned {array.dtype} for {name}, which must hold real numbers")
+                raise JobError(f"{self._name} returned {array.dtype} for {name}, which must hold real numbers.")
         return sample
 
     def _misfit(self, sample: _Sample) -> str:
@@ -129,5 +146,6 @@ class CustomHandler(LayoutHandler[CustomLayout]):
         return ""
 
 
-class _SampleError(Exception):
-    """The user's layout cannot make a sample of a row."""
+def _call_layout(layout: CustomLayout, row: dict[str, Any], seed: int | None) -> Any:
+    # Each try gets a fresh copy, because one that failed may have changed its own.
+    return layout.sample(copy.deepcopy(row), None if seed is None else np.random.default_rng(seed))

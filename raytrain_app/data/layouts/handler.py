@@ -16,6 +16,7 @@ from raytrain_app.data.formats.tables import TableReader
 from raytrain_app.data.released_images import ReadAgainFn
 from raytrain_app.data.robot.cameras import CameraDecoder
 from raytrain_app.data.source import PreparedSource, RowRequest
+from raytrain_app.data.user_code.calls import START_UP_TIMEOUT_S
 from raytrain_app.data.user_code.transform import Transform
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
@@ -56,6 +57,8 @@ class LayoutHandler(ABC, Generic[LayoutT]):
         self.settings = settings
         # `collate` must run this on each request that it applies to, before it counts the tokens.
         self.transform = Transform(settings.transform)
+        # The code of a user's layout may meet an outage, which is waited out for this long.
+        self.timeout_s = START_UP_TIMEOUT_S
 
     @abstractmethod
     def row_schema(self) -> RowSchema:

@@ -16,6 +16,7 @@ from raytrain_app.utils.hashing import keyed_hash
 # Each of these is mixed into a read key, so that the callers draw independently of each other and of `data.augment`.
 DATASET = 1 << 42
 TRANSFORM = 1 << 43
+LAYOUT = 1 << 44
 
 
 class Seeds(NamedTuple):
