@@ -45,7 +45,7 @@ def stamp_files(files: Iterable[Location]) -> dict[Location, Stamp]:
     files_by_folder = defaultdict(list)
     for file in files:
         files_by_folder[file.parent].append(file)
-    stamps = {}
+    stamps: dict[Location, Stamp] = {}
     for folder, members in files_by_folder.items():
         infos = folder.infos(recursive=False) if len(members) > 1 else [members[0].info()]
         info_by_name = {info.base_name: info for info in infos if info.is_file}

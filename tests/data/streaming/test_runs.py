@@ -55,6 +55,7 @@ def test_check_and_eval_read_the_shards_in_place(tmp_path):
     assert "rows to train on, 12 held out" in run_command(tmp_path, "check", "job.yaml", status=0)
     run_engine(job, tmp_path / "run")
     (tmp_path / "run/config.yaml").write_text(dump_job(job))
+    (tmp_path / "run/run.json").write_text("{}")
     run_command(tmp_path, "eval", tmp_path / "run", status=0)
     scores = json.loads((tmp_path / "run/eval.json").read_text())["metrics"]
     logged = [row["val/loss"] for row in lines(tmp_path / "run/metrics.jsonl") if "val/loss" in row]
