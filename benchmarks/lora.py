@@ -17,6 +17,8 @@ import psutil
 
 JOB_FILE = "jobs/chat_lora.yaml"
 _POLL_S = 0.1
+# These replace the job's choices with peft's default adapters, and with raytrain's default EMA and checkpoints.
+_DEFAULTS = {"finetune": {"lora": {}}, "train.ema_decay": 0.9999, "checkpoint.keep": 3}
 
 
 def peak_gib(pid: int | str = "self") -> float:
@@ -64,6 +66,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--defaults", action="store_true", help="use the default adapters, EMA and checkpoint.keep")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as storage:
@@ -75,7 +78,7 @@ def main() -> None:
             "scaling.gpu": False,
             "scaling.cpu_workers": arguments.workers,
         }
-        job = read_job(JOB_FILE, overrides)
+        job = read_job(JOB_FILE, overrides | (_DEFAULTS if arguments.defaults else {}))
         shard = DataShard(0, arguments.workers)
         batches = [dict(batch.inputs) for batch in resolve(job).training_batches(shard, 0)]
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
