@@ -111,7 +111,7 @@ def _added_shapes(successes: Sequence[tuple[Call, Any]]) -> dict[str, tuple[int,
 
 def _raise_first_mistake(batch: Batch, mixture: Mixture, source: PreparedSource) -> None:
     for row in batch.unreadable_rows():
-        if message := read_errors.fatal_message(batch.tags["error"][row]):
+        if message := read_errors.fatal_message(str(batch.tags["error"][row])):
             tags = batch.tags | {"source": np.full(len(batch), mixture.spec.sources.index(source.name))}
             row_name = describe_sample(identify_sample(mixture.spec, tags, row))
             # The rows of a store that holds only a sample have other numbers in their source.
