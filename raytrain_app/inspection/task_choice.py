@@ -26,6 +26,7 @@ _TARGET_NAME = re.compile(r"targets?|y|outcome|output", re.IGNORECASE)
 _BOOKKEEPING_NAME = re.compile(r"(.+[_ ])?(id|idx|index)|unnamed: \d+|__\w+__|loss_mask|timestep", re.IGNORECASE)
 # A longer list of columns is written as a pattern, if one can stand for it.
 _MAX_LISTED_COLUMNS = 20
+_MIN_ROWS_TO_REPEAT = 5
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def choose_task(column_names: Collection[str], first_rows: Rows | None = None) -
         return _built_in("causal_lm")
     if "target" in column_names and kinds.get("target") not in ("number", "whole number", "text", "classes"):
         return _built_in("diffusion")
-    if choice := _task_for_features(kinds):
+    free_texts = [name for name, kind in kinds.items() if kind == "text" and _is_free_text(first_rows, name)]
+    if choice := _task_for_features(kinds, free_texts):
         return choice
     if "target" in column_names:
         return _built_in("diffusion")
@@ -106,9 +108,10 @@ def _task_for_pictures(kinds: dict[str, str]) -> TaskChoice | None:
     return _built_in("diffusion", {"target": picture})
 
 
-def _task_for_features(kinds: dict[str, str]) -> TaskChoice | None:
+def _task_for_features(kinds: dict[str, str], free_texts: Collection[str]) -> TaskChoice | None:
     """The target is the column whose name says so, or else the last."""
     usable = [name for name in kinds if name not in LABEL_COLUMNS and not _BOOKKEEPING_NAME.fullmatch(name)]
+    usable = [name for name in usable if name not in free_texts]
     if not usable:
         return None
     label = _label_column(kinds)
@@ -129,6 +132,12 @@ def _task_for_features(kinds: dict[str, str]) -> TaskChoice | None:
     if kinds[target] == "whole number":
         remark += f" If {target} holds classes, set task.loss to cross_entropy."
     return _built_in("supervised", columns, remark)
+
+
+def _is_free_text(rows: Rows | None, name: str) -> bool:
+    """Labels repeat, where names and remarks do not."""
+    values = [] if rows is None else rows.python_values(name)
+    return _MIN_ROWS_TO_REPEAT <= len(values) == len(set(map(str, values)))
 
 
 def _label_column(kinds: dict[str, str]) -> str | None:

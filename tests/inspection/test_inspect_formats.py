@@ -57,6 +57,12 @@ def test_the_entry_of_a_classifiers_data(tmp_path, kind):
     assert read_all(tmp_path, entry, task=CLASSIFY).inputs["target"].tolist() == [1, 0]
 
 
+def test_a_last_column_of_remarks_is_not_the_target(tmp_path):
+    rows = [f"{number},{'ab'[number % 2]},remark {number}" for number in range(6)]
+    path = write_files(tmp_path, {"t.csv": "\n".join(["size,kind,note", *rows]).encode()}) / "t.csv"
+    assert description_and_entries(path)[1][0]["columns"] == {"x": ["size"], "target": "kind"}
+
+
 def test_the_last_of_many_columns_is_the_target(tmp_path):
     header = ",".join(f"f{number}" for number in range(30))
     path = write_files(tmp_path, {"t.csv": f"{header},price\n{header.replace('f', '')},2.5\n".encode()}) / "t.csv"

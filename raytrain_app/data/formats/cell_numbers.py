@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 DECIMAL_MARKS = (".", ",")
@@ -29,6 +29,7 @@ def _pattern(mark: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {mark: _pattern(mark) for mark in DECIMAL_MARKS}
+_PLAIN_PATTERNS = {mark: re.compile(rf"-?[0-9]+(?:[{mark}][0-9]+)?(?:[eE][+-]?[0-9]+)?") for mark in DECIMAL_MARKS}
 
 
 @lru_cache(_MAX_CACHED_CELLS)
@@ -67,6 +68,14 @@ def is_ambiguous(cell: str) -> bool:
     with_point = read_number(cell, ".")
     with_comma = read_number(cell, ",")
     return with_point is not None and with_comma is not None and abs(with_point - with_comma) > 0
+
+
+def plain_mark(cells: Collection[str]) -> str | None:
+    """Returns the decimal mark of cells that hold only plain numbers and show their mark. It is far faster to find."""
+    for mark, pattern in _PLAIN_PATTERNS.items():
+        if all(map(pattern.fullmatch, cells)) and any(mark in cell and not is_ambiguous(cell) for cell in cells):
+            return mark
+    return None
 
 
 def evident_mark(cells: Iterable[str]) -> str | None:

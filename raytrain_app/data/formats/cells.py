@@ -35,6 +35,8 @@ class ColumnStyle:
         filled = [cell.strip() for cell in distinct if cell.strip().lower() not in cell_numbers.MISSING]
         if filled and all(cell.startswith("[") and cell.endswith("]") for cell in filled):
             return cls("list")
+        if mark := cell_numbers.plain_mark(filled):
+            return cls("number", mark)
         if all(map(cell_numbers.is_number, filled)):
             return cls("number", cell_numbers.evident_mark(filled))
         return cls("text")
@@ -74,6 +76,9 @@ def cells_to_numbers(rows: Rows, name: str, findings: list[Finding], advice: str
     for data_type in (pa.int64(), pa.float64()) if expects_points else (pa.int64(),):
         with suppress(pa.ArrowInvalid):
             return pc.cast(column, data_type)
+    if own_mark == "," and not pc.any(pc.match_substring(column, ".")).as_py():
+        with suppress(pa.ArrowInvalid):
+            return pc.cast(pc.replace_substring(column, ",", "."), pa.float64())
 
     cells = [str(cell or "") for cell in rows.objects.get(name) or column.to_pylist()]
     distinct = dict.fromkeys(cells)

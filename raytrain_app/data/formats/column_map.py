@@ -234,7 +234,9 @@ def names_images(rows: Rows, name: str) -> bool:
 def _label_texts(rows: Rows, name: str) -> list[str]:
     """Names that look the same are one class, however their accents are encoded."""
     texts = []
-    for position, value in enumerate(rows.python_values(name)):
+    # Cells need no decoding, so they can be converted all at once.
+    values = rows.table[name].to_pylist() if isinstance(rows, CellRows) else rows.python_values(name)
+    for position, value in enumerate(values):
         text = unicodedata.normalize("NFC", str(value)).strip() if isinstance(value, str | int) else ""
         if not text:
             shown = json.dumps(value, default=str)
