@@ -154,6 +154,7 @@ class JobResolver:
         if earlier_spec is not None:
             sources = handler.for_earlier_weights(sources, earlier_spec, self._read_again)
         mixture = Mixture(sources, handler, earlier_spec, is_new_run=resumed_spec is None)
+        handler.timeout_s = self._storage_timeout_s
 
         # These two calls raise for a wrong reference, model argument or metric name, without building the model.
         task = self._build_task(mixture.spec)
