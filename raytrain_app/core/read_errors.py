@@ -4,10 +4,15 @@ Most such samples are dropped. A mistake in the job, such as a transform that re
 run instead. It travels in the same tag, so that all ranks stop together at the step that the sample belongs to.
 """
 
+from raytrain_app.errors import RunFailed
 from raytrain_app.redaction import redact
 
 _FATAL_PREFIX = "<fatal> "
 _MAX_REASON_LENGTH = 300
+
+
+class ReadFailed(RunFailed):
+    """The user's code cannot read, and neither a sample nor the model is to blame."""
 
 
 def fatal(message: str) -> str:

@@ -13,4 +13,7 @@ Loading happens at every step. Start reading at `stream`.
 2. `mixture` holds all the sources and loads those samples, with `collate` for tables, `collate_sequences` for token
    sequences and `robot` for a robot's episodes.
 3. `stream` loads one rank's shards of many batches at a time, and cuts them into batches.
+
+`user_code` runs `data.transform` and the Python datasets that are read in place, whose rows pass through a
+`memory_store`. `read_checks` examines such samples, and `screened_reads` avoids the rows that end the process.
 """

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 from raytrain_app.core import read_errors
 from raytrain_app.data.user_code.generators import Seeds, loaded_torch, seed_generators
 from raytrain_app.data.user_code.transient import is_out_of_memory, is_transient
-from raytrain_app.errors import JobError, RunFailed
+from raytrain_app.errors import JobError
 from raytrain_app.utils.outage import retry_reading
 from raytrain_app.utils.user_code import Frame, most_telling_frame
 
@@ -76,7 +76,7 @@ class Caller:
         for witness in [*witnesses] * _WITNESS_ROUNDS:
             if not isinstance(self._call_through_outages(witness.function, witness.seeds, row_name), Failure):
                 return
-        raise RunFailed(
+        raise read_errors.ReadFailed(
             f"{self.subject} fails on {row_name}, and now also on rows that it handled when the job started. No sample "
             f"is to blame. Check that every node has the files and the packages that it uses.\n{failure.traceback}"
         )
@@ -94,7 +94,7 @@ class Caller:
                     return failure
                 has_waited = time.monotonic() - began_at >= min(self.timeout_s, _MAX_WAIT_FOR_MEMORY_S)
                 if has_waited and is_out_of_memory(error, outer_error):
-                    raise RunFailed(
+                    raise read_errors.ReadFailed(
                         f"Reading {row_name} keeps running out of memory. Give the node more, lower scaling.loaders, "
                         f"or repair that row.\n{failure.traceback}"
                     ) from None

@@ -6,4 +6,5 @@
 - `blame.py` finds the row that raises an ordinary exception.
 
 The driver's side is in `runfolder/crashes.py`, and `core/crashes.py` has what passes between the two.
+`data/screened_reads.py` screens the rows whose reading ends the process.
 """

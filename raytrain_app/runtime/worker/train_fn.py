@@ -18,6 +18,7 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.crashes import take_crash_record
 from raytrain_app.core.metrics import Attempt, RankMetrics
+from raytrain_app.core.read_errors import ReadFailed
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.callbacks.runner import IN_A_CALLBACK
 from raytrain_app.engine.loop import Trainer
@@ -166,7 +167,7 @@ class _Worker:
             if trainer is None or trainer.attempt is None or trainer.state.step > 1 or not parse_frames(str(error)):
                 raise
             heading, _, _ = str(error).partition("\n")
-            if IN_A_CALLBACK in heading:
+            if IN_A_CALLBACK in heading or isinstance(error, ReadFailed):
                 raise
             # A model that fails on its very first batch does not fit the job, and one frame shows where.
             logger.error("%s", error)

@@ -101,7 +101,7 @@ def test_a_network_error_that_the_trainer_is_handling_is_not_taken_for_the_sampl
 def test_a_sample_is_not_blamed_for_a_fault_that_passes_or_that_strikes_every_row():
     assert call(raising(KeyError(1)), witnesses=[Witness(raising(), SEEDS)]) == call(raising())
     missing_files = raising(*[FileNotFoundError("/mnt/photos")] * 9)
-    with pytest.raises(RunFailed, match=r"(?s)No sample is to blame.*Traceback.*/mnt/photos"):
+    with pytest.raises(read_errors.ReadFailed, match=r"(?s)No sample is to blame.*Traceback.*/mnt/photos"):
         call(missing_files, witnesses=[Witness(missing_files, SEEDS)])
 
 
