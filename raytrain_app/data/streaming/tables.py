@@ -121,12 +121,16 @@ class StreamedTable:
             validation_sizes=validation_sizes,
             known_doubts=[finding.text for finding in sample.findings],
         )
+        sorted_by = survey["sorted_column"]
+        if sorted_by and sorted_by not in sample.store.labels and sample.store.arrays[sorted_by].max() < budget.width:
+            # A window has a shard for each class.
+            sorted_by = None
         max_rows_ahead = budget.max_rows_ahead(rows_per_shard=total_rows / len(shards))
         return replace(
             described,
             training=training,
             validation=split.validation,
-            notes=[*sample_notes(sample.findings), *_order_notes(survey["sorted_column"], budget, len(shards))],
+            notes=[*sample_notes(sample.findings), *_order_notes(sorted_by, budget, len(shards))],
             in_place=rows,
             has_highest_ids=self._has_footers or len(sampled) == len(shards),
             shuffle=ShardShuffle(rows, training.start_positions, budget.width, max_rows_ahead),

@@ -184,6 +184,9 @@ def test_parquet_footers_give_the_number_of_classes_and_sorted_classes_get_a_war
     (warning,) = resolved.warnings
     assert "sorted by target, and a batch draws on 3 of the 6 shards" in warning
 
+    (tmp_path / "shards/3.parquet").unlink()
+    assert resolve(streamed_job(tmp_path / "shards", NARROW | {"task.loss": "cross_entropy"})).warnings == []
+
 
 def test_token_rows_are_those_of_the_cached_source(tmp_path):
     texts = [f"{'word ' * (number % 7)}{number}" for number in range(60)]
