@@ -7,7 +7,7 @@ held, and the bytes that the server sent in each epoch. `start-up` compares a da
 import argparse
 import json
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -134,11 +134,12 @@ def measure_start_up(folder: Path, bucket: CountingBucket, kind: str, arguments:
 
 
 def load_first_batch(job: Path) -> None:
-    """Runs in a process of its own. The time leaves out the imports, and the memory includes them."""
+    """Runs in a process of its own. The time leaves out the first imports, and the memory includes them."""
     began_at = time.perf_counter()
     earlier_cpu_s = time.process_time()
     resolve(read_job(json.loads(job.read_text()))).training_batches(DataShard(), steps_taken=0).load(0, 1)
-    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # `getrusage` would give the peak of the parent, which holds the bucket.
+    peak_mib = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
     cpu_s = time.process_time() - earlier_cpu_s
     print(f"{time.perf_counter() - began_at:.2f} s ({cpu_s:.2f} s of CPU), {peak_mib:.0f} MiB")
 
