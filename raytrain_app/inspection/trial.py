@@ -39,7 +39,7 @@ from raytrain_app.utils.storage import Location
 # Finding one bad row takes several conversions, so the search in a column ends after this many.
 _MAX_BAD_ROWS = 5000
 _MAX_EXAMPLES = 3
-_MAX_SIZES = 50
+_MAX_SIZES = 5
 # Diffusion's default model takes channels and up to three more axes.
 _MAX_DIFFUSION_AXES = 4
 # A loss or a normalisation in float32 overflows on larger values.

@@ -13,7 +13,6 @@ from torch import nn
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.huggingface import find_file, from_pretrained, import_transformers
 from raytrain_app.integrations.library_models import bare_model, main_input
-from raytrain_app.utils.image_geometry import RESAMPLING
 
 _KEY = "task.model"
 _DESCRIPTION_KEY = "image_classifier"
@@ -133,7 +132,7 @@ def save_processor(
         "do_convert_rgb": channels > 1,
         "do_resize": True,
         "size": size,
-        "resample": RESAMPLING.value,
+        "resample": Image.Resampling.BILINEAR.value,
         "do_center_crop": True,
         "crop_size": {"height": height, "width": width},
         "do_rescale": True,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-RESAMPLING = Image.Resampling.BILINEAR
 # A picture is resized whole and then cut, unless that would make over this many times the pixels that are kept.
 _MAX_SURPLUS = 4
 
@@ -87,7 +86,7 @@ def _crop_box(size: Size, window: tuple[float, float], crop: Crop) -> tuple[floa
 def resample(image: Image.Image, placement: Placement) -> Image.Image:
     """Returns what fills the placement's rows and columns. It is the image itself if that needs no change."""
     if placement.scaled != image.size or placement.box != (0, 0, *image.size):
-        image = image.resize(placement.scaled, RESAMPLING, box=placement.box)
+        image = image.resize(placement.scaled, Image.Resampling.BILINEAR, box=placement.box)
     if placement.cut != (0, 0, *image.size):
         image = image.crop(placement.cut)
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if placement.is_flipped else image

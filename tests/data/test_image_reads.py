@@ -239,3 +239,14 @@ def test_the_converter_for_reading_gives_the_same_samples(tmp_path, monkeypatch)
     resolved.mixture.sources[:] = resolver._prepared
     np.testing.assert_equal(training_samples(resolved).to_columns(), expected.to_columns())
     assert any(error.startswith("x (5.jpg) is not a readable image") for error in expected.tags["error"])
+
+
+def test_a_dataset_that_is_read_in_place_gets_the_same_augmentation(tmp_path):
+    images = [photo(number, (20 + number, 30)) for number in range(6)]
+    pairs = [(encode(image, "JPEG"), image.quantize(3)) for image in images]
+    job = source_job(tmp_path, "live:mine", "supervised", loss="cross_entropy")
+    settings = {"data.image_size": 8, "data.resize": "pad", "data.augment": AUGMENT}
+    with live.registered({"live:mine": pairs}):
+        cached = training_samples(resolve(read_job(job, settings)))
+        in_place = training_samples(resolve(read_job(job, settings | {"data.sources.0.cache": False})))
+    np.testing.assert_equal(in_place.to_columns(), cached.to_columns())

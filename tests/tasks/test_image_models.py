@@ -61,7 +61,7 @@ def test_a_job_with_another_loss_keeps_its_inputs_and_is_told(tmp_path, vit):
 
 
 def test_images_of_another_size(tmp_path, vit):
-    with pytest.raises(JobError, match=r"24 x 24 pixels .*Images are not resized"):
+    with pytest.raises(JobError, match=r"24 x 24 pixels .*set data.image_size"):
         model_warnings(classifier_job(tmp_path, vit, size=[24, 24]))
     enlarged = {"task.model_args": {"image_size": 24}, "finetune.lora": {"target_modules": "all-linear"}}
     (warning,) = model_warnings(classifier_job(tmp_path, vit, enlarged, size=[24, 24]))

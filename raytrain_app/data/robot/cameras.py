@@ -169,7 +169,7 @@ def load_frames(store: Store, rows: np.ndarray, changes: Sequence[Change], out: 
     side = out.shape[-1]
     lengths = store.arrays[length_column(_JPEG_COLUMN)][rows]
     ends = store.arrays[end_column(_JPEG_COLUMN)][rows]
-    for position in np.flatnonzero(lengths):
+    for position in np.flatnonzero(lengths).tolist():
         end = ends[position]
         jpeg = store.arrays[_JPEG_COLUMN][end - lengths[position] : end]
         frame = image_ops.decode_jpeg(jpeg.tobytes(), side)

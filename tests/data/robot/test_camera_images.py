@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from raytrain_app.export import format_version_for
 from raytrain_app.job.resolver import resolve
 from raytrain_app.tasks.policy.request import PredictRequest
 from tests.data.support import training_samples, validation_samples
@@ -41,6 +42,8 @@ def test_validation_and_predict_fit_a_frame_alike(tmp_path):
         expected = np.asarray(reference(FRAME, (32, 32), Image.Resampling.BILINEAR), int).transpose(2, 0, 1)
         assert np.abs(frames - expected).mean() < 3
         np.testing.assert_array_equal(given_to_model(resolved, resolved.mixture.spec), frames)
+        # A release that knows only version 2 would squeeze every frame.
+        assert format_version_for({"data": resolved.mixture.spec.model_dump()}) == (3 if resize else 2)
 
 
 def test_an_earlier_model_gets_its_frames_as_it_always_has(tmp_path):
