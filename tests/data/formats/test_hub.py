@@ -20,6 +20,7 @@ from tests.support.datasets import write_parquet
 from tests.support.hub import Hub
 from tests.support.images import photo, unit_range, write_files
 from tests.support.jobs import policy_job
+from tests.support.shards import write_shard
 
 ADDRESS = "hf://datasets/me/set"
 
@@ -154,3 +155,16 @@ def test_a_file_is_read_in_place_and_each_byte_once(tmp_path, hub):
     hub.failures.append(400)
     with pytest.raises(ConnectionError):
         file.read_bytes()
+
+
+def test_shards_are_streamed_from_the_hub_with_the_same_class_ids(tmp_path, hub):
+    labels = ["dog", "cat", "cat", "dog", "bee", "dog"]
+    for shard in range(3):
+        rows = (2 * shard, 2 * shard + 1)
+        members = [{f"{row}.x.npy": np.full(2, row, np.float32), f"{row}.cls": labels[row]} for row in rows]
+        write_shard(tmp_path / f"set/s-{shard}.tar", members[0] | members[1])
+    hub.publish("me/set", tmp_path / "set")
+    source = {"path": ADDRESS + "/s-{0..2}.tar", "cache": False}
+    reading = read_all(tmp_path, source, task=CLASSIFY, data__class_names=["cat", "dog", "bee"])
+    assert reading.inputs["x"][:, 0].tolist() == list(range(6))
+    assert reading.inputs["target"].tolist() == [1, 0, 0, 1, 2, 1]
