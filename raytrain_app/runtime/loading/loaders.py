@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.metrics import BATCHES_FROM_RAY_DATA, BATCHES_LOADED
 from raytrain_app.data.plan import DataShard
 from raytrain_app.data.stream import BatchStream
@@ -75,7 +76,8 @@ class Loaders:
         return counts
 
     def _block_loader(self, stream: BatchStream) -> BlockLoader:
-        return BlockLoader(self._code_id, self._shared_mixture, stream.plan, stream.shard)
+        findings = CrashFindings(convicted=stream.mixture.watch.findings.convicted)
+        return BlockLoader(self._code_id, self._shared_mixture, stream.plan, stream.shard, findings)
 
     def _batches(self, stream: BatchStream, pace: Pace, counts: Counter[str]) -> Iterator[Batch]:
         for block in self._blocks(stream, pace):

@@ -16,6 +16,7 @@ from ray import cloudpickle
 from raytrain_app.config import live
 from raytrain_app.config.references import extend_sys_path
 from raytrain_app.core.batch import Batch
+from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.data.mixture import Mixture
 from raytrain_app.data.plan import DataShard, Plan
 from raytrain_app.data.stream import BatchStream
@@ -63,12 +64,15 @@ class BlockLoader:
     shared_mixture: Any
     plan: Plan
     shard: DataShard
+    # These name the rows that are known to end the process which reads them.
+    findings: CrashFindings
 
     def load(self, block: pa.Table) -> pa.Table:
         _keep_process_alive()
         start = block["start"][0].as_py()
         stop = block["stop"][0].as_py()
         stream = BatchStream(self._open_mixture(), self.plan, self.shard, start, stop)
+        stream.mixture.watch.findings = self.findings
         if start == stop:
             stream.mixture.download(_WARM_UP_OUTAGE_S)
             # This is a warm-up. The pause keeps Ray from giving the others to the same process.
