@@ -1,7 +1,8 @@
 """What it costs to read a source in place from a local S3 server.
 
-`train` runs two epochs on two workers, on a dataset ten times the cache's limit. It reports the most that the cache
-held, and the bytes that the server sent in each epoch. `start-up` compares a dataset with one of ten times the shards.
+`train` runs on two workers, on a dataset ten times the cache's limit. It reports the most that the cache held, and the
+bytes that the server sent for each epoch, with the start and the validations. `start-up` compares a dataset with one
+of ten times the shards.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,6 @@ FORMATS = ("parquet", "tar", "lerobot")
 # A row takes 16 kB, as a small photograph does.
 ROW_VALUES = 4000
 BATCH_SIZE = 16
-EPOCHS = 2
 PATIENCE_S = 600.0
 
 
@@ -84,33 +84,28 @@ def write_job(folder: Path, kind: str, address: str, limit_bytes: float, train: 
 def measure_training(folder: Path, bucket: CountingBucket, kind: str, arguments: argparse.Namespace) -> None:
     size = write_dataset(folder / "data", kind, arguments.shards, arguments.rows)
     limit_bytes = size / 10
-    # About a tenth of the rows is held out, and is scored after each epoch.
-    epoch_steps = round(0.9 * arguments.shards * arguments.rows / BATCH_SIZE)
-    length = {"epochs": EPOCHS} if arguments.by_epochs else {"steps": EPOCHS * epoch_steps}
+    length = {"epochs": arguments.epochs}
+    if kind == "tar" and not arguments.count_tars:
+        # Half of each of four tars is held out.
+        length = {"steps": arguments.epochs * (arguments.shards - 2) * arguments.rows // BATCH_SIZE}
     job = write_job(folder, kind, bucket.upload(folder / "data", kind), limit_bytes, length)
     bucket.sent_bytes = 0
 
     peak_bytes = 0
-    first_epoch_bytes = 0
-    metrics = folder / "runs/run/metrics.jsonl"
     deadline = time.monotonic() + PATIENCE_S
     with subprocess.Popen([sys.executable, "-m", "raytrain_app", "train", job], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             if time.monotonic() > deadline:
                 process.terminate()
             peak_bytes = max(peak_bytes, bytes_on_disk(folder / "cache"))
-            with suppress(OSError):
-                if not first_epoch_bytes and b'"val/loss"' in metrics.read_bytes():
-                    first_epoch_bytes = bucket.sent_bytes
             time.sleep(0.05)
     if process.returncode:
         sys.exit(f"The run ended with status {process.returncode}.")
-    rows = lines(metrics)
-    epochs = max(row.get("epoch", 0) for row in rows)
+    epochs = max(row.get("epoch", 0) for row in lines(folder / "runs/run/metrics.jsonl"))
     print(
         f"{kind}: {size / 1e6:.0f} MB in {arguments.shards} shards, {epochs:.2f} epochs. The cache held at most "
-        f"{peak_bytes / 1e6:.1f} of {limit_bytes / 1e6:.1f} MB. The server sent {first_epoch_bytes / size:.2f} times "
-        f"the dataset up to the first epoch's end, and {bucket.sent_bytes / size:.2f} times in all."
+        f"{peak_bytes / 1e6:.1f} of {limit_bytes / 1e6:.1f} MB. "
+        f"The server sent {bucket.sent_bytes / size / epochs:.2f} times the dataset for each epoch."
     )
 
 
@@ -150,7 +145,8 @@ def main() -> None:
     parser.add_argument("--format", choices=FORMATS, action="append", help="the default is all of them")
     parser.add_argument("--shards", type=int, default=80)
     parser.add_argument("--rows", type=int, help="the rows of each shard: 96 in `train`, and 24 in `start-up`")
-    parser.add_argument("--by-epochs", action="store_true", help="set train.epochs, for which tars must be counted")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--count-tars", action="store_true", help="set train.epochs on tars, and not train.steps")
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.what == "first-batch":
