@@ -19,6 +19,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.tasks.policy.request import PredictRequest
 from raytrain_app.utils import image_ops
+from raytrain_app.utils.image_changes import Change
 from tests.data.support import prepare_store
 from tests.support import datasets, faulty_robots, videos
 from tests.support.faulty_robots import CAMERA, LENGTHS, Case, data_file, edit_info, edit_list
@@ -37,7 +38,7 @@ def stored_pictures(resolved):
     """Returns each row's picture, or None where it is masked."""
     store = resolved.mixture.sources[0].cameras[CAMERA]
     images = np.zeros((store.rows, 3, IMAGE_SIZE, IMAGE_SIZE), np.uint8)
-    is_present = load_frames(store, np.arange(store.rows), out=images)
+    is_present = load_frames(store, np.arange(store.rows), [Change()] * store.rows, out=images)
     return [image if present else None for image, present in zip(images, is_present, strict=True)]
 
 
