@@ -1,6 +1,7 @@
 """What a loader does: it loads a block, and packs it so that the worker can read it without a copy."""
 
 import json
+import math
 import os
 import threading
 import time
@@ -118,7 +119,9 @@ def unpack(table: pa.Table) -> LoadedBlock:
     header = json.loads(table[_HEADER][0].as_py())
     arrays = {}
     for name, (dtype, shape) in header["arrays"].items():
-        arrays[name] = np.frombuffer(table[name][0].as_buffer(), dtype).reshape(shape)
+        # Taking the row as a scalar would copy its bytes.
+        _, _, data = table[name].chunk(0).buffers()
+        arrays[name] = np.frombuffer(data or b"", dtype, count=math.prod(shape)).reshape(shape)
     return LoadedBlock(Batch.from_columns(arrays), header["seconds"])
 
 
