@@ -92,9 +92,9 @@ class Loaders:
         """The first block comes before any feed, so that starting one does not hold up a recovery."""
         start = stream.start
         while start < stream.stop:
-            block = _load_here(stream, start, stop=stream.stop, pace=pace)
-            yield block
-            start = block.stop
+            own_block = _load_here(stream, start, stop=stream.stop, pace=pace)
+            yield own_block
+            start = own_block.stop
             # A rank whose shards are empty has nothing to load.
             if self._pool is None or not stream.batch_bytes:
                 continue
