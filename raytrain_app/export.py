@@ -17,8 +17,8 @@ from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tensor_stream import DamagedTensors, stream_tensors
 
-# Version 3 may leave out a fine-tuned model's base, or crop or pad a policy's frames. Any other export is still written
-# as version 2.
+# Version 3 may leave out a fine-tuned model's base, resize a table's pictures, or crop or pad a policy's frames. Any
+# other export is still written as version 2.
 FORMAT_VERSION = 3
 _VERSION_WITHOUT_BASE = 2
 _META_FILE = "meta.json"
@@ -74,8 +74,9 @@ def write_export(
 
 def format_version_for(meta: Mapping[str, Any]) -> int:
     data = meta.get("data", {})
-    keeps_proportions = bool(data.get("robots")) and data.get("resize") in ("crop", "pad")
-    return FORMAT_VERSION if "base" in meta or keeps_proportions else _VERSION_WITHOUT_BASE
+    resize_of_version_2 = "squeeze" if data.get("robots") else None
+    has_new_resize = data.get("resize") not in (None, resize_of_version_2)
+    return FORMAT_VERSION if "base" in meta or has_new_resize else _VERSION_WITHOUT_BASE
 
 
 def settle_export(folder: Location) -> None:

@@ -23,7 +23,10 @@ from raytrain_app.data.store_copies import StoredFile, node_cache
 from raytrain_app.utils.outage import retry_reading
 from raytrain_app.utils.storage import Location
 
+# Only a store of a table's encoded images has version 2. Any other keeps version 1, and so keeps its name.
 FORMAT_VERSION = 1
+VERSION_WITH_IMAGES = 2
+IMAGE_FACTS_PREFIX = "#image "
 RAGGED = "[]"
 MANIFEST_NAME = "store.json"
 _MAX_OPEN_STORES = 8192
@@ -108,13 +111,13 @@ class Store:
         return self._manifest_entry(name)["total"]
 
     def is_complete(self) -> bool:
-        """Returns whether the manifest is readable and of the current format, and every file has its listed size."""
+        """Returns whether the manifest is readable and of a known format, and every file has its listed size."""
         try:
             files = self._files
             format_version = self.manifest["format_version"]
         except (OSError, ValueError, KeyError, TypeError):
             return False
-        if format_version != FORMAT_VERSION:
+        if format_version not in (FORMAT_VERSION, VERSION_WITH_IMAGES):
             return False
         sizes = store_copies.file_sizes(self.location)
         if self.location.is_local:

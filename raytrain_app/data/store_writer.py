@@ -17,8 +17,10 @@ import numpy as np
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.store import (
     FORMAT_VERSION,
+    IMAGE_FACTS_PREFIX,
     MANIFEST_NAME,
     RAGGED,
+    VERSION_WITH_IMAGES,
     Store,
     column_file_name,
     end_column,
@@ -114,8 +116,9 @@ class _StoreWriter:
             for name in (_OPTIONAL_COLUMN, end_column(_OPTIONAL_COLUMN), length_column(_OPTIONAL_COLUMN)):
                 del self._columns[name]
                 (self._folder / column_file_name(len(self._columns))).unlink()
+        has_images = any(name.startswith(IMAGE_FACTS_PREFIX) for name in self._columns)
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": VERSION_WITH_IMAGES if has_images else FORMAT_VERSION,
             "rows": self._rows,
             "columns": [{"name": name, **column.finish()} for name, column in self._columns.items()],
             "labels": {name: list(codes) for name, codes in self._codes.items()},

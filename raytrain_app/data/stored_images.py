@@ -14,12 +14,11 @@ from PIL import Image
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.formats.class_images import read_class_ids
 from raytrain_app.data.formats.image_records import file_name, open_record
-from raytrain_app.data.store import RAGGED, Store, end_column, length_column
+from raytrain_app.data.store import IMAGE_FACTS_PREFIX, RAGGED, Store, end_column, length_column
 from raytrain_app.utils.image_values import MAX_8_BIT, UnreadableImage, pixel_values, to_unit_range
 
 # These are the types in which images reach a task.
 DTYPES = ("float32", "int64", "uint8", "bool")
-_FACTS_PREFIX = "#image "
 
 
 class Kind(IntEnum):
@@ -44,7 +43,7 @@ class Facts(NamedTuple):
 
 def image_block(name: str, records: list[bytes], facts: list[Facts]) -> Arrays:
     """Returns the part of a block that holds a column of images."""
-    return {name + RAGGED: np.array(records, object), _FACTS_PREFIX + name: np.array(facts, np.int32)}
+    return {name + RAGGED: np.array(records, object), IMAGE_FACTS_PREFIX + name: np.array(facts, np.int32)}
 
 
 def values_column(name: str) -> str:
@@ -54,7 +53,9 @@ def values_column(name: str) -> str:
 
 def stored_images(store: Store) -> dict[str, "StoredImages"]:
     """Returns each column of images that the store has."""
-    names = [column.removeprefix(_FACTS_PREFIX) for column in store.columns if column.startswith(_FACTS_PREFIX)]
+    names = [
+        column.removeprefix(IMAGE_FACTS_PREFIX) for column in store.columns if column.startswith(IMAGE_FACTS_PREFIX)
+    ]
     return {name: StoredImages(store, name) for name in names}
 
 
@@ -70,13 +71,13 @@ class StoredImages:
     @property
     def store_columns(self) -> Iterator[str]:
         """Yields the name of every column that the store may have for these images."""
-        yield _FACTS_PREFIX + self.name
+        yield IMAGE_FACTS_PREFIX + self.name
         for name in (self.name + RAGGED, values_column(self.name)):
             yield from (name, length_column(name), end_column(name))
 
     def facts(self, field: str) -> np.ndarray:
         """Returns one of the `Facts` for every row."""
-        return self._store.arrays[_FACTS_PREFIX + self.name][:, Facts._fields.index(field)]
+        return self._store.arrays[IMAGE_FACTS_PREFIX + self.name][:, Facts._fields.index(field)]
 
     def record(self, row: int) -> bytes:
         return self._bytes(self.name + RAGGED, row)

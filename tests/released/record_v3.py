@@ -8,6 +8,7 @@ Never record it again: it is worth having only because the release of those vers
 | `frozen` | A base in `base/`, momentum in two groups, a callback's state, and the state of early stopping |
 | `lora` | Adapters and their EMA, the record of a base in a model's folder, and Muon's state |
 | `factory` | The state of an optimiser that the job names by reference |
+| `photographs` | Class names, resized and augmented JPEGs, and version 2 of prepared data, in `cache/` |
 """
 
 import contextlib
@@ -15,7 +16,9 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 import raytrain_app
 from tests.released import support
@@ -24,7 +27,7 @@ from tests.support import datasets, pretrained
 from tests.support.jobs import steady_metrics
 
 FIXTURES = Path(__file__).parent / "v3"
-RUNS = ("frozen", "lora", "factory")
+RUNS = ("frozen", "lora", "factory", "photographs")
 _RECORDED_IN = Path("/tmp/raytrain-v3")
 _STORED_STEPS = 4
 _RESUMED_STEPS = 8
@@ -47,9 +50,18 @@ class StepTotal(raytrain_app.Callback):
         self.total = state_dict["total"]
 
 
+def classifier(num_classes):
+    """The recorded job names this function."""
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 4 * 4, num_classes))
+
+
 def answers(model_folder):
     """The outputs of an export or a checkpoint. The current folder must be that of the fixtures, or a copy of it."""
     trained = raytrain_app.load(model_folder)
+    if trained.class_names:
+        return dict(
+            zip(trained.class_names, trained.predict(x=Image.open("data/pets/cat/0.jpg")).tolist(), strict=True)
+        )
     if trained.meta["task"]["use"] == "supervised":
         return torch.as_tensor(trained.predict(x=[[0.0, 0.5, -1.0, 2.0, 0.25]])).tolist()
     with torch.no_grad():
@@ -63,6 +75,7 @@ def resume(root, name):
     overrides = {
         "run.storage": str(root / "runs"),
         "data.sources.0.path": str(root / "data" / source.name),
+        "data.cache": str(root / "cache"),
         "train.steps": _RESUMED_STEPS,
     }
     run = support.train_without_ray(config, overrides)
@@ -90,6 +103,16 @@ def _jobs():
             "finetune": {"lora": {"r": 2, "target_modules": ["q_proj", "v_proj"]}},
             "optim": {"name": "muon", "lr": 0.05},
         },
+        "photographs": {
+            "task": {"use": "supervised", "loss": "cross_entropy", "model": "tests.released.record_v3:classifier"},
+            "data": {
+                "sources": [{"path": "data/pets"}],
+                "cache": "cache",
+                "image_size": 4,
+                "augment": {"crop": 0.6, "flip": True, "colour": 0.3},
+            },
+            "optim": {"lr": 0.05},
+        },
         "factory": table | {"optim": {"name": "torch.optim:RMSprop", "lr": 0.01}, "train": {"ema_decay": None}},
     }
 
@@ -99,10 +122,16 @@ def _record():
     datasets.table(Path("data/table.parquet"), rows=48)
     Path("data/texts.jsonl").write_text("".join(json.dumps({"text": f"w{n} w{n + 1} w3"}) + "\n" for n in range(20)))
     pretrained.save_model(Path("data/model"), num_hidden_layers=1)
+    rng = np.random.default_rng(0)
+    for number in range(10):
+        file = Path("data/pets", ("cat", "dog")[number % 2], f"{number}.jpg")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (8, 6 + number, 3), np.uint8)).save(file)
     for name, job in _jobs().items():
         overrides = {"run.name": name, "train.steps": _STORED_STEPS, "train.batch_size": 8, "train.log_every": 2}
         support.train_without_ray(job, overrides)
     shutil.rmtree("runs/.cache")
+    shutil.rmtree("cache/index")
     shutil.copytree(_RECORDED_IN, FIXTURES)
     values = {name: {"answers": answers(f"runs/{name}/final"), "resumed": resume(_RECORDED_IN, name)} for name in RUNS}
     (FIXTURES / "values.json").write_text(json.dumps(values, indent=1) + "\n")

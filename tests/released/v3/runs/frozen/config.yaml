@@ -13,10 +13,21 @@ task:
   metrics: {}
   loss: mse
   ignore_index: null
+  num_classes: null
   image_normalisation: null
+  padding_id: null
 data:
   validation: 0.1
   cache: null
+  local_cache_gb: null
+  image_size: null
+  resize: null
+  augment:
+    crop: 1.0
+    flip: false
+    colour: 0.0
+  transform: null
+  class_names: null
   sources:
   - path: /tmp/raytrain-v3/data/table.parquet
     name: table.parquet
@@ -32,6 +43,9 @@ data:
     instructions: auto
     split: train
     args: {}
+    columns: {}
+    cache: true
+    shuffle_shards: null
 finetune:
   freeze: [encode.*]
   lora: null
@@ -89,6 +103,7 @@ scaling:
   workers: auto
   cpu_workers: 1
   cpus_per_worker: null
+  loaders: null
   gpu: auto
   max_failures: 3
   hang_timeout_s: 300.0

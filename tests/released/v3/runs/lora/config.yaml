@@ -15,6 +15,15 @@ task:
 data:
   validation: 0.1
   cache: null
+  local_cache_gb: null
+  image_size: null
+  resize: null
+  augment:
+    crop: 1.0
+    flip: false
+    colour: 0.0
+  transform: null
+  class_names: null
   sources:
   - path: /tmp/raytrain-v3/data/texts.jsonl
     name: texts.jsonl
@@ -30,6 +39,9 @@ data:
     instructions: auto
     split: train
     args: {}
+    columns: {}
+    cache: true
+    shuffle_shards: null
 finetune:
   freeze: []
   lora:
@@ -83,6 +95,7 @@ scaling:
   workers: auto
   cpu_workers: 1
   cpus_per_worker: null
+  loaders: null
   gpu: auto
   max_failures: 3
   hang_timeout_s: 300.0
