@@ -11,7 +11,7 @@ from raytrain_app.data.findings import Finding, with_findings
 from raytrain_app.data.formats.lerobot_doubts import Instructions
 from raytrain_app.data.formats.lerobot_index import EpisodeFinder, EpisodeIndex
 from raytrain_app.data.formats.lerobot_meta import read_metadata
-from raytrain_app.data.formats.lerobot_rows import DataFile, VectorColumns, read_file
+from raytrain_app.data.formats.lerobot_rows import DataFile, VectorColumns, read_each, read_file
 from raytrain_app.data.formats.parquet import is_numeric, open_parquet
 from raytrain_app.data.formats.reader import MAX_WIDTH, READ_TASK_BYTES, ReadTask
 from raytrain_app.errors import JobError, format_list
@@ -131,8 +131,7 @@ def _read_block(
     """Reads some files into one block, with the columns of each vector concatenated. It also carries `findings`."""
     blocks = []
     findings = list(findings)
-    for file in files:
-        contents = read_file(file, vectors, fps)
+    for file, contents in zip(files, read_each(partial(read_file, vectors=vectors, fps=fps), files), strict=True):
         check_widths(file, contents.columns, widths)
         block = {}
         for vector, names in vectors.items():

@@ -1,9 +1,10 @@
 """Reads the rows of some episodes from one Parquet file of a LeRobot dataset."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,9 @@ from raytrain_app.data.formats.parquet import as_float32, is_numeric, open_parqu
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 
+T = TypeVar("T")
+
+_REMOTE_THREADS = 16
 _INDEX_COLUMNS = ("episode_index", "frame_index", "task_index", "timestamp")
 _REPEATS_DROPPED = (
     "An episode is written more than once in its file. Only the last copy that has the listed length is used, or else "
@@ -66,6 +70,15 @@ class FileContents(NamedTuple):
     tags: Arrays
     episodes: list[EpisodeRows]
     findings: list[Finding]
+
+
+def read_each(read: Callable[[DataFile], T], files: Sequence[DataFile]) -> Iterator[T]:
+    """Yields the results in order. Files in object storage are read side by side, since each takes several requests."""
+    if files[0].location.is_local:
+        yield from map(read, files)
+        return
+    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+        yield from pool.map(read, files)
 
 
 def read_file(file: DataFile, vectors: VectorColumns, fps: float | None = None) -> FileContents:

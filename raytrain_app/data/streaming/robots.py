@@ -14,7 +14,7 @@ from raytrain_app.data.cache import CacheEntry, StoredRows
 from raytrain_app.data.findings import Finding, with_findings
 from raytrain_app.data.formats.joined_videos import Clip
 from raytrain_app.data.formats.lerobot import LeRobotReader
-from raytrain_app.data.formats.lerobot_rows import DataFile, read_episode_rows
+from raytrain_app.data.formats.lerobot_rows import DataFile, read_each, read_episode_rows
 from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.robot.cameras import CameraDecoder
 from raytrain_app.data.source import PreparedSource
@@ -161,7 +161,8 @@ class StreamedCameras:
 
 
 def _read_times(files: Sequence[DataFile]) -> Arrays:
-    return {"timestamp": np.concatenate([rows.timestamps for file in files for rows in read_episode_rows(file)])}
+    episodes_by_file = read_each(read_episode_rows, files)
+    return {"timestamp": np.concatenate([rows.timestamps for episodes in episodes_by_file for rows in episodes])}
 
 
 def _rows_before(subset: Subset, rows: np.ndarray) -> np.ndarray:
