@@ -41,7 +41,7 @@ def test_an_export_is_replaced_without_a_copy_on_the_server(s3):
     # AWS refuses such a copy above 5 GiB.
     s3.fail_with = lambda request: 400 if "HTTP_X_AMZ_COPY_SOURCE" in request else None
     folder = Location.of(s3("run/best"))
-    required = dict.fromkeys(["task", "data", "model", "seed"], 0)
+    required = {"task": {}, "data": {}, "model": {}, "seed": 0}
     for step in (1, 2):
         write_export(folder, {"model": {"weight": torch.full([2], step)}}, required | {"step": step})
     assert holds_export(folder, {"step": 2})
