@@ -38,8 +38,7 @@ from raytrain_app.utils.storage import Location
 
 # Finding one bad row takes several conversions, so the search in a column ends after this many.
 _MAX_BAD_ROWS = 5000
-_MAX_EXAMPLES = 3
-_MAX_SIZES = 5
+_MAX_SIZES = 3
 # Diffusion's default model takes channels and up to three more axes.
 _MAX_DIFFUSION_AXES = 4
 # A loss or a normalisation in float32 overflows on larger values.
@@ -279,10 +278,10 @@ def _has_finite_values(converter: DenseConverter, rows: Rows, name: str) -> np.n
 
 
 def _describe_sizes(subject: str, images_by_size: dict[str, list[str]]) -> str:
-    lines = [f"There are {len(images_by_size):,} sizes among {subject}. data.image_size gives them one."]
     by_count = sorted(images_by_size.items(), key=lambda item: -len(item[1]))
-    for size, images in by_count[:_MAX_SIZES]:
-        lines.append(f"  {size}: {len(images):,} ({format_list(images, _MAX_EXAMPLES)})")
-    if len(by_count) > _MAX_SIZES:
-        lines.append(f"  ... and {len(by_count) - _MAX_SIZES:,} more sizes")
-    return "\n".join(lines)
+    counts = format_list((f"{size} ({len(images):,})" for size, images in by_count), _MAX_SIZES)
+    rarest_size, rarest_images = by_count[-1]
+    return (
+        f"There are {len(by_count):,} sizes among {subject}: {counts}. {rarest_images[0]} is {rarest_size}. "
+        "data.image_size gives them one size."
+    )

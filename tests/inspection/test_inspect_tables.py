@@ -93,8 +93,8 @@ def test_class_folders_with_mixed_sizes_and_corrupt_files(tmp_path):
         "bad.png is not a readable image",
         "empty.jpg is not a readable image",
         "3 sizes",
-        "8 x 6: 3 (",
-        f"9 x 2: 1 ({tmp_path}/set/dog/wide.png)",
+        "8 x 6 (3), 2 x 9 (1), 9 x 2 (1).",
+        f"{tmp_path}/set/dog/wide.png is 9 x 2",
         "a.heic",
     ):
         assert text in output, output
