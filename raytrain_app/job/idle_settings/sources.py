@@ -7,6 +7,7 @@ from typing import NamedTuple
 from raytrain_app import demo
 from raytrain_app.config.data import Source
 from raytrain_app.config.references import import_object, is_reference
+from raytrain_app.core.spec import Table
 from raytrain_app.data.formats.objects import is_dataset
 from raytrain_app.data.layouts.handler import IdleKeys
 from raytrain_app.data.plan import TrainingPlan
@@ -33,6 +34,8 @@ def source_warnings(job: ResolvedJob) -> Iterator[str]:
 
     for entry in entries:
         yield from _reading_warnings(entry, job.mixture.handler.idle_source_keys(entry.prepared))
+    if not isinstance(job.mixture.layout, Table):
+        yield from no_effect(job.stored_config.data, "data", ["class_names"], "the task reads no column of classes")
     yield from _shard_warnings(job, entries)
     yield from _weight_warnings(training, validation)
     yield from _undrawn_source_warnings(job, entries)
