@@ -18,6 +18,7 @@ from raytrain_app.data.formats.records import Rows, rows_from_records
 from raytrain_app.errors import JobError, format_list
 
 _MAX_SHOWN_LENGTH = 40
+_CELLS_TO_TRY = 64
 _MARK_NAMES = {".": "point", ",": "comma"}
 
 
@@ -75,6 +76,8 @@ def cells_to_numbers(rows: Rows, name: str, findings: list[Finding], advice: str
     # Arrow reads a column of plain numbers many times faster.
     for data_type in (pa.int64(), pa.float64()) if expects_points else (pa.int64(),):
         with suppress(pa.ArrowInvalid):
+            # A cast is slow for every cell on which it fails, so it is tried on a few first.
+            pc.cast(column[:_CELLS_TO_TRY], data_type)
             return pc.cast(column, data_type)
     if own_mark == "," and not pc.any(pc.match_substring(column, ".")).as_py():
         with suppress(pa.ArrowInvalid):

@@ -99,6 +99,7 @@ class ColumnMap:
                 f"{head.origin} has no column {name}. Add it, or name one of these in this source's `columns`, as in "
                 f"{{{name}: {available[0]}}}: {format_list(available)}."
             )
+        self._check_faults(head)
         for name, source in self._sources(head).items():
             if self._role(name) != "quantity" or not isinstance(source, str) or source not in head.table.column_names:
                 continue
@@ -109,10 +110,7 @@ class ColumnMap:
 
     def apply(self, rows: Rows, class_names: Sequence[NamedClasses] = ()) -> Rows:
         """Returns the rows under the task's names. A column of `text_labels` has its text in `objects`, and zeros."""
-        for column in filter(self.reads, rows.faults):
-            for position, problem in enumerate(rows.faults[column]):
-                if problem:
-                    raise rows.error(position, problem)
+        self._check_faults(rows)
         sources = self._sources(rows)
         findings = list(rows.findings)
         arrays = {}
@@ -146,6 +144,12 @@ class ColumnMap:
         if isinstance(rows, ObjectRows):
             changes["images"] = {name: rows.images[at] for name, at in renamed.items() if at in rows.images}
         return replace(rows, **changes)
+
+    def _check_faults(self, rows: Rows) -> None:
+        for column in filter(self.reads, rows.faults):
+            for position, problem in enumerate(rows.faults[column]):
+                if problem:
+                    raise rows.error(position, problem)
 
     def _role(self, name: str) -> TextRole:
         return "text" if name in LABEL_COLUMNS else self.schema.text_role(name)

@@ -9,7 +9,7 @@ import io
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ import pyarrow as pa
 from raytrain_app.data.findings import Finding
 from raytrain_app.data.formats.cells import CellRows
 from raytrain_app.data.formats.parquet import refuse_lfs_pointer
+from raytrain_app.data.formats.plain_csv import LineNames, count_plain_rows, read_plain_cells
 from raytrain_app.data.formats.reader import MAX_ROW_BYTES
 from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows
 from raytrain_app.data.formats.sheet_structure import Sheet, find_sheet
@@ -43,6 +44,8 @@ class _Segment:
     first_line: int
     first_row: int = 0
     rows: int | None = None
+    # This is the segment's size if it is known to be plain.
+    plain_bytes: int | None = None
 
 
 class _Record(NamedTuple):
@@ -86,12 +89,31 @@ def csv_row_readers(file: Location, bytes_per_reader: int) -> Iterator[RowReader
     if segment is None:
         return
     segment_bytes = bytes_per_reader // _CELL_OVERHEAD
-    if (file.info().size or 0) > segment_bytes:
-        for row, record in enumerate(_records(segment, footer=[]), start=1):
+    size = file.info().size or 0
+    if not file.name.lower().endswith(".gz"):
+        segment = yield from _plain_readers(segment, segment_bytes)
+        if segment is None:
+            return
+    if size > segment_bytes:
+        for row, record in enumerate(_records(segment, footer=[]), start=segment.first_row + 1):
             if record.next_offset - segment.offset >= segment_bytes:
                 yield partial(_read_segment, replace(segment, rows=row - segment.first_row))
                 segment = replace(segment, offset=record.next_offset, first_line=record.next_line, first_row=row)
     yield partial(_read_segment, segment)
+
+
+def _plain_readers(rest: _Segment, segment_bytes: int) -> Generator[RowReader, None, _Segment | None]:
+    """Cuts segments off the start of `rest` for as long as they are plain. Returns what is left, if anything is."""
+    with rest.file.open() as raw, io.BufferedReader(raw) as stream:
+        stream.seek(rest.offset)
+        while data := stream.read(max(0, segment_bytes - 1)) + stream.readline(MAX_ROW_BYTES):
+            is_whole = data.endswith(b"\n") or not stream.peek(1)
+            if not is_whole or not (rows := count_plain_rows(data, rest.sheet)):
+                return rest
+            yield partial(_read_segment, replace(rest, rows=rows, plain_bytes=len(data)))
+            offset = rest.offset + len(data)
+            rest = replace(rest, offset=offset, first_line=rest.first_line + rows, first_row=rest.first_row + rows)
+    return None if rest.first_row else rest
 
 
 def _whole_file(file: Location) -> _Segment | None:
@@ -148,20 +170,30 @@ def _read_segment(segment: _Segment, column_filter: ColumnFilter, max_rows: int 
         if count > 1:
             raise JobError(f"{file} has {count} columns called {name}. Rename or remove all but one.")
 
+    if segment.plain_bytes and positions and max_rows is None:
+        with file.open() as stream:
+            table = read_plain_cells(stream.read_at(segment.plain_bytes, segment.offset), sheet, positions)
+        if table is not None:
+            numbers = range(segment.first_row, segment.first_row + len(table))
+            names = LineNames(numbers, line_offset=segment.first_line - segment.first_row)
+            findings = list(_findings(segment, short_rows=[], footer=[]))
+            return CellRows(table, file, names, list(sheet.style.columns), findings=findings, style=sheet.style)
+
     limit = min((count for count in (segment.rows, max_rows) if count is not None), default=None)
     width = max((position + 1 for position, name in enumerate(sheet.names) if name), default=0)
     footer: list[_Record] = []
     cell_rows = []
     row_names = []
     short_rows = []
+    faults = []
+    too_wide = (
+        f"it has more cells than the {width} that the header names. Each column needs a name, and a cell that holds "
+        f"{sheet.style.delimiter!r} needs quotation marks"
+    )
     for row, record in enumerate(itertools.islice(_records(segment, footer), limit), start=segment.first_row):
         row_names.append(f"{row} (line {record.line})")
         cells = record.cells
-        if any(cell.strip() for cell in cells[width:]):
-            raise JobError(
-                f"{file}, row {row_names[-1]}: it has more cells than the {width} that the header names. Put a cell "
-                f"that holds {sheet.style.delimiter!r} in quotation marks, or give every column a name."
-            )
+        faults.append(too_wide if any(cell.strip() for cell in cells[width:]) else "")
         if len(cells) < width:
             short_rows.append(row_names[-1])
             cells += [""] * (width - len(cells))
@@ -173,6 +205,7 @@ def _read_segment(segment: _Segment, column_filter: ColumnFilter, max_rows: int 
         origin=file,
         row_names=row_names,
         all_column_names=list(sheet.style.columns) if row_names else [],
+        faults=dict.fromkeys(columns, faults) if any(faults) else {},
         findings=list(_findings(segment, short_rows, footer)),
         style=sheet.style,
     )

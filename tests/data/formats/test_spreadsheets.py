@@ -6,7 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from raytrain_app.data.formats.files import file_row_readers
+from raytrain_app.data.formats.plain_csv import LineNames
 from raytrain_app.errors import JobError
+from raytrain_app.utils.storage import Location
 from tests.data.formats.reading import CLASSIFY, read_all, warning_with
 
 COLUMNS = {"x": ["size", "price"], "target": "kind"}
@@ -129,3 +132,27 @@ def test_text_for_a_language_model_stays_as_it_is(tmp_path):
     reading = read_text(tmp_path, text, columns=columns, task={"use": "causal_lm"})
     texts = [bytes(token for token in row if 0 < token < 256) for row in reading.inputs["input_ids"].tolist()]
     assert texts == [b"1,000 007", b"TotalNA"]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("odd_line", ["", ",,", "size,price,kind", '"7",8,cat', "7,8", "\u00a0,,", "Total,1,2"])
+def test_arrow_and_python_read_a_file_alike(tmp_path, monkeypatch, ending, odd_line):
+    monkeypatch.setattr("raytrain_app.data.formats.files.READ_TASK_BYTES", 200)
+    lines = [f"{row}.5,{-row},é{row % 3}" for row in range(30)]
+    file = tmp_path / "t.csv"
+    file.write_bytes(ending.join(["size,price,kind", *lines[:20], odd_line, *lines[20:], "Source: a shop"]).encode())
+
+    def read():
+        parts = [reader(lambda name: name != "price", None) for reader in file_row_readers(Location.of(file))]
+        rows = [pair for part in parts for pair in zip(part.row_names, part.table.to_pylist(), strict=True)]
+        return rows, [finding for part in parts for finding in part.findings], type(parts[0].row_names)
+
+    *by_arrow, names_type = read()
+    assert names_type is LineNames
+    monkeypatch.setattr("raytrain_app.data.formats.spreadsheets.count_plain_rows", lambda data, sheet: 0)
+    assert read() == (*by_arrow, list)
+
+
+def test_class_names_for_a_language_model_get_a_warning(tmp_path):
+    options = {"task": {"use": "causal_lm"}, "data__class_names": ["cat", "dog"]}
+    assert warning_with(read_text(tmp_path, "text\nhello\n", columns={}, **options), "data.class_names has no effect")
