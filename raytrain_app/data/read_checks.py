@@ -52,7 +52,10 @@ def _check_labels(name: str, values: np.ndarray, counts: np.ndarray, classes: Cl
 
 
 def narrowing_errors(request: RowRequest, spec: DataSpec) -> dict[int, str]:
-    """Finds the values that a column's type cannot hold, such as the first fraction among whole numbers."""
+    """Finds the values that a column's type cannot hold, such as the first fraction among whole numbers.
+
+    A NaN is not fatal, since its row would be dropped in any type.
+    """
     errors = {}
     arrays = request.source.store.arrays
     for name, column in spec.columns.items():
@@ -62,6 +65,9 @@ def narrowing_errors(request: RowRequest, spec: DataSpec) -> dict[int, str]:
         with np.errstate(invalid="ignore"):
             is_changed = values.astype(column.dtype) != values
         for position in _flagged_rows(is_changed):
+            if not np.isfinite(values[position]).all():
+                errors[position] = f"{name} has a missing or infinite number"
+                continue
             errors[position] = fatal(
                 f"{name} holds {values[position][is_changed[position]].max()!s}, and is {column.dtype} in the rows "
                 "that were examined before training. Give it the same type in every row."

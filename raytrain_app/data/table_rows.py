@@ -39,7 +39,11 @@ def read_table_rows(request: RowRequest, spec: DataSpec, layout: Table, augment:
         if has_pixels and spec.resize == "pad":
             rows.unpadded[name] = np.ones((len(request.rows), *column.shape[-2:]), bool)
         if not (has_pixels and images):
-            rows.inputs[name] = store.arrays[name][request.rows].astype(column.dtype, copy=False)
+            values = store.arrays[name][request.rows]
+            if values.dtype.kind == "f" and column.dtype != "float32":
+                # Only a source that is read in place has such a column, and `narrowing_errors` names these rows.
+                values = np.where(np.isfinite(values), values, 0)
+            rows.inputs[name] = values.astype(column.dtype, copy=False)
             continue
 
         writer = _ColumnWriter(name, column, changes, spec=spec, layout=layout, unpadded=rows.unpadded.get(name))

@@ -11,12 +11,12 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from raytrain_app.data.formats.parquet import refuse_lfs_pointer
+from raytrain_app.data.formats.parquet import RowError, refuse_lfs_pointer, row_error
 from raytrain_app.data.formats.reader import MAX_ROW_BYTES
 from raytrain_app.data.formats.records import ColumnFilter, RowReader, Rows, rows_from_records
 from raytrain_app.errors import JobError
@@ -46,17 +46,49 @@ class _Segment:
 
 
 def json_row_readers(file: Location, bytes_per_reader: int) -> Iterator[RowReader]:
-    """Divides a file into readers. Only plain UTF-8 with one object after another can be cut, so any other gets one."""
+    return (partial(_read_segment, segment) for segment in _segments(file, bytes_per_reader))
+
+
+def sound_json_rows(file: Location, column_filter: ColumnFilter, segment_bytes: int) -> Iterator[Rows | RowError]:
+    """Yields all of a file's rows in order, with an error in the place of each one that cannot be read."""
+    for segment in _segments(file, segment_bytes):
+        parsed = list(_parse_objects(_read_text(segment), segment))
+        # Every row gets every key, so that one that lacks a key has a null however the rows are divided.
+        nulls = dict.fromkeys(key for record, _ in parsed if isinstance(record, dict) for key in record)
+        for _, group in itertools.groupby(parsed, key=lambda pair: isinstance(pair[0], dict)):
+            records, row_names = zip(*group, strict=True)
+            if isinstance(records[0], RowError):
+                yield from records
+            else:
+                yield from _rows_of_one_type([nulls | each for each in records], column_filter, file, row_names)
+
+
+def _rows_of_one_type(
+    records: list[dict[str, Any]], column_filter: ColumnFilter, file: Location, row_names: Sequence[str]
+) -> Iterator[Rows | RowError]:
+    """Halves the records until the values of each part fit in one table."""
+    try:
+        yield rows_from_records(records, column_filter, origin=file, row_names=row_names)
+    except RowError as error:
+        if len(records) == 1:
+            yield error
+            return
+        middle = len(records) // 2
+        yield from _rows_of_one_type(records[:middle], column_filter, file, row_names[:middle])
+        yield from _rows_of_one_type(records[middle:], column_filter, file, row_names[middle:])
+
+
+def _segments(file: Location, segment_bytes: int) -> Iterator[_Segment]:
+    """Only plain UTF-8 with one object after another can be cut, so any other file is one segment."""
     with file.open() as stream:
         header = stream.read(_HEADER_BYTES)
         refuse_lfs_pointer(file, header)
         can_be_cut = header.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b'{"')
-        if not can_be_cut or stream.size() <= bytes_per_reader:
-            yield partial(_read_segment, _Segment(file))
+        if not can_be_cut or stream.size() <= segment_bytes:
+            yield _Segment(file)
             return
         stream.seek(0)
-        for segment in _cut_between_rows(file, io.BufferedReader(stream), bytes_per_reader):
-            yield partial(_read_segment, segment)
+        yield from _cut_between_rows(file, io.BufferedReader(stream), segment_bytes)
 
 
 def _cut_between_rows(file: Location, stream: io.BufferedReader, segment_bytes: int) -> Iterator[_Segment]:
@@ -101,10 +133,11 @@ def _read_to_next_row(stream: io.BufferedReader, row_gap: re.Pattern[bytes]) -> 
 def _read_segment(segment: _Segment, column_filter: ColumnFilter, max_rows: int | None) -> Rows:
     records = []
     row_names = []
-    parsed = itertools.islice(_parse_objects(_read_text(segment), segment), max_rows)
-    for row, (record, line) in enumerate(parsed, start=segment.first_row):
+    for record, row_name in itertools.islice(_parse_objects(_read_text(segment), segment), max_rows):
+        if isinstance(record, RowError):
+            raise record
         records.append(record)
-        row_names.append(f"{row} (line {line})")
+        row_names.append(row_name)
     return rows_from_records(records, column_filter, origin=segment.file, row_names=row_names)
 
 
@@ -126,8 +159,8 @@ def _read_text(segment: _Segment) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse_objects(text: str, segment: _Segment) -> Iterator[tuple[dict[str, Any], int]]:
-    """Yields each object in a segment's text, with the number of the line on which it starts."""
+def _parse_objects(text: str, segment: _Segment) -> Iterator[tuple[dict[str, Any] | RowError, str]]:
+    """Yields each object in a segment's text, or why it cannot be read, with the name of its row."""
     text = _without_enclosing_array(text)
     decoder = json.JSONDecoder()
     line = segment.first_line
@@ -144,10 +177,24 @@ def _parse_objects(text: str, segment: _Segment) -> Iterator[tuple[dict[str, Any
             problem = None if isinstance(record, dict) else "it is not a JSON object"
         except (ValueError, RecursionError) as error:
             problem = f"it is not valid JSON ({getattr(error, 'msg', error)})"
+        row_name = f"{row} (line {line})"
         if problem:
-            raise JobError(f"{segment.file}, row {row} (line {line}): {problem}. Repair or remove that row.")
-        yield record, line
+            end = _end_of_broken_row(text, start)
+            if end - start > _SEARCH_BYTES:
+                # A file that is one array may have all its rows on this line.
+                problem += f", and hides any further rows in its {end - start:,} characters"
+            record = row_error(segment.file, row_name, problem)
+        yield record, row_name
         line += text.count("\n", start, end)
+
+
+def _end_of_broken_row(text: str, start: int) -> int:
+    """A row that spans several lines is indented, so the next row is on the first line that is not further indented."""
+    line_start = text.rfind("\n", 0, start) + 1
+    line_head = text[line_start:start]
+    indent = len(line_head) - len(line_head.lstrip(" \t"))
+    found = re.compile(rf"\n[ \t]{{0,{indent}}}[^\s}}\]]").search(text, start)
+    return found.start() if found else len(text)
 
 
 def _without_enclosing_array(text: str) -> str:

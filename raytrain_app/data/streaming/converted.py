@@ -10,6 +10,7 @@ import numpy as np
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.cache import StoredRows, write_unindexed
 from raytrain_app.data.disk_space import stored_bytes
+from raytrain_app.data.formats.records import NamedClasses
 from raytrain_app.data.store import Store
 from raytrain_app.data.streaming.shard_cache import BLOCK_BYTES, Workspace
 from raytrain_app.utils.storage import Location
@@ -35,6 +36,7 @@ class ConvertedShard(NamedTuple):
     bad_rows: Sequence[BadRows]
     # What is doubtful about the rows, in the words of their findings.
     doubts: Sequence[str]
+    class_names: Sequence[NamedClasses] = ()
 
     @property
     def lacks_bad_rows(self) -> bool:
@@ -75,6 +77,7 @@ class ConvertedShard(NamedTuple):
             cameras={key: Store(Location.of(folder / name)) for key, name in record["cameras"].items()},
             bad_rows=[BadRows(*fields) for fields in record["bad_rows"]],
             doubts=record["doubts"],
+            class_names=[NamedClasses(*fields) for fields in record.get("class_names", ())],
         )
         return shard if all(store.is_complete() for store in (shard.store, *shard.cameras.values())) else None
 

@@ -12,7 +12,7 @@ from raytrain_app.data.streaming.budget import Budget
 from raytrain_app.data.streaming.converted import ConvertedShard
 from raytrain_app.data.streaming.loader import ShardLoader
 from raytrain_app.data.streaming.shuffle import UNCOUNTED
-from raytrain_app.errors import JobError
+from raytrain_app.errors import JobError, format_list
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ class StreamedRows:
         self._validation_sizes = validation_sizes
         self._known_doubts = set(known_doubts)
         self._fetched_ahead: Sequence[int] = ()
+        self._checked_shards: set[int] = set()
 
     def count(self, shards: Sequence[int]) -> None:
         # Ray hands arrays over as read-only.
@@ -102,10 +103,32 @@ class StreamedRows:
                 f"{name} has {converted.rows:,} rows, and had {expected_rows:,} when it was counted. If it has "
                 f"changed, delete {self._loader.counts_folder.parent} and start a new run."
             )
-        _check_columns(name, converted.store, sample=source.store)
+        if shard not in self._checked_shards:
+            _check_columns(name, converted.store, sample=source.store)
+            _check_class_names(name, converted, source)
+            self._checked_shards.add(shard)
         for doubt in set(converted.doubts) - self._known_doubts:
             self._known_doubts.add(doubt)
             logger.warning("%s, in %s: %s", source.name, name, doubt)
+
+
+def _check_class_names(name: str, converted: ConvertedShard, source: PreparedSource) -> None:
+    for column, names in converted.class_names:
+        sampled = [list(each.names) for each in source.class_names if each.column == column]
+        if len(sampled) == 1 and list(names) != sampled[0][: len(names)]:
+            raise JobError(
+                f"{name} names the ids in {column} {format_list(names)}, and the sampled shards name them "
+                f"{format_list(sampled[0])}. Give each set of files a source of its own."
+            )
+
+
+def _fits(values: np.ndarray, dtype: str) -> bool:
+    """One missing number makes a column of integers one of floats. Only its own row is lost for that."""
+    if dtype == "float32" or np.can_cast(values.dtype, dtype):
+        return True
+    finite = values[np.isfinite(values)]
+    with np.errstate(invalid="ignore"):
+        return bool((finite.astype(dtype) == finite).all())
 
 
 def _check_columns(name: str, store: Store, sample: Store) -> None:
@@ -120,7 +143,7 @@ def _check_columns(name: str, store: Store, sample: Store) -> None:
             "text" if column in each.labels else each.columns[column].dtype for each in (store, sample)
         )
         is_number = "text" not in (kind, sampled_kind)
-        if kind != sampled_kind and not (is_number and (sampled_kind == "float32" or np.can_cast(kind, sampled_kind))):
+        if kind != sampled_kind and not (is_number and _fits(store.arrays[column], sampled_kind)):
             raise JobError(
                 f"{column} holds {kind} in {name}, and {sampled_kind} in the sampled shards. Give it one type in "
                 "every file, as by writing 1.0 for 1, or set `cache: true`."

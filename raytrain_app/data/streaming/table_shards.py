@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.formats.blocks import BlockReader, is_empty
-from raytrain_app.data.formats.files import file_row_readers, row_group_reader
+from raytrain_app.data.formats.files import file_row_readers, is_json, row_group_reader
+from raytrain_app.data.formats.json_lines import sound_json_rows
 from raytrain_app.data.formats.parquet import RowError, open_parquet
 from raytrain_app.data.formats.ranges import RangeReader, slice_rows
 from raytrain_app.data.formats.reader import READ_TASK_BYTES
@@ -26,7 +27,7 @@ from raytrain_app.utils.storage import Location
 
 # A file of up to this size takes one request, even if only some of its columns are read.
 _SMALL_FILE_BYTES = 1 << 20
-_REST_LOST = "This one sample stands for all of the file's rows from there on."
+_REST_LOST = "This one sample stands for all of the file's rows that follow the last sound one."
 
 # Is shown some sound rows as they were read, with their block.
 RowsFn = Callable[[Rows, Arrays], None]
@@ -93,7 +94,7 @@ class TableShards:
             with _conversion_locks.setdefault(os.getpid(), threading.Lock()):
                 stored = write_blocks(workspace, sound_blocks(pieces), origin=file)
         doubts = [finding.text for finding in stored.findings if not finding.is_correction]
-        return ConvertedShard(row_count, stored.store, cameras={}, bad_rows=bad_rows, doubts=doubts)
+        return ConvertedShard(row_count, stored.store, {}, bad_rows, doubts, class_names=stored.class_names)
 
     def _copy_row_groups(
         self, file: Location, groups: RowGroups, fetcher: Fetcher, workspace: Workspace
@@ -129,6 +130,10 @@ class TableShards:
     def _read_file(self, shard: TableShard) -> Iterator[Rows | _Unreadable]:
         """If the damage hides how many rows there are, one unreadable row takes their place, so that it is named."""
         try:
+            if is_json(shard.file):
+                for rows in sound_json_rows(shard.file, self.block_reader.column_map.reads, READ_TASK_BYTES):
+                    yield _Unreadable(1, str(rows)) if isinstance(rows, RowError) else rows
+                return
             for reader in (
                 scanned_row_readers(shard.file, READ_TASK_BYTES) if shard.is_tar else file_row_readers(shard.file)
             ):
