@@ -65,6 +65,11 @@ def evaluate(
     resolved = _resolve_for_model(job, DataSpec.model_validate(exported.meta["data"]), console)
     for warning in _warnings(resolved, is_version_1=exported.meta["format_version"] == 1):
         console.warn(warning)
+    if _may_move_held_out_rows(job, overrides):
+        console.warn(
+            "A source that is read in shards holds out other rows than a cached one. If this override changes "
+            "`cache`, the scores may include rows that the model was trained on."
+        )
     batches = resolved.validation_batches(DataShard())
     if batches is None:
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")
@@ -140,6 +145,11 @@ def _read_stored_job(saved: SavedModel, overrides: Mapping[str, Any]) -> Job:
         # To save time during training, a policy samples actions for only some of the held-out rows.
         job = replace_keys(job, {"task": job.task | {"scored_rows": None}})
     return job
+
+
+def _may_move_held_out_rows(job: Job, overrides: Mapping[str, Any]) -> bool:
+    has_own_source = any(source.split == "validation" for source in job.data.sources)
+    return not has_own_source and any(key.startswith("data.sources.") and key.endswith(".cache") for key in overrides)
 
 
 def _is_in_own_run(saved: SavedModel) -> bool:

@@ -62,7 +62,10 @@ def translate_labels(inputs: Arrays, source: PreparedSource, spec: DataSpec) -> 
         is_unknown = (ids == _UNKNOWN) & (stored != _UNKNOWN)
         for position in np.unique(np.nonzero(is_unknown)[0]).tolist():
             name = (own_names(source, column) or ())[int(np.extract(is_unknown[position], stored[position])[0])]
-            errors[position] = fatal(f"{column} is {name!r}, which is not a known class. List all in data.class_names.")
+            errors[position] = fatal(
+                f"{column} is {name!r}, which is not one of the model's classes ({_listed(names)}). Correct it, or "
+                "list all classes in data.class_names and start a new run."
+            )
         inputs[column] = np.where(is_unknown, 0, ids).astype(spec.columns[column].dtype)
     return errors
 

@@ -1,6 +1,7 @@
 """Keeps a model's pictures in the layout and range of training: `[channels, height, width]` from -1 to 1."""
 
 import io
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,6 +29,9 @@ _CHANNEL_COUNTS = (1, 3)
 
 def as_pictures(values: Any, name: str, shape: tuple[int, ...], resize: str | None = None) -> Any:
     """Converts one image or a batch for `predict`, as validation did. An array of floats is returned as it is."""
+    first = values[0] if isinstance(values, list | tuple) and values else values
+    if isinstance(first, str | os.PathLike):
+        raise JobError(f"{name} is a path or other text, and must be a picture. Pass PIL.Image.open(path).")
     if _is_image(values):
         return _prepare(_open(values, name), name, shape, resize)
     if isinstance(values, list | tuple) and any(_is_image(each) or _is_pixel_array(each) for each in values):

@@ -76,6 +76,14 @@ def score(run, source):
 
 
 @pytest.mark.slow
+def test_eval_warns_that_another_cache_setting_holds_out_other_rows(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    output = io.StringIO()
+    evaluate(str(run), {"data.sources.0.cache": False, "data.validation": 0.5}, None, Console(output))
+    assert "may include rows that the model was trained on" in output.getvalue()
+
+
+@pytest.mark.slow
 def test_eval_on_other_data_uses_the_models_ids(run, tmp_path):
     x = torch.tensor([[0, 0], [0.1, 2]])
     expected = torch.nn.functional.cross_entropy(raytrain_app.load(run).model(x), torch.tensor([2, 1]))

@@ -250,3 +250,11 @@ def test_a_dataset_that_is_read_in_place_gets_the_same_augmentation(tmp_path):
         cached = training_samples(resolve(read_job(job, settings)))
         in_place = training_samples(resolve(read_job(job, settings | {"data.sources.0.cache": False})))
     np.testing.assert_equal(in_place.to_columns(), cached.to_columns())
+
+
+def test_a_source_of_arrays_beside_images_is_named_as_not_augmented(tmp_path):
+    np.savez(tmp_path / "arrays.npz", target=np.zeros((4, 3, 6, 8), np.float32))
+    folder = write_files(tmp_path / "set", {f"{number}.png": photo(number) for number in range(4)})
+    sources = [{"path": str(folder)}, {"path": str(tmp_path / "arrays.npz")}]
+    resolved = resolve_on(tmp_path, folder, sources=sources, augment={"flip": True})
+    assert "data.augment has no effect on arrays.npz, because arrays are left as they are." in resolved.warnings

@@ -1,6 +1,7 @@
 """`predict` and a user's model see pictures in the layout and range of training."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,6 +70,12 @@ def test_predict_names_pictures_that_do_not_fit(spec):
         given_to_model(photo(size=(3, 2)), spec)
     with pytest.raises(JobError, match="not a readable image"):
         given_to_model(b"junk", spec)
+
+
+@pytest.mark.parametrize("x", ["cat.jpg", ["cat.jpg"], Path("cat.jpg")])
+def test_predict_says_how_to_pass_a_file(x):
+    with pytest.raises(JobError, match=r"Pass PIL\.Image\.open\(path\)"):
+        as_pictures(x, "x", (3, 6, 8))
 
 
 def test_a_model_that_trained_on_arrays_gets_them_unscaled(tmp_path):

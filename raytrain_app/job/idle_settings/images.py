@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from raytrain_app.config.data import Data
 from raytrain_app.core.spec import DataSpec, Table
+from raytrain_app.data.stored_images import stored_images
 from raytrain_app.data.table_rows import is_coloured
+from raytrain_app.errors import format_list
 from raytrain_app.job.idle_settings.keys import no_effect
 from raytrain_app.job.resolved import ResolvedJob
 
@@ -16,6 +18,9 @@ def image_warnings(job: ResolvedJob) -> Iterator[str]:
         yield from _camera_warnings(data)
     elif spec.pixel_columns:
         yield from _table_warnings(data, spec, job.mixture.layout)
+        trained = [source for source, weight in zip(job.mixture.sources, job.weights, strict=True) if weight]
+        if data.augment.is_active and (names := [each.name for each in trained if not stored_images(each.store)]):
+            yield f"data.augment has no effect on {format_list(names)}, because arrays are left as they are."
     else:
         reason = "no source has `cameras`" if spec.robots else "no source has images, and arrays are left as they are"
         yield from no_effect(data, "data", ["image_size", "resize", "augment"], reason)
