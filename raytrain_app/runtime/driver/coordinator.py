@@ -1,7 +1,7 @@
 """Keeps one fit's roster in step with its workers. It calls them, notices the lost ones, and announces generations."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -202,10 +202,10 @@ class Coordinator:
             self.needs_restart |= not roster.has_trained
         roster.stop |= self.needs_restart or self._failures.is_over_limit
 
+        if roster.has_come_to_rest:
+            self._failures.record_regrouping(roster.step)
         if roster.can_form_generation() and self._failures.lets_workers_go_on():
             has_newcomer = any(roster.rank_of(worker_id) is None for worker_id in self._links)
-            if roster.holds_state:
-                self._failures.record_regrouping(roster.step)
             roster.form_generation(self._failures.crash_findings(is_in_a_hurry=not has_newcomer))
         if not roster.stop and roster.result is None:
             self.replacements.poll()
@@ -227,10 +227,10 @@ class Coordinator:
             breadcrumb=(worker.node_id, status.breadcrumb) if can_read else None,
             is_consequence=self._fit.has_controller_died,
         )
+        roster.remove(worker_id)
         # A worker that has finished its work is no loss.
         if status.phase != "finished":
-            self._failures.record(loss)
-        roster.remove(worker_id)
+            self._failures.record(replace(loss, has_survivors=is_member and roster.holds_state))
         ray.kill(link.actor)
         self.replacements.record_loss(worker)
 

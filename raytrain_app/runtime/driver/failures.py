@@ -24,6 +24,8 @@ _READ_TIMEOUT_S = 15.0
 # After a first failure, the survivors wait only this long to learn what the lost worker was running.
 _FIRST_FAILURE_WAIT_S = 0.3
 _SAVE_RETRY_S = 15.0
+# The news of a loss waits at most this long for the survivors to say how far they have come.
+_EXACT_STEP_WAIT_S = 2.0
 
 
 class FailureCount:
@@ -74,6 +76,7 @@ class Loss:
     is_consequence: Callable[[], bool] = bool
     # Until the survivors have regrouped, `step` is only the last of which the driver has heard.
     is_step_exact: bool = False
+    has_survivors: bool = False
     noticed_at: float = field(default_factory=time.monotonic)
 
 
@@ -91,6 +94,8 @@ class FailureLog:
         self._failures = FailureCount()
         self._threads = ThreadPoolExecutor(thread_name_prefix="failures")
         self._inquiries: list[tuple[Loss, Future[_Inquiry]]] = []
+        # These have been counted, and the monitor has not heard of them yet.
+        self._untold_losses: list[Loss] = []
         self._has_unrecovered_loss = False
         self._ledger_save: Future[None] | None = None
         self._save_ledger_at: float | None = None
@@ -112,6 +117,10 @@ class FailureLog:
         for index, (loss, inquiry) in enumerate(self._inquiries):
             if not loss.is_step_exact:
                 self._inquiries[index] = (replace(loss, step=step, is_step_exact=True), inquiry)
+        for index, loss in enumerate(self._untold_losses):
+            if not loss.is_step_exact:
+                self._untold_losses[index] = replace(loss, step=step, is_step_exact=True)
+        self._tell_monitor()
 
     def record_training(self, step: int) -> None:
         """Notes that all members are training, and have completed this step."""
@@ -119,10 +128,12 @@ class FailureLog:
         self._ledger.record_progress(step - 1)
         if self._has_unrecovered_loss and not self.is_over_limit:
             self._has_unrecovered_loss = False
+            self._tell_monitor(may_wait=False)
             self._monitor.record_recovery.remote()
 
     def poll(self) -> None:
         self._book_ended_inquiries()
+        self._tell_monitor()
         self._save_ledger_if_due()
 
     def lets_workers_go_on(self) -> bool:
@@ -149,6 +160,7 @@ class FailureLog:
     def close(self) -> None:
         self._threads.shutdown()
         self._book_ended_inquiries()
+        self._tell_monitor(may_wait=False)
         has_failed_save = self._ledger_save is not None and self._ledger_save.exception() is not None
         if has_failed_save or self._save_ledger_at is not None:
             with suppress(OSError):
@@ -183,7 +195,17 @@ class FailureLog:
             self._save_ledger_at = time.monotonic()
         self._last_detail = detail
         self._has_unrecovered_loss = True
-        self._monitor.record_worker_failure.remote(loss.rank, detail, step, loss.is_step_exact or crash is not None)
+        is_step_exact = loss.is_step_exact or crash is not None
+        self._untold_losses.append(replace(loss, detail=detail, step=step, is_step_exact=is_step_exact))
+
+    def _tell_monitor(self, *, may_wait: bool = True) -> None:
+        while self._untold_losses:
+            loss = self._untold_losses[0]
+            is_recent = time.monotonic() - loss.noticed_at < _EXACT_STEP_WAIT_S
+            if may_wait and is_recent and loss.has_survivors and not loss.is_step_exact:
+                return
+            del self._untold_losses[0]
+            self._monitor.record_worker_failure.remote(loss.rank, loss.detail, loss.step, loss.is_step_exact)
 
     def _save_ledger_if_due(self) -> None:
         save = self._ledger_save

@@ -94,6 +94,11 @@ class Roster:
         return any(status.position is not None for status in self._statuses())
 
     @property
+    def has_come_to_rest(self) -> bool:
+        """Whether all members have left their generation with the run's state, so that `step` is exact."""
+        return self.holds_state and self._have_all_left()
+
+    @property
     def attempt_id(self) -> str:
         return next((member.attempt_id for member in self._members()), "")
 

@@ -65,3 +65,12 @@ def test_a_loss_that_is_booked_late_has_the_step_from_which_the_survivors_went_o
     answered.set()
     settle(log)
     monitor.record_worker_failure.remote.assert_called_once_with(1, "it died", 138, True)
+
+
+def test_a_loss_that_is_booked_early_waits_for_the_step_of_the_survivors(log, monitor, monkeypatch):
+    monkeypatch.setattr(failures, "_EXACT_STEP_WAIT_S", 600)
+    log.record(Loss(rank=1, detail="it died", step=130, key=1, has_survivors=True))
+    settle(log)
+    assert log.lets_workers_go_on()
+    log.record_regrouping(138)
+    monitor.record_worker_failure.remote.assert_called_once_with(1, "it died", 138, True)

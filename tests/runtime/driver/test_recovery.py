@@ -22,7 +22,7 @@ from tests.support.jobs import exported, lines, run_engine, steady_metrics, tabl
 from tests.support.s3 import Bucket
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
-# This is more than one block of batches, so the first drivers load theirs through Ray Data.
+# A run of this many steps loads its batches through Ray Data.
 STEPS = 300
 # None of these rows is held out for validation.
 FAULTY_ROWS = dict(zip([3, 20, 42, 77, 90], toys.KINDS, strict=True))
@@ -94,10 +94,11 @@ def interrupted(folder, bucket, job, killed):
     with Command.train(folder, job, "wandb.mode=online", XDG_CACHE_HOME=str(folder / "second cache")) as command:
         command.until(VALIDATION_LINE)
         refusal = run_command(folder, "train", "job.yaml", status=2)
-        # A terminal sends the signal to all of the processes.
+        # A terminal sends the signal to all of the processes but wandb's, which has a session of its own.
         for process in (command.process, *command.family()):
             with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGINT)
+                if process.name() != "wandb-core":
+                    process.send_signal(signal.SIGINT)
         output = command.ends_with(130)
     return SimpleNamespace(output=output, refusal=refusal, run=bucket.download("runs/run", folder / "interrupted"))
 

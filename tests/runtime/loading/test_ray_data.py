@@ -97,7 +97,7 @@ class WatchedPlan:
     def global_batch_size(self, batch_number):
         return self.plan.global_batch_size(batch_number)
 
-    def indices(self, start, stop, shard):
+    def indices(self, start, stop, shard, shuffles):
         if start <= 6 < stop and os.getpid() != self.own_pid:
             if self.trouble == "death":
                 os._exit(1)
@@ -108,7 +108,7 @@ class WatchedPlan:
         node_id = ray.get_runtime_context().get_node_id()
         with self.log.open("a") as file:
             file.writelines(f"{number} {node_id}\n" for number in range(start, stop))
-        return self.plan.indices(start, stop, shard)
+        return self.plan.indices(start, stop, shard, shuffles)
 
     def logged(self):
         return [(int(number), node_id) for number, node_id in map(str.split, self.log.read_text().splitlines())]

@@ -62,5 +62,5 @@ def test_loaders_take_over_and_the_weights_are_those_of_an_undisturbed_run(clust
     toys.assert_identical(exported(result.path), exported(tmp_path / "undisturbed"))
     # The broken file is met once in each of the 20 epochs.
     assert (result.summary["samples_dropped"], result.summary["restarts"]) == (20, 1)
-    assert 100 in [row["data/ray_data_percent"] for row in lines(result.path / "metrics.jsonl")]
+    assert 100 in [row.get("data/ray_data_percent") for row in lines(result.path / "metrics.jsonl")]
     cluster.assert_nothing_is_left()
