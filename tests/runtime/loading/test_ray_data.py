@@ -136,10 +136,11 @@ def test_each_batch_is_loaded_once_and_not_far_ahead_and_a_spare_node_helps(tmp_
     assert spare_node.node_id in {node_id for _, node_id in watched.plan.logged()}
 
 
-def test_the_worker_loads_what_a_loader_cannot_and_then_goes_back_to_ray_data(tmp_path, monkeypatch, caplog):
+def test_the_worker_loads_what_a_loader_cannot_and_the_loaders_start_again(tmp_path, monkeypatch, caplog):
     watched, plain = watched_stream(tmp_path, monkeypatch, steps=12)
     monkeypatch.setattr(pool, "_FIRST_RETRY_S", 0)
     monkeypatch.setattr(Pace, "lead_batches", lambda self: 2)
+    monkeypatch.setattr(Pace, "own_block_batches", lambda self: 1)
     with started_loaders(watched, loaders=1) as loaders:
         for trouble, warning in [("error", "cannot see the data"), ("death", "died"), ("stall", "took over 4 s")]:
             wait_for_loaders(loaders, 1)
