@@ -5,10 +5,10 @@ import statistics
 from collections import deque
 
 # A loader's block takes about this long. Ray Data spends some 10 ms on a task, and may take 100 ms to start the next.
-_LOADER_BLOCK_S = 0.5
+_LOADER_BLOCK_S = 1.0
 _MAX_LOADER_BLOCK_BATCHES = 256
 # Ray Data takes about this long to deliver the first block of a feed.
-_LEAD_S = 1.0
+_LEAD_S = 1.5
 # The first step needs its own batch and, to count its tokens ahead, the next one.
 _FIRST_STEP_BATCHES = 2
 # A step waits for all of a block that the worker loads itself, so such a block is smaller.

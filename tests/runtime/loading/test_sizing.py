@@ -37,4 +37,4 @@ def test_the_loaders_follow_the_usual_times_and_not_a_pause():
         pace.record_load(batches=4, seconds=seconds)
     # Two loaders would only just keep up.
     assert pace.loaders_needed() == 3
-    assert pace.loader_block_batches() == 2
+    assert pace.loader_block_batches() == 4
