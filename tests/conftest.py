@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 import tempfile
 from contextlib import closing
@@ -13,6 +14,9 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Keeps Ray, wandb and the S3 client on loopback, and out of the user's home folder and Ray cluster."""
+    # The stores that thousands of tests have mapped stay open, and many systems allow only 1,024 files by default.
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     home = Path(tempfile.mkdtemp(prefix="rt"))  # The path is short, since Ray makes sockets below it.
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     # With this file, Ray does not ask the metadata addresses which cloud it is on.

@@ -1,7 +1,7 @@
 """An empty bucket on a real S3 server on loopback, behind a proxy that can stage an outage."""
 
 import logging
-import select
+import selectors
 import socket
 import threading
 from contextlib import suppress
@@ -39,9 +39,12 @@ class Proxy:
 
     def _relay(self, client):
         with suppress(OSError), client, socket.create_connection(("127.0.0.1", self._target_port)) as server:
+            selector = selectors.PollSelector()
+            selector.register(client, selectors.EVENT_READ)
+            selector.register(server, selectors.EVENT_READ)
             while self._mode != "refuse":
-                readable, _, _ = select.select([client, server], [], [], 0.5)
-                for source in readable:
+                for key, _ in selector.select(0.5):
+                    source = key.fileobj
                     data = source.recv(1 << 20)
                     if not data:
                         return

@@ -102,9 +102,11 @@ def _read_chunks(fd: int, program: str, stop: threading.Event, silence_timeout_s
     last_read_at = time.monotonic()
     window_start = last_read_at
     window_bytes = 0
+    # `select.select` refuses a descriptor above 1023, which a process with many open files may have.
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
     while not stop.is_set():
-        readable, _, _ = select.select([fd], [], [], _POLL_S)
-        if not readable:
+        if not poller.poll(1000 * _POLL_S):
             if time.monotonic() - last_read_at > silence_timeout_s:
                 raise BackendUnavailable(f"{program} has printed nothing for {silence_timeout_s:g} s")
             continue

@@ -1,7 +1,8 @@
 """Tests the sampler with its back ends. The hardware is synthetic, except in the test that is marked `gpu`."""
 
+import os
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from statistics import fmean
 from typing import NamedTuple
 
@@ -38,6 +39,17 @@ def test_only_the_gpus_of_the_job_are_sampled(tmp_path, monkeypatch, backend, ca
     readings = {(sample.gpu.index, sample.activity, sample.clock_mhz, sample.gpu.max_clock_mhz) for sample in samples}
     assert readings == {(3, 40, 1003, 2000), (1, 20, 1001, 2000)}
     assert_gone(started(tmp_path))
+
+
+def test_a_process_with_many_open_files_is_sampled(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", stand_ins(tmp_path, FOUR_GPUS))
+    with ExitStack() as stack:
+        for _ in range(1024):
+            stack.enter_context(open(os.devnull))
+        sampler = stack.enter_context(closing(OfuSampler(Ofu(backend="dmon"), uuids=["GPU-01"])))
+        samples, problem = drain_until(sampler, min_samples=1)
+    assert not problem
+    assert samples[0].activity == 20
 
 
 @pytest.mark.parametrize(
