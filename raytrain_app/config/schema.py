@@ -163,9 +163,16 @@ class Scaling(Section):
     cpus_per_worker: Count | None = None
     loaders: Natural | None = None
     gpu: Literal["auto"] | bool = "auto"
+    shard: Literal["none", "optimizer", "full"] = "none"
+    blocks: list[Text] = []
     max_failures: Natural | None = 3
     hang_timeout_s: Positive = 300.0
     wait_timeout_s: Positive | None = 1800.0
+
+    @field_validator("shard", mode="before")
+    @classmethod
+    def _off_means_none(cls, value: Any) -> Any:
+        return "none" if value in OFF_VALUES else value
 
     @field_validator("workers", mode="wrap")
     @classmethod
