@@ -37,6 +37,7 @@ from raytrain_app.engine.health import Health
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.parallel.replica import Replica
+from raytrain_app.engine.parallel.wrap import wrap_model
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.checks import ModelChecks
 from raytrain_app.engine.rollback import Rollbacks
@@ -70,6 +71,7 @@ class Trainer:
             built, base = build_model_and_base(task, config, device, io)
             self.precision = Precision(config.train, device)
 
+        parallel = wrap_model(built.model, config, self.group)
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
         fault_injector.kill_controller = io.kill_controller
         self.task_runner = TaskRunner(
@@ -79,9 +81,14 @@ class Trainer:
         if config.train.compile:
             backend = "inductor" if config.train.compile is True else config.train.compile
             self.task_runner.compile(backend)
-        self.replica = Replica(self.task_runner, self.group, base_names=base.names if base else ())
+        self.replica = Replica(self.task_runner, parallel, self.group, base_names=base.names if base else ())
         self.state = TrainState(
-            built.model, config, is_fp16=self.precision.name == "fp16", buffers=self.replica.buffers, base=base
+            built.model,
+            config,
+            parallel=parallel,
+            is_fp16=self.precision.name == "fp16",
+            buffers=self.replica.buffers,
+            base=base,
         )
         self.step = GuardedStep(replica=self.replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)

@@ -42,7 +42,7 @@ def position_of(trainer: Trainer) -> Position | None:
 
 def leave(trainer: Trainer) -> None:
     """Lets go of the process group. Until `join`, the trainer is a world of one rank, which can save by itself."""
-    trainer.replica.reducer.detach()
+    trainer.replica.parallel.detach()
     trainer.group.detach()
 
 

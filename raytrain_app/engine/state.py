@@ -1,7 +1,7 @@
 """The state of training: the model, the optimiser, the EMA of the weights, and the counters that go with them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from raytrain_app.engine.guard.spikes import SpikeDetector
 from raytrain_app.engine.memory import MicroBatch, copy_to_host
 from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries, stored_names
 from raytrain_app.engine.optimizer import ScheduledOptimizer
+from raytrain_app.engine.parallel.protocol import Parallel
 from raytrain_app.engine.precision import LossScale
 from raytrain_app.engine.schedules import ema_decay
 from raytrain_app.errors import Diverged
@@ -33,17 +34,25 @@ class TrainState:
     """
 
     def __init__(
-        self, model: nn.Module, config: ResolvedConfig, *, is_fp16: bool, buffers: Buffers, base: RunBase | None = None
+        self,
+        model: nn.Module,
+        config: ResolvedConfig,
+        *,
+        parallel: Parallel,
+        is_fp16: bool,
+        buffers: Buffers,
+        base: RunBase | None = None,
     ) -> None:
         self._config = config
         self._buffers = buffers
         self.model = model
+        self.parallel = parallel
         # A fine-tuned model has a base, which is no part of the state but for any tensors of it that have changed.
         self.base = base
         if base is not None:
             base.attach(buffers)
         # These are the parameters that are trained. Gradients, flags and `ema` all follow their order.
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.parameters = parallel.parameters
         # `step` counts all steps, and `updates` only those that were applied. The schedules follow `updates`.
         self.step = 0
         self.updates = 0
@@ -70,13 +79,12 @@ class TrainState:
             self.ema = [parameter.detach().clone() for parameter in self.parameters]
 
     @torch.no_grad()
-    def apply_update(
-        self, gradients: Sequence[Tensor], *, used_parameters: np.ndarray, grad_norm: float, loss_scale: float
-    ) -> None:
+    def apply_update(self, *, used_parameters: np.ndarray, grad_norm: float, loss_scale: float) -> None:
         """Unscales and clips the gradients, steps the optimiser, and updates the EMA.
 
-        `gradients` are the parameters' own `.grad` tensors. They include `loss_scale`, and `grad_norm` does not.
+        The gradients include `loss_scale`, and `grad_norm` does not.
         """
+        gradients = self.parallel.local_gradients()
         max_norm = self._config.optim.clip_norm or math.inf
         clip_factor = min(1.0, max_norm / (grad_norm + _CLIP_EPSILON))
         factor = clip_factor / loss_scale

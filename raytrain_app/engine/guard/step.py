@@ -229,7 +229,6 @@ class GuardedStep:
             source=status.first_rank_with_rows, any_changes_to_tell=status.any_model_changes
         )
         self._state.apply_update(
-            self._replica.reducer.gradients,
             used_parameters=status.used_parameters,
             grad_norm=status.grad_norm,
             loss_scale=recovery.loss_scale,

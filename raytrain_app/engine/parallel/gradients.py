@@ -1,6 +1,7 @@
 """Reducing gradients with stock DDP, in such a way that a failed or idle rank cannot make the others hang."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ _MAX_EXCHANGE_BYTES = 8 * 2**20
 
 
 class GradientReducer:
-    """Reduces the parameters' gradients over all ranks.
+    """Reduces the gradients of a model that every rank holds whole. This is the half of `Parallel` that runs passes.
 
     One round consists of these calls, in this order:
 
@@ -33,8 +34,10 @@ class GradientReducer:
     `finalize_backward` gives each such parameter a zero gradient, so all ranks run the same all-reduces in order.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], group: Group) -> None:
-        self._parameters = list(parameters)
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.parameters = parameters
+        self._group = group
         # The reduction divides the sum over the ranks by this. A caller that wants the sum multiplies its loss by it.
         self.divisor = 1
         # This counts the gradients that each parameter has been given in this round.
@@ -52,17 +55,16 @@ class GradientReducer:
         self._ddp: DistributedDataParallel | None = None
         # These are never freed, so `finalize_backward` needs no new memory just after the rank has run out of it.
         self.gradients: list[Tensor] = []
-        self.attach(group, copy_from_rank_zero=True)
 
-    def attach(self, group: Group, *, copy_from_rank_zero: bool) -> None:
+    def attach(self, *, copy_from_rank_zero: bool) -> None:
         """Builds DDP for the group. Every rank must call it."""
         self.detach()
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             parameter.grad = torch.zeros_like(parameter)
-        if group.world_size > 1:
+        if self._group.world_size > 1:
             with lost_peer_errors():
-                self._build_ddp(group.world_size, copy_from_rank_zero)
-        self.gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+                self._build_ddp(self._group.world_size, copy_from_rank_zero)
+        self.gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def detach(self) -> None:
         """Frees the gradients and DDP, whose hooks would keep the process group alive."""
@@ -71,23 +73,27 @@ class GradientReducer:
         self._ddp = None
         self.divisor = 1
         self.gradients = []
-        for parameter in (self._sentinel, *self._parameters):
+        for parameter in (self._sentinel, *self.parameters):
             parameter.grad = None
 
-    def zero_grad(self, *, will_accumulate: bool) -> None:
+    def zero_grad(self, *, will_accumulate: bool, is_local: bool) -> None:
         """Begins a round. `will_accumulate` says whether a backward pass will come before `prepare_for_backward`."""
         if will_accumulate or self._ddp is None:
             torch._foreach_zero_(self.gradients)
         else:
             # DDP copies each new gradient over its tensor in `gradients`. That saves zeroing it and adding to it.
-            for parameter in self._parameters:
+            for parameter in self.parameters:
                 parameter.grad = None
         self.gradient_counts[:] = 0
+
+    def running_pass(self) -> AbstractContextManager[None]:
+        """Does nothing, because a failed pass leaves DDP as it was."""
+        return nullcontext()
 
     def prepare_for_backward(self) -> None:
         """Has DDP reduce the gradients during the next backward pass."""
         if self._ddp is not None:
-            self._pending = set(range(len(self._parameters)))
+            self._pending = set(range(len(self.parameters)))
             self._ddp()
 
     def finalize_backward(self) -> np.ndarray:
@@ -101,7 +107,7 @@ class GradientReducer:
             return is_used
         missing = []
         for index in self._pending:
-            parameter = self._parameters[index]
+            parameter = self.parameters[index]
             if parameter.grad is None:
                 parameter.grad = self.gradients[index].zero_()
             missing.append(parameter)
@@ -116,13 +122,13 @@ class GradientReducer:
 
     def _build_ddp(self, world_size: int, copy_from_rank_zero: bool) -> None:
         self._ddp = DistributedDataParallel(
-            _ParameterHolder([self._sentinel, *self._parameters]),
+            _ParameterHolder([self._sentinel, *self.parameters]),
             gradient_as_bucket_view=True,
             bucket_cap_mb=_BUCKET_MB,
             init_sync=copy_from_rank_zero,
         )
         self.divisor = world_size
-        gradient_bytes = sum(parameter.nbytes for parameter in self._parameters)
+        gradient_bytes = sum(parameter.nbytes for parameter in self.parameters)
         if world_size == 2 and self._zero.is_cpu and gradient_bytes <= _MAX_EXCHANGE_BYTES:
             self._ddp.register_comm_hook(state={}, hook=_exchange_hook)
             self.divisor = 1
@@ -139,7 +145,7 @@ class GradientReducer:
         layout decides how the sums round, so it must not depend on the batch with which a run starts or resumes.
         """
         self.prepare_for_backward()
-        for parameter in (*reversed(self._parameters), self._sentinel):
+        for parameter in (*reversed(self.parameters), self._sentinel):
             parameter.backward(self._zero.expand_as(parameter))
         self.prepare_for_backward()
         self.finalize_backward()

@@ -14,9 +14,9 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import to_device
 from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.memory import free_unused_memory, split_into_micro_batches
-from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.model_sync import ModelSync
+from raytrain_app.engine.parallel.protocol import Parallel
 from raytrain_app.engine.parallel.statistics import share_batch_statistics
 from raytrain_app.engine.task_runner import MicroBatchError, TaskRunner
 
@@ -45,13 +45,16 @@ class Replica:
     In both kinds of pass, `token_weights` gives the weight of one token's loss in each term.
     """
 
-    def __init__(self, task_runner: TaskRunner, group: Group, base_names: Iterable[str] = ()) -> None:
+    def __init__(
+        self, task_runner: TaskRunner, parallel: Parallel, group: Group, base_names: Iterable[str] = ()
+    ) -> None:
         model = task_runner.model
-        self.trained_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.trained_parameters = parallel.parameters
         self.task_runner = task_runner
         self.buffers = Buffers(model, base_names)
         self.model_sync = ModelSync(self.buffers, group)
-        self.reducer = GradientReducer(self.trained_parameters, group)
+        self.parallel = parallel
+        parallel.attach(copy_from_rank_zero=True)
         self._group = group
         self._is_reducer_prepared = False
         # A reentrant checkpoint runs a backward pass of its own, so a parameter may get its gradient in several parts.
@@ -61,8 +64,8 @@ class Replica:
         self.model_sync.copy_from_rank_zero()
 
     def attach(self, *, copy_from_rank_zero: bool) -> None:
-        """Joins the group's reduction, after `reducer.detach`. Every rank must call it."""
-        self.reducer.attach(self._group, copy_from_rank_zero=copy_from_rank_zero)
+        """Joins the group's reduction, after `parallel.detach`. Every rank must call it."""
+        self.parallel.attach(copy_from_rank_zero=copy_from_rank_zero)
         if copy_from_rank_zero:
             self.model_sync.copy_from_rank_zero()
         else:
@@ -82,9 +85,9 @@ class Replica:
 
         `overlap_fn` runs on the host while the device and the network are busy. It is left out after an exception.
         """
-        loss_factors = token_weights * loss_scale * self.reducer.divisor
+        loss_factors = token_weights * loss_scale * self.parallel.divisor
         micro_batches = split_into_micro_batches(rows, micro_batch_size)
-        self.reducer.zero_grad(will_accumulate=len(micro_batches) > 1)
+        self.parallel.zero_grad(will_accumulate=len(micro_batches) > 1, is_local=False)
         self._is_reducer_prepared = False
 
         losses: list[Tensor] = []
@@ -103,7 +106,7 @@ class Replica:
 
         # A rank that failed early, has no rows or has a reentrant model must still take part in the reduction.
         if not self._is_reducer_prepared:
-            self.reducer.prepare_for_backward()
+            self.parallel.prepare_for_backward()
         if errors:
             losses = []
         else:
@@ -116,14 +119,14 @@ class Replica:
         self, batch: Batch, rows: np.ndarray, *, token_weights: np.ndarray, loss_scale: float
     ) -> BackwardResult:
         """Runs one micro-batch on this rank alone, and then restores the buffers that were last saved."""
-        self.reducer.zero_grad(will_accumulate=True)
+        self.parallel.zero_grad(will_accumulate=True, is_local=True)
         # A compiled model would be compiled again for every new batch size.
         with self.task_runner.eager_mode():
             losses_or_error = self._run_micro_batch(batch, rows, token_weights * loss_scale, reduce_gradients=False)
         if isinstance(losses_or_error, Tensor):
             result = self._read_from_device([losses_or_error], loss_scale)
-            result.used_parameters = self.reducer.gradient_counts > 0
-            if (self.reducer.gradient_counts > 1).any():
+            result.used_parameters = self.parallel.gradient_counts > 0
+            if (self.parallel.gradient_counts > 1).any():
                 self._is_reentrant = True
         else:
             free_unused_memory(self.task_runner.device)
@@ -141,17 +144,18 @@ class Replica:
         try:
             # The prefetcher recognises only the batch's own arrays, so a whole batch must not be copied.
             micro_batch = batch if np.array_equal(rows, np.arange(len(batch))) else batch.take(rows)
-            losses = self.task_runner.compute_losses(micro_batch, active_terms=loss_factors != 0)
-            self.task_runner.phase = "backward"
-            if losses.requires_grad:
-                grad_output = to_device(loss_factors.astype(np.float32), losses.device).expand_as(losses)
-                if self._is_reentrant is None:
-                    self._is_reentrant = _has_reentrant_checkpoint(losses)
-                if reduce_gradients and not self._is_reentrant:
-                    self.reducer.prepare_for_backward()
-                    self._is_reducer_prepared = True
-                with self.task_runner.crashes.running(micro_batch, "backward"):
-                    losses.backward(grad_output)
+            with self.parallel.running_pass():
+                losses = self.task_runner.compute_losses(micro_batch, active_terms=loss_factors != 0)
+                self.task_runner.phase = "backward"
+                if losses.requires_grad:
+                    grad_output = to_device(loss_factors.astype(np.float32), losses.device).expand_as(losses)
+                    if self._is_reentrant is None:
+                        self._is_reentrant = _has_reentrant_checkpoint(losses)
+                    if reduce_gradients and not self._is_reentrant:
+                        self.parallel.prepare_for_backward()
+                        self._is_reducer_prepared = True
+                    with self.task_runner.crashes.running(micro_batch, "backward"):
+                        losses.backward(grad_output)
             return losses.detach()
         except Exception as error:
             return self.task_runner.describe_error(error, rows)
@@ -159,7 +163,7 @@ class Replica:
     def _finish_reduction(self, losses: list[Tensor], loss_scale: float) -> BackwardResult:
         """Waits for the reduced gradient, and times the part of the reduction that the backward pass did not hide."""
         start = _timestamp(self.task_runner.device)
-        used_parameters = self.reducer.finalize_backward()
+        used_parameters = self.parallel.finalize_backward()
         end = _timestamp(self.task_runner.device)
         result = self._read_from_device(losses, loss_scale)
         result.used_parameters = used_parameters
@@ -170,7 +174,7 @@ class Replica:
 
     def _read_from_device(self, losses: list[Tensor], loss_scale: float) -> BackwardResult:
         """Copies the gradient's norm and the losses to the host. This is a healthy step's only wait for the device."""
-        squared_norm = self.reducer.squared_norm()
+        squared_norm = self.parallel.squared_norm()
         buffers = self.buffers.expected_finite()
         if buffers:
             # Zero times a NaN or an infinity is a NaN, so a bad buffer spoils the norm and a good one leaves it alone.

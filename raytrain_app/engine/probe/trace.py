@@ -65,7 +65,7 @@ def trace_training_pass(replica: Replica, batch: Batch, snapshot: Snapshot) -> T
         result = replica.local_forward_backward(
             batch, np.arange(len(batch)), token_weights=replica.task_runner.term_weights, loss_scale=1.0
         )
-    torch._foreach_zero_(replica.reducer.gradients)
+    torch._foreach_zero_(replica.parallel.gradients)
     if result.errors:
         return None
     has_counted = snapshot.has_counted() or bool(replica.buffers.extra_state.changing_names)

@@ -1,0 +1,13 @@
+"""Picks the implementation of `Parallel` that the job asks for."""
+
+from torch import nn
+
+from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.protocol import Parallel
+from raytrain_app.engine.parallel.unsharded import Unsharded
+
+
+def wrap_model(model: nn.Module, config: ResolvedConfig, group: Group) -> Parallel:
+    """Prepares the model for `scaling.shard`. Every rank must call it, before anything refers to the parameters."""
+    return Unsharded(model, group)
