@@ -29,3 +29,16 @@ def rows_of_rank(row_count: int, rank: int, world_size: int) -> slice:
     """Returns the rows that `torch.chunk`, and so `fully_shard`, gives to a rank."""
     rows_per_rank = math.ceil(row_count / world_size)
     return slice(min(row_count, rank * rows_per_rank), min(row_count, (rank + 1) * rows_per_rank))
+
+
+def is_sharded(tensor: Tensor | None) -> bool:
+    """Returns whether this is a DTensor, as a parameter under `shard: full` is while its block is not running.
+
+    The class is matched by name, because importing it would slow the start of every run.
+    """
+    return type(tensor).__name__ == "DTensor"
+
+
+def own_rows(tensor: Tensor) -> Tensor:
+    """Returns a plain view of this rank's rows of a DTensor. Any other tensor is returned as it is."""
+    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]

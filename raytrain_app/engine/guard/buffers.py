@@ -8,6 +8,9 @@ classes, which are the same on every rank:
 - A watched tensor has a lazy copy, which costs next to nothing until something writes to it. Its first change is
   undone or sent like any later one. The other buffers start here, and so do the smallest frozen parameters.
 - A change to any other parameter is found by the probe, or else too late by `parallel/model_sync.py`.
+
+Under `shard: full`, a pass works on gathered copies of the sharded parameters, so a write to one would be lost. They
+are in none of these classes, and `sharded_writes.py` refuses a model that writes to one.
 """
 
 import math
@@ -19,15 +22,20 @@ from torch import Tensor, nn
 
 from raytrain_app.engine.guard.extra_state import ExtraState
 from raytrain_app.engine.guard.tracked import TrackedTensor
+from raytrain_app.errors import JobError, format_list
+from raytrain_app.model_state.shards import is_sharded
 from raytrain_app.model_state.slots import Layout, Slot, as_words, find_slots, layout_of
-from raytrain_app.model_state.sparse import parts_of
+from raytrain_app.model_state.sparse import is_sparse, parts_of
 
 # A persistent buffer with more elements than this is more often a constant table than a running statistic.
 _MAX_SMALL_BUFFER_SIZE = 2**16
 # Lazy copies become real ones under some kernels, so this bounds the memory and the time that watching can take.
 MAX_WATCHED_PARAMETER_BYTES = 128 * 2**20
+# Under `shard: full`, the frozen parameters that an unsharded run would watch stay whole on every rank.
+MAX_REPLICATED_BYTES = MAX_WATCHED_PARAMETER_BYTES
 # A plain sum would miss values that only change places, so every so many words are summed once more.
 _CHECKSUM_STRIDE = 61
+_MAX_LISTED_NAMES = 6
 
 
 class Buffers:
@@ -45,9 +53,12 @@ class Buffers:
         self.is_examined = False
         self.trained_names = {name for name, slot in self.slots.items() if _is_trained(slot)}
         self._renormalised_names = _renormalised_names(model, self.slots.values())
-        self._tracked = {name: TrackedTensor(slot) for name, slot in self.slots.items()}
+        # These are the parameters of which this rank holds only some rows.
+        self.sharded_names = {name for name, slot in self.slots.items() if is_sharded(slot.get())}
+        whole = [slot for slot in self.slots.values() if slot.name not in self.sharded_names]
+        self._tracked = {slot.name: TrackedTensor(slot) for slot in whole}
 
-        untrained = [slot for slot in self.slots.values() if slot.name not in self.trained_names]
+        untrained = [slot for slot in whole if slot.name not in self.trained_names]
         self._has_untrained_state = bool(untrained or self.extra_state.modules)
         self._small_buffer_names = {slot.name for slot in untrained if is_small_persistent_buffer(slot)}
         self._watchable_names = _smallest_names([slot for slot in untrained if slot.is_parameter])
@@ -64,8 +75,14 @@ class Buffers:
         return self._has_untrained_state or bool(self.changing_names)
 
     def set_changing(self, names: Iterable[str]) -> None:
-        """Says which tensors a forward pass changes. All ranks must pass the same names before their next step."""
-        self.changing_names = (set(names) & self.slots.keys()) | self._renormalised_names
+        """Says which tensors a forward pass changes. All ranks must pass the same names before their next step.
+
+        Raises JobError if any of them is sharded.
+        """
+        changing_names = (set(names) & self.slots.keys()) | self._renormalised_names
+        if lost_names := changing_names & self.sharded_names:
+            raise JobError(describe_sharded_writes(lost_names))
+        self.changing_names = changing_names
         guarded_names = self.changing_names | self._small_buffer_names
         watched_names = self._watchable_names - guarded_names
         self.guarded = [tracked for name, tracked in self._tracked.items() if name in guarded_names]
@@ -147,7 +164,7 @@ class Buffers:
         return [tracked.slot.name for tracked in touched if tracked.is_changed()]
 
     def _compute_checksums(self) -> dict[str, list[int]]:
-        known_names = self.trained_names | self._watchable_names | self.changing_names
+        known_names = self.trained_names | self._watchable_names | self.changing_names | self.sharded_names
         unwatched = {name: slot.get() for name, slot in self.slots.items() if slot.is_parameter}
         return {
             name: _checksum(tensor)
@@ -160,6 +177,30 @@ class Buffers:
 
     def _is_resized_cache(self, tracked: TrackedTensor) -> bool:
         return self.is_cache(tracked.slot) and tracked.is_resized()
+
+
+def replicated_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the frozen parameters that every rank keeps whole under `shard: full`, so that passes may write to them.
+
+    They are the smallest ones, and any sparse ones. Their sizes are counted as in fp32, so the choice does not depend
+    on whether they have been narrowed yet. The model may be on `meta`.
+    """
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    replicated = {parameter for parameter in frozen if is_sparse(parameter)}
+    total_bytes = 0
+    for parameter in sorted((parameter for parameter in frozen if not is_sparse(parameter)), key=Tensor.numel):
+        total_bytes += parameter.numel() * torch.float32.itemsize
+        if total_bytes <= MAX_REPLICATED_BYTES:
+            replicated.add(parameter)
+    return replicated
+
+
+def describe_sharded_writes(names: Iterable[str]) -> str:
+    return (
+        f"The forward pass writes to {format_list(sorted(names), _MAX_LISTED_NAMES)} in task.model. Under "
+        "scaling.shard: full, a pass works on a gathered copy of those weights, so the change would be lost. Keep that "
+        "state in a buffer, or set scaling.shard to optimizer."
+    )
 
 
 def is_rotary(slot: Slot) -> bool:

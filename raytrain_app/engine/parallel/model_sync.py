@@ -46,9 +46,11 @@ class ModelSync:
     def copy_from_rank_zero(self) -> None:
         """DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model.
 
-        A fine-tuned model's base is left out, because the ranks compare its checksums instead.
+        A fine-tuned model's base is left out, because the ranks compare its checksums instead. So are sharded
+        parameters, of which each rank holds other rows.
         """
-        slots = [slot for name, slot in self._buffers.slots.items() if name not in self._buffers.base_names]
+        omitted_names = self._buffers.base_names | self._buffers.sharded_names
+        slots = [slot for name, slot in self._buffers.slots.items() if name not in omitted_names]
         self._copy([slot for slot in slots if self._is_untrained(slot) and slot.is_persistent], source=0)
         if self._group.world_size > 1 and self._buffers.extra_state.modules:
             states = self._group.all_gather_object(self._buffers.extra_state.read())
@@ -181,7 +183,7 @@ class ModelSync:
     def _trained_norms(self) -> dict[str, float]:
         """Every update changes a trained parameter, so only a difference between the ranks shows another change."""
         buffers = self._buffers
-        names = sorted(buffers.trained_names - buffers.changing_names)
+        names = sorted(buffers.trained_names - buffers.changing_names - buffers.sharded_names)
         if self._group.world_size == 1 or not names:
             return {}
         norms = torch._foreach_norm(_tensors_in(buffers.slots[name] for name in names))
