@@ -1,7 +1,7 @@
 """Running one micro-batch through the task, and reducing its losses to a sum for each sample and term."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -62,6 +62,9 @@ class TaskRunner:
         self.statistics: np.ndarray | None = None
         self._is_trained_term = self.term_weights != 0
         self._is_compiled = False
+        # Whatever runs the model or reads its weights must do so inside this context, with any backward pass too. A
+        # rank may enter it alone, and may nest it. `Replica` sets it to `Parallel.running_pass`.
+        self.model_in_use: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def count_tokens(self, batch: Batch, *, validating: bool = False) -> np.ndarray:
         """Returns the token counts as `[rows, terms]`. A metric's kind of token may be missing during training."""
@@ -97,7 +100,7 @@ class TaskRunner:
         samples.statistics = None if validating else self.statistics
 
         self.phase = "forward"
-        with self.crashes.running(batch), self.precision.autocast():
+        with self.model_in_use(), self.crashes.running(batch), self.precision.autocast():
             token_losses = self.task.losses(self.model, samples)
         self.fault_injector.maybe_raise("forward", batch)
 
@@ -114,11 +117,13 @@ class TaskRunner:
         """Returns the task's batch statistics, with the same dropout that `compute_losses` will draw."""
         self._seed(int(batch.tags["key"][0]))
         self.phase = "forward"
-        with self.crashes.running(batch), self.precision.autocast():
+        with self.model_in_use(), self.crashes.running(batch), self.precision.autocast():
             return self.task.batch_statistics(self.model, Samples(batch, self.device)).cpu().numpy()
 
-    def compile(self, backend: str) -> None:
-        self.model.compile(backend=backend)
+    def compile(self, backend: str, parts: Sequence[nn.Module] = ()) -> None:
+        """Compiles each of these parts of the model by itself, or else the whole model."""
+        for module in parts or [self.model]:
+            module.compile(backend=backend)
         self._is_compiled = True
 
     def eager_mode(self) -> AbstractContextManager[Any]:

@@ -34,9 +34,9 @@ def rows_of_rank(row_count: int, rank: int, world_size: int) -> slice:
 def is_sharded(tensor: Tensor | None) -> bool:
     """Returns whether this is a DTensor, as a parameter under `shard: full` is while its block is not running.
 
-    The class is matched by name, because importing it would slow the start of every run.
+    The class is recognised by its attribute, because importing it would slow the start of every run.
     """
-    return type(tensor).__name__ == "DTensor"
+    return hasattr(type(tensor), "_local_tensor")
 
 
 def own_rows(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import re
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -87,6 +87,9 @@ class Group:
     All collectives but `broadcast` run over gloo on the host, even when the gradients travel over NCCL. They therefore
     never wait for a device. A collective that fails raises PeerLost.
 
+    Under `shard: full`, a rank that runs the model needs the other ranks' rows. Each collective therefore begins by
+    serving the others until all have arrived. `send` and `receive` do not, so they must follow a collective.
+
     The rank and the world size change when the run regroups, so no other object may keep a copy of them.
     """
 
@@ -97,6 +100,8 @@ class Group:
         self.wait_seconds = 0.0
         # To torch.distributed, None means the default group.
         self._host_group: Any = None
+        # Under `shard: full`, this serves the other ranks until all of them have called it.
+        self.serve_until_idle: Callable[[], None] | None = None
         self.attach()
 
     def attach(self) -> None:
@@ -113,6 +118,21 @@ class Group:
         self.rank = 0
         self.world_size = 1
         self._host_group = None
+        self.serve_until_idle = None
+
+    def wait_until_idle(self) -> None:
+        """Returns once no rank is running the model. It does nothing unless the run has `shard: full`.
+
+        It must come before a rank changes its rows of the weights, and before a collective that is not this class's.
+        """
+        if self.serve_until_idle is not None:
+            self.serve_until_idle()
+
+    def vote(self, ballot: int) -> list[int]:
+        """Returns every rank's ballot, which must be below 2**53. It is the one collective that serves nobody first."""
+        ballots = np.zeros(self.world_size)
+        ballots[self.rank] = ballot
+        return self._sum(ballots).astype(np.int64).tolist()
 
     def all_reduce(self, values: ArrayLike) -> np.ndarray:
         """Returns the sum of the ranks' values, in float64."""
@@ -120,16 +140,8 @@ class Group:
         if self.world_size == 1:
             return sums
         start = time.perf_counter()
-        if self.world_size <= _MAX_ALL_TO_ALL_WORLD_SIZE:
-            # This takes one exchange. Gloo's all-reduce takes several, and five times as long.
-            outgoing = torch.from_numpy(np.stack([sums] * self.world_size))
-            incoming = torch.empty_like(outgoing)
-            with lost_peer_errors():
-                dist.all_to_all_single(incoming, outgoing, group=self._host_group)
-            sums = incoming.numpy().sum(axis=0)
-        else:
-            with lost_peer_errors():
-                dist.all_reduce(torch.from_numpy(sums), group=self._host_group)
+        self.wait_until_idle()
+        sums = self._sum(sums)
         self.wait_seconds += time.perf_counter() - start
         return sums
 
@@ -152,6 +164,7 @@ class Group:
         """Returns every rank's value. It pickles them, which is too slow for a healthy step."""
         values = [value] * self.world_size
         if self.world_size > 1:
+            self.wait_until_idle()
             with lost_peer_errors():
                 dist.all_gather_object(values, value, group=self._host_group)
         return values
@@ -175,6 +188,7 @@ class Group:
         """Overwrites the tensors on every rank with those of the rank `source`."""
         if self.world_size == 1 or not tensors:
             return
+        self.wait_until_idle()
         messages = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
         messages = [tensor if tensor.dtype in _NATIVE_TYPES else _as_bytes(tensor) for tensor in messages]
         # A tensor may be an expanded view on some ranks only, and such a view cannot be written to.
@@ -214,6 +228,18 @@ class Group:
         except Exception as error:
             failure = RankError.from_exception(error)
         self.raise_if_any_failed(failure, when)
+
+    def _sum(self, values: np.ndarray) -> np.ndarray:
+        if self.world_size > _MAX_ALL_TO_ALL_WORLD_SIZE:
+            with lost_peer_errors():
+                dist.all_reduce(torch.from_numpy(values), group=self._host_group)
+            return values
+        # This takes one exchange. Gloo's all-reduce takes several, and five times as long.
+        outgoing = torch.from_numpy(np.stack([values] * self.world_size))
+        incoming = torch.empty_like(outgoing)
+        with lost_peer_errors():
+            dist.all_to_all_single(incoming, outgoing, group=self._host_group)
+        return incoming.numpy().sum(axis=0)
 
     def _confirm_broadcast(self, device: torch.device) -> None:
         """Raises PeerLost unless NCCL has finished on all ranks. It only queues its work, and hides an abort."""

@@ -1,6 +1,6 @@
 """The interface between the engine and the way in which a model is spread over the ranks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
@@ -33,6 +33,8 @@ class Parallel(Protocol):
     divisor: int
     # This counts the gradients that this rank's passes have given each parameter in this round.
     gradient_counts: np.ndarray
+    # These are the modules whose weights are gathered one at a time. A compiler's graph cannot span two of them.
+    blocks: Sequence[nn.Module]
 
     @property
     def shard(self) -> ShardSetting:
@@ -48,7 +50,10 @@ class Parallel(Protocol):
         """Begins a round. `will_accumulate` says whether a backward pass will come before `prepare_for_backward`."""
 
     def running_pass(self) -> AbstractContextManager[None]:
-        """Surrounds one micro-batch's forward and backward passes, and resets whatever an exception in them leaves."""
+        """Surrounds any use of the model, with its backward pass, and resets whatever an exception in it leaves.
+
+        A rank may enter it alone, outside any round, and may nest it.
+        """
 
     def prepare_for_backward(self) -> None:
         """Says that at most one more backward pass will come in this round."""

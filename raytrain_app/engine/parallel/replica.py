@@ -54,6 +54,7 @@ class Replica:
         self.buffers = Buffers(model, base_names)
         self.model_sync = ModelSync(self.buffers, group)
         self.parallel = parallel
+        task_runner.model_in_use = parallel.running_pass
         parallel.attach(copy_from_rank_zero=True)
         self._group = group
         self._is_reducer_prepared = False

@@ -1,0 +1,35 @@
+"""Says which parameters stay whole on every rank under `shard: full`. They are trained and guarded as without it."""
+
+from collections import Counter
+
+import torch
+from torch import nn
+
+from raytrain_app.engine.guard.buffers import replicated_parameters
+
+
+def whole_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the parameters that are not sharded. No values are read, so the model may be on `meta`."""
+    whole = replicated_parameters(model)
+    for module in model.modules():
+        # An embedding with a `max_norm` writes to its weight, and cuDNN moves those of an RNN into a buffer of its own.
+        renormalises = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        if renormalises or isinstance(module, nn.RNNBase):
+            whole.update(module.parameters())
+    whole.update(parameter for parameter in model.parameters() if not _can_be_sharded(parameter))
+
+    # A unit's gradients travel in one buffer, so all sharded parameters that are trained have one dtype.
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in whole]
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in trained:
+        sizes[parameter.dtype] += parameter.numel()
+    for dtype, _ in sizes.most_common()[1:]:
+        whole.update(parameter for parameter in trained if parameter.dtype == dtype)
+    return whole
+
+
+def _can_be_sharded(parameter: nn.Parameter) -> bool:
+    """FSDP computes with a new plain tensor, which would have neither a subclass's behaviour nor a gradient hook."""
+    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    has_hooks = bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+    return is_plain and not has_hooks and parameter.is_floating_point() and parameter.numel() > 1
