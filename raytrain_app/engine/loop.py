@@ -48,6 +48,12 @@ from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import Diverged, JobError, RunFailed
 
+_SHARDING_SENTENCES = {
+    "none": "",
+    "optimizer": " The optimiser's state is sharded between them.",
+    "full": " The weights, the gradients and the optimiser's state are sharded between them.",
+}
+
 
 class RegroupRequested(Exception):
     """All ranks have finished a step after a signal to regroup."""
@@ -58,6 +64,7 @@ class Trainer:
 
     JobError and RunFailed are raised on all ranks together, and end the run. After PeerLost or RegroupRequested the
     trainer's state is sound, and `regroup.py` can take it into a new group. After any other exception, it is lost.
+    A sharded trainer holds only a part of the state, so it never changes its group.
     """
 
     def __init__(
@@ -86,6 +93,7 @@ class Trainer:
             built.model,
             config,
             parallel=parallel,
+            group=self.group,
             is_fp16=self.precision.name == "fp16",
             buffers=self.replica.buffers,
             base=base,
@@ -232,6 +240,7 @@ class Trainer:
         """Sets `attempt` for the current group, and announces it."""
         info = describe_model(self.state, self.precision)
         description = describe_training(info, self.task_runner.device, self.group.world_size)
+        description += _SHARDING_SENTENCES[self.state.parallel.shard]
         self.start_message = message
         self.attempt = Attempt(
             id=attempt_id,

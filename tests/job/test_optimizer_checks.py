@@ -9,6 +9,8 @@ from raytrain_app.config import live
 from raytrain_app.config.jobfile import dump_job, parse_overrides, read_job
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.engine.optimizer import ScheduledOptimizer
+from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.unsharded import Unsharded
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.sweeps.file import read_sweep
@@ -29,7 +31,8 @@ def job_with(table, keys):
 
 
 def torch_optimizer(job):
-    return ScheduledOptimizer(toys.TableNet(), resolve(job).config).inner
+    model = toys.TableNet()
+    return ScheduledOptimizer(model, resolve(job).config, Unsharded(model, Group()), Group()).inner
 
 
 @pytest.mark.parametrize(

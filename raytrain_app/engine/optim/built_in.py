@@ -1,6 +1,6 @@
 """AdamW, SGD and Muon. All of their state is tensors that belong to a parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +10,25 @@ from torch.optim import Optimizer
 from raytrain_app.config.resolved import ResolvedOptim
 from raytrain_app.engine.optim.arguments import MUON_ARGUMENTS, convert_arguments, keyword_defaults, require_known
 from raytrain_app.engine.optim.groups import Group
+from raytrain_app.model_state.shards import RowShard
+from raytrain_app.model_state.stored import load_into
 
 CLASSES: dict[str, Any] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "muon": torch.optim.Muon}
 
 
 class BuiltInOptimizer:
-    """Runs one of torch's optimisers, or Muon and AdamW side by side."""
+    """Runs one of torch's optimisers, or Muon and AdamW side by side.
 
-    def __init__(self, groups: Sequence[Group], settings: ResolvedOptim) -> None:
+    `entry` takes a parameter's name and one of its moments, and returns what stands for that moment in a state dict.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        settings: ResolvedOptim,
+        entry: Callable[[str, Tensor], Tensor | RowShard] = lambda _, tensor: tensor,
+    ) -> None:
+        self._entry = entry
         self._groups = groups
         self._by_name: dict[str, Optimizer] = {}
         for name in dict.fromkeys(group.optimizer for group in groups):
@@ -41,7 +52,7 @@ class BuiltInOptimizer:
     def state_dict(self) -> dict[str, Any]:
         """Returns the live tensors, as `optimizer/KEY/NAME`."""
         return {
-            f"optimizer/{key}/{name}": tensor
+            f"optimizer/{key}/{name}": tensor if key == "step" else self._entry(name, tensor)
             for group in self._groups
             for name, parameter in group.parameters.items()
             for key, tensor in self._by_name[group.optimizer].state.get(parameter, {}).items()
@@ -67,7 +78,8 @@ class BuiltInOptimizer:
                 tensor = parameter.new_zeros(())
             else:
                 tensor = torch.zeros(())
-            optimizer.state[parameter][key] = tensor.copy_(stored)
+            load_into(tensor if key == "step" else self._entry(name, tensor), stored)
+            optimizer.state[parameter][key] = tensor
 
 
 def arguments_for(name: str, values: Mapping[str, Any], settings: ResolvedOptim, *, key: str) -> dict[str, Any]:

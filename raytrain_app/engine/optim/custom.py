@@ -26,7 +26,7 @@ from raytrain_app.utils.user_code import summarise_traceback
 class OptimizerFailed(Exception):
     """A user's optimiser raised an exception in an update, which it may have left half done.
 
-    No collective follows an update, so the other ranks may not have failed. This is therefore not a RunFailed.
+    The other ranks are not told, and may not have failed. This is therefore not a RunFailed.
     """
 
 
@@ -71,7 +71,7 @@ class CustomOptimizer:
         if not self._has_stepped:
             self._has_stepped = True
             # This raises now for state that cannot be stored, and not at the first checkpoint.
-            self.state_dict()
+            self._codec.save()
 
     def state_tensors(self) -> list[Tensor]:
         """Returns one scalar, which is NaN if the state holds a NaN. An infinity may be meant, as in a minimum."""
@@ -85,7 +85,10 @@ class CustomOptimizer:
         self._build()
         self._has_stepped = "optimizer" in state_dict
         if self._has_stepped:
-            self._codec.load(state_dict)
+            self._decode(state_dict)
+
+    def _decode(self, state_dict: Mapping[str, Any]) -> None:
+        self._codec.load(state_dict)
 
     def _build(self) -> None:
         name = self._settings.name

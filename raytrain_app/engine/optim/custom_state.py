@@ -15,30 +15,40 @@ import logging
 import math
 import random
 import re
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from raytrain_app.engine.optim.custom_decoder import COLLECTIONS, DEFAULT_FACTORIES, MAPPINGS, Decoder, byte_offset
 from raytrain_app.errors import JobError
-from raytrain_app.model_state.encoding import bytes_to_tensor, decode, encode, tensor_to_bytes
+from raytrain_app.model_state.encoding import bytes_to_tensor, encode
 
-_MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, OrderedDict, Counter, defaultdict)}
-_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque, torch.Size)}
-_DEFAULT_FACTORIES = {cls.__name__: cls for cls in (dict, list, set, int, float)}
 _CONSTANT_TYPES = (partial, Enum, PurePath, re.Pattern, range, slice, logging.Logger)
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # A subclass of one of these holds more than its attributes.
 _DATA_TYPES = (dict, list, tuple, set, frozenset, deque, Tensor, np.ndarray, int, float, str)
 # torch keeps the hooks on an optimiser in attributes whose names begin with this.
 _HOOKS_PREFIX = "_optimizer_"
+
+
+class SavedApart(NamedTuple):
+    """An optimiser's state, in which the items of its dicts whose keys are certain parameters are set apart."""
+
+    # This is what `save` returns, but without those items.
+    common: dict[str, Any]
+    # These have an element for each dict: its list of items inside `common`, and the items that were set apart.
+    item_lists: list[list[Any]]
+    items: list[dict[str, Any]]
+    # These are the live tensors of those items, as `optimizer/NAME/NUMBER`.
+    item_entries: dict[str, Tensor]
 
 
 class StateCodec:
@@ -60,35 +70,80 @@ class StateCodec:
         encoder = _Encoder(self._parameters, self._places)
         return {"optimizer": encoder.encode(self._optimizer, "optimizer"), **encoder.entries}
 
+    def save_apart(self, names: Collection[str]) -> SavedApart:
+        """Encodes each named parameter's items by themselves, so that another rank can add them to its own JSON."""
+        encoder = _Encoder(self._parameters, self._places, omitted=names)
+        common = {"optimizer": encoder.encode(self._optimizer, "optimizer"), **encoder.entries}
+        saved = SavedApart(common, item_lists=[], items=[], item_entries={})
+        item_encoders = {name: _Encoder({name: self._parameters[name]}, self._places, f"{name}/") for name in names}
+        for mapping, item_list, place in encoder.mappings:
+            saved.item_lists.append(item_list)
+            saved.items.append({})
+            for key, item in mapping.items():
+                if (name := encoder.name_of(key)) in item_encoders:
+                    saved.items[-1][name] = [
+                        item_encoders[name].encode(each, f"{place}[{name}]") for each in (key, item)
+                    ]
+        for item_encoder in item_encoders.values():
+            saved.item_entries.update(item_encoder.entries)
+        return saved
+
+    def drop_items(self, names: Collection[str]) -> None:
+        """Deletes the items whose keys are these parameters, from every dict that the optimiser holds."""
+        encoder = _Encoder(self._parameters, self._places, omitted=names)
+        encoder.encode(self._optimizer, "optimizer")
+        for mapping, _, _ in encoder.mappings:
+            for key in [key for key in mapping if encoder.name_of(key) in names]:
+                del mapping[key]
+
     def has_nan(self) -> bool:
         encoder = _Encoder(self._parameters, self._places)
         encoder.encode(self._optimizer, "optimizer")
         return any(tensor.isnan().any() for tensor in encoder.float_tensors)
 
-    def load(self, state_dict: Mapping[str, Any]) -> None:
+    def load(self, state_dict: Mapping[str, Any], skipped: Collection[str] = ()) -> None:
+        """Leaves unread the items of any dict whose keys are the `skipped` parameters."""
         new_groups = self._optimizer.param_groups
-        _Decoder(self._parameters, self._objects, state_dict).decode(state_dict["optimizer"])
+        Decoder(self._parameters, self._objects, state_dict, skipped).decode(state_dict["optimizer"])
         # A later release of the optimiser may have gained options.
         for group, new_group in zip(self._optimizer.param_groups, new_groups, strict=False):
             group.update(new_group | group)
 
 
 class _Encoder:
-    """`places` gives the place of each object that the factory made, by its id. Without it, they are being found."""
+    """`places` gives the place of each object that the factory made, by its id. Without it, they are being found.
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], places: Mapping[int, str] | None) -> None:
+    `prefix` keeps the numbers and entries apart from another encoder's. Items whose keys are the `omitted` parameters
+    are left out.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        places: Mapping[int, str] | None,
+        prefix: str = "",
+        omitted: Collection[str] = (),
+    ) -> None:
         self.entries: dict[str, Tensor] = {}
         self.objects: dict[str, Any] = {}
         self.float_tensors: list[Tensor] = []
+        # This has each dict that has been met, the list of its encoded items, and its place.
+        self.mappings: list[tuple[dict[Any, Any], list[Any], str]] = []
+        self._prefix = prefix
+        self._omitted = omitted
         self._places = places
         self._device = next(iter(parameters.values())).device
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         # This gives the name of each storage that has been met, and the offset from which its views are measured.
         self._storages = {
-            _storage_id(parameter): (name, _byte_offset(parameter)) for name, parameter in parameters.items()
+            _storage_id(parameter): (name, byte_offset(parameter)) for name, parameter in parameters.items()
         }
         # This numbers the values that have been met. It also keeps them alive, so that no id is used twice.
-        self._seen: dict[int, tuple[int, Any]] = {}
+        self._seen: dict[int, tuple[int | str, Any]] = {}
+
+    def name_of(self, key: Any) -> str:
+        """Returns the name of the parameter that a dict's key is, or is the id of. Any other key has none."""
+        return self._names.get(key if type(key) is int else id(key), "")
 
     def encode(self, value: Any, place: str) -> Any:
         cls = type(value)
@@ -100,25 +155,27 @@ class _Encoder:
             return ["parameter", self._names[id(value)]]
         if cls is torch.device:
             return ["device", value == self._device]
-        if cls is type and value in _DEFAULT_FACTORIES.values():
+        if cls is type and value in DEFAULT_FACTORIES.values():
             return ["type", value.__name__]
         if cls in (tuple, frozenset, torch.Size):
             return [cls.__name__, None, self._encode_items(value, place), None]
         if id(value) in self._seen:
             number, _ = self._seen[id(value)]
             return ["same", number]
-        number = len(self._seen)
+        number = f"{self._prefix}{len(self._seen)}" if self._prefix else len(self._seen)
         self._seen[id(value)] = (number, value)
         kind, *details = self._encode_new(value, place)
         return [kind, number, *details]
 
     def _encode_new(self, value: Any, place: str) -> list[Any]:
         cls = type(value)
-        if cls in _COLLECTIONS.values():
+        if cls in COLLECTIONS.values():
             return [cls.__name__, self._encode_items(value, place), getattr(value, "maxlen", None)]
-        if cls in _MAPPINGS.values():
+        if cls in MAPPINGS.values():
             default_factory = self.encode(getattr(value, "default_factory", None), f"{place}.default_factory")
-            return [cls.__name__, default_factory, list(self._encode_pairs(value, place))]
+            pairs = list(self._encode_pairs(value, place))
+            self.mappings.append((value, pairs, place))
+            return [cls.__name__, default_factory, pairs]
         if cls in (Tensor, nn.Parameter) and _is_plain(value):
             return self._encode_tensor(value)
         if self._is_object(value):
@@ -139,7 +196,9 @@ class _Encoder:
 
     def _encode_pairs(self, mapping: Mapping[Any, Any], place: str) -> Iterator[list[Any]]:
         for index, (key, item) in enumerate(mapping.items()):
-            label = self._names.get(key if type(key) is int else id(key))
+            label = self.name_of(key)
+            if label in self._omitted:
+                continue
             label = label or (repr(key) if isinstance(key, str | int) else f"#{index}")
             yield [self.encode(key, f"key {index} of {place}"), self.encode(item, f"{place}[{label}]")]
 
@@ -156,7 +215,7 @@ class _Encoder:
             "storage": storage,
             "is_with_parameters": tensor.device == self._device,
             "dtype": str(tensor.dtype).removeprefix("torch."),
-            "byte_offset": _byte_offset(tensor) - origin,
+            "byte_offset": byte_offset(tensor) - origin,
             "shape": list(tensor.shape),
             "stride": list(tensor.stride()),
             "is_parameter": isinstance(tensor, nn.Parameter),
@@ -182,91 +241,9 @@ class _Encoder:
         return ["object", first_place, pairs]
 
     def _add_entry(self, tensor: Tensor) -> str:
-        name = f"optimizer/{len(self.entries)}"
+        name = f"optimizer/{self._prefix}{len(self.entries)}"
         self.entries[name] = tensor
         return name
-
-
-class _Decoder:
-    def __init__(
-        self, parameters: Mapping[str, nn.Parameter], objects: Mapping[str, Any], entries: Mapping[str, Any]
-    ) -> None:
-        self._parameters = parameters
-        self._objects = objects
-        self._entries = entries
-        self._device = next(iter(parameters.values())).device
-        self._storages: dict[str, Tensor] = dict(parameters)
-        self._seen: dict[int | None, Any] = {}
-
-    def decode(self, node: Any) -> Any:
-        match node:
-            case ["id", name]:
-                return id(self._parameters[name])
-            case ["parameter", name]:
-                return self._parameters[name]
-            case ["device", is_with_parameters]:
-                return self._device if is_with_parameters else torch.device("cpu")
-            case ["type", name]:
-                return _DEFAULT_FACTORIES[name]
-            case ["same", number]:
-                return self._seen[number]
-            case [kind, number, *details]:
-                self._seen[number] = self._decode_new(kind, number, details)
-                return self._seen[number]
-        return node
-
-    def _decode_new(self, kind: str, number: int | None, details: list[Any]) -> Any:
-        """A value that can contain itself is noted as seen before its contents are decoded."""
-        node: list[Any] = [kind, *details]
-        match node:
-            case ["tensor", view]:
-                return self._decode_tensor(view)
-            case ["encoded", name]:
-                return decode(tensor_to_bytes(self._entries[name].cpu()), self._device)
-            case ["constant", place]:
-                return self._find(place)
-            case ["generator", place, state]:
-                _set_generator_state(self._find(place), self.decode(state))
-                return self._find(place)
-            case ["object", place, pairs]:
-                self._seen[number] = self._find(place)
-                vars(self._find(place)).update((name, self.decode(item)) for name, item in pairs)
-                return self._find(place)
-            case ["list" | "deque", items, max_length]:
-                sequence = [] if kind == "list" else deque[Any](maxlen=max_length)
-                self._seen[number] = sequence
-                sequence.extend([self.decode(item) for item in items])
-                return sequence
-            case [_, default_factory, pairs] if kind in _MAPPINGS:
-                mapping = defaultdict(self.decode(default_factory)) if kind == "defaultdict" else _MAPPINGS[kind]()
-                self._seen[number] = mapping
-                for key, item in pairs:
-                    decoded_key = self.decode(key)
-                    mapping[decoded_key] = self.decode(item)
-                return mapping
-        items, _ = details
-        return _COLLECTIONS[kind]([self.decode(item) for item in items])
-
-    def _decode_tensor(self, view: Mapping[str, Any]) -> Tensor:
-        name = view["storage"]
-        if name not in self._storages:
-            device = self._device if view["is_with_parameters"] else "cpu"
-            self._storages[name] = self._entries[name].to(device, copy=True)
-        base = self._storages[name]
-        tensor = base.new_empty(0, dtype=getattr(torch, view["dtype"]))
-        offset = (_byte_offset(base) + view["byte_offset"]) // tensor.element_size()
-        tensor.set_(base.untyped_storage(), offset, view["shape"], view["stride"])
-        if view["is_parameter"]:
-            return nn.Parameter(tensor, requires_grad=view["requires_grad"])
-        return tensor.requires_grad_(view["requires_grad"])
-
-    def _find(self, place: str) -> Any:
-        if place not in self._objects:
-            raise JobError(
-                f"optim.name: the stored optimiser has an object at {place}, and the one that the factory now builds "
-                "has none. Restore its code, or use a new run.name and run.init_from."
-            )
-        return self._objects[place]
 
 
 def _is_constant(value: Any) -> bool:
@@ -284,20 +261,7 @@ def _storage_id(tensor: Tensor) -> tuple[torch.device, int]:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
-def _byte_offset(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.element_size()
-
-
 def _generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state.cpu() if isinstance(state, Tensor) else state)

@@ -71,7 +71,7 @@ class Parallel(Protocol):
         """
 
     def local_weights(self, keep_whole: Collection[int]) -> list[Tensor | RowShard]:
-        """Returns what this rank updates of each parameter. `TrainState` calls it once, after `attach`.
+        """Returns what this rank updates of each parameter. It is called after `attach`, and before each update.
 
         A RowShard is a view of this rank's rows. A plain tensor is the parameter itself, which every rank updates
         alike. The parameters at `keep_whole` are given to one rank each, if the ranks hold whole parameters.
