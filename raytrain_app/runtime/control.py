@@ -29,6 +29,8 @@ class Generation:
     # The members meet at the store that the driver serves at this host and port.
     store: tuple[str, int]
     crashes: CrashFindings = field(default_factory=CrashFindings)
+    # Each member holds only a part of the state, so this generation is the last of its fit.
+    is_sharded: bool = False
 
 
 @dataclass(frozen=True)

@@ -207,7 +207,7 @@ class Coordinator:
         if roster.can_form_generation() and self._failures.lets_workers_go_on():
             has_newcomer = any(roster.rank_of(worker_id) is None for worker_id in self._links)
             roster.form_generation(self._failures.crash_findings(is_in_a_hurry=not has_newcomer))
-        if not roster.stop and roster.result is None:
+        if not roster.stop and roster.result is None and not roster.has_lost_shards:
             self.replacements.poll()
 
     def _lose(self, worker_id: str, detail: str, *, has_died: bool = False) -> None:

@@ -17,9 +17,14 @@ class _Worker:
 
 
 class Roster:
-    """The live workers of one fit. Generations are numbered on from `last_number`, so that none is used twice."""
+    """The live workers of one fit. Generations are numbered on from `last_number`, so that none is used twice.
 
-    def __init__(self, *, min_workers: int, store: tuple[str, int], last_number: int = 0) -> None:
+    A sharded fit has only one generation, because no worker could hand the state to the next.
+    """
+
+    def __init__(
+        self, *, min_workers: int, store: tuple[str, int], last_number: int = 0, is_sharded: bool = False
+    ) -> None:
         self.generation: Generation | None = None
         self.last_number = last_number
         # These are set from outside. See `Orders`.
@@ -30,6 +35,7 @@ class Roster:
         self.has_trained = False
         self._min_workers = min_workers
         self._store = store
+        self._is_sharded = is_sharded
         self._workers: dict[str, _Worker] = {}
         self._is_broken = False
         self._has_lost_member = False
@@ -99,6 +105,16 @@ class Roster:
         return self.holds_state and self._have_all_left()
 
     @property
+    def has_lost_shards(self) -> bool:
+        """Whether a sharded generation has broken, so that the run can only restart from its checkpoint."""
+        return self._is_sharded and self._is_broken and not self._results
+
+    @property
+    def must_restart(self) -> bool:
+        """Whether the fit is over without a result. The survivors leave first, so that every loss is known."""
+        return self.has_lost_shards and self._have_all_left()
+
+    @property
     def attempt_id(self) -> str:
         return next((member.attempt_id for member in self._members()), "")
 
@@ -119,7 +135,7 @@ class Roster:
         return errors[0] if all(errors) else None
 
     def can_form_generation(self) -> bool:
-        if self.stop or self._results or not self._have_all_left():
+        if self.stop or self._results or self._has_sharded_generation or not self._have_all_left():
             return False
         ready_ids = self._ready_ids()
         if not self.holds_state and len(ready_ids) < len(self._workers):
@@ -131,25 +147,35 @@ class Roster:
         """The ranks follow the slots, so a replacement takes the rank of the worker that it replaces."""
         members = sorted(self._ready_ids(), key=lambda worker_id: self._workers[worker_id].slot)
         self.last_number += 1
-        self.generation = Generation(self.last_number, tuple(members), self._store, crashes)
+        self.generation = Generation(
+            self.last_number, tuple(members), self._store, crashes, is_sharded=self._is_sharded
+        )
         self._is_broken = False
         self._has_lost_member = False
         self.has_trained = False
 
     def orders(self) -> Orders:
         has_newcomer = any(self.rank_of(worker_id) is None for worker_id in self._ready_ids())
+        # Sharded members take a newcomer in by saving and stopping, after which another fit starts them all.
+        should_resize = has_newcomer and self._has_sharded_generation
         return Orders(
             generation=self.generation,
             is_broken=self._is_broken,
-            regroup=self.generation is not None and has_newcomer,
-            stop=self.stop,
+            regroup=self.generation is not None and has_newcomer and not should_resize,
+            stop=self.stop or should_resize,
             save_requests=self.save_requests,
             saver=self._saver(),
             is_over=self.is_over,
         )
 
+    @property
+    def _has_sharded_generation(self) -> bool:
+        return self._is_sharded and self.generation is not None
+
     def _saver(self) -> str:
         """The survivors may have to wait for long, or be stopped. The furthest of them then saves the state."""
+        if self._is_sharded:
+            return ""
         if self._results or not self._have_all_left() or not (self.stop or self.is_short_of_workers):
             return ""
         positions = {worker_id: worker.status.position for worker_id, worker in self._workers.items()}
@@ -172,8 +198,9 @@ class Roster:
 
     def _ready_ids(self) -> list[str]:
         """The first generation builds its trainers together. For any later one, a worker must bring its own."""
+        needs_trainer = self.generation is not None and not self._is_sharded
         return [
             worker_id
             for worker_id, worker in self._workers.items()
-            if worker.status.phase == "waiting" and (worker.status.has_trainer or self.generation is None)
+            if worker.status.phase == "waiting" and (worker.status.has_trainer or not needs_trainer)
         ]

@@ -3,6 +3,9 @@
 Within a fit, the coordinator replaces lost workers while the survivors keep their state. The supervisor starts another
 fit only when that cannot serve: when the run grows beyond the fit's slots, when the controller has died, or when the
 workers cannot regroup. If any worker still holds the state, it saves first, so no step is undone.
+
+A sharded run is the exception. A lost worker takes its part of the state with it, so all workers restart from the last
+checkpoint in another fit. New processes are used, because a GPU may have no room for anything that the old ones keep.
 """
 
 import math
@@ -43,6 +46,7 @@ _CONTROLLER_START_TIMEOUT_S = 15.0
 _FIRST_WAIT_MESSAGE_S = 3.0
 _WAIT_MESSAGE_EVERY_S = 60.0
 _MAX_ERROR_LENGTH = 2000
+_LOST_SHARDS = "The run is sharded, so no worker holds its whole state."
 
 
 class Supervisor:
@@ -73,6 +77,7 @@ class Supervisor:
         self._store, self._store_address = serve_store(ray.util.get_node_ip_address())
         self._last_generation = 0
         self._failed_starts = 0
+        self._has_lost_shards = False
 
     def run(self) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
@@ -86,9 +91,13 @@ class Supervisor:
                     self._failures.poll()
                 self._monitor.update_console(None)
                 if self._should_stop():
+                    if self._has_lost_shards:
+                        self._console.info(f"{_LOST_SHARDS} The steps since the last checkpoint could not be saved.")
                     raise Interrupted
                 if self._failures.is_over_limit:
                     raise RunFailed(self._failures.explain_giving_up())
+                if self._has_lost_shards:
+                    self._console.info(f"{_LOST_SHARDS} All workers restart from the last checkpoint, if there is one.")
 
     def _wait_for_room(self) -> int:
         """Returns how many workers to start, once the cluster has room for at least the minimum."""
@@ -125,7 +134,12 @@ class Supervisor:
         fit = self._start_fit(num_workers)
         # A plain pair reaches a worker without making it import torch.
         host, port = self._store_address
-        roster = Roster(min_workers=self._demand.min_workers, store=(host, port), last_number=self._last_generation)
+        roster = Roster(
+            min_workers=self._demand.min_workers,
+            store=(host, port),
+            last_number=self._last_generation,
+            is_sharded=self._config.scaling.shard != "none" and num_workers > 1,
+        )
         coordinator = Coordinator(
             fit=fit,
             roster=roster,
@@ -150,6 +164,7 @@ class Supervisor:
 
         if isinstance(roster.result, RankError):
             raise roster.result.to_exception()
+        self._has_lost_shards = roster.has_lost_shards
         self._failed_starts = 0 if roster.generation else self._failed_starts + 1
         if roster.result is None and error is not None:
             self._raise_unless_retryable(error, fit, roster)
@@ -181,7 +196,7 @@ class Supervisor:
         """Returns when the workers have come to a result, or when the fit can do no more for the run."""
         growth = _Growth(self._reservations, self._console, self._demand, fit.num_workers)
         next_round_at = 0.0
-        while roster.result is None and not fit.ended.done():
+        while roster.result is None and not roster.must_restart and not fit.ended.done():
             coordinator.poll(_POLL_S)
             if time.monotonic() < next_round_at:
                 continue

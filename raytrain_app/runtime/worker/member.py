@@ -77,7 +77,10 @@ class Member:
                     error = str(lost) or "a collective failed"
                     logger.warning("Leaving generation %d: %s", generation.number, error)
                 # This comes after the `except` block, whose traceback would keep the process group alive.
-                self._leave(is_broken=bool(error))
+                if generation.is_sharded:
+                    self._abandon()
+                else:
+                    self._leave(is_broken=bool(error))
             elif self.trainer is None:
                 self._build_alone()
             elif orders.stop:
@@ -104,6 +107,9 @@ class Member:
     def _concern_me(self, orders: Orders) -> bool:
         if orders.is_over or self._new_generation(orders) is not None:
             return True
+        if orders.generation is not None and orders.generation.is_sharded:
+            # One worker can neither build a sharded trainer nor save it.
+            return False
         if self.trainer is None:
             # Once there has been a generation, a worker must have its trainer ready, so that no survivor waits for it.
             return orders.generation is not None
@@ -173,6 +179,13 @@ class Member:
         if is_broken and self._backend == "nccl":
             # If the abort has left the device unusable, this raises or hangs, and the worker is replaced.
             torch.cuda.synchronize()
+
+    def _abandon(self) -> None:
+        """Frees any peer that is waiting for this worker. The process ends with the fit, so nothing is put in order."""
+        assert self._current is not None
+        _, process_group = self._current
+        self._completed_step = None
+        process_group.interrupt()
 
     def _save_alone(self, trainer: Trainer) -> None:
         position = regroup.position_of(trainer)

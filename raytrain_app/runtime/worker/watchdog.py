@@ -20,6 +20,8 @@ from typing import TypeVar
 from raytrain_app.data import store_copies
 from raytrain_app.engine.callbacks.runner import run_hook
 from raytrain_app.engine.checkpoint import saver
+from raytrain_app.engine.optim.targets import Targets
+from raytrain_app.engine.parallel.exchange import Exchange
 from raytrain_app.engine.parallel.gradients import GradientReducer
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.process_group import ProcessGroup
@@ -46,6 +48,9 @@ _WAITS_FOR_PEERS = {
     for function in (
         GradientReducer.attach,
         GradientReducer.finalize_backward,
+        Exchange.run,
+        Targets._gather,
+        Targets._scatter,
         Replica._read_from_device,
         ProcessGroup.open,
         Group.all_reduce,

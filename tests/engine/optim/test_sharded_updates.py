@@ -176,11 +176,18 @@ class GlobalNorm(torch.optim.SGD):
         super().step()
 
 
+class Tallying(torch.optim.SGD):
+    def step(self, closure=None):
+        self.total = sum(float(each.grad.sum()) for each in self.param_groups[0]["params"] if each.grad is not None)
+        super().step()
+
+
 def test_an_optimiser_that_couples_its_parameters_is_refused_with_the_reason():
     reasons = {
         f"{__name__}:GlobalNorm": "its update of one parameter depends on the others",
         f"{HERE}:Noisy": "or on random draws",
-        f"{HERE}:Hoarder": "it keeps a value that depends on several parameters",
+        f"{HERE}:Hoarder": "its update of one parameter depends on the others",
+        f"{__name__}:Tallying": "it keeps a value that depends on several parameters",
         f"{HERE}:Unstorable": "(?s)it failed in a trial on small stand-in parameters.*cannot be saved without pickle",
     }
 

@@ -26,9 +26,9 @@ def advance(roster):
     return "".join(roster.generation.members) if roster.generation else ""
 
 
-def training_roster(min_workers):
+def training_roster(min_workers, is_sharded=False):
     """Returns a roster whose workers a, b and c are training at step 10."""
-    roster = Roster(min_workers=min_workers, store=("host", 1))
+    roster = Roster(min_workers=min_workers, store=("host", 1), is_sharded=is_sharded)
     for slot, worker_id in enumerate("abc"):
         roster.add(worker_id, slot)
     for worker_id in "abc":
@@ -61,6 +61,34 @@ def test_an_elastic_run_goes_on_once_every_survivor_has_left_and_takes_a_replace
         roster.update(worker_id, holding("waiting", 51, generation=2))
     assert advance(roster) == "dbc"
     assert roster.group_failure() is None
+
+
+@pytest.mark.parametrize("min_workers", [1, 3])
+@pytest.mark.parametrize("stop", [False, True])
+def test_the_survivors_of_a_sharded_run_neither_save_nor_regroup(min_workers, stop):
+    roster = training_roster(min_workers, is_sharded=True)
+    roster.stop = stop
+    roster.remove("b")
+    roster.update("a", survivor(10))
+    assert not roster.must_restart, "c may have died too, and its row must be known."
+    roster.update("c", survivor(11))
+    assert roster.must_restart
+    assert not roster.can_form_generation()
+    assert roster.orders().saver == ""
+    assert roster.step == 11
+
+
+def test_a_sharded_run_saves_and_stops_for_a_newcomer():
+    roster = training_roster(min_workers=1, is_sharded=True)
+    roster.add("d", slot=3)
+    assert not roster.orders().stop
+    roster.update("d", WorkerStatus(phase="waiting"))
+    assert roster.orders().stop
+    assert not roster.orders().regroup
+    for worker_id in "abc":
+        roster.update(worker_id, holding("finished", 11, result=False))
+    assert roster.result is False
+    assert not roster.has_lost_shards
 
 
 def test_a_run_of_fixed_size_has_its_furthest_survivor_save_while_it_waits():
