@@ -63,6 +63,11 @@ _WAITS_FOR_PEERS = {
 # Code objects keep the path of the source file, which is the same for every function of a module.
 _SAVER_FILE = saver.Saver.__init__.__code__.co_filename
 _FETCHER_FILES = os.path.join(os.path.dirname(store_copies.download.__code__.co_filename), "streaming", "")
+# These files hold the collectives of `shard: full`. Importing them would cost every other run a second.
+_FSDP_WAIT_FILES = {
+    os.path.join(os.path.dirname(Replica.__init__.__code__.co_filename), "fsdp", name)
+    for name in ("exchange.py", "transport.py", "whole_gradients.py")
+}
 _COMPILER_FILES = (
     os.path.join("torch", "_dynamo", "convert_frame.py"),
     os.path.join("torch", "_inductor", "compile_fx.py"),
@@ -157,7 +162,7 @@ class Watchdog:
         while not self._closed.wait(min(1.0, self._timeout_s / 4)):
             stack = self._watched_stack()
             now = time.monotonic()
-            is_waiting_for_peers = not _WAITS_FOR_PEERS.isdisjoint(stack)
+            is_waiting_for_peers = not _WAITS_FOR_PEERS.isdisjoint(stack) or _is_any_thread_waiting_in_fsdp()
             # Every allowance is asked, because each keeps its own clock.
             if [allowance for allowance in self._allowances if allowance.applies(stack, now)]:
                 self._deadline = max(self._deadline, now + self._timeout_s)
@@ -184,3 +189,9 @@ class Watchdog:
             faulthandler.dump_traceback(file=2)
             self._on_hang(f"{problem}; log.txt shows where")
         os._exit(1)
+
+
+def _is_any_thread_waiting_in_fsdp() -> bool:
+    """On a GPU, the collectives of a backward pass run on autograd's own thread."""
+    frames = (frame for innermost in sys._current_frames().values() for frame, _ in traceback.walk_stack(innermost))
+    return any(frame.f_code.co_filename in _FSDP_WAIT_FILES for frame in frames)

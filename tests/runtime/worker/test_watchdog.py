@@ -45,6 +45,25 @@ def test_of_two_stalled_ranks_only_the_hung_one_is_ended(tmp_path, phase):
     assert not (tmp_path / "verdict-0").exists()
 
 
+@pytest.mark.parametrize("shard", ["optimizer", "full"])
+def test_a_sharded_rank_that_waits_for_a_hung_ones_rows_is_not_ended(tmp_path, shard):
+    def prepare(trainer, io, rank):
+        watch(io, tmp_path / f"verdict-{rank}")
+
+        def hang(*_):
+            if rank == 1 and trainer.state.step > 3:
+                time.sleep(60)
+
+        # The next collective is the exchange of the new rows, or else the first all-gather of the next pass.
+        trainer.state.optimizer.inner.register_step_post_hook(hang)
+
+    job = table_job(datasets.table(tmp_path / "t.parquet"), {"scaling.shard": shard})
+    waiting, hung = run_engine(job, tmp_path / "run", world_size=2, prepare=prepare, may_fail=True)
+    assert isinstance(hung, Killed)
+    assert waiting.type.__name__ == "PeerLost"
+    assert not (tmp_path / "verdict-0").exists()
+
+
 def test_a_slow_download_of_a_shard_is_no_hang(tmp_path, monkeypatch):
     def prepare(trainer, io, rank):
         watch(io, tmp_path / "verdict")
