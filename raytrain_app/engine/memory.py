@@ -14,9 +14,10 @@ from torch import Tensor
 # The CPU allocator, cuBLAS and cuDNN all raise a plain RuntimeError, so only the message tells.
 _OOM_MESSAGE = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc"
-    r"|_ALLOC_FAILED|could not create a primitive$",
+    r"|_ALLOC_FAILED|_ALLOCATION_FAILED|could not create a primitive$",
     re.IGNORECASE,
 )
+_NO_CUDNN_ENGINE = "unable to find an engine to execute this computation"
 # If a rank runs out of memory twice within this many steps, its micro-batch size is taken to be too large.
 _REPEATED_OOM_STEPS = 20
 _INITIAL_PATIENCE = 200
@@ -27,6 +28,14 @@ def is_oom(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(_OOM_MESSAGE.search(str(error)))
+
+
+def may_hide_oom(message: str) -> bool:
+    """Returns whether this is what a convolution raises when none of cuDNN's algorithms could run.
+
+    That happens when their workspaces do not fit in memory. It also happens when the GPU cannot run the layer at all.
+    """
+    return _NO_CUDNN_ENGINE in message
 
 
 def free_unused_memory(device: torch.device) -> None:

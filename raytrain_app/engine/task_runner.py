@@ -15,7 +15,7 @@ from raytrain_app.core.contract import Samples, Task, seed_everything, terms_and
 from raytrain_app.core.metrics import Term
 from raytrain_app.engine.crashes.watch import CrashWatch
 from raytrain_app.engine.guard.faults import FaultInjector
-from raytrain_app.engine.memory import is_oom
+from raytrain_app.engine.memory import is_oom, may_hide_oom
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.prefetch import DevicePrefetcher
@@ -129,7 +129,9 @@ class TaskRunner:
         """Describes an exception that the current micro-batch, of these rows, has just raised."""
         first_line, _, _ = f"{type(error).__name__}: {error}".partition("\n")
         explain_dtype_error(error, self.model)
-        failure = None if is_oom(error) else RankError.from_exception(error)
+        # An error that persists with a single row has another cause, and would have every row dropped in turn.
+        is_about_memory = is_oom(error) or (may_hide_oom(first_line) and len(rows) > 1)
+        failure = None if is_about_memory else RankError.from_exception(error)
         return MicroBatchError(rows=rows, phase=self.phase, detail=first_line[:MAX_DETAIL_LENGTH], failure=failure)
 
     def _seed(self, key: int) -> None:

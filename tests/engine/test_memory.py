@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from raytrain_app.errors import RunFailed
 from tests.engine.steps import run_steps
 from tests.support import toys
 from tests.support.toys import make_batch, make_trainer, plain_loop
@@ -113,3 +114,34 @@ def test_a_real_allocation_failure_is_recovered_from():
     toys.assert_close(run.weights, plain_loop(batches))
     events = [event for step in run.steps_by_rank[1] for event in step.events]
     assert {(kind, action) for kind, action, _ in events} == {("oom", "retried")}
+
+
+NO_ENGINE = "GET was unable to find an engine to execute this computation"
+
+
+def fail_above(size, message):
+    def interfere(hidden):
+        if len(hidden) > size:
+            raise RuntimeError(message)
+        return hidden
+
+    def prepare(trainer, rank):
+        trainer.state.model.interfere = interfere
+
+    return prepare
+
+
+@pytest.mark.parametrize("message", ["cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", NO_ENGINE])
+def test_cudnn_s_ways_of_running_out_of_memory_are_retried(message):
+    batches = [make_batch(step, 8) for step in range(2)]
+
+    run = run_steps(batches, world_size=1, prepare=fail_above(2, message))
+
+    toys.assert_close(run.weights, plain_loop(batches))
+    events = [event for step in run.steps_by_rank[0] for event in step.events]
+    assert {(kind, action) for kind, action, _ in events} == {("oom", "retried")}
+
+
+def test_a_convolution_that_cannot_run_on_a_single_row_ends_the_run():
+    with pytest.raises(RunFailed, match=NO_ENGINE):
+        run_steps([make_batch(0, 8)], world_size=1, prepare=fail_above(0, NO_ENGINE))

@@ -9,7 +9,7 @@ import numpy as np
 from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.engine.guard import unreadable
 from raytrain_app.engine.guard.search import SearchResult
-from raytrain_app.engine.memory import halve
+from raytrain_app.engine.memory import halve, may_hide_oom
 from raytrain_app.engine.task_runner import MicroBatchError, find_nonfinite_inputs
 
 NO_ROWS = np.zeros(0, np.int64)
@@ -144,7 +144,7 @@ class Recovery:
 
         BatchNorm, for one, raises on a batch of one sample. That is no bug in the model, so it must not end the run.
         """
-        if not self.events:
+        if not self.events or may_hide_oom(error.detail):
             return False
         if error.failure is not None and error.failure.is_transient:
             return False

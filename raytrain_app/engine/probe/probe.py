@@ -12,7 +12,7 @@ from torch import nn
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples
 from raytrain_app.core.notes import Note
-from raytrain_app.engine.memory import free_unused_memory, halve, is_oom
+from raytrain_app.engine.memory import free_unused_memory, halve
 from raytrain_app.engine.modes import TrainingModes, eval_mode
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
@@ -121,18 +121,18 @@ class Probe:
             findings.refusal = str(error)
             return
         except Exception as error:
-            should_halve = is_oom(error) and len(batch) > 1
-            detail = self._task_runner.describe_error(error, np.arange(len(batch))).detail
+            described = self._task_runner.describe_error(error, np.arange(len(batch)))
 
         free_unused_memory(self._task_runner.device)
-        if should_halve:
+        if described.failure is None and len(batch) > 1:
             self._ask_task(batch.take(slice(halve(len(batch)))), findings, autocast=autocast)
         elif precision.name != "fp32" and not autocast:
             # Some kernels, such as flash attention, take no fp32.
             self._ask_task(batch, findings, autocast=True)
         elif has_finite_losses(self._task_runner, batch) is not None:
             # The model itself runs, so no step will show this error.
-            findings.notes.append(Note(f"The task's checks of the model were left out, because they raised {detail}"))
+            text = f"The task's checks of the model were left out, because they raised {described.detail}"
+            findings.notes.append(Note(text))
 
     def _compare_passes(self, batch: Batch, snapshot: Snapshot, findings: _Findings) -> None:
         """Looks for a comparison of samples in each mode, and for state that training changes and no export holds."""
