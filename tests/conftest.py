@@ -41,7 +41,8 @@ def pytest_configure(config):
         AWS_SECRET_ACCESS_KEY="test",
         HF_HUB_OFFLINE="1",
         OMP_NUM_THREADS="1",
-        PYTHONPATH=str(config.rootpath),  # Jobs can then name models in tests.support.
+        # Jobs can then name models in tests.support.
+        PYTHONPATH=os.pathsep.join(filter(None, [str(config.rootpath), os.environ.get("PYTHONPATH")])),
     )
 
 

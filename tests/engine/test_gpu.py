@@ -12,12 +12,11 @@ pytestmark = pytest.mark.gpu
 
 
 def layouts():
-    """Returns backends and world sizes. NCCL needs a GPU for each rank, but gloo can test DDP on a single GPU."""
-    return [("nccl", min(2, torch.cuda.device_count())), ("gloo", 2)]
+    return [("nccl", 2), ("gloo", 2)]
 
 
 def device_of(backend, rank):
-    return f"cuda:{rank if backend == 'nccl' else 0}"
+    return f"cuda:{torch.cuda.current_device()}"
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2), ("fp16", 2e-3)])

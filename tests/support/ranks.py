@@ -15,6 +15,8 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from benchmarks.gpus import take_gpu
+
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["tests.support.preload"])
 
@@ -60,7 +62,7 @@ def _main(rank, function, world_size, backend, folder, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        take_gpu(rank, world_size)
     store = dist.FileStore(f"{folder}/store", world_size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=60))
     try:

@@ -5,7 +5,6 @@ import signal
 from dataclasses import replace
 
 import pytest
-import torch
 
 from tests.engine.regroup.scenarios import (
     BATCHES,
@@ -102,7 +101,6 @@ def test_a_regular_checkpoint_replaces_the_one_that_a_survivor_saved_with_work_s
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each of two ranks")
 @pytest.mark.parametrize("collective", ["finalize_backward", "broadcast"])
 @pytest.mark.parametrize("slot", [0, 1])
 def test_a_survivor_aborts_nccl_and_keeps_its_state(collective, slot, tmp_path):

@@ -9,6 +9,7 @@ import traceback
 
 import torch
 
+from benchmarks.gpus import take_gpu
 from raytrain_app.config.schema import TaskSettings
 from raytrain_app.engine import regroup
 from raytrain_app.engine.loop import RegroupRequested, Trainer
@@ -48,6 +49,7 @@ class _Worker:
         self._address = address
         self._slot = slot
         self._builds_alone = builds_alone
+        self._device = take_gpu(slot, scenario.workers) if scenario.backend == "nccl" else torch.device("cpu")
         self._trainer = None
         self._generation = None
         self._process_group = None
@@ -152,10 +154,6 @@ class _Worker:
 
     def _build_trainer(self):
         scenario = self._scenario
-        device = torch.device("cpu")
-        if scenario.backend == "nccl":
-            device = torch.device("cuda", self._slot)
-            torch.cuda.set_device(device)
         io = TrainerIO(
             batches=lambda steps_taken: self._deal(scenario.batches[steps_taken:]),
             validation=(lambda: self._deal(scenario.validation)) if scenario.validation else None,
@@ -168,7 +166,7 @@ class _Worker:
         task = scenario.task_class(TaskSettings(use="toy", model_args=scenario.model_args), toys.SPEC)
         train = {"steps": len(scenario.batches)} | scenario.sections.get("train", {})
         config = toys.make_job(**scenario.sections | {"train": train})
-        self._trainer = Trainer(task, config, device, io, starts=False)
+        self._trainer = Trainer(task, config, self._device, io, starts=False)
         record_step = self._trainer.meter.record_step
 
         def report_step(step, *arguments, **keywords):
