@@ -33,12 +33,20 @@ class TraceCalls(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        if name == "__get__" and getattr(func.__self__, "__name__", "") in _TRANSPOSES:
-            name = "transpose"
-        if name not in _METADATA_FUNCTIONS:
-            self._on_call(TorchCall(name, list(_tensors_in([*args, *kwargs.values()])), result))
+        if reads_values(func):
+            self._on_call(TorchCall(_name_of(func), list(_tensors_in([*args, *kwargs.values()])), result))
         return result
+
+
+def reads_values(function: Any) -> bool:
+    """Returns whether a torch function or tensor method may read the values of its arguments."""
+    return _name_of(function) not in _METADATA_FUNCTIONS
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    is_transpose = name == "__get__" and getattr(function.__self__, "__name__", "") in _TRANSPOSES
+    return "transpose" if is_transpose else name
 
 
 def _tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:

@@ -53,7 +53,7 @@ class Health:
         self._io = io
         self._tally = Tally(replica.task_runner.task.data, replica.task_runner.terms)
         self._examiner = Examiner(replica, state, group, batches=lambda steps_taken: io.batches(steps_taken))
-        self._build_initial_model = lambda: initial_parameters(replica.task_runner.task, config, state)
+        self._initial_weights = lambda: list(initial_parameters(replica.task_runner.task, config, state).parameters())
         self.watch = LossWatch(config.guard.max_loss_rise)
         self.marks = CheckpointMarks()
         # This says how the model has diverged, while `Due.roll_back` is set.
@@ -65,7 +65,10 @@ class Health:
         self._held_error: str | None = None
 
     def start(self) -> None:
-        """Takes note of the state that a run starts from, or has gone back to. It runs no collective."""
+        """Takes note of the state that a run starts from, or has gone back to.
+
+        It runs no collective, except under `shard: full`.
+        """
         state = self._state
         if state.step and not self.watch.first_weight_norm:
             # The checkpoint is of a release that did not watch the loss. The best loss stands in for the first.
@@ -206,7 +209,7 @@ class Health:
         """Returns whether the loss is high because of the data. Every rank must call it."""
         if self.watch.trouble is not None and self.watch.trouble.skips_in_a_row:
             return False
-        if not self.watch.accept_shift(self._examiner.score_initial_weights(self._build_initial_model)):
+        if not self.watch.accept_shift(self._examiner.score_initial_weights(self._initial_weights)):
             return False
         self._examiner.take_latest_as_calm()
         return True

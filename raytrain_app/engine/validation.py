@@ -1,4 +1,7 @@
-"""Validation of one rank's rows. It runs no collective, so each rank recovers from its faults by itself."""
+"""Validation of one rank's rows. It runs no collective, so each rank recovers from its faults by itself.
+
+Under `shard: full`, a rank that has finished serves its rows of the weights from the collective that follows.
+"""
 
 import math
 from collections.abc import Iterable
@@ -213,7 +216,7 @@ def _make_image(task_runner: TaskRunner, batch: Batch, meter: Meter) -> bytes | 
     try:
         batch = batch.take(rows)
         samples = Samples(batch, task_runner.device, validating=True)
-        with watch.running(batch):
+        with task_runner.model_in_use(), watch.running(batch):
             return task_runner.task.picture(task_runner.model, samples)
     except Exception as error:
         meter.warn(f"No sample picture could be made: {type(error).__name__}: {str(error)[:MAX_DETAIL_LENGTH]}")

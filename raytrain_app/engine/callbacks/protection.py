@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from raytrain_app.engine.guard.buffers import Buffers
+from raytrain_app.engine.guard.buffers import Buffers, ShardedWrite
 from raytrain_app.engine.modes import read_modes, set_modes
+from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.errors import JobError, format_list
+from raytrain_app.model_state.shards import is_sharded
 from raytrain_app.model_state.slots import as_words
 from raytrain_app.model_state.sparse import parts_of
 
@@ -26,9 +28,10 @@ _SETTING_TYPES = (bool, int, float, str)
 
 @contextmanager
 def model_left_unchanged(
-    model: torch.nn.Module, buffers: Buffers, *, culprit: str, warn: Callable[[str], None]
+    task_runner: TaskRunner, buffers: Buffers, *, culprit: str, warn: Callable[[str], None]
 ) -> Iterator[None]:
-    """Undoes what the body does to the model, or raises JobError if it has changed a parameter."""
+    """Lets the body use the model. Undoes what it does to it, or raises JobError if it has changed a parameter."""
+    model = task_runner.model
     modes = read_modes(model)
     parameters = dict(model.named_parameters())
     gradients = [(parameter, parameter.grad) for parameter in parameters.values()]
@@ -41,10 +44,13 @@ def model_left_unchanged(
     try:
         # On its exit, `enable_grad` also undoes a bare `torch.set_grad_enabled(False)`.
         with buffers.left_unchanged(), torch.enable_grad():
-            yield
+            with task_runner.model_in_use():
+                yield
             changed_names = _differing_keys(marks, _marks(dict(model.named_parameters()), steady))
             undone_names = _differing_keys(guarded_checksums, _checksums(_guarded_tensors(buffers)))
             undone_names += buffers.newly_changed_names()
+    except ShardedWrite as error:
+        raise _refusal(culprit, error.names) from None
     finally:
         if read_modes(model) != modes:
             set_modes(model, modes)
@@ -57,11 +63,7 @@ def model_left_unchanged(
     if not changed_names and buffers.is_examined:
         changed_names = [name for name in undone_names if name in steady]
     if changed_names:
-        raise JobError(
-            f"callbacks: {culprit} changed {format_list(changed_names, _MAX_LISTED_NAMES)} in the model. A hook must "
-            "not change, freeze or unfreeze a parameter, because a lost worker would make that happen twice or never. "
-            "Do it in task.model, in the optimiser or with the finetune keys."
-        )
+        raise _refusal(culprit, changed_names)
     if moved_names := _differing_keys(accumulators, _accumulators(parameters)):
         raise JobError(
             f"callbacks: {culprit} moved {format_list(moved_names, _MAX_LISTED_NAMES)} to another device or type. "
@@ -90,6 +92,14 @@ def settings_watched(model: torch.nn.Module, *, culprit: str, warn: Callable[[st
         )
 
 
+def _refusal(culprit: str, changed_names: list[str]) -> JobError:
+    return JobError(
+        f"callbacks: {culprit} changed {format_list(changed_names, _MAX_LISTED_NAMES)} in the model. A hook must "
+        "not change, freeze or unfreeze a parameter, because a lost worker would make that happen twice or never. "
+        "Do it in task.model, in the optimiser or with the finetune keys."
+    )
+
+
 def _settings(model: torch.nn.Module) -> dict[tuple[str, str], object]:
     return {
         (module_name, name): value
@@ -101,7 +111,12 @@ def _settings(model: torch.nn.Module) -> dict[tuple[str, str], object]:
 
 def _accumulators(parameters: Mapping[str, Tensor]) -> dict[str, object]:
     """Returns the autograd nodes on which DDP has its hooks. A change of device or type replaces a parameter's node."""
-    return {name: get_gradient_edge(tensor).node for name, tensor in parameters.items() if tensor.requires_grad}
+    return {name: get_gradient_edge(tensor).node for name, tensor in _whole_and_trained(parameters).items()}
+
+
+def _whole_and_trained(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A hook sees only gathered copies of the sharded parameters, and `model_in_use` refuses a write to one."""
+    return {name: tensor for name, tensor in parameters.items() if tensor.requires_grad and not is_sharded(tensor)}
 
 
 def _marks(parameters: Mapping[str, Tensor], steady: Mapping[str, Tensor]) -> dict[str, object]:
@@ -109,7 +124,7 @@ def _marks(parameters: Mapping[str, Tensor], steady: Mapping[str, Tensor]) -> di
 
     Only the trained ones are read. Frozen ones may be far larger, and `Buffers` watches those as it does in a step.
     """
-    checksums = _checksums({name: parameter for name, parameter in steady.items() if parameter.requires_grad})
+    checksums = _checksums(_whole_and_trained(steady))
     marks: dict[str, object] = {}
     for name, parameter in parameters.items():
         version = parameter._version if name in steady and not parameter.requires_grad else None

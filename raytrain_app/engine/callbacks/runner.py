@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -84,7 +84,9 @@ class Callbacks:
         if hook not in self.hooks:
             return []
         group = self._group
-        outcome, own_states = self._call_here(hook)
+        # In a sharded run, the swap is a collective, so no error of one rank's may come before it.
+        with self._state.use_ema_weights() if hook == "on_validation_end" else nullcontext():
+            outcome, own_states = self._call_here(hook)
 
         # Each rank fills its own slot, and the last slot counts the ranks that have something to tell.
         values = np.zeros(group.world_size + 1)
@@ -174,10 +176,9 @@ class Callbacks:
                 stack.enter_context(settings_watched(model, culprit=culprit, warn=outcome.warnings.append))
             stack.enter_context(self._task_runner.eager_mode())
             if hook == "on_validation_end":
-                stack.enter_context(self._state.use_ema_weights())
                 stack.enter_context(eval_mode(model))
             stack.enter_context(
-                model_left_unchanged(model, self._buffers, culprit=culprit, warn=outcome.warnings.append)
+                model_left_unchanged(self._task_runner, self._buffers, culprit=culprit, warn=outcome.warnings.append)
             )
             if self._needs_autocast:
                 stack.enter_context(self._task_runner.precision.autocast())

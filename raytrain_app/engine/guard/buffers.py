@@ -10,7 +10,7 @@ classes, which are the same on every rank:
 - A change to any other parameter is found by the probe, or else too late by `parallel/model_sync.py`.
 
 Under `shard: full`, a pass works on gathered copies of the sharded parameters, so a write to one would be lost. They
-are in none of these classes, and `sharded_writes.py` refuses a model that writes to one.
+are in none of these classes, and a model that writes to one is refused.
 """
 
 import math
@@ -36,6 +36,21 @@ MAX_REPLICATED_BYTES = MAX_WATCHED_PARAMETER_BYTES
 # A plain sum would miss values that only change places, so every so many words are summed once more.
 _CHECKSUM_STRIDE = 61
 _MAX_LISTED_NAMES = 6
+
+
+class ShardedWrite(JobError):
+    """A pass has written to the sharded parameters with these names."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = sorted(names)
+        super().__init__(self.names)
+
+    def __str__(self) -> str:
+        return (
+            f"The forward pass writes to {format_list(self.names, _MAX_LISTED_NAMES)} in task.model. Under "
+            "scaling.shard: full, a pass works on a gathered copy of those weights, so the change would be lost. Keep "
+            "that state in a buffer, or set scaling.shard to optimizer."
+        )
 
 
 class Buffers:
@@ -77,11 +92,11 @@ class Buffers:
     def set_changing(self, names: Iterable[str]) -> None:
         """Says which tensors a forward pass changes. All ranks must pass the same names before their next step.
 
-        Raises JobError if any of them is sharded.
+        Raises ShardedWrite if any of them is sharded.
         """
         changing_names = (set(names) & self.slots.keys()) | self._renormalised_names
         if lost_names := changing_names & self.sharded_names:
-            raise JobError(describe_sharded_writes(lost_names))
+            raise ShardedWrite(lost_names)
         self.changing_names = changing_names
         guarded_names = self.changing_names | self._small_buffer_names
         watched_names = self._watchable_names - guarded_names
@@ -101,6 +116,11 @@ class Buffers:
         """Returns those of them that have changed since. It reads all their values."""
         checksums = self._compute_checksums()
         return {name for name, checksum in checksums.items() if checksum != self._checksums.get(name, checksum)}
+
+    def trained_checksums(self) -> dict[str, list[int]]:
+        """Returns the checksums of the whole trained parameters that no forward pass is known to change."""
+        names = self.trained_names - self.changing_names - self.sharded_names
+        return {name: _checksum(tensor) for name in names if (tensor := self.slots[name].get()) is not None}
 
     def is_cache(self, slot: Slot) -> bool:
         """Returns whether a buffer may change its shape on each rank by itself, as a table of positions does.
@@ -193,14 +213,6 @@ def replicated_parameters(model: nn.Module) -> set[nn.Parameter]:
         if total_bytes <= MAX_REPLICATED_BYTES:
             replicated.add(parameter)
     return replicated
-
-
-def describe_sharded_writes(names: Iterable[str]) -> str:
-    return (
-        f"The forward pass writes to {format_list(sorted(names), _MAX_LISTED_NAMES)} in task.model. Under "
-        "scaling.shard: full, a pass works on a gathered copy of those weights, so the change would be lost. Keep that "
-        "state in a buffer, or set scaling.shard to optimizer."
-    )
 
 
 def is_rotary(slot: Slot) -> bool:

@@ -1,14 +1,15 @@
 """Scoring the model on samples that it has trained on without trouble, so that the data cannot be to blame."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.engine.guard.step import StepResult
@@ -18,6 +19,7 @@ from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.task_runner import find_unusable_rows
+from raytrain_app.model_state.shards import RowShard, is_sharded, own_rows
 
 
 class Rows(NamedTuple):
@@ -87,31 +89,34 @@ class Examiner:
     def score(self, *, of_ema: bool, high_loss: float) -> float | None:
         """Returns the loss, which is infinite if most samples overflow, or None if the model cannot be scored."""
         calm = self._rows_of(self._calm)
-        score = self._mean_loss(self._forward(calm, of_ema=of_ema, is_training=False))
-        if score is None or high_loss < score < math.inf:
-            # A model may compute its loss only in training mode, and BatchNorm's statistics lag in a short run.
-            training_score = self._mean_loss(self._forward(calm, of_ema=of_ema, is_training=True))
-            return min((value for value in (score, training_score) if value is not None), default=None)
+        with self._state.use_ema_weights() if of_ema else nullcontext():
+            score = self._mean_loss(self._forward(calm, is_training=False))
+            if score is None or high_loss < score < math.inf:
+                # A model may compute its loss only in training mode, and BatchNorm's statistics lag in a short run.
+                training_score = self._mean_loss(self._forward(calm, is_training=True))
+                return min((value for value in (score, training_score) if value is not None), default=None)
         return score
 
-    def score_initial_weights(self, build_initial_model: Callable[[], nn.Module]) -> float | None:
+    def score_initial_weights(self, initial_weights: Callable[[], Sequence[Tensor | RowShard]]) -> float | None:
         """Returns the loss of the initial weights on the latest batch.
 
         It returns None if they cannot be scored, or if the trained weights do much worse on most of the samples.
         """
         latest = self._rows_of(self._latest)
-        trained = self._forward(latest, of_ema=False, is_training=True)
+        trained = self._forward(latest, is_training=True)
         try:
-            weights = [
-                parameter.detach() for parameter in build_initial_model().parameters() if parameter.requires_grad
-            ]
+            weights = initial_weights()
         except Exception:
             # The files that the model was built from may be gone. The verdict then rests on the other evidence.
             weights = []
         initial = self._no_losses()
-        if [weight.shape for weight in weights] == [parameter.shape for parameter in self._state.parameters]:
-            with _swapped(self._state.parameters, weights):
-                initial = self._forward(latest, of_ema=False, is_training=True)
+        has_weights = [weight.shape for weight in weights] == [parameter.shape for parameter in self._state.parameters]
+        if self._state.is_sharded:
+            # The model is then made of all ranks' rows, so no rank can score it without the others.
+            has_weights = not self._group.any(not has_weights)
+        if has_weights:
+            with self._state.use_weights(weights):
+                initial = self._forward(latest, is_training=True)
 
         is_no_worse = np.zeros(0, bool)
         if len(initial.sums) == len(trained.sums):
@@ -122,8 +127,14 @@ class Examiner:
         return score if rows_no_worse > rows / 2 and score != math.inf else None
 
     def weight_norm(self) -> float:
-        """Returns the norm of the trained weights on this rank."""
-        return float(torch.nn.utils.get_total_norm([parameter.detach() for parameter in self._state.parameters]))
+        """Returns the norm of the trained weights. Under `shard: full`, every rank must call it."""
+        parameters = self._state.parameters
+        norm = float(get_total_norm([parameter.detach() for parameter in parameters if not is_sharded(parameter)]))
+        rows = [own_rows(parameter) for parameter in parameters if is_sharded(parameter)]
+        if not rows:
+            return norm
+        (squared_norm_of_rows,) = self._group.all_reduce([float(get_total_norm(rows)) ** 2])
+        return math.sqrt(norm**2 + squared_norm_of_rows)
 
     def _rows_of(self, trained: _TrainedStep | None) -> Rows | None:
         """Returns this rank's rows of a step. If no step is remembered, the last one stands in."""
@@ -144,7 +155,7 @@ class Examiner:
         rows = np.setdiff1d(np.flatnonzero(~is_dropped & ~is_convicted), find_unusable_rows(batch))
         return Rows(batch, rows, self._state.micro_batch.size())
 
-    def _forward(self, chosen: Rows | None, *, of_ema: bool, is_training: bool) -> _Losses:
+    def _forward(self, chosen: Rows | None, *, is_training: bool) -> _Losses:
         """Runs no collective. The result has no rows if the model raises."""
         if chosen is None or not len(chosen.rows):
             return self._no_losses()
@@ -152,7 +163,6 @@ class Examiner:
         no_active_terms = np.zeros(len(task_runner.terms), bool)
         try:
             with (
-                self._state.use_ema_weights() if of_ema else nullcontext(),
                 self._replica.buffers.left_unchanged(),
                 nullcontext() if is_training else eval_mode(task_runner.model),
                 task_runner.eager_mode(),
@@ -187,21 +197,3 @@ class Examiner:
     def _no_losses(self) -> _Losses:
         no_rows = np.zeros((0, len(self._task_runner.terms)))
         return _Losses(no_rows, no_rows)
-
-
-@contextmanager
-def _swapped(parameters: Sequence[Tensor], weights: list[Tensor]) -> Iterator[None]:
-    """Exchanges the values of the two lists for a while, one tensor at a time, so that the device needs no room."""
-
-    @torch.no_grad()
-    def swap() -> None:
-        for index, parameter in enumerate(parameters):
-            previous = parameter.detach().to("cpu", copy=True)
-            parameter.copy_(weights[index])
-            weights[index] = previous
-
-    swap()
-    try:
-        yield
-    finally:
-        swap()

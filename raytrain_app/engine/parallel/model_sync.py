@@ -36,12 +36,25 @@ class _Changes(NamedTuple):
     failure: RankError | None
 
 
+class _Evidence(NamedTuple):
+    """What a rank knows about changes that no step watched."""
+
+    # These are the frozen parameters whose checksums have changed.
+    changed_names: set[str]
+    # These two describe the trained parameters, which must be the same on all ranks.
+    norms: dict[str, float]
+    checksums: dict[str, list[int]]
+
+
 class ModelSync:
-    """Every rank must call each method, apart from `has_changes_to_tell`."""
+    """Every rank must call each method, apart from `has_changes_to_tell` and `check_next_step`."""
 
     def __init__(self, buffers: Buffers, group: Group) -> None:
         self._buffers = buffers
         self._group = group
+        self._checks_next_step = False
+        # These are the checksums of the trained parameters between the passes and the update of a checked step.
+        self._checksums_before_update: dict[str, list[int]] = {}
 
     def copy_from_rank_zero(self) -> None:
         """DDP has copied rank 0's trained parameters to all ranks, but it does not see the rest of the model.
@@ -69,9 +82,19 @@ class ModelSync:
             for tracked in buffers.guarded
         )
 
+    def check_next_step(self) -> None:
+        """Has `find_missed` compare the trained parameters as the next applied step's passes leave them.
+
+        Under `shard: optimizer`, each update makes the ranks' weights equal again, which would hide a write to them.
+        """
+        self._checks_next_step = True
+
     def copy_after_step(self, *, source: int, any_changes_to_tell: bool) -> None:
         """Gives all ranks the state of the rank `source`. If it raises PeerLost, `Buffers.restore` undoes it."""
         buffers = self._buffers
+        if self._checks_next_step:
+            self._checks_next_step = False
+            self._checksums_before_update = buffers.trained_checksums()
         if self._group.world_size == 1 and not any_changes_to_tell:
             return
         slots = [tracked.slot for tracked in buffers.guarded if self._is_untrained(tracked.slot)]
@@ -112,12 +135,15 @@ class ModelSync:
         It reads all weights once, so it is for when they are about to be saved.
         """
         buffers = self._buffers
-        findings = self._group.all_gather_object((buffers.unwatched_changed_names(), self._trained_norms()))
-        names = {name for rank_names, _ in findings for name in rank_names}
-        _, first_norms = findings[0]
-        for _, norms in findings[1:]:
-            is_same = np.isclose(list(norms.values()), list(first_norms.values()), _NORM_TOLERANCE, equal_nan=True)
-            names.update(name for name, flag in zip(norms, is_same, strict=True) if not flag)
+        own = _Evidence(buffers.unwatched_changed_names(), self._trained_norms(), self._checksums_before_update)
+        self._checksums_before_update = {}
+        first, *others = self._group.all_gather_object(own)
+        names = first.changed_names.union(*(other.changed_names for other in others))
+        for other in others:
+            norms = list(other.norms.values())
+            is_same = np.isclose(norms, list(first.norms.values()), _NORM_TOLERANCE, equal_nan=True)
+            names.update(name for name, flag in zip(other.norms, is_same, strict=True) if not flag)
+            names.update(name for name, checksum in other.checksums.items() if checksum != first.checksums[name])
         if not names:
             return None
         self._copy([buffers.slots[name] for name in sorted(names)], source=0)

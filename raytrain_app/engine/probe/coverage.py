@@ -162,7 +162,7 @@ class GradientCoverage:
 
     def _default_models(self) -> list[nn.Module]:
         modules = self._task_runner.model.modules()
-        return [module for module in modules if type(module).__module__.startswith(_DEFAULT_MODELS)]
+        return [module for module in modules if _own_class(module).__module__.startswith(_DEFAULT_MODELS)]
 
     def _lists_in_use(self) -> list[nn.Module]:
         """Returns the members of each list of layers that has had a gradient in part. They may be experts."""
@@ -185,3 +185,8 @@ class GradientCoverage:
         names = [name for name, flag in zip(self._parameters, flags, strict=True) if flag]
         self._is_waiting = self._is_waiting & ~flags
         return format_list(names, _MAX_LISTED_NAMES)
+
+
+def _own_class(module: nn.Module) -> type:
+    """`fully_shard` gives each block a subclass of the class that it was built with."""
+    return next(cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.distributed."))

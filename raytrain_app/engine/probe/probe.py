@@ -114,7 +114,11 @@ class Probe:
         precision = self._task_runner.precision
         try:
             samples = Samples(batch, self._task_runner.device)
-            with self._task_runner.crashes.running(batch), precision.autocast() if autocast else nullcontext():
+            with (
+                self._task_runner.model_in_use(),
+                self._task_runner.crashes.running(batch),
+                precision.autocast() if autocast else nullcontext(),
+            ):
                 findings.notes += self._task_runner.task.model_notes(self._model, samples)
             return
         except JobError as error:

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from raytrain_app.core.contract import Task
 from raytrain_app.engine.guard.extra_state import ExtraState
 from raytrain_app.finetune.frozen import NARROW_DTYPES
+from raytrain_app.model_state.shards import is_sharded
 from raytrain_app.model_state.slots import has_same_bits, overwrite
 from raytrain_app.model_state.sparse import is_sparse
 from raytrain_app.utils.user_code import is_user_file
@@ -35,6 +36,8 @@ class Snapshot:
 
     A forward pass may change more than buffers. It may count its calls, fill a queue or update a frozen parameter. The
     tensors are copied to the host, so that the snapshot takes no device memory. Run the model only within `watch`.
+
+    Sharded parameters are not copied, because a pass sees only gathered copies of them.
     """
 
     def __init__(self, model: nn.Module, task: Task, device: torch.device) -> None:
@@ -126,9 +129,11 @@ class Snapshot:
     def _save_tensor(self, tensor: Tensor, name: str) -> None:
         if tensor.is_nested or tensor.is_mkldnn or tensor.is_meta:
             return
-        self.tensors[name] = tensor
         if tensor.is_leaf:
             self._restore_fns.append(partial(tensor.requires_grad_, tensor.requires_grad))
+        if is_sharded(tensor):
+            return
+        self.tensors[name] = tensor
         saved = _SavedTensor(name, tensor)
         is_large = tensor.numel() >= _LARGE_PARAMETER_SIZE
         if is_sparse(tensor) or not isinstance(tensor, nn.Parameter) or not (is_large or saved.is_narrowed):

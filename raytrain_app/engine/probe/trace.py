@@ -1,23 +1,27 @@
 """One training pass over a few samples, which records the parameters that it reads and those that get a gradient."""
 
-import inspect
 import random
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import seed_everything
 from raytrain_app.core.tracing import TorchCall, TraceCalls
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.probe.snapshot import Snapshot
+from raytrain_app.model_state.slots import Slot
 
 # Python code can choose its layers by the data after one of these calls. Their results, or their sizes, depend on it.
 _VALUE_READS = {"__bool__", "__int__", "__index__", "__float__", "__contains__", "__array__", "item", "tolist", "numpy"}
 _VALUE_READS |= {"equal", "allclose", "nonzero", "argwhere", "unique", "masked_select"}
+# Under `shard: full`, these packages make calls of their own in the middle of the forward pass.
+_SHARDING_PACKAGES = ("torch.distributed.", "raytrain_app.engine.parallel.fsdp.")
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,18 @@ def trace_training_pass(replica: Replica, batch: Batch, snapshot: Snapshot) -> T
     model = replica.task_runner.model
     read_ids: set[int] = set()
     branching_modules: set[nn.Module] = set()
+    buffers = replica.buffers
+    sharded = _ShardedParameters([buffers.slots[name] for name in buffers.sharded_names & buffers.trained_names])
 
     def record(call: TorchCall) -> None:
         # The engine's own calls come before and after this phase.
-        if replica.task_runner.phase == "forward":
-            read_ids.update(map(id, call.tensors))
-            if _reads_values(call):
-                branching_modules.add(_running_module() or model)
+        if replica.task_runner.phase != "forward" or (buffers.sharded_names and _is_called_by_sharding()):
+            return
+        read_ids.update(map(sharded.id_at_rest, call.tensors))
+        if _reads_values(call):
+            branching_modules.add(_running_module() or model)
 
-    replica.buffers.save()
+    buffers.save()
     with TraceCalls(record):
         result = replica.local_forward_backward(
             batch, np.arange(len(batch)), token_weights=replica.task_runner.term_weights, loss_scale=1.0
@@ -68,7 +75,7 @@ def trace_training_pass(replica: Replica, batch: Batch, snapshot: Snapshot) -> T
     torch._foreach_zero_(replica.parallel.gradients)
     if result.errors:
         return None
-    has_counted = snapshot.has_counted() or bool(replica.buffers.extra_state.changing_names)
+    has_counted = snapshot.has_counted() or bool(buffers.extra_state.changing_names)
     if has_counted or _has_drawn_in_python(seed=int(batch.tags["key"][0])):
         branching_modules.add(model)
     branching_ids = {id(parameter) for module in branching_modules for parameter in module.parameters()}
@@ -77,6 +84,25 @@ def trace_training_pass(replica: Replica, batch: Batch, snapshot: Snapshot) -> T
         has_gradient=result.used_parameters,
         may_branch=np.array([id(parameter) in branching_ids for parameter in replica.trained_parameters]),
     )
+
+
+class _ShardedParameters:
+    """While a sharded parameter is gathered, its slot holds another object, with which the pass computes."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._slots = [(slot, id(slot.get())) for slot in slots]
+        # The objects are kept, so that no other tensor can take their ids.
+        self._known: dict[int, tuple[Tensor | None, int]] = {}
+
+    def id_at_rest(self, tensor: Tensor) -> int:
+        """Returns the id of the parameter for which a tensor stands, or else its own."""
+        if not self._slots or not isinstance(tensor, nn.Parameter):
+            return id(tensor)
+        if id(tensor) not in self._known:
+            self._known[id(tensor)] = (tensor, id(tensor))
+            self._known |= {id(slot.get()): (slot.get(), rest_id) for slot, rest_id in self._slots}
+        _, rest_id = self._known[id(tensor)]
+        return rest_id
 
 
 def _reads_values(call: TorchCall) -> bool:
@@ -88,13 +114,24 @@ def _reads_values(call: TorchCall) -> bool:
 
 def _running_module() -> nn.Module | None:
     """Returns the innermost module on the call stack that has submodules to choose from."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in _frames():
         owner = frame.f_locals.get("self")
         if isinstance(owner, nn.Module) and next(owner.children(), None) is not None:
             return owner
-        frame = frame.f_back
     return None
+
+
+def _is_called_by_sharding() -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(_SHARDING_PACKAGES) for frame in _frames())
+
+
+def _frames() -> Iterator[FrameType]:
+    """Yields the frames of the call stack, from the innermost."""
+    frame = sys._getframe(1)
+    yield frame
+    while frame.f_back is not None:
+        frame = frame.f_back
+        yield frame
 
 
 def _has_drawn_in_python(seed: int) -> bool:

@@ -1,13 +1,15 @@
 """Finds out whether a model sees the future, by changing later tokens and watching the logits of earlier ones."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from raytrain_app.core.preview import preserved_generators
+from raytrain_app.core.tracing import reads_values
 from raytrain_app.tasks.causal_lm.forward import ModelCaller
 
 # Each of three copies of the sequence is changed from one of these offsets on. They are odd, so that they fall inside
@@ -72,12 +74,47 @@ def _finite_logits(caller: ModelCaller, input_ids: Tensor, first: int) -> Tensor
     return logits[:, first:].nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
 
 
-@contextmanager
-def _without_constant_parameters(model: nn.Module) -> Iterator[None]:
-    """Adds noise to the trained parameters that start as one repeated value, and restores them afterwards.
+def _without_constant_parameters(model: nn.Module) -> AbstractContextManager[Any]:
+    """Returns a context in which the trained parameters that start as one repeated value have noise added.
 
     A head or a gate that starts at zero hides what the model will see after its first update.
     """
+    # A sharded parameter has a class of its own, and must not be written to.
+    is_writable = all(type(each) is nn.Parameter for each in model.parameters() if each.requires_grad)
+    return _with_noise_in_place(model) if is_writable else _WithNoisyArguments()
+
+
+class _WithNoisyArguments(TorchFunctionMode):
+    """Hands each call a noisy copy of any constant parameter. Unlike a write, that does not reach scripted code."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Only each parameter's seed is kept, since a sharded model has no room for all the copies.
+        self._seeds: dict[Tensor, int | None] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not reads_values(func):
+            return func(*args, **kwargs)
+        return func(*map(self._with_noise, args), **{name: self._with_noise(value) for name, value in kwargs.items()})
+
+    def _with_noise(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._with_noise, value))
+        if not isinstance(value, nn.Parameter):
+            return value
+        if value not in self._seeds:
+            self._seeds[value] = len(self._seeds) if _is_constant(value) else None
+        if (seed := self._seeds[value]) is None:
+            return value
+        noise = torch.randn(value.shape, generator=torch.Generator().manual_seed(seed))
+        return value + _PERTURBATION * noise.to(value.device, value.dtype)
+
+
+@contextmanager
+def _with_noise_in_place(model: nn.Module) -> Iterator[None]:
     generator = torch.Generator().manual_seed(0)
     constants = [(each.data, each.data.flatten()[0].clone()) for each in model.parameters() if _is_constant(each)]
     try:

@@ -20,10 +20,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from raytrain_app.engine.guard.buffers import describe_sharded_writes
+from raytrain_app.engine.guard.buffers import ShardedWrite
 from raytrain_app.engine.parallel.fsdp import torch_compat
 from raytrain_app.engine.parallel.fsdp.torch_compat import Unit, base_of, version_of
-from raytrain_app.errors import JobError
 
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METHODS_WITHOUT_VALUES = {
@@ -124,7 +123,7 @@ class WeightReader:
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
-        """Surrounds a pass. Raises JobError at its end if it has written to a sharded weight."""
+        """Surrounds a pass. Raises ShardedWrite at its end if it has written to a sharded weight."""
         _readers.update(self._readers)
         for parameter in self._parameters:
             parameter.__class__ = _InterceptedRows
@@ -132,7 +131,7 @@ class WeightReader:
             with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
                 yield
             if names := self._written_names():
-                raise JobError(describe_sharded_writes(names))
+                raise ShardedWrite(names)
         finally:
             for parameter in self._parameters:
                 parameter.__class__ = DTensor
