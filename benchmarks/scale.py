@@ -162,7 +162,7 @@ def sizes(folder: Path) -> None:
 def advance_run(run: Run, last_step: int) -> None:
     """Edits the checkpoint, metrics and progress of a run of 10 steps, so that it seems to have reached `last_step`."""
     store = checkpoints.CheckpointManager(Location.of(run.folder / "checkpoints"), keep=3)
-    _, snapshot = store.read_newest(print)
+    snapshot = checkpoints.read_checkpoint(store.list_resumable()[0])
     snapshot.values["state"]["step"] = last_step
     store.write(snapshot, before_publishing=lambda: None)
 

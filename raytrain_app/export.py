@@ -3,25 +3,32 @@
 An export is written to a staging folder, which then replaces the real folder. A folder is complete only if it has a
 meta.json, because that file is written last and deleted first. While an export is being replaced, at least one of the
 two folders is complete at every moment, so a crash never loses it.
+
+Large weights are split into numbered files with an index, as the Hugging Face libraries do it.
 """
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
 from raytrain_app.errors import JobError
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tensor_stream import DamagedTensors, stream_tensors
+from raytrain_app.utils.tensor_writing import LazyTensor, write_tensors
 
-# Version 3 may leave out a fine-tuned model's base, resize a table's pictures, or crop or pad a policy's frames. Any
-# other export is still written as version 2.
-FORMAT_VERSION = 3
+# Version 4 has weights that are split into several files. Version 3 may leave out a fine-tuned model's base, resize a
+# table's pictures, or crop or pad a policy's frames. Any other export is still written as version 2.
+FORMAT_VERSION = 4
+_VERSION_WITH_BASE = 3
 _VERSION_WITHOUT_BASE = 2
+# Only a tensor that is larger than this makes a larger file.
+MAX_FILE_BYTES = 2 * 10**9
 _META_FILE = "meta.json"
+_WEIGHTS_FILE = re.compile(r"(?P<name>\w+)(-\d+-of-\d+)?\.safetensors")
 _REQUIRED_KEYS = ("task", "data", "model", "seed", "step", "sha256")
 
 Weights = dict[str, Tensor]
@@ -29,7 +36,7 @@ Weights = dict[str, Tensor]
 
 def write_export(
     folder: Location,
-    weights: Mapping[str, Weights],
+    weights: Mapping[str, Mapping[str, Tensor | LazyTensor]],
     meta: Mapping[str, Any],
     before_each_file: Callable[[], None] = lambda: None,
 ) -> None:
@@ -43,12 +50,9 @@ def write_export(
         _delete(target)
         checksums = {}
         for name, tensors in weights.items():
-            file_name = f"{name}.safetensors"
-            data = safetensors.torch.save(tensors)
-            before_each_file()
-            (target / file_name).write_bytes(data)
-            checksums[file_name] = hashlib.sha256(data).hexdigest()
-        stored_meta = {"format_version": format_version_for(meta), **meta, "sha256": checksums}
+            checksums |= _write_weights(target, name, tensors, before_each_file)
+        version = format_version_for(meta) if len(checksums) == len(weights) else FORMAT_VERSION
+        stored_meta = {"format_version": version, **meta, "sha256": checksums}
         text = json.dumps(stored_meta, indent=1, allow_nan=False)
         before_each_file()
         (target / _META_FILE).write_bytes(text.encode())
@@ -76,7 +80,7 @@ def format_version_for(meta: Mapping[str, Any]) -> int:
     data = meta.get("data", {})
     resize_of_version_2 = "squeeze" if data.get("robots") else None
     has_new_resize = data.get("resize") not in (None, resize_of_version_2)
-    return FORMAT_VERSION if "base" in meta or has_new_resize else _VERSION_WITHOUT_BASE
+    return _VERSION_WITH_BASE if "base" in meta or has_new_resize else _VERSION_WITHOUT_BASE
 
 
 def settle_export(folder: Location) -> None:
@@ -85,6 +89,16 @@ def settle_export(folder: Location) -> None:
     if _is_complete(staging):
         _promote(staging, folder)
     staging.delete()
+
+
+def parts_folder(folder: Location, suffix: str) -> Location:
+    """Returns a hidden folder in which the ranks of a sharded run can store their rows of an export."""
+    return folder.parent / f".{folder.name}.parts-{suffix}"
+
+
+def parts_folders(folder: Location) -> list[Location]:
+    """Returns those that exist."""
+    return [child for child in folder.parent.children() if child.name.startswith(parts_folder(folder, "").name)]
 
 
 def holds_export(folder: Location, meta: Mapping[str, Any]) -> bool:
@@ -127,30 +141,73 @@ def read_meta(folder: Location) -> dict[str, Any]:
 
 def read_weights(folder: Location, meta: Mapping[str, Any], name: str | None = None) -> Weights:
     """Returns the weights called `name`, after verifying their checksum. The default is the EMA, if there is one."""
-    file = _weights_file(folder, meta, name)
-    data = file.read_bytes() if file.is_file() else b""
-    if hashlib.sha256(data).hexdigest() != meta["sha256"][file.name]:
-        raise _mismatch_error(file)
-    return safetensors.torch.load(data)
+    return dict(stream_weights(folder, meta, name))
 
 
-def stream_weights(folder: Location, meta: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """Yields the default weights one at a time. Their checksum is verified after the last."""
-    file = _weights_file(folder, meta, name=None)
-    try:
-        yield from stream_tensors(file, sha256=meta["sha256"][file.name])
-    except DamagedTensors:
-        raise _mismatch_error(file) from None
+def stream_weights(folder: Location, meta: Mapping[str, Any], name: str | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Yields those weights one at a time. Each file's checksum is verified after its last tensor."""
+    for file_name in files_of_weights(folder, meta, name):
+        try:
+            yield from stream_tensors(folder / file_name, sha256=meta["sha256"][file_name])
+        except DamagedTensors:
+            raise _mismatch_error(folder / file_name) from None
 
 
-def _weights_file(folder: Location, meta: Mapping[str, Any], name: str | None) -> Location:
-    checksums = meta["sha256"]
-    if not name:
-        name = "ema" if "ema.safetensors" in checksums else "model"
-    file = folder / f"{name}.safetensors"
-    if file.name not in checksums:
-        raise JobError(f"{folder} has no {name!r} weights. It has: {', '.join(checksums)}.")
-    return file
+def files_of_weights(folder: Location, meta: Mapping[str, Any], name: str | None = None) -> list[str]:
+    """Returns the names of the files that hold those weights."""
+    files = weights_files(meta)
+    name = name or ("ema" if "ema" in files else "model")
+    if name not in files:
+        raise JobError(f"{folder} has no {name!r} weights. It has: {', '.join(files)}.")
+    return files[name]
+
+
+def weights_files(meta: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Returns the names of an export's files for each set of weights."""
+    files: dict[str, list[str]] = {}
+    for match in filter(None, map(_WEIGHTS_FILE.fullmatch, meta["sha256"])):
+        files.setdefault(match["name"], []).append(match.string)
+    return files
+
+
+def _write_weights(
+    folder: Location, name: str, tensors: Mapping[str, Tensor | LazyTensor], before_each_file: Callable[[], None]
+) -> dict[str, str]:
+    """Returns the checksum of each file that it has written."""
+    groups = _divide_into_files(tensors)
+    is_split = len(groups) > 1
+    checksums = {}
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(groups, start=1):
+        file_name = f"{name}-{number:05d}-of-{len(groups):05d}.safetensors" if is_split else f"{name}.safetensors"
+        digest = hashlib.sha256()
+        before_each_file()
+        metadata = {"format": "pt"} if is_split else None
+        write_tensors(
+            folder / file_name, {key: tensors[key] for key in keys}, on_bytes=digest.update, metadata=metadata
+        )
+        checksums[file_name] = digest.hexdigest()
+        weight_map |= dict.fromkeys(keys, file_name)
+    if is_split:
+        total_size = sum(tensor.nbytes for tensor in tensors.values())
+        index = json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=1).encode()
+        index_file = folder / f"{name}.safetensors.index.json"
+        before_each_file()
+        index_file.write_bytes(index)
+        checksums[index_file.name] = hashlib.sha256(index).hexdigest()
+    return checksums
+
+
+def _divide_into_files(tensors: Mapping[str, Tensor | LazyTensor]) -> list[list[str]]:
+    groups: list[list[str]] = [[]]
+    room = MAX_FILE_BYTES
+    for key, tensor in tensors.items():
+        if groups[-1] and tensor.nbytes > room:
+            groups.append([])
+            room = MAX_FILE_BYTES
+        groups[-1].append(key)
+        room -= tensor.nbytes
+    return groups
 
 
 def _mismatch_error(file: Location) -> JobError:

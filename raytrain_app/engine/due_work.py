@@ -155,7 +155,8 @@ class DueWork:
         self._io.send_metrics(metrics)
 
     def export(self, name: str, scores: Mapping[str, Any]) -> None:
-        self._saver.export(name, partial(make_export, self._task_runner.task, self._config, self._state, scores))
+        make = partial(make_export, self._task_runner.task, self._config, self._state, self._replica.buffers, scores)
+        self._saver.export(name, make, is_sharded=self._state.is_sharded)
 
     def _schedule_end(self) -> None:
         due = self._due
@@ -233,19 +234,21 @@ class DueWork:
             if self._io.writes_checkpoints:
                 self._health.marks.add(self._state.step)
                 # The last checkpoint is due until it is written, because the rank that writes it may yet be lost.
-                self._write_checkpoint(wait=due.stop)
+                is_at_risk = self._state.is_sharded and self._is_about_to_risk_state()
+                self._write_checkpoint(wait=due.stop or is_at_risk)
             if self._is_about_to_risk_state():
                 self._saver.wait_briefly(_SAVE_WAIT_BEFORE_SUSPECTS_S)
             due.save = False
             self._meter.record_time("checkpoint")
 
     def _is_about_to_risk_state(self) -> bool:
-        """Whether the next step may end the only process that holds the state."""
+        """Whether the next step may end the only process that holds the state, or a part of it."""
         suspect_steps = self._task_runner.crashes.findings.suspect_steps
-        return self._group.world_size == 1 and self._state.step + 1 in suspect_steps
+        return (self._group.world_size == 1 or self._state.is_sharded) and self._state.step + 1 in suspect_steps
 
     def _write_checkpoint(self, *, wait: bool) -> None:
         metrics_step = self.last_metrics.step if self.last_metrics else 0
+        self._state.prepare_state_dict()
         self._saver.save_checkpoint(self._state.step, metrics_step=metrics_step)
         if wait:
             self._saver.wait()

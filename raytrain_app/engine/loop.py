@@ -26,7 +26,7 @@ from raytrain_app.engine.crashes.injection import CrashInjector
 from raytrain_app.engine.crashes.screening import screen_step
 from raytrain_app.engine.due import Due
 from raytrain_app.engine.due_work import DueWork
-from raytrain_app.engine.exporting import describe_run
+from raytrain_app.engine.exporting import describe_run, sharded_averages
 from raytrain_app.engine.flops import FlopsEstimator
 from raytrain_app.engine.guard.blow_up import blow_up_if_due
 from raytrain_app.engine.guard.faults import FaultInjector
@@ -98,6 +98,9 @@ class Trainer:
             buffers=self.replica.buffers,
             base=base,
         )
+        if self.state.is_sharded:
+            # A model that could not be exported is refused before it trains.
+            sharded_averages(self.state)
         self.step = GuardedStep(replica=self.replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
         self.micro_batches = PerRank(self.state.micro_batch, self.group)
@@ -282,7 +285,7 @@ class Trainer:
         self.meter.record_time("checkpoint")
         self.due_work.send_metrics(close_window=False)
         attempt_id = self._new_attempt_id()
-        self._rollbacks.load(rollback, self.parts)
+        self._rollbacks.load(rollback, self._saver)
         self._start_attempt(attempt_id, f"Rolled back to step {self.state.step:,}.")
 
     def _train(self) -> None:

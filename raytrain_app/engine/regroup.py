@@ -97,7 +97,10 @@ def _catch_up(trainer: Trainer, standings: list[_Standing | None]) -> None:
     attempt, last_metrics = group.all_gather_object(own_records)[source] or (None, None)
     if receivers:
         _share_base(trainer, source)
-        hand_over(trainer.parts, group, source=source, receivers=receivers)
+        newcomers = [rank for rank in receivers if standings[rank] is None]
+        hand_over(
+            trainer.parts, group, source=source, receivers=receivers, newcomers=newcomers, load=trainer.saver.load
+        )
 
     # Nothing below runs a collective, so a rank that has the source's state also has its attempt.
     assert attempt is not None

@@ -15,7 +15,7 @@ from raytrain_app.core.metrics import Incident
 from raytrain_app.core.selection import Best
 from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, Snapshot
 from raytrain_app.engine.checkpoint.saver import Saver
-from raytrain_app.engine.checkpoint.stateful import Stateful, load_snapshot, split_state
+from raytrain_app.engine.checkpoint.stateful import Stateful, split_state
 from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.health import Health
 from raytrain_app.engine.initial_model import initial_snapshot
@@ -102,7 +102,7 @@ class Rollbacks:
                 self._keep_later_best()
 
     def prepare(self, saver: Saver, folder: Location | None, warn: Callable[[str], None]) -> Rollback:
-        """Discards the checkpoints that cannot be trusted, and reads the one to go back to. Every rank must call it.
+        """Discards the checkpoints that cannot be trusted, and opens the one to go back to. Every rank must call it.
 
         It raises Diverged if no rollback is left. Otherwise it changes no state, so it may be done again.
         """
@@ -128,12 +128,12 @@ class Rollbacks:
         snapshot = saver.read_newest(warn)
         return Rollback(snapshot or self._initial_snapshot(), history)
 
-    def load(self, rollback: Rollback, parts: Mapping[str, Stateful]) -> None:
-        """Puts all parts back. It runs no collective, so a rank does it either whole or not at all."""
-        load_snapshot(self._fresh_parts, parts)
+    def load(self, rollback: Rollback, saver: Saver) -> None:
+        """Puts all parts back. It runs no collective, so a rank does it whole, or else raises StateLost."""
+        saver.load(self._fresh_parts)
         # A rank that was built alone has a fresh list of micro-batch sizes that does not fit this group.
         self._state.micro_batch.load_state_dict(self._fresh_micro_batch)
-        load_snapshot(rollback.snapshot, parts)
+        saver.load(rollback.snapshot)
         self.load_state_dict(asdict(rollback.history))
         self._keep_later_best()
 

@@ -13,7 +13,7 @@ from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.engine.base import RunBase
 from raytrain_app.engine.guard.buffers import Buffers
 from raytrain_app.engine.guard.spikes import SpikeDetector
-from raytrain_app.engine.memory import MicroBatch, copy_to_host
+from raytrain_app.engine.memory import MicroBatch
 from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries, stored_names
 from raytrain_app.engine.optimizer import ScheduledOptimizer
 from raytrain_app.engine.parallel.group import Group, PeerLost
@@ -21,7 +21,6 @@ from raytrain_app.engine.parallel.protocol import Parallel
 from raytrain_app.engine.precision import LossScale
 from raytrain_app.engine.schedules import ema_decay
 from raytrain_app.errors import Diverged
-from raytrain_app.model_state.exported import EXTRA_FILE_STEM, dense_tensors_of, extra_tensors, keys_of_tensors
 from raytrain_app.model_state.shards import RowShard
 from raytrain_app.model_state.stored import Loadable, load_into, row_chunks
 
@@ -148,26 +147,6 @@ class TrainState:
         if self.base is None or self.base.record is None:
             return None
         return self.base.record.to_json() | {"changed": sorted(self.base.changed_names())}
-
-    def copy_weights(self, base: Mapping[str, Any] | None = None) -> dict[str, dict[str, Tensor]]:
-        """Returns host copies of an export's tensors, by file: `model`, and `ema` and `extra` if there are any.
-
-        Tied weights get a copy per name. With the result of `describe_base`, the base is left out.
-        """
-        omitted_keys = keys_of_tensors(self.model, _unchanged_names(base)) if base else set()
-
-        def state_dict_to_export() -> dict[str, Any]:
-            return {key: value for key, value in self.model.state_dict().items() if key not in omitted_keys}
-
-        state_dict = state_dict_to_export()
-        weights = {"model": copy_to_host(dense_tensors_of(state_dict))}
-        if self.ema is not None:
-            with self.use_ema_weights():
-                weights["ema"] = copy_to_host(dense_tensors_of(state_dict_to_export()))
-        changed = [self._buffers.slots[name] for name in self._buffers.changing_names]
-        if extra := extra_tensors(state_dict, changed=changed, resized=self._buffers.resized_slots()):
-            weights[EXTRA_FILE_STEM] = copy_to_host(extra)
-        return weights
 
     def is_finite(self) -> bool:
         """Returns whether the trained weights, their EMA and the optimiser's state are free of NaN and infinity.

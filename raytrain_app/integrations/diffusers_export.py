@@ -13,6 +13,7 @@ from raytrain_app.integrations.extras import import_extra
 from raytrain_app.integrations.huggingface import describe_failure
 from raytrain_app.integrations.merging import MERGE_ADVICE
 from raytrain_app.integrations.model_comparison import compare
+from raytrain_app.integrations.saved_models import MAX_SHARD_SIZE
 
 _COMMAND = "raytrain export"
 _ADAPTER_NAME = "default"
@@ -29,7 +30,7 @@ def save_model(model: Any, folder: Path, shown_as: str) -> str:
     name = type(model).__name__
     advice = "Build the model from a configuration that describes it, or open it with raytrain_app.load."
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size=MAX_SHARD_SIZE)
         opened = type(model).from_pretrained(folder, ignore_mismatched_sizes=True, low_cpu_mem_usage=False)
     except (RuntimeError, TypeError, ValueError) as error:
         raise JobError(f"diffusers cannot save this {name} and open it ({describe_failure(error)}). {advice}") from None
@@ -76,7 +77,7 @@ def save_pipeline(
         pipeline = pipeline_class.from_pretrained(base.name, **parts, **base.options)
     except (OSError, ValueError) as error:
         raise JobError(f"Cannot load the other parts of {base.name} ({describe_failure(error)}).") from None
-    pipeline.save_pretrained(folder)
+    pipeline.save_pretrained(folder, max_shard_size=MAX_SHARD_SIZE)
     return f"diffusers.StableDiffusionPipeline.from_pretrained({shown_as!r})"
 
 

@@ -19,6 +19,8 @@ from raytrain_app.integrations.model_comparison import compare
 
 _KEY = "raytrain export"
 _MAX_LISTED_NAMES = 5
+# Larger weights are split into several files with an index, as those of a run's own exports are.
+MAX_SHARD_SIZE = "2GB"
 
 
 def save(model: Any, folder: Path, *, shown_as: str) -> str:
@@ -29,7 +31,7 @@ def save(model: Any, folder: Path, *, shown_as: str) -> str:
     _settle_tied_embeddings(model)
     advice = "Build the model from a configuration that describes it, or open it with raytrain_app.load."
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, max_shard_size=MAX_SHARD_SIZE)
         with muted_warnings():
             opened = type(model).from_pretrained(folder, dtype=torch.float32, ignore_mismatched_sizes=True)
     except (RuntimeError, ValueError) as error:

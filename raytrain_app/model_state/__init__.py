@@ -4,6 +4,8 @@
 - `sparse.py` takes a sparse tensor apart into dense ones.
 - `encoding.py` turns a sparse tensor or the value of `get_extra_state` into bytes and back, without pickle.
 - `exported.py` divides a model's state between an export's files, and puts it together again.
+- `shards.py` describes one rank's rows of a tensor, and `stored.py` a tensor that is read by rows.
+- `part_files.py` writes such rows to files, and `part_reader.py` reads any rows from them.
 - `checkpoint_files.py` reads a checkpoint's manifest, and `saved.py` opens the model in an export or a checkpoint.
 - `base/` records and verifies the frozen weights that a fine-tuning run leaves out of both.
 """

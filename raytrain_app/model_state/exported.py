@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.export import read_weights
+from raytrain_app.export import read_weights, weights_files
 from raytrain_app.model_state.encoding import (
     bytes_to_tensor,
     decode,
@@ -87,7 +87,7 @@ def read_state(
 def read_extra(folder: Location, meta: Mapping[str, Any], *, device: torch.device) -> ExportedState:
     """Reads all of an export's state but its weights."""
     state = ExportedState(state_dict={}, buffers={}, resized={})
-    if f"{EXTRA_FILE_STEM}.safetensors" not in meta["sha256"]:
+    if EXTRA_FILE_STEM not in weights_files(meta):
         return state
     for key, tensor in unpack_sparse(read_weights(folder, meta, EXTRA_FILE_STEM)).items():
         kind, _, name = key.partition("/")

@@ -1,9 +1,9 @@
 """Opens the trained model that a user means by a path: an export, or a checkpoint."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,13 +14,16 @@ from torch import Tensor
 
 from raytrain_app.config.finetune import Finetune
 from raytrain_app.errors import JobError
-from raytrain_app.export import find_export, format_version_for, read_meta, stream_weights
+from raytrain_app.export import files_of_weights, find_export, format_version_for, read_meta, stream_weights
 from raytrain_app.model_state import checkpoint_files
 from raytrain_app.model_state.base import store
 from raytrain_app.model_state.base.record import BaseRecord
 from raytrain_app.model_state.checkpoint_files import DamagedCheckpoint, Manifest, read_manifest
 from raytrain_app.model_state.encoding import decode, tensor_to_bytes, unpack_sparse
 from raytrain_app.model_state.exported import read_extra
+from raytrain_app.model_state.part_files import PartFile
+from raytrain_app.model_state.part_reader import PartReader, checksum_blocks
+from raytrain_app.model_state.stored import StoredTensor, read_whole
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tensor_stream import DamagedTensors, stream_tensors
 
@@ -72,31 +75,61 @@ class SavedModel:
         assert self.manifest is not None
         return self.manifest.values["state"] | dict(self._stream_checkpoint(weights))
 
-    def read_by_name(self, device: torch.device) -> NamedState:
-        """Returns all that the run has saved of its model, with the EMA's weights if there are any."""
+    def read_by_name(self, device: torch.device, *, lazy: bool = False) -> NamedState:
+        """Returns all that the run has saved of its model, with the EMA's weights if there are any.
+
+        With `lazy`, a StoredTensor takes the place of each dense tensor of the weights. It can be read many times.
+        """
         if self.manifest is None:
             extra = read_extra(self.folder, self.meta, device=device)
-            weights = stream_weights(self.folder, self.meta)
+            weights = self._open_export().items() if lazy else stream_weights(self.folder, self.meta)
             items = chain(extra.resized.items(), weights, extra.state_dict.items(), extra.buffers.items())
             return NamedState(items, changed={*extra.resized, *extra.buffers}, resizable=set(extra.resized))
         state = self.manifest.values["state"]
         changed = set(state.get("changing_tensors", ()))
         absent = dict.fromkeys(changed.intersection(state.get("absent_buffers", ())))
-        return NamedState(chain(absent.items(), self._decode_checkpoint(device)), changed=changed, resizable=changed)
+        stored = self._open_checkpoint(weights=None).items() if lazy else self._stream_checkpoint(weights=None)
+        return NamedState(chain(absent.items(), _decode(stored, device)), changed=changed, resizable=changed)
 
-    def _decode_checkpoint(self, device: torch.device) -> Iterator[tuple[str, Any]]:
-        for stored_key, stored in self._stream_checkpoint(weights=None):
-            ((key, tensor),) = unpack_sparse({stored_key: stored}).items()
-            kind, _, name = key.partition("/")
-            yield name, tensor if kind == "model" else decode(tensor_to_bytes(tensor), device)
+    def _open_export(self) -> dict[str, StoredTensor]:
+        with self._refusing_damage():
+            checksums = {name: self.meta["sha256"][name] for name in files_of_weights(self.folder, self.meta)}
+            return self._open({name: checksum_blocks(self.folder / name, each) for name, each in checksums.items()})
+
+    def _open_checkpoint(self, weights: str | None) -> dict[str, StoredTensor]:
+        assert self.manifest is not None
+        with self._refusing_damage():
+            files = self.manifest.parts
+            if files is None:
+                file = self.folder / checkpoint_files.TENSORS_FILE
+                files = {file.name: checksum_blocks(file, self.manifest.tensors_sha256 or "")}
+            stored = self._open(files)
+        return {new_key: stored[key] for key, new_key in self._choose(weights, list(stored)).items()}
+
+    def _open(self, files: Mapping[str, PartFile]) -> dict[str, StoredTensor]:
+        def read_elements(tensor: StoredTensor, start: int, stop: int) -> Tensor:
+            with self._refusing_damage():
+                return tensor.read_elements(start, stop)
+
+        tensors = PartReader(self.folder, files).open_tensors()
+        return {key: replace(tensor, read_elements=partial(read_elements, tensor)) for key, tensor in tensors.items()}
+
+    @contextmanager
+    def _refusing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedTensors as error:
+            advice = "Copy the checkpoint again, or use another." if self.manifest else "Copy the folder again."
+            raise JobError(f"{error}. {advice}") from None
 
     def _stream_checkpoint(self, weights: str | None) -> Iterator[tuple[str, Tensor]]:
         assert self.manifest is not None
+        if self.manifest.parts is not None:
+            yield from ((key, stored.read()) for key, stored in self._open_checkpoint(weights).items())
+            return
         file = self.folder / checkpoint_files.TENSORS_FILE
-        try:
+        with self._refusing_damage():
             yield from stream_tensors(file, sha256=self.manifest.tensors_sha256, choose=partial(self._choose, weights))
-        except DamagedTensors as error:
-            raise JobError(f"{error}. Copy the checkpoint again, or use another.") from None
 
     def _choose(self, weights: str | None, keys: list[str]) -> Mapping[str, str]:
         """Leaves out the optimiser's state, and puts the EMA in the place of the trained weights."""
@@ -136,6 +169,17 @@ def read_run_file(run_folder: Location) -> dict[str, Any]:
     with suppress(ValueError, TypeError):
         return dict(json.loads(file.read_bytes())) if file.is_file() else {}
     return {}
+
+
+def _decode(entries: Iterable[tuple[str, Tensor | StoredTensor]], device: torch.device) -> Iterator[tuple[str, Any]]:
+    """Turns a checkpoint's entries for the model into the model's own names and values."""
+    for stored_key, stored in entries:
+        if stored_key.startswith("model/"):
+            yield stored_key.removeprefix("model/"), stored
+            continue
+        ((key, tensor),) = unpack_sparse({stored_key: read_whole(stored)}).items()
+        kind, _, name = key.partition("/")
+        yield name, tensor if kind == "model" else decode(tensor_to_bytes(tensor), device)
 
 
 def _describe_from_run_folder(checkpoint: Location, manifest: Manifest) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raytrain_app.model_state.shards import RowShard
+from raytrain_app.model_state.shards import RowShard, is_sharded, own_rows, rows_of_rank
 from raytrain_app.model_state.slots import overwrite, without_repeats
 
 # A load holds about this much of a tensor on the host at a time.
@@ -43,6 +43,15 @@ class StoredTensor:
 
 # A state that never left memory has plain tensors. It has a RowShard only if it is this rank's own state.
 Loadable = Tensor | StoredTensor | RowShard
+
+
+def as_entry(tensor: Tensor) -> Tensor | RowShard:
+    """Returns a live tensor as a state dict holds it, and as `load_into` takes it. A DTensor gives this rank's rows."""
+    if not is_sharded(tensor):
+        return tensor.detach()
+    mesh = tensor.device_mesh  # type: ignore[attr-defined]
+    rows = rows_of_rank(tensor.shape[0], mesh.get_coordinate()[-1], mesh.size(-1))
+    return RowShard(own_rows(tensor), tensor.shape, rows.start)
 
 
 def read_whole(source: Loadable) -> Tensor:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from raytrain_app.export import settle_export
+from raytrain_app.export import parts_folders, settle_export
 from raytrain_app.runfolder.unused_base import delete_unused_base
 from raytrain_app.utils.partial_files import PARTIAL_FILES, delete_abandoned
 from raytrain_app.utils.storage import Location
@@ -21,4 +21,6 @@ def sweep_run_folder(folder: Location) -> None:
                 checkpoint.delete()
         for name in ("best", "final"):
             settle_export(folder / name)
+            for parts in parts_folders(folder / name):
+                parts.delete()
         delete_unused_base(folder)

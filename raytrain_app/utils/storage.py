@@ -149,12 +149,12 @@ class Location:
     def write_bytes(self, data: bytes) -> None:
         """Writes this file atomically. A reader sees the old file or the new one, and never a part of either."""
         view = memoryview(data)
-        self._write_chunks(view[start : start + _CHUNK_BYTES] for start in range(0, len(view), _CHUNK_BYTES))
+        self.write_chunks(view[start : start + _CHUNK_BYTES] for start in range(0, len(view), _CHUNK_BYTES))
 
     def copy_to(self, target: "Location", span: range | None = None) -> None:
         """Copies this file, or these bytes of it, as atomically as `write_bytes`. An incomplete copy raises OSError."""
         with self.open() as source:
-            target._write_chunks(self._read_chunks(source, span or range(source.size())))
+            target.write_chunks(self._read_chunks(source, span or range(source.size())))
 
     def _read_chunks(self, source: pa.NativeFile, span: range) -> Iterator[bytes]:
         source.seek(span.start)
@@ -166,7 +166,8 @@ class Location:
             remaining -= len(chunk)
             yield chunk
 
-    def _write_chunks(self, chunks: Iterable[bytes | memoryview]) -> None:
+    def write_chunks(self, chunks: Iterable[bytes | memoryview]) -> None:
+        """Writes these bytes as atomically as `write_bytes`. They may be taken from `chunks` on another thread."""
         if self.is_local:
             with open_atomically(Path(self.path)) as file:
                 file.writelines(chunks)
@@ -179,15 +180,19 @@ class Location:
         # By default, pyarrow would compress a `.gz` file.
         stream = self.filesystem.open_output_stream(self.path, compression=None)
         _open_uploads.append(stream)
+        unflushed_bytes = 0
         for chunk in chunks:
             try:
-                stream.flush()
+                if unflushed_bytes >= _CHUNK_BYTES:
+                    unflushed_bytes = 0
+                    stream.flush()
             except OSError:
                 # A part has failed, so closing publishes nothing, and frees the stream's memory.
                 _open_uploads.remove(stream)
                 stream.close()
                 raise
             stream.write(chunk)
+            unflushed_bytes += len(chunk)
         _open_uploads.remove(stream)
         stream.close()
 

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from raytrain_app.utils.storage import Location
+from raytrain_app.utils.tensor_writing import LENGTH_BYTES
 
-# The file begins with the length of its JSON header, in this many bytes.
-_LENGTH_BYTES = 8
 _BUFFER_BYTES = 16 << 20
 
 
@@ -63,7 +62,7 @@ class _Reader:
 
     def read_header(self) -> dict[str, Any]:
         """Returns each tensor's entry, in the order of their values in the file."""
-        length = int.from_bytes(b"".join(self._chunks(_LENGTH_BYTES)), "little")
+        length = int.from_bytes(b"".join(self._chunks(LENGTH_BYTES)), "little")
         try:
             entries = json.loads(b"".join(self._chunks(length)))
             entries.pop("__metadata__", None)
@@ -77,7 +76,7 @@ class _Reader:
     def read_tensor(self, entry: Mapping[str, Any]) -> Tensor:
         self._require(entry["size"])
         try:
-            tensor = torch.empty(entry["shape"], dtype=_dtype_of(entry["dtype"]))
+            tensor = torch.empty(entry["shape"], dtype=dtype_of(entry["dtype"]))
         except (KeyError, TypeError, RuntimeError, safetensors.SafetensorError):
             raise self._damage from None
         if tensor.nbytes != entry["size"]:
@@ -110,7 +109,7 @@ class _Reader:
 
 
 @cache
-def _dtype_of(code: str) -> torch.dtype:
+def dtype_of(code: str) -> torch.dtype:
     """Asks the library, by having it read a file with one empty tensor of this type."""
     header = json.dumps({"empty": {"dtype": code, "shape": [0], "data_offsets": [0, 0]}}).encode()
-    return safetensors.torch.load(len(header).to_bytes(_LENGTH_BYTES, "little") + header)["empty"].dtype
+    return safetensors.torch.load(len(header).to_bytes(LENGTH_BYTES, "little") + header)["empty"].dtype

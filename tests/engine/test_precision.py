@@ -16,7 +16,7 @@ def test_faults_are_found_in_every_precision(precision, tolerance):
         trainer = make_trainer(train={"precision": precision, "loss_scale": 1024})
         results = [trainer.step(deal(batch, rank, 2)) for batch in batches]
         return (
-            trainer.state.copy_weights(),
+            {name: toys.weights_of(trainer, name) for name in ("model", "ema")},
             [result.discarded_samples for result in results],
             trainer.state.loss_scale.value,
         )

@@ -40,5 +40,5 @@ def test_adamw_schedule_clipping_and_ema_match_stock_torch_and_follow_applied_up
         schedule.step()
         decay = min(0.4, (1 + update) / (10 + update))
         average = {name: decay * average[name] + (1 - decay) * value for name, value in model.state_dict().items()}
-    toys.assert_close(trainer.state.copy_weights()["model"], model.state_dict())
-    toys.assert_close(trainer.state.copy_weights()["ema"], average)
+    toys.assert_close(toys.weights_of(trainer), model.state_dict())
+    toys.assert_close(toys.weights_of(trainer, "ema"), average)

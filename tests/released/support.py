@@ -32,7 +32,7 @@ def batches(config, overrides):
     return list(resolved.training_batches(DataShard(), 0)), list(resolved.validation_batches(DataShard()))
 
 
-def train_without_ray(config, overrides, world_size=1, on_warning=lambda text: None):
+def train_without_ray(config, overrides, world_size=1, on_warning=lambda text: None, prepare=lambda: None):
     """Trains or resumes a run as `raytrain train` does, on plain gloo ranks. Returns the run's folder."""
     resolver = JobResolver(read_job(config, overrides))
     resolver.prepare(run_in_process)
@@ -48,6 +48,7 @@ def train_without_ray(config, overrides, world_size=1, on_warning=lambda text: N
     attempt_id = uuid.uuid4().hex
 
     def train(rank):
+        prepare()
         io = trainer_io(resolved, DataShard(rank, world_size), folder, run_id)
         trainer = Trainer(resolved.build_task(), resolved.config, torch.device("cpu"), io)
         attempt = Attempt(attempt_id, trainer.state.step, world_size, 0.0, trainer.start_message)

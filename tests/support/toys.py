@@ -13,7 +13,9 @@ from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Task
 from raytrain_app.core.metrics import Term
 from raytrain_app.core.spec import DataSpec
+from raytrain_app.engine.exporting import export_weights
 from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.memory import copy_to_host
 from raytrain_app.engine.trainer_io import TrainerIO
 
 # A sample's first feature is one of these fault codes, which tells the model how to fail on it.
@@ -207,8 +209,9 @@ def clean(batch):
     return batch.take(np.flatnonzero(batch.inputs["x"][:, 0] == CLEAN))
 
 
-def weights_of(trainer):
-    return trainer.state.copy_weights()["model"]
+def weights_of(trainer, name="model"):
+    """Returns a copy of the weights that an unsharded trainer would export."""
+    return copy_to_host(export_weights(trainer.state, trainer.replica.buffers)[name])
 
 
 def assert_close(actual, expected, tolerance=1e-5):

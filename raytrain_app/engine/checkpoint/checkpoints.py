@@ -1,31 +1,35 @@
 """Checkpoint files. The tensors are in safetensors and the rest is in JSON, so reading them can execute no code.
 
-A checkpoint is a folder with two files. The manifest holds the JSON values and the checksums of both files. It is
-written last and deleted first, so a folder counts as a checkpoint, or is "published", only while it has a manifest.
+A checkpoint is a folder with a manifest and the tensors' files. A small, unsharded state has one such file, which
+earlier releases can read. The manifest holds the JSON values and all checksums. It is written last and deleted first,
+so a folder counts as a checkpoint, or is "published", only while it has a manifest.
 """
 
 import hashlib
 import json
 import re
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import safetensors.torch
-from torch import Tensor
-
+from raytrain_app.engine.checkpoint import division
 from raytrain_app.engine.checkpoint.marks import CheckpointMarks, steps_to_keep
 from raytrain_app.errors import JobError
 from raytrain_app.model_state.checkpoint_files import (
+    FORMAT_VERSION,
     MANIFEST_FILE,
     TENSORS_FILE,
     DamagedCheckpoint,
     Manifest,
     read_manifest,
 )
+from raytrain_app.model_state.part_files import PartFile, write_part
+from raytrain_app.model_state.part_reader import Entry, PartReader, checksum_blocks
 from raytrain_app.utils.storage import Location
+from raytrain_app.utils.tensor_stream import DamagedTensors
+from raytrain_app.utils.tensor_writing import write_tensors
 
 # This file lies beside the checkpoints of a run that has diverged. It names those that must not be resumed.
 _DIVERGENCES_FILE = "divergences.json"
@@ -35,68 +39,93 @@ _FOLDER_NAME = re.compile(r"step-\d{12}-[0-9a-f]{8}")
 
 @dataclass
 class Snapshot:
-    """The contents of a checkpoint: tensors on the host, and JSON values."""
+    """The contents of a checkpoint: tensors and JSON values."""
 
-    tensors: dict[str, Tensor]
+    # Only a snapshot that has been read has stored tensors, and only one that is to be written has a rank's rows.
+    tensors: dict[str, Any]
     values: dict[str, Any]
-    # This is the format version to write it with.
+    # This is the lowest format version whose release reads the values rightly.
     format_version: int = 1
 
 
-class StoredCheckpoint(NamedTuple):
-    """A checkpoint that has been read, and where it came from."""
+class Verified(NamedTuple):
+    """Some of a checkpoint's files, all of whose bytes have been checked."""
 
-    folder: Location
-    snapshot: Snapshot
+    files: dict[str, PartFile]
+    entries: list[Entry]
 
 
-def write_checkpoint(folder: Location, snapshot: Snapshot, before_publishing: Callable[[], None]) -> None:
-    """Writes the tensors, calls `before_publishing`, and then writes the manifest."""
-    tensor_bytes = safetensors.torch.save(snapshot.tensors)
-    (folder / TENSORS_FILE).write_bytes(tensor_bytes)
-    manifest = Manifest(tensors_sha256=_sha256(tensor_bytes), values=snapshot.values)
+def write_checkpoint(
+    folder: Location,
+    snapshot: Snapshot,
+    before_publishing: Callable[[], None],
+    check: Callable[[], None] = lambda: None,
+) -> None:
+    """Writes tensors that are on the host, calls `before_publishing`, and then writes the manifest.
+
+    `check` is called between the files. Both functions may raise to stop the write.
+    """
+    if division.is_small(snapshot.tensors):
+        digest = hashlib.sha256()
+        write_tensors(folder / TENSORS_FILE, snapshot.tensors, on_bytes=digest.update)
+        manifest = Manifest(snapshot.values, tensors_sha256=digest.hexdigest())
+    else:
+        manifest = Manifest(snapshot.values, parts=write_part(folder, 0, snapshot.tensors, before_each_file=check))
     before_publishing()
-    if not (folder / TENSORS_FILE).is_file():
-        # Another rank that was the writer for a while has taken the folder for a killed writer's.
-        raise FileNotFoundError(f"{folder / TENSORS_FILE} was deleted before it could be published")
-    (folder / MANIFEST_FILE).write_bytes(manifest.to_bytes(snapshot.format_version))
+    _write_manifest(folder, manifest, snapshot.format_version)
 
 
 def read_checkpoint(folder: Location) -> Snapshot:
-    """Reads and verifies a checkpoint. Storage that cannot be reached raises OSError, and not DamagedCheckpoint."""
+    """Verifies and opens a checkpoint. Storage that cannot be reached raises OSError, and not DamagedCheckpoint."""
     manifest = read_manifest(folder)
-    try:
-        tensor_bytes = (folder / TENSORS_FILE).read_bytes()
-    except FileNotFoundError as error:
-        raise DamagedCheckpoint(f"a file is missing or unreadable: {error}") from error
-    if manifest.tensors_sha256 != _sha256(tensor_bytes):
-        raise DamagedCheckpoint("a checksum does not match")
-    return Snapshot(tensors=safetensors.torch.load(tensor_bytes), values=manifest.values)
+    return open_verified(folder, manifest, [verify(folder, manifest, slice(None))])
+
+
+def verify(folder: Location, manifest: Manifest, share: slice) -> Verified:
+    """Reads this share of a checkpoint's files to their ends, and keeps none of their tensors."""
+    with _damage_as_checkpoints():
+        if manifest.parts is None:
+            names = [TENSORS_FILE][share]
+            files = {name: checksum_blocks(folder / name, manifest.tensors_sha256 or "") for name in names}
+        else:
+            files = dict(list(manifest.parts.items())[share])
+            for name in files:
+                PartReader(folder, files).verify(name)
+        return Verified(files, [entry for name in files for entry in PartReader(folder, files).read_entries(name)])
+
+
+def open_verified(folder: Location, manifest: Manifest, shares: Sequence[Verified]) -> Snapshot:
+    """Reads a small checkpoint at once. The tensors of any other are read when they are loaded."""
+    files = {name: file for share in shares for name, file in share.files.items()}
+    with _damage_as_checkpoints():
+        stored = PartReader(folder, files).open_tensors([entry for share in shares for entry in share.entries])
+        if manifest.parts is None and files[TENSORS_FILE].size <= division.SMALL_STATE_BYTES:
+            return Snapshot({name: tensor.read() for name, tensor in stored.items()}, manifest.values)
+    return Snapshot(stored, manifest.values)
 
 
 class CheckpointManager:
-    """Manages a run's `checkpoints/` folder on rank 0. It keeps the newest `keep`, and the last healthy one."""
+    """Manages a run's `checkpoints/` folder on rank 0. It keeps the newest `keep`, and the last healthy one.
 
-    def __init__(self, folder: Location, keep: int) -> None:
+    `is_in_use` says whether an unpublished folder is still being written.
+    """
+
+    def __init__(self, folder: Location, keep: int, is_in_use: Callable[[Location], bool] = lambda _: False) -> None:
         self._folder = folder
         self._keep = keep
+        self._is_in_use = is_in_use
         self._damaged_folders: list[Location] = []
 
-    def read_newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
-        """Reads the newest checkpoint that is not damaged, and warns about each newer one that is."""
+    def list_resumable(self) -> list[Location]:
+        """Returns the published checkpoints that no rollback has discarded, newest first."""
         discarded_names = self.read_divergences().get("discarded", [])
-        for folder in reversed(self._list_folders()):
-            if folder.name in discarded_names:
-                self._damaged_folders.append(folder)
-                continue
-            if not _is_published(folder):
-                continue
-            try:
-                return StoredCheckpoint(folder, read_checkpoint(folder))
-            except DamagedCheckpoint as error:
-                self._damaged_folders.append(folder)
-                warn(f"The checkpoint {folder} is damaged ({error}). Falling back to what came before it.")
-        return None
+        folders = self._list_folders()[::-1]
+        self._damaged_folders += [folder for folder in folders if folder.name in discarded_names]
+        return [folder for folder in folders if folder.name not in discarded_names and _is_published(folder)]
+
+    def note_damage(self, folder: Location) -> None:
+        """Has the next save delete this checkpoint."""
+        self._damaged_folders.append(folder)
 
     def read_newest_state(self) -> dict[str, Any] | None:
         """Returns the JSON values of `TrainState` in the newest whole manifest, or None. It reads no tensors."""
@@ -143,32 +172,48 @@ class CheckpointManager:
                 f"{file} is damaged. Delete it, and the run goes on with what its checkpoint says."
             ) from None
 
-    def write(self, snapshot: Snapshot, before_publishing: Callable[[], None]) -> Location:
-        """Writes a checkpoint, deletes the old ones, and returns its folder. `before_publishing` may raise to stop."""
-        step = snapshot.values["state"]["step"]
+    def new_folder(self, step: int) -> Location:
         # The random suffix keeps these files apart from any that a killed writer left for the same step.
-        folder = self._folder / f"step-{step:012d}-{uuid.uuid4().hex[:8]}"
+        return self._folder / f"step-{step:012d}-{uuid.uuid4().hex[:8]}"
+
+    def write(
+        self, snapshot: Snapshot, before_publishing: Callable[[], None], check: Callable[[], None] = lambda: None
+    ) -> Location:
+        """Writes a whole checkpoint as `write_checkpoint` does, deletes the old ones, and returns its folder."""
+        folder = self.new_folder(snapshot.values["state"]["step"])
         try:
-            write_checkpoint(folder, snapshot, before_publishing)
+            write_checkpoint(folder, snapshot, before_publishing, check)
         except Exception:
             _delete(folder)
             raise
-        # If the old checkpoints cannot be deleted now, the next save tries again.
-        with suppress(OSError):
-            self._delete_old_folders(new_folder=folder, values=snapshot.values)
+        self._delete_old_folders(folder, snapshot.values, check)
         return folder
 
-    def _delete_old_folders(self, new_folder: Location, values: Mapping[str, Any]) -> None:
-        """Deletes all but the new checkpoint, the newest `keep` whole ones, and those that its marks ask for."""
-        undamaged = [folder for folder in self._list_folders() if folder not in self._damaged_folders]
+    def publish(self, folder: Location, manifest: Manifest, check: Callable[[], None]) -> None:
+        """Publishes the parts that the ranks have written, and deletes the old checkpoints."""
+        _write_manifest(folder, manifest, FORMAT_VERSION)
+        self._delete_old_folders(folder, manifest.values, check)
+
+    def _delete_old_folders(self, new_folder: Location, values: Mapping[str, Any], check: Callable[[], None]) -> None:
+        # If the old checkpoints cannot be deleted now, the next save tries again.
+        with suppress(OSError):
+            folders = [folder for folder in self._list_folders() if folder == new_folder or not self._is_in_use(folder)]
+            # A rank that is no longer the writer does not know which folders the next one is filling.
+            check()
+            for folder in set(folders) - self._folders_to_keep(folders, new_folder, values):
+                _delete(folder)
+
+    def _folders_to_keep(
+        self, folders: list[Location], new_folder: Location, values: Mapping[str, Any]
+    ) -> set[Location]:
+        """Returns the new checkpoint, the newest `keep` whole ones, and those that its marks ask for."""
+        undamaged = [folder for folder in folders if folder not in self._damaged_folders]
         published = [folder for folder in undamaged if _is_published(folder)]
         # An earlier checkpoint of the same step was saved out of turn, and may still have work due that is now done.
         published = [folder for folder in published if folder == new_folder or _step_of(folder) != _step_of(new_folder)]
         folders_by_step = {_step_of(folder): folder for folder in [*published, new_folder]}
         marked_folders = [folders_by_step[step] for step in steps_to_keep(values, folders_by_step)]
-        folders_to_keep = {new_folder, *published[-self._keep :], *marked_folders}
-        for folder in set(self._list_folders()) - folders_to_keep:
-            _delete(folder)
+        return {new_folder, *published[-self._keep :], *marked_folders}
 
     def _list_folders(self) -> list[Location]:
         """Returns the checkpoints' folders, published or not, from the lowest step to the highest."""
@@ -196,5 +241,17 @@ def _delete(folder: Location) -> None:
         folder.delete()
 
 
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _write_manifest(folder: Location, manifest: Manifest, format_version: int) -> None:
+    names = [TENSORS_FILE] if manifest.parts is None else manifest.parts
+    if missing := set(names) - {file.name for file in folder.children()}:
+        # Another rank that was the writer for a while has taken the folder for a killed writer's.
+        raise FileNotFoundError(f"{folder / min(missing)} was deleted before it could be published")
+    (folder / MANIFEST_FILE).write_bytes(manifest.to_bytes(format_version))
+
+
+@contextmanager
+def _damage_as_checkpoints() -> Iterator[None]:
+    try:
+        yield
+    except DamagedTensors as error:
+        raise DamagedCheckpoint(str(error)) from None

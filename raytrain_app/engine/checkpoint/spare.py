@@ -12,7 +12,8 @@ from raytrain_app.engine.parallel.group import Group
 class Export(NamedTuple):
     """The contents of `final/` or `best/`."""
 
-    weights: dict[str, dict[str, Tensor]]
+    # In a sharded run, a RowShard stands for each tensor of which the rank has only some rows.
+    weights: dict[str, dict[str, Any]]
     meta: dict[str, Any]
 
 

@@ -10,10 +10,13 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from raytrain_app.engine.checkpoint.checkpoints import Snapshot
-from raytrain_app.engine.memory import copy_to_host
 from raytrain_app.engine.parallel.group import Group
+from raytrain_app.model_state.part_files import copy_pieces_to_host
+from raytrain_app.model_state.shards import RowShard
+from raytrain_app.model_state.stored import StoredTensor
 
 # A tensor is stored under the name `PART/KEY`. Only this part's tensors are stored under their bare keys.
+# It is also the only part that may be given a `StoredTensor`, since the others' tensors are small.
 _UNPREFIXED_PART = "state"
 
 
@@ -25,7 +28,7 @@ class Stateful(Protocol):
 
         It must be the same on every rank and need no collective, so that any survivor can save it or hand it over.
         The tensors may be the live ones, as in PyTorch. All else must be a copy, because it is written while training
-        goes on.
+        goes on. In a sharded run, a `RowShard` takes the place of each tensor of which the rank has only some rows.
         """
 
     def load_state_dict(self, state_dict: Any) -> None:
@@ -81,7 +84,7 @@ class Merged:
 def make_snapshot(state_dicts: Mapping[str, Any]) -> Snapshot:
     """Returns the parts' state with copies of their tensors on the host."""
     live_state = split_state(state_dicts)
-    return Snapshot(tensors=copy_to_host(live_state.tensors), values=live_state.values)
+    return Snapshot(tensors=copy_pieces_to_host(live_state.tensors), values=live_state.values)
 
 
 def split_state(state_dicts: Mapping[str, Any]) -> Snapshot:
@@ -95,7 +98,7 @@ def split_state(state_dicts: Mapping[str, Any]) -> Snapshot:
         prefix = "" if name == _UNPREFIXED_PART else f"{name}/"
         values[name] = {}
         for key, value in state_dict.items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor | RowShard | StoredTensor):
                 tensors[prefix + key] = value
             else:
                 values[name][key] = value
@@ -113,7 +116,7 @@ def load_snapshot(snapshot: Snapshot, parts: Mapping[str, Stateful]) -> None:
         part.load_state_dict(state_dict)
 
 
-def _tensors_of(part_name: str, snapshot: Snapshot) -> dict[str, Tensor]:
+def _tensors_of(part_name: str, snapshot: Snapshot) -> dict[str, Any]:
     """Returns one part's tensors, under the keys that they had in its state dict."""
     tensors = {}
     for stored_name, tensor in snapshot.tensors.items():
@@ -122,5 +125,5 @@ def _tensors_of(part_name: str, snapshot: Snapshot) -> dict[str, Tensor]:
             owner = _UNPREFIXED_PART
             key = stored_name
         if owner == part_name:
-            tensors[key] = tensor
+            tensors[key] = tensor.read() if isinstance(tensor, StoredTensor) and owner != _UNPREFIXED_PART else tensor
     return tensors

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _PATIENCE_S = 5.0
 _SLOWEST_BYTES_PER_S = 10 << 20
 # On slower storage, it waits this many times as long as the last such write took.
 _PATIENCE_PER_LAST_WRITE = 3
-# Each try serialises the tensors again. The pause is this many times its CPU time, so that the steps keep their speed.
+# Each try computes the checksums again. The pause is this many times its CPU time, so that the steps keep their speed.
 _PAUSE_PER_CPU_S = 20
 # A write that neither ends nor fails, as on a network disk that has gone, gets at least this long.
 _HUNG_S = 3000.0
@@ -21,7 +21,7 @@ _POLL_S = 1.0
 
 
 class _Abandoned(Exception):
-    """The rank is no longer the writer."""
+    """The write is no longer wanted."""
 
 
 @dataclass(eq=False)
@@ -36,6 +36,8 @@ class Write:
     size: int
     # A checkpoint records the best score, so it must wait for the export that has that score.
     goes_last: bool = False
+    # Writes of one kind are expected to take about as long as one another. Without a kind, that holds for the name.
+    kind: str = ""
     is_abandoned: bool = False
 
     def check_wanted(self) -> None:
@@ -77,34 +79,44 @@ class BackgroundWriter:
         with self._changed:
             return name in self._waiting or (self._running is not None and self._running.name == name)
 
+    def is_running(self, name: str) -> bool:
+        with self._changed:
+            return self._running is not None and self._running.name == name
+
     def submit(self, write: Write) -> None:
         with self._changed:
             self._waiting[write.name] = write
-            if not self._has_thread:
-                self._has_thread = True
-                threading.Thread(target=self._write_all, name="checkpoint", daemon=True).start()
+            self._start_thread()
 
     def discard(self, name: str) -> None:
         """Frees a waiting write's memory, before the caller makes the one that replaces it."""
         with self._changed:
             self._waiting.pop(name, None)
 
-    def abandon(self, timeout_s: float) -> None:
-        """Forgets every write and error. A running write stops at its next file.
+    def cancel(self, name: str) -> None:
+        """Forgets the writes of this name. A running one stops at its next file."""
+        with self._changed:
+            self._waiting.pop(name, None)
+            if self._running is not None and self._running.name == name:
+                self._running.is_abandoned = True
+
+    def abandon(self, timeout_s: float, but_for: Collection[str] = ()) -> None:
+        """Forgets every error, and every write but those with these names. A running write stops at its next file.
 
         It waits up to `timeout_s` for a running export, because the next writer will use the same file names.
         """
         with self._changed:
-            self._waiting.clear()
+            self._waiting = {name: write for name, write in self._waiting.items() if name in but_for}
             self._error = None
             self._failing_since = None
             self._owes_good_news = True
             running = self._running
             self._changed.notify_all()
-            if running is not None:
+            if running is not None and running.name not in but_for:
                 running.is_abandoned = True
                 if not running.goes_last:
                     self._changed.wait_for(lambda: self._running is not running, timeout_s)
+            self._start_thread()
 
     def wait(self) -> None:
         """Waits until all is stored, or raises."""
@@ -120,13 +132,21 @@ class BackgroundWriter:
             self._changed.wait_for(lambda: self._is_idle() or self._error is not None, timeout_s)
             return self._is_idle() and self._error is None
 
+    def raise_if_failed(self) -> None:
+        self._wait_until(lambda: True)
+
+    def _start_thread(self) -> None:
+        if self._waiting and not self._has_thread:
+            self._has_thread = True
+            threading.Thread(target=self._write_all, name="checkpoint", daemon=True).start()
+
     def _is_idle(self) -> bool:
         return not self._waiting and self._running is None
 
     def _is_overdue(self) -> bool:
         if self._running is None:
             return False
-        last_seconds = self._last_seconds.get(self._running.name, 0.0)
+        last_seconds = self._last_seconds.get(self._running.kind or self._running.name, 0.0)
         patience_s = max(self._running.size / _SLOWEST_BYTES_PER_S, _PATIENCE_PER_LAST_WRITE * last_seconds)
         return time.monotonic() - self._running_since > _PATIENCE_S + patience_s
 
@@ -161,14 +181,14 @@ class BackgroundWriter:
             return True
 
     def _try_running_write(self) -> bool:
-        """Returns False if the write has failed."""
+        """Returns False if the write has failed and is still wanted."""
         write = self._running
         assert write is not None
         failure = None
         try:
             write.run(write.check_wanted)
         except Exception as error:
-            # A traceback would keep the serialised tensors in memory.
+            # A traceback would keep the tensors in memory.
             failure = error.with_traceback(None) if isinstance(error, OSError) else error
         if not write.is_abandoned:
             # This comes first, because the run may end as soon as the write has. Telemetry must not end the thread.
@@ -179,7 +199,7 @@ class BackgroundWriter:
                 self._record_outcome(write, failure)
             self._running = None
             self._changed.notify_all()
-        return failure is None
+        return failure is None or write.is_abandoned
 
     def _report_outcome(self, write: Write, failure: Exception | None) -> None:
         if isinstance(failure, OSError) and self._failing_since is None:
@@ -191,7 +211,7 @@ class BackgroundWriter:
 
     def _record_outcome(self, write: Write, failure: Exception | None) -> None:
         if failure is None:
-            self._last_seconds[write.name] = time.monotonic() - self._running_since
+            self._last_seconds[write.kind or write.name] = time.monotonic() - self._running_since
             if self._ends_outage(write):
                 self._failing_since = None
             return

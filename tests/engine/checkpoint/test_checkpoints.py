@@ -20,5 +20,5 @@ def test_a_failed_upload_leaves_earlier_checkpoints_whole(s3):
     s3.refuse_uploads = True
     with pytest.raises(OSError, match="ACCESS_DENIED"):
         save(3)
-    assert files.read_newest(warn=pytest.fail).snapshot.tensors["w"].tolist() == [2, 2, 2]
+    assert checkpoints.read_checkpoint(files.list_resumable()[0]).tensors["w"].tolist() == [2, 2, 2]
     assert len(folder.children()) == 1

@@ -68,17 +68,18 @@ def kill_writing(name, occurrence):
     """Returns a `prepare` that kills the writer halfway through its n-th file of this name."""
 
     def prepare(trainer, io, rank):
-        write = Location.write_bytes
+        write = Location.write_chunks
         written_names = []
 
-        def write_or_die(self, data):
+        def write_or_die(self, chunks):
+            data = b"".join(chunks)
             written_names.append(self.name)
             if written_names.count(name) == occurrence:
-                write(self.parent / ".half.partial", data[: len(data) // 2])
+                write(self.parent / ".half.partial", [data[: len(data) // 2]])
                 die()
-            write(self, data)
+            write(self, [data])
 
-        Location.write_bytes = write_or_die
+        Location.write_chunks = write_or_die
 
     return prepare
 
@@ -274,7 +275,7 @@ def test_checkpoints_hold_no_pickle_and_a_newer_format_is_refused(undisturbed, t
     assert sorted(path.name for path in folder.iterdir()) == ["state.json", "state.safetensors"]
     assert {name.split("/")[0] for name in load_file(folder / "state.safetensors")} == {"model", "ema", "optimizer"}
     manifest = json.loads((folder / "state.json").read_text())
-    (tmp_path / "state.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    (tmp_path / "state.json").write_text(json.dumps(manifest | {"format_version": 4}))
     with pytest.raises(JobError, match="Upgrade"):
         checkpoints.read_checkpoint(Location.of(tmp_path))
 
