@@ -78,7 +78,7 @@ class Trainer:
             built, base = build_model_and_base(task, config, device, io)
             self.precision = Precision(config.train, device)
 
-        parallel = wrap_model(built.model, config, self.group)
+        parallel = wrap_model(built.model, config, self.group, device)
         fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
         fault_injector.kill_controller = io.kill_controller
         self.task_runner = TaskRunner(
@@ -87,7 +87,7 @@ class Trainer:
         self.task_runner.crashes.injector = CrashInjector(config.guard.faults, self.group)
         if config.train.compile:
             backend = "inductor" if config.train.compile is True else config.train.compile
-            self.task_runner.compile(backend)
+            self.task_runner.compile(backend, parts=parallel.blocks)
         self.replica = Replica(self.task_runner, parallel, self.group, base_names=base.names if base else ())
         self.state = TrainState(
             built.model,

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 
 from raytrain_app.engine.guard.buffers import ShardedWrite
 from raytrain_app.engine.parallel.fsdp import torch_compat
-from raytrain_app.engine.parallel.fsdp.torch_compat import Unit, base_of, version_of
+from raytrain_app.engine.parallel.fsdp.torch_compat import Unit, base_of, storage_of, version_of
 
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METHODS_WITHOUT_VALUES = {
@@ -114,8 +114,8 @@ class WeightReader:
         }
         # These are the units that the pass has gathered, and the versions that their weights had then.
         self._versions: dict[Unit, list[int]] = {}
-        # This has the block of each of those weights, by the weight's `id`.
-        self._blocks: dict[int, Unit] = {}
+        # This has the block of each of those weights, by the weight's storage.
+        self._blocks: dict[int | None, Unit] = {}
         # These are the copies of the weights of the block that was last read directly.
         self._copies: dict[Unit, list[Tensor]] = {}
         # Each of these has a name and an empty tensor that shares the version of that weight's copy.
@@ -152,7 +152,7 @@ class WeightReader:
                 vars(weight).update(vars(parameter))
         # The root stays gathered for the whole pass, so autograd may keep its weights as they are.
         if unit.index:
-            self._blocks.update(dict.fromkeys(map(id, weights), unit))
+            self._blocks.update(dict.fromkeys(map(storage_of, weights), unit))
 
     @torch.compiler.disable
     def _read(self, unit: Unit, place: int, *, as_leaf: bool = False) -> Tensor:
@@ -189,13 +189,13 @@ class WeightReader:
         return names
 
     def _pack(self, tensor: Tensor) -> _Saved | _SavedCast:
-        base = base_of(tensor)
-        if base.element_size() == 2 and (weight := torch_compat.source_of_cast(base)) is not None:
-            unit = self._blocks.get(id(weight))
+        if tensor.element_size() == 2 and (weight := torch_compat.source_of_cast(base_of(tensor))) is not None:
+            base = base_of(tensor)
+            unit = self._blocks.get(storage_of(weight))
             if unit is not None and not version_of(base) and base.device == weight.device and base.is_contiguous():
                 offset = int(tensor.storage_offset())
                 return _SavedCast(weight.detach(), unit, tensor.dtype, tensor.shape, tensor.stride(), offset)
-        return _Saved(tensor.detach(), version_of(tensor), self._blocks.get(id(base)))
+        return _Saved(tensor.detach(), version_of(tensor), self._blocks.get(storage_of(tensor)))
 
 
 def _unpack(saved: _Saved | _SavedCast) -> Tensor:

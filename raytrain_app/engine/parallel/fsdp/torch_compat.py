@@ -7,6 +7,7 @@ hands its gradients over just before FSDP would look for them.
 `layout_check.py` asserts at start-up that all of this still behaves as it is written here.
 """
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
@@ -17,6 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 TESTED_VERSIONS = ("2.11", "2.13")
+
+# `reading.py` makes it safe to change a block's output in place.
+warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
 
 # Torch 2.13 renamed these two, and warns of the old names.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -83,11 +87,10 @@ class Unit:
 
     def _without_views_of_weights(self, output: Any) -> Any:
         """Copies any output that would lose its memory when the unit is resharded."""
-        addresses = {weight.untyped_storage().data_ptr() for weight in self.gathered_parameters}
+        storages = set(map(storage_of, self.gathered_parameters))
 
         def is_view(value: Any) -> bool:
-            is_plain = isinstance(value, Tensor) and torch._C._has_storage(value)
-            return is_plain and value.untyped_storage().data_ptr() in addresses
+            return isinstance(value, Tensor) and storage_of(value) in storages
 
         if not any(map(is_view, torch.utils._pytree.tree_leaves(output))):
             return output
@@ -212,6 +215,11 @@ def base_of(tensor: Tensor) -> Tensor:
     """Returns the tensor of which this one is a view, or else itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+def storage_of(tensor: Tensor) -> int | None:
+    """Returns a number that all aliases of a tensor share, and that stays the same while its memory is freed."""
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
 def source_of_cast(tensor: Tensor) -> Tensor | None:
