@@ -13,7 +13,8 @@ from raytrain_app.model_state.shards import RowShard, is_sharded
 from tests.engine.optim.optimizers import HERE
 from tests.engine.optim.test_updates import BATCHES, CASES, SCHEDULE, TRAIN, plain_loop
 from tests.engine.steps import take_steps
-from tests.support import toys
+from tests.support import datasets, toys
+from tests.support.jobs import exported, lines, run_engine, table_job
 from tests.support.ranks import on_ranks
 
 SETTINGS = ["optimizer"]
@@ -85,6 +86,52 @@ def test_every_optimiser_under_the_five_faults_and_through_other_layouts(shard):
         case = CASES[name]
         toys.assert_close(part(states[name], "model/"), plain_loop(case.build), case.tolerance)
         toys.assert_close(part(states[name], "ema/"), part(unsharded[name], "ema/"), case.tolerance)
+
+
+@pytest.mark.parametrize("shard", SETTINGS)
+def test_a_users_optimiser_goes_through_real_checkpoints_and_a_rollback(shard, tmp_path):
+    path = datasets.table(tmp_path / "t.parquet")
+    keys = {
+        "optim": {"name": f"{HERE}:lookahead", "lr": 0.05, "schedule": "constant", "warmup_steps": 0},
+        "checkpoint.every": 4,
+        "guard.max_rollbacks": 1,
+        "guard.faults": [{"kind": "diverged", "step": 14}],
+    }
+    for name, layouts in {"plain": [("none", 1)] * 2, "mixed": [(shard, 2), ("none", 1)]}.items():
+        for steps, (setting, world_size) in zip((20, 24), layouts, strict=True):
+            job = table_job(path, keys | {"train.steps": steps, "scaling.shard": setting})
+            run_engine(job, tmp_path / name, world_size)
+
+    assert "rolled_back" in [incident["action"] for incident in lines(tmp_path / "mixed/incidents.jsonl")]
+    toys.assert_close(exported(tmp_path / "mixed"), exported(tmp_path / "plain"))
+
+
+class Shares(torch.optim.SGD):
+    """Keeps one tensor and one dtype in the state of every parameter."""
+
+    def step(self, closure=None):
+        factor = torch.tensor(0.5)
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                state = self.state[parameter]
+                parameter.grad.mul_(state.setdefault("factor", factor).to(state.setdefault("type", torch.float32)))
+        super().step()
+
+
+def test_a_rank_finds_a_shared_value_that_was_stored_with_another_ranks_parameter():
+    optim = {"name": f"{__name__}:Shares"}
+    unsharded = make_trainer("none", optim)
+    train(unsharded, BATCHES[-2:-1])
+    stored = whole_state(unsharded)
+    train(unsharded, BATCHES[-1:])
+
+    def run(rank):
+        trainer = make_trainer("optimizer", optim)
+        trainer.state.load_state_dict(stored)
+        train(trainer, BATCHES[-1:])
+        return part(whole_state(trainer), "model/")
+
+    toys.assert_close(on_ranks(2, run)[1], part(whole_state(unsharded), "model/"))
 
 
 class Awkward(toys.Net):

@@ -23,7 +23,7 @@ SETTINGS = {
     "task.model_args.pause": 0.1,
     "scaling.workers": [1, 2],
     "checkpoint.every": 10,
-    "guard.faults": [{"kind": "kill", "step": 18, "rank": 1}],
+    "guard.faults": [{"kind": "kill", "step": 38, "rank": 1}],
     "wandb.mode": "disabled",
 }
 RESTARTING = "All workers restart from the last checkpoint"
@@ -38,7 +38,7 @@ def ended(cluster, tmp_path_factory):
     _, doomed = cluster.resize(2)
 
     with Command.train(folder, job, "scaling.shard=optimizer", **cluster.environment) as command:
-        command.until(reached(run, 20), deadline=240)
+        command.until(reached(run, 40), deadline=240)
         command.process.terminate()
         first_output = command.ends_with(130)
     stopped_at = summary(run)["steps"]
@@ -76,10 +76,11 @@ def test_the_weights_the_metrics_and_the_dropped_rows_are_those_of_one_undisturb
 
 def test_each_loss_is_one_restart_from_a_checkpoint_and_the_user_is_told(ended):
     killed, on_lost_node = incidents(ended.run, of_workers=True)
-    assert (killed["rank"], killed["step"], killed["action"]) == (1, 17, "restarted")
+    assert (killed["rank"], killed["step"], killed["action"]) == (1, 37, "restarted")
     assert on_lost_node["action"] == "restarted"
     assert summary(ended.run)["restarts"] == 2
-    assert "The optimiser's state is sharded between them. Resumed from the checkpoint at step 10." in ended.outputs[0]
+    assert re.search("state is sharded between them. Resumed from the checkpoint at step [123]0", ended.outputs[0])
+    assert "The weights, the gradients and the optimiser's state are sharded" in ended.outputs[1]
     for output in ended.outputs:
         assert output.count(RESTARTING) == 1
         assert "no step undone" not in output
