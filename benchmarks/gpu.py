@@ -1,21 +1,29 @@
-"""A diffusion transformer on one GPU, under the guard and in a tuned bare loop. It needs no Ray."""
+"""A diffusion transformer on GPUs, under the guard and in a tuned bare loop. It needs no Ray."""
 
 import argparse
 import gc
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.dit import CHANNELS, IMAGE_SIZE, Transformer
+from benchmarks.gpus import take_gpu
 from raytrain_app.config.jobfile import read_job
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.flops import peak_flops
@@ -23,78 +31,51 @@ from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import resolve
-from raytrain_app.models.mlp import TimeEmbedding
 from raytrain_app.telemetry.ofu.sampler import OfuSampler
 
-_CHANNELS = 4
-_IMAGE_SIZE = 32
-_PATCH_SIZE = 2
-_PATCHES_PER_SIDE = _IMAGE_SIZE // _PATCH_SIZE
-_HEAD_WIDTH = 64
 _DIFFUSION_STEPS = 1000
 _WARMUP_STEPS = 10
-
-
-class Block(nn.Module):
-    """A transformer block whose layer norms are shifted, scaled and gated by the time embedding."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.modulate = nn.Linear(width, 6 * width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
-
-    def forward(self, tokens: Tensor, time: Tensor) -> Tensor:
-        shift, scale, gate, shift2, scale2, gate2 = self.modulate(time)[:, None].chunk(6, -1)
-        norm = partial(functional.layer_norm, normalized_shape=tokens.shape[-1:])
-        qkv = self.qkv(norm(tokens) * (1 + scale) + shift)
-        query, key, value = qkv.unflatten(-1, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(query, key, value)
-        tokens = tokens + gate * self.out(attended.transpose(1, 2).flatten(2))
-        return tokens + gate2 * self.mlp(norm(tokens) * (1 + scale2) + shift2)
-
-
-class Transformer(nn.Module):
-    """At width 768 and depth 12, this has the size of Peebles and Xie's DiT-B/2."""
-
-    def __init__(self, width: int, depth: int) -> None:
-        super().__init__()
-        self.embed = nn.Conv2d(_CHANNELS, width, kernel_size=_PATCH_SIZE, stride=_PATCH_SIZE)
-        self.time = TimeEmbedding(width, 1e-3, 1.0)
-        self.positions = nn.Parameter(0.02 * torch.randn(_PATCHES_PER_SIDE**2, width))
-        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
-        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _CHANNELS * _PATCH_SIZE**2))
-
-    def forward(self, noised: Tensor, t: Tensor) -> Tensor:
-        tokens = self.embed(noised).flatten(2).transpose(1, 2) + self.positions
-        time = functional.silu(self.time(t))
-        for block in self.blocks:
-            tokens = block(tokens, time)
-        patches = self.out(tokens).transpose(1, 2).unflatten(2, (_PATCHES_PER_SIDE, -1))
-        return functional.pixel_shuffle(patches, _PATCH_SIZE)
 
 
 def guarded(resolved: ResolvedJob, device: torch.device, clock: "Clock") -> None:
     """Trains with raytrain's loop, which fetches each batch one step before it is used."""
 
     def batches(steps_taken: int) -> Iterator[object]:
-        return clock.time_steps(iter(resolved.training_batches(DataShard(), steps_taken)), prefetched=1)
+        shard = DataShard(dist.get_rank(), dist.get_world_size())
+        return clock.time_steps(iter(resolved.training_batches(shard, steps_taken)), prefetched=1)
 
     io = TrainerIO(batches)
     Trainer(resolved.build_task(), resolved.config, device, io).run()
+
+
+def spread(model: Transformer, shard: str, device: torch.device) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Returns the model and its optimiser as stock PyTorch divides them for this setting of `scaling.shard`."""
+    settings = {"lr": 1e-4, "weight_decay": 0, "fused": True}
+    if dist.get_world_size() == 1:
+        return model, torch.optim.AdamW(model.parameters(), **settings)
+    if shard == "full":
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh)
+        return model, torch.optim.AdamW(model.parameters(), **settings)
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if shard == "optimizer":
+        return wrapped, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
+    return wrapped, torch.optim.AdamW(model.parameters(), **settings)
 
 
 def bare(resolved: ResolvedJob, device: torch.device, clock: "Clock") -> None:
     """Trains with a tuned loop. Its one batch stays on the device, and the host never waits for the device."""
     train = resolved.config.train
     model = resolved.build_task().build_model().to(device)
+    shard = resolved.config.scaling.shard
     if train.compile:
-        model.compile()
+        for module in model.blocks if shard == "full" else [model]:
+            module.compile()
+    model, optimizer = spread(model, shard, device)
     parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0, fused=True)
     ema = [parameter.detach().clone() for parameter in parameters]
-    clean = torch.randn(train.batch_size, _CHANNELS, _IMAGE_SIZE, _IMAGE_SIZE, device=device)
+    clean = torch.randn(train.batch_size // dist.get_world_size(), CHANNELS, IMAGE_SIZE, IMAGE_SIZE, device=device)
     betas = torch.linspace(1e-4, 0.02, _DIFFUSION_STEPS, device=device)
     alphas_cumprod = (1 - betas).cumprod(0)[:, None, None, None]
     for _ in clock.time_steps(iter(range(train.steps)), prefetched=0):
@@ -133,21 +114,21 @@ class Clock:
 
 def resolve_job(folder: Path, arguments: argparse.Namespace) -> ResolvedJob:
     """Writes random latents to the folder, and returns a diffusion job on them."""
-    target = np.random.default_rng(0).standard_normal(
-        (4 * arguments.batch, _CHANNELS, _IMAGE_SIZE, _IMAGE_SIZE), np.float32
-    )
+    batch_size = arguments.batch * arguments.workers
+    target = np.random.default_rng(0).standard_normal((4 * batch_size, CHANNELS, IMAGE_SIZE, IMAGE_SIZE), np.float32)
     np.savez(folder / "latents.npz", target=target)
     size = {"width": arguments.width, "depth": arguments.depth}
     job = {
         "run": {"storage": folder},
-        "task": {"use": "diffusion", "model": "benchmarks.gpu:Transformer", "model_args": size},
+        "task": {"use": "diffusion", "model": "benchmarks.dit:Transformer", "model_args": size},
         "data": {"validation": 0, "sources": [{"path": folder / "latents.npz"}]},
         "train": {
             "steps": _WARMUP_STEPS + arguments.steps + 2,
-            "batch_size": arguments.batch,
+            "batch_size": batch_size,
             "compile": arguments.compile,
         },
         "optim": {"lr": 1e-4},
+        "scaling": {"shard": arguments.shard},
         "ofu": {"interval_s": 1},
     }
     return resolve(read_job(job))
@@ -165,14 +146,13 @@ def describe_ofu(sampler: OfuSampler | None, clock: Clock) -> str:
     return f"OFU {statistics.fmean(ofu):.1f}%"
 
 
-def compare_loops(resolved: ResolvedJob, arguments: argparse.Namespace) -> None:
-    """Prints the figures of both loops for each round, and then the ratio of their step times."""
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda:0" if on_gpu else "cpu")
+def compare_loops(resolved: ResolvedJob, device: torch.device, arguments: argparse.Namespace) -> None:
+    """Prints rank 0's figures of both loops for each round, and then the ratio of their step times."""
+    on_gpu = device.type == "cuda"
     device_name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         model = Transformer(arguments.width, arguments.depth)
-        model(torch.zeros(1, _CHANNELS, _IMAGE_SIZE, _IMAGE_SIZE), torch.zeros(1)).sum().backward()
+        model(torch.zeros(1, CHANNELS, IMAGE_SIZE, IMAGE_SIZE), torch.zeros(1)).sum().backward()
     step_flops = counter.get_total_flops() * arguments.batch
     print(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters on {device_name}")
     peak = peak_flops(resolved.config, device_name, "bf16")
@@ -208,14 +188,30 @@ def compare_loops(resolved: ResolvedJob, arguments: argparse.Namespace) -> None:
         sampler.close()
 
 
+def run_rank(rank: int, resolved: ResolvedJob, folder: str, arguments: argparse.Namespace) -> None:
+    on_gpu = torch.cuda.is_available()
+    device = take_gpu(rank, arguments.workers) if on_gpu else torch.device("cpu")
+    store = dist.FileStore(f"{folder}/store", arguments.workers)
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=arguments.workers)
+    with redirect_stdout(sys.stdout if rank == 0 else None):
+        compare_loops(resolved, device, arguments)
+    dist.destroy_process_group()
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("width", 768), ("depth", 12), ("batch", 256), ("steps", 60), ("rounds", 3)):
+    for name, default in (("width", 768), ("depth", 12), ("steps", 60), ("rounds", 3), ("workers", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--batch", type=int, default=256, help="the samples of each worker in a step")
+    parser.add_argument("--shard", choices=["none", "optimizer", "full"], default="none")
     parser.add_argument("--compile", action="store_true")
     arguments = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
-        compare_loops(resolve_job(Path(folder), arguments), arguments)
+        rank_arguments = (resolve_job(Path(folder), arguments), folder, arguments)
+        if arguments.workers == 1:
+            run_rank(0, *rank_arguments)
+        else:
+            torch.multiprocessing.spawn(run_rank, rank_arguments, nprocs=arguments.workers)
 
 
 if __name__ == "__main__":
