@@ -58,14 +58,15 @@ class Batch:
 
         Ragged arrays are cut to the longest of the rows, so that a long sample slows only its own micro-batch.
         """
-        columns = {}
-        for column, values in self.to_columns().items():
-            if column in self.lengths:
-                max_length = int(self.lengths[column][rows].max(initial=1))
-                columns[column] = values[rows, :max_length]
-            else:
-                columns[column] = values[rows]
-        return Batch.from_columns(columns)
+        batch = Batch(inputs={}, masks={}, tokens={}, tags={})
+        for field_name, arrays in vars(self).items():
+            taken = getattr(batch, field_name)
+            for name, values in arrays.items():
+                if self.lengths and (lengths := self.lengths.get(f"{field_name}/{name}")) is not None:
+                    taken[name] = values[rows, : int(lengths[rows].max(initial=1))]
+                else:
+                    taken[name] = values[rows]
+        return batch
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":

@@ -64,23 +64,32 @@ class BatchStream:
                 limits.append(max(1, int(shuffle.max_rows_ahead / rows_per_batch)))
         return min(limits)
 
+    @property
+    def max_own_block_batches(self) -> int:
+        """A block that the rank loads in its own process has at most this many batches."""
+        return max(1, min(_BLOCK_BYTES // max(1, self.batch_bytes), self.max_batches_ahead // 2))
+
     def load(self, start: int, stop: int) -> Batch:
         """Returns this rank's samples of the batches in `range(start, stop)`, as one block."""
         indices = self.plan.indices(start, stop, self.shard, self.mixture.shuffles)
         is_validation = isinstance(self.plan, ValidationPlan)
         return self.mixture.load(indices, is_validation, last_step=0 if is_validation else stop)
 
-    def split(self, block: Batch, start: int, stop: int) -> Iterator[Batch]:
-        """Cuts the result of `load(start, stop)` into its batches, without copying it."""
+    def split(self, block: Batch, start: int, stop: int) -> list[Batch]:
+        """Cuts the result of `load(start, stop)` into its batches, without copying it.
+
+        It cuts them all at once. A cut between two steps finds the CPU's caches cold, and takes several times as long.
+        """
+        batches = []
         offset = 0
         for batch_number in range(start, stop):
             shard_size = self._shard_size(batch_number)
-            yield block.take(slice(offset, offset + shard_size))
+            batches.append(block.take(slice(offset, offset + shard_size)))
             offset += shard_size
+        return batches
 
     def __iter__(self) -> Iterator[Batch]:
-        batches_that_fit = _BLOCK_BYTES // max(1, self.batch_bytes)
-        batches_per_block = max(1, min(_MAX_BATCHES_PER_BLOCK, batches_that_fit, self.max_batches_ahead // 2))
+        batches_per_block = min(_MAX_BATCHES_PER_BLOCK, self.max_own_block_batches)
         for start in range(self.start, self.stop, batches_per_block):
             stop = min(start + batches_per_block, self.stop)
             yield from self.split(self.load(start, stop), start, stop)

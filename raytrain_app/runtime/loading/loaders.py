@@ -122,7 +122,7 @@ def _next_block(stream: BatchStream, start: int, feed: Feed, pace: Pace) -> _Blo
 
 def _load_here(stream: BatchStream, start: int, *, stop: int, pace: Pace) -> _Block:
     """Loads a short block in this process. It ends at `stop` or before."""
-    stop = min(stop, start + pace.own_block_batches(), start + max(1, stream.max_batches_ahead // 2))
+    stop = min(stop, start + pace.own_block_batches(), start + stream.max_own_block_batches)
     began_at = time.perf_counter()
     samples = stream.load(start, stop)
     pace.record_load(stop - start, time.perf_counter() - began_at)

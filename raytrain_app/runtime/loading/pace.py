@@ -11,9 +11,10 @@ _MAX_LOADER_BLOCK_BATCHES = 256
 _LEAD_S = 1.5
 # The first step needs its own batch and, to count its tokens ahead, the next one.
 _FIRST_STEP_BATCHES = 2
-# A step waits for all of a block that the worker loads itself, so such a block is smaller.
-_OWN_BLOCK_S = 0.02
-_MAX_OWN_BLOCK_BATCHES = 16
+# A step waits for all of a block that the worker loads itself, so such a block is smaller. It must still take far
+# longer than the part of a block's cost that is the same for any size, which is some 2 ms for each source.
+_OWN_BLOCK_S = 0.1
+_MAX_OWN_BLOCK_BATCHES = 128
 # There are this many times the loaders that would just keep up.
 _HEADROOM = 1.5
 _MIN_PATIENCE_S = 15.0
@@ -37,10 +38,11 @@ class Pace:
         self._step_seconds.append(seconds)
 
     def own_block_batches(self) -> int:
-        return min(_MAX_OWN_BLOCK_BATCHES, self._batches_loaded_in(_OWN_BLOCK_S))
+        """It rounds up, because only a larger block can show that most of a lone batch's time is a fixed cost."""
+        return min(_MAX_OWN_BLOCK_BATCHES, math.ceil(self._batches_loaded_in(_OWN_BLOCK_S)))
 
     def loader_block_batches(self) -> int:
-        return min(_MAX_LOADER_BLOCK_BATCHES, self._batches_loaded_in(_LOADER_BLOCK_S))
+        return min(_MAX_LOADER_BLOCK_BATCHES, math.floor(self._batches_loaded_in(_LOADER_BLOCK_S)))
 
     def lead_batches(self) -> int:
         """Returns how many batches the worker should load itself, while Ray Data loads those that follow."""
@@ -59,10 +61,10 @@ class Pace:
         """Returns how long to wait for a block before its loader is taken to be stuck."""
         return max(_MIN_PATIENCE_S, _PATIENCE_BLOCKS * batches * _median(self._load_seconds))
 
-    def _batches_loaded_in(self, seconds: float) -> int:
+    def _batches_loaded_in(self, seconds: float) -> float:
         if not self._load_seconds:
             return 1
-        return max(1, int(seconds / _median(self._load_seconds)))
+        return max(1, seconds / _median(self._load_seconds))
 
 
 def _median(seconds: deque[float]) -> float:
