@@ -28,6 +28,7 @@ from raytrain_app.model_state.exported import load_state, read_state
 from raytrain_app.model_state.saved import SavedModel, open_saved
 from raytrain_app.model_state.slots import find_slots
 from raytrain_app.tasks import find_task
+from raytrain_app.tasks.policy.controller import Controller
 from raytrain_app.utils.storage import Location
 
 
@@ -53,6 +54,15 @@ class Trained:
         """Calls the task's `predict` without gradients. The task decides which inputs it takes."""
         with torch.no_grad():
             return self.task.predict(self.model, **inputs)
+
+    def controller(
+        self, embodiment: str | None = None, *, replan: int = 4, seed: int | None = None, stride: int | None = None
+    ) -> Controller:
+        """Returns a controller for a robot policy. It predicts a new chunk every `replan` frames.
+
+        With a `seed`, the same observations give the same actions. `stride` replaces that of the training data.
+        """
+        return Controller(self.task, self.predict, embodiment=embodiment, replan=replan, seed=seed, stride=stride)
 
 
 def load(

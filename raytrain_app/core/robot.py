@@ -160,6 +160,10 @@ class Robot(BaseModel, frozen=True):
     rates: list[int] = []
     state_angles: list[Angle] = []
     action_angles: list[Angle] = []
+    # This is the number of recorded frames in a step. It is None if the sources differ in it, or it was not recorded.
+    stride: int | None = None
+    # This has the height and the width at which each camera was recorded, if its dataset declares them.
+    frame_sizes: dict[str, tuple[int, int]] = {}
 
     # The remaining fields let other data, and the inputs of `predict`, be compared with what the model saw.
     state_names: list[str] | None = None

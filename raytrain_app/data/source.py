@@ -90,6 +90,8 @@ class PreparedSource:
     cameras: Mapping[str, Store] = field(default_factory=dict)
     # These cameras hold depth or other measurements, which their stores have lost.
     depth_cameras: Sequence[str] = ()
+    # This has each camera's height and width, if the dataset declares them.
+    frame_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # This is false if the source's weight is 0, so that no model sees its training rows.
     is_sampled: bool = True
     # The instructions. The store's `#text` column holds positions in this list.

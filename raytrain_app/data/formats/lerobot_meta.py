@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -128,6 +128,16 @@ def as_number(value: object) -> float | None:
 def declared_shape(feature: _Record) -> tuple[int, ...]:
     """Returns a feature's shape, or an empty one if it has none that can be read."""
     return tuple(int(size) for size in re.findall(r"(?<![\d.])\d{1,9}", str(feature.get("shape"))))
+
+
+def declared_frame_sizes(cameras: Mapping[str, _Record]) -> dict[str, tuple[int, int]]:
+    """Returns the height and the width of each camera that declares them. The channels come either first or last."""
+    sizes = {}
+    for key, feature in cameras.items():
+        shape = declared_shape(feature)
+        if len(shape) == 3 and all(shape):
+            sizes[key] = (shape[1], shape[2]) if shape[0] < shape[2] else (shape[0], shape[1])
+    return sizes
 
 
 def _is_camera(feature: object) -> bool:

@@ -10,6 +10,7 @@ from raytrain_app.core.spec import Chunks, DataSpec
 from raytrain_app.data.cache import CacheEntry
 from raytrain_app.data.columns import chunk_columns
 from raytrain_app.data.formats.lerobot import LeRobotReader
+from raytrain_app.data.formats.lerobot_meta import declared_frame_sizes
 from raytrain_app.data.formats.reader import Reader
 from raytrain_app.data.formats.schemas import RowSchema
 from raytrain_app.data.layouts.handler import Description, EarlierData, IdleKeys, LayoutHandler
@@ -48,6 +49,7 @@ class ChunkHandler(LayoutHandler[Chunks]):
             is_sampled=source.weight != 0,
             texts=reader.texts,
             stride=source.stride,
+            frame_sizes=declared_frame_sizes(reader.metadata.cameras),
             hz=None if fps is None else fps / source.stride,
             relative=None if source.relative == "auto" else source.relative,
             angles=None if source.angles == "auto" else source.angles.model_dump(),

@@ -80,6 +80,8 @@ def describe_robot(
         cameras=cameras,
         text=next(iter(sample.texts)) if len(sample.texts) == 1 else None,
         hz=_common_hz(name, sources, notes),
+        stride=_common_stride(sources),
+        frame_sizes={key: size for source in sources for key, size in source.frame_sizes.items() if key in cameras},
         state_angles=angles["state"],
         action_angles=angles["action"],
         state_names=labels.get("state"),
@@ -224,6 +226,11 @@ def _odd_dimension_notes(subject: str, result: FitResult) -> list[Note]:
     if result.glitched:
         notes.append(Note(f"{subject} dimensions {format_ranges(result.glitched)} have outliers, which are clipped."))
     return notes
+
+
+def _common_stride(sources: Sequence[PreparedSource]) -> int | None:
+    strides = {source.stride for source in sources if len(source.training)}
+    return strides.pop() if len(strides) == 1 else None
 
 
 def _common_hz(name: str, sources: Sequence[PreparedSource], notes: list[Note]) -> float | None:
