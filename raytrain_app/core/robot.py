@@ -164,6 +164,9 @@ class Robot(BaseModel, frozen=True):
     stride: int | None = None
     # This has the height and the width at which each camera was recorded, if its dataset declares them.
     frame_sizes: dict[str, tuple[int, int]] = {}
+    # These are the dataset's columns that make up the state, in order, with their widths. It is empty if the sources
+    # differ in them or do not declare the widths, or if they were not recorded.
+    state_columns: list[tuple[str, int]] = []
 
     # The remaining fields let other data, and the inputs of `predict`, be compared with what the model saw.
     state_names: list[str] | None = None

@@ -39,7 +39,7 @@ MODES = {
 class Chunks:
     """The layout of robot episodes. A sample is a `state` and the next `horizon` steps of `action`.
 
-    Its token kind is `action`. Each field means the same as the `policy` task's key of that name.
+    Its token kind is `action`. A field without a comment means the same as the `policy` task's key of that name.
     """
 
     horizon: int
@@ -49,6 +49,15 @@ class Chunks:
     normalisation: str = "mean_std"
     token: str = "value"
     scored_rows: int | None = 0
+    # The input `image_history` holds this many earlier frames of each camera, oldest first.
+    image_history: int = 0
+    # The input `action` begins with this many steps from before the sample's own. They are never scored.
+    earlier_actions: int = 0
+    # With this, the repeated actions beyond the ends of an episode count as tokens too.
+    counts_padding: bool = False
+    # This follows LeRobot's conventions. `history` holds normalised states and not their differences, a source's
+    # `relative` and `angles` choose nothing by themselves, and each sample is one token of the kind `sample`.
+    as_lerobot: bool = False
 
     @property
     def has_states(self) -> bool:

@@ -17,12 +17,14 @@ def chunk_columns(layout: Chunks, robots: Sequence[Robot]) -> dict[str, Column]:
     action_width = max(robot.action.width for robot in robots)
     camera_count = max(len(robot.cameras) for robot in robots)
     next_state_count = layout.horizon if layout.has_states else 0
+    image_shape = (camera_count, 3, layout.image_size, layout.image_size)
     columns = {
         "state": Column(shape=(state_width,), dtype="float32"),
-        "action": Column(shape=(layout.horizon, action_width), dtype="float32"),
+        "action": Column(shape=(layout.earlier_actions + layout.horizon, action_width), dtype="float32"),
         "history": Column(shape=(layout.history, state_width), dtype="float32"),
         "next_states": Column(shape=(next_state_count, state_width), dtype="float32"),
-        "images": Column(shape=(camera_count, 3, layout.image_size, layout.image_size), dtype="uint8"),
+        "images": Column(shape=image_shape, dtype="uint8"),
+        "image_history": Column(shape=(layout.image_history if camera_count else 0, *image_shape), dtype="uint8"),
     }
     return {name: column for name, column in columns.items() if column.shape[0] > 0}
 

@@ -92,6 +92,8 @@ class PreparedSource:
     depth_cameras: Sequence[str] = ()
     # This has each camera's height and width, if the dataset declares them.
     frame_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    # These are the columns that make up the state, with their widths, if the dataset declares those.
+    state_columns: Sequence[tuple[str, int]] = ()
     # This is false if the source's weight is 0, so that no model sees its training rows.
     is_sampled: bool = True
     # The instructions. The store's `#text` column holds positions in this list.

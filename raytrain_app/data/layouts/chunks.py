@@ -17,7 +17,7 @@ from raytrain_app.data.layouts.handler import Description, EarlierData, IdleKeys
 from raytrain_app.data.robot.cameras import CameraDecoder, describe_bad_frames
 from raytrain_app.data.robot.chunks import collate_chunks
 from raytrain_app.data.robot.comparison import out_of_range_notes
-from raytrain_app.data.robot.names import read_names
+from raytrain_app.data.robot.names import column_widths, read_names
 from raytrain_app.data.robot.pooling import align_sources, check_widths, similar_name_warnings
 from raytrain_app.data.robot.statistics import describe_robot, keep_robot
 from raytrain_app.data.source import PreparedSource, RowRequest
@@ -44,6 +44,9 @@ class ChunkHandler(LayoutHandler[Chunks]):
     ) -> PreparedSource:
         assert isinstance(reader, LeRobotReader), "this handler opened it"
         fps = reader.metadata.fps
+        is_plain = self.layout.as_lerobot
+        auto_relative: list[int] | None = [] if is_plain else None
+        auto_angles: dict[str, list[int]] | None = {"state": [], "action": []} if is_plain else None
         return replace(
             prepared,
             is_sampled=source.weight != 0,
@@ -51,8 +54,9 @@ class ChunkHandler(LayoutHandler[Chunks]):
             stride=source.stride,
             frame_sizes=declared_frame_sizes(reader.metadata.cameras),
             hz=None if fps is None else fps / source.stride,
-            relative=None if source.relative == "auto" else source.relative,
-            angles=None if source.angles == "auto" else source.angles.model_dump(),
+            state_columns=column_widths(reader.metadata, source.state, prepared.width("state")),
+            relative=auto_relative if source.relative == "auto" else source.relative,
+            angles=auto_angles if source.angles == "auto" else source.angles.model_dump(),
             names=read_names(
                 reader.metadata,
                 columns={"state": source.state, "action": source.action},

@@ -30,20 +30,28 @@ def collate_chunks(
     robot = spec.robots[source.embodiment]
     arrays = source.store.arrays
     first_rows, last_rows = _episode_bounds(source, rows)
-    chunk_rows = rows[:, None] + np.arange(layout.horizon) * source.stride
-    in_episode = chunk_rows <= last_rows
+    chunk_rows = rows[:, None] + np.arange(-layout.earlier_actions, layout.horizon) * source.stride
+    in_episode = (first_rows <= chunk_rows) & (chunk_rows <= last_rows)
+    is_counted = in_episode | layout.counts_padding
     raw = {
         "state": source.read("state", rows),
-        "action": source.read("action", np.minimum(chunk_rows, last_rows)),
-        "action_mask": in_episode.copy(),
+        "action": source.read("action", np.clip(chunk_rows, first_rows, last_rows)),
+        "action_mask": is_counted.copy(),
     }
     if layout.history:
         history_rows = rows[:, None] + np.arange(-layout.history, 0) * source.stride
         raw["history"] = source.read("state", np.maximum(history_rows, first_rows))
-    next_rows = chunk_rows + source.stride
+    own_steps = slice(layout.earlier_actions, None)
+    next_rows = chunk_rows[:, own_steps] + source.stride
     if layout.has_states:
         raw["next_states"] = source.read("state", np.minimum(next_rows, last_rows))
-    images = _load_images(request, spec, augment) if "images" in spec.columns else {}
+    images = {}
+    if "images" in spec.columns:
+        images["images"], images["image_mask"] = _load_images(request, rows, spec, augment)
+    if "image_history" in spec.columns:
+        earlier_rows = np.maximum(rows[:, None] + np.arange(-layout.image_history, 0) * source.stride, first_rows)
+        frames, masks = zip(*(_load_images(request, step, spec, augment) for step in earlier_rows.T), strict=True)
+        images |= {"image_history": np.stack(frames, axis=1), "image_history_mask": np.stack(masks, axis=1)}
     errors = dict(request.errors)
     if transform.applies_to(request):
         transform.run_in_place(request, errors, raw | images)
@@ -57,9 +65,13 @@ def collate_chunks(
     batch = Batch(inputs={}, masks={}, tokens={}, tags=_frame_tags(arrays, rows, mode_ids))
     batch.mark_unreadable(errors)
     inputs = {"state": robot.normalise_state(state), "action": robot.normalise_actions(actions, state)}
-    action_mask = raw["action_mask"] & in_episode & predicts_actions[:, None]
+    action_mask = raw["action_mask"] & is_counted & predicts_actions[:, None]
     _add_token_kind(batch, "action", action_mask, width=robot.action.width, layout=layout, spec=spec)
-    if layout.history:
+    if layout.as_lerobot:
+        batch.tokens["sample"] = np.ones(len(rows), np.int64)
+    if layout.history and layout.as_lerobot:
+        inputs["history"] = robot.normalise_state(raw["history"])
+    elif layout.history:
         inputs["history"] = robot.normalise_history(raw["history"], state)
     if layout.has_states:
         next_states = robot.normalise_states(raw["next_states"], state)
@@ -74,8 +86,8 @@ def collate_chunks(
     if request.is_validation and layout.scored_rows != 0:
         # Validation samples actions for some rows, and scores them against the true ones in the robot's own units.
         batch.inputs["raw_state"] = pad_last_axis(state, spec.columns["state"].shape[-1])
-        batch.inputs["raw_action"] = pad_last_axis(actions, spec.columns["action"].shape[-1])
-        scored_mask = in_episode & _draw_scored_rows(source, keys, layout)[:, None]
+        batch.inputs["raw_action"] = pad_last_axis(actions[:, own_steps], spec.columns["action"].shape[-1])
+        scored_mask = in_episode[:, own_steps] & _draw_scored_rows(source, keys, layout)[:, None]
         batch.masks["scored"] = scored_mask
         batch.tokens["scored"] = scored_mask.sum(axis=1)
     return batch
@@ -126,14 +138,18 @@ def _add_token_kind(batch: Batch, kind: str, step_mask: np.ndarray, width: int, 
         batch.tokens[kind] = step_mask.sum(axis=1) * width
 
 
-def _load_images(request: RowRequest, spec: DataSpec, augment: Augment) -> Arrays:
-    """Returns one image for each of the robot's cameras. A missing camera or frame gives zeros, and is masked."""
+def _load_images(
+    request: RowRequest, rows: np.ndarray, spec: DataSpec, augment: Augment
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns one image for each of the robot's cameras, and their mask. A missing camera or frame gives zeros.
+
+    `rows` has one row for each sample of the request. All frames of one sample and camera are augmented alike.
+    """
     source = request.source
-    rows = request.rows
     images = np.zeros((len(rows), *spec.columns["images"].shape), np.uint8)
     image_mask = np.zeros(images.shape[:2], bool)
     for slot, camera in enumerate(spec.robots[source.embodiment].cameras):
         if camera in source.cameras:
             changes = draw_changes(request, augment, view=slot)
             image_mask[:, slot] = load_frames(source.cameras[camera], rows, changes, out=images[:, slot])
-    return {"images": images, "image_mask": image_mask}
+    return images, image_mask

@@ -65,6 +65,17 @@ def read_names(
     return names_by_vector
 
 
+def column_widths(metadata: Metadata, columns: Sequence[str], total_width: int) -> list[tuple[str, int]]:
+    """Returns the columns of one vector with their widths, or nothing if the declared widths do not add up."""
+    features = _as_dict(metadata.info.get("features"))
+    widths = [_declared_width(_as_dict(features.get(column))) for column in columns]
+    if widths.count(0) == 1:
+        widths[widths.index(0)] = total_width - sum(widths)
+    if len(columns) == 1:
+        widths = [total_width]
+    return list(zip(columns, widths, strict=True)) if sum(widths) == total_width and min(widths) > 0 else []
+
+
 def match_names(names: Names, others: Names) -> dict[int, int]:
     """Returns the position in `others` of each name that has exactly one match there.
 

@@ -82,6 +82,7 @@ def describe_robot(
         hz=_common_hz(name, sources, notes),
         stride=_common_stride(sources),
         frame_sizes={key: size for source in sources for key, size in source.frame_sizes.items() if key in cameras},
+        state_columns=_common_state_columns(sources),
         state_angles=angles["state"],
         action_angles=angles["action"],
         state_names=labels.get("state"),
@@ -231,6 +232,12 @@ def _odd_dimension_notes(subject: str, result: FitResult) -> list[Note]:
 def _common_stride(sources: Sequence[PreparedSource]) -> int | None:
     strides = {source.stride for source in sources if len(source.training)}
     return strides.pop() if len(strides) == 1 else None
+
+
+def _common_state_columns(sources: Sequence[PreparedSource]) -> list[tuple[str, int]]:
+    """A source that is read in another order than it is stored in says nothing about the embodiment's columns."""
+    choices = {tuple(source.state_columns) for source in sources if "state" not in source.orders}
+    return list(choices.pop()) if len(choices) == 1 else []
 
 
 def _common_hz(name: str, sources: Sequence[PreparedSource], notes: list[Note]) -> float | None:

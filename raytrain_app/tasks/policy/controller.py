@@ -1,5 +1,6 @@
 """Turns a policy's chunks into one action for each frame."""
 
+import copy
 import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -66,12 +67,14 @@ class Controller:
             stride = 1
         self._stride = _require_count("stride", stride)
         self._states: deque[np.ndarray] = deque(maxlen=self._layout.history * self._stride)
+        self._images: deque[Any] = deque(maxlen=self._layout.image_history * self._stride)
         self._actions: deque[np.ndarray] = deque()
         self.reset()
 
     def reset(self) -> None:
         """Forgets the history and the chunk. Call it at the start of each episode."""
         self._states.clear()
+        self._images.clear()
         self._actions.clear()
         self._frame = 0
         self._state_shape: tuple[int, ...] | None = None
@@ -88,6 +91,8 @@ class Controller:
         self._text = text
         self._state_shape = state.shape
         self._states.append(state)
+        if self._layout.image_history:
+            self._images.append(copy.deepcopy(images))
         self._frame += 1
         return self._actions.popleft()
 
@@ -109,6 +114,8 @@ class Controller:
         if self._layout.history and state.ndim:
             earlier_states = self._earlier(self._states, current=state, count=self._layout.history)
             inputs["history"] = np.stack(earlier_states, axis=-2)
+        if self._layout.image_history:
+            inputs["image_history"] = self._earlier(self._images, current=images, count=self._layout.image_history)
         seed = None if self._seed is None else (self._seed << _FRAME_BITS) + self._frame
         chunk = require_finite_actions(self._predict(**inputs, seed=seed))
         # Each action of a chunk is held for `stride` frames.

@@ -39,7 +39,15 @@ class PredictRequest:
         self.batch_size = len(self.state)
 
     def to_batch(
-        self, layout: Chunks, *, history: Any, actions: Any, states: Any, images: Any, seed: int | None
+        self,
+        layout: Chunks,
+        *,
+        history: Any,
+        actions: Any,
+        states: Any,
+        images: Any,
+        seed: int | None,
+        image_history: Any = None,
     ) -> Batch:
         """Returns the arguments as a batch, normalised and padded as the data pipeline does for training."""
         columns = self._data.columns
@@ -47,12 +55,26 @@ class PredictRequest:
         for name, values in self._normalise(layout, history=history, actions=actions, states=states).items():
             if name in columns:
                 inputs[name] = pad_last_axis(values, columns[name].shape[-1])
-        inputs |= self._image_inputs(images)
+        inputs |= self._image_inputs(self.frames(images, image_history, layout.image_history))
         tags = {
             "embodiment": np.full(self.batch_size, self._data.embodiments.index(self._embodiment)),
             "key": Noise.keys(seed, self.batch_size),
         }
         return Batch(inputs=inputs, masks={}, tokens={}, tags=tags)
+
+    def frames(self, images: Any, image_history: Any, length: int) -> list[list[np.ndarray | None]]:
+        """Returns the checked frames of `length` earlier steps and of the current one, at their own sizes.
+
+        `image_history` lists earlier values of `images`, oldest first. If it is short, its oldest is repeated. A step
+        has `[B, height, width, 3]` for each of the robot's cameras, or None for one that is off.
+        """
+        if image_history is not None and not isinstance(image_history, list | tuple):
+            raise JobError("image_history must be a list of earlier values of images=, oldest first.")
+        steps = []
+        for step_images in [*(image_history or ()), images][-length - 1 :]:
+            by_camera = self._frames_by_camera(step_images)
+            steps.append([self._check_frames(by_camera[camera], camera) for camera in self.robot.cameras])
+        return steps[:1] * (length + 1 - len(steps)) + steps
 
     def texts(self, text: str | Sequence[str] | None) -> list[str]:
         """Returns an instruction for each sample. The default is the robot's instruction, if it had only one."""
@@ -79,12 +101,16 @@ class PredictRequest:
         robot = self.robot
         # A chunk that the caller does not give has a width of 0, so that padding fills it with zeros.
         empty_chunk = np.zeros((self.batch_size, layout.horizon, 0), np.float32)
+        earlier_states = self._fit_history(history, layout.history)
         inputs = {
             "action": empty_chunk,
             "next_states": empty_chunk,
             "state": robot.normalise_state(self.state),
-            "history": robot.normalise_history(self._fit_history(history, layout.history), self.state),
         }
+        if layout.as_lerobot:
+            inputs["history"] = robot.normalise_state(earlier_states)
+        else:
+            inputs["history"] = robot.normalise_history(earlier_states, self.state)
         if actions is not None:
             raw_actions = self._as_sequences(actions, "actions", length=layout.horizon, width=robot.action.width)
             inputs["action"] = robot.normalise_actions(raw_actions, self.state)
@@ -125,20 +151,23 @@ class PredictRequest:
         values = [] if history is None else history
         return self._as_sequences(values, "history", length=None, width=self.robot.state.width)
 
-    def _image_inputs(self, images: Any) -> Arrays:
-        """Returns the inputs `images` and `image_mask`, or nothing if the policy was trained without cameras."""
-        frames_by_camera = self._frames_by_camera(images)
+    def _image_inputs(self, steps: list[list[np.ndarray | None]]) -> Arrays:
+        """Returns the frames and their masks as inputs, or nothing if the policy was trained without cameras."""
         if "images" not in self._data.columns:
             return {}
         slots, channels, size, _ = self._data.columns["images"].shape
-        pixels = np.zeros((self.batch_size, slots, channels, size, size), np.uint8)
-        mask = np.zeros((self.batch_size, slots), bool)
-        for slot, camera in enumerate(self.robot.cameras):
-            frames = frames_by_camera[camera]
-            if frames is not None:
-                pixels[:, slot] = self._resize_frames(frames, camera, size)
-                mask[:, slot] = True
-        return {"images": pixels, "image_mask": mask}
+        pixels = np.zeros((self.batch_size, len(steps), slots, channels, size, size), np.uint8)
+        mask = np.zeros(pixels.shape[:3], bool)
+        for step, cameras in enumerate(steps):
+            for slot, frames in enumerate(cameras):
+                if frames is not None:
+                    squares = np.stack([self._as_stored(Image.fromarray(frame), size) for frame in frames])
+                    pixels[:, step, slot] = squares.transpose(0, 3, 1, 2)
+                    mask[:, step, slot] = True
+        inputs = {"images": pixels[:, -1], "image_mask": mask[:, -1]}
+        if len(steps) > 1:
+            inputs |= {"image_history": pixels[:, :-1], "image_history_mask": mask[:, :-1]}
+        return inputs
 
     def _frames_by_camera(self, images: Any) -> dict[str, Any]:
         """Returns the `images` argument under the cameras' full names, after checking that it has every camera."""
@@ -167,8 +196,10 @@ class PredictRequest:
             raise JobError(f"{self._embodiment} has no one camera called {name}. Its cameras: {format_list(cameras)}.")
         return matches[0]
 
-    def _resize_frames(self, values: Any, camera: str, size: int) -> np.ndarray:
-        """Checks one camera's frames, and returns them as `[B, 3, size, size]`."""
+    def _check_frames(self, values: Any, camera: str) -> np.ndarray | None:
+        """Checks one camera's frames, and returns them as `[B, height, width, 3]`."""
+        if values is None:
+            return None
         if isinstance(values, Image.Image) and values.mode in ("YCbCr", "HSV", "LAB"):
             raise JobError(f"{camera} is an image in the mode {values.mode}. Convert it to RGB.")
         if isinstance(values, Image.Image) and self._data.upright_cameras:
@@ -181,7 +212,7 @@ class PredictRequest:
                 f"{camera} is {array.dtype} of shape {list(array.shape)}. "
                 "Give uint8 RGB of any size as [height, width, 3], one for each state."
             )
-        return np.stack([self._as_stored(Image.fromarray(frame), size) for frame in frames]).transpose(0, 3, 1, 2)
+        return frames
 
     def _as_stored(self, frame: Image.Image, size: int) -> np.ndarray:
         """Training and validation read each frame from a JPEG, so the model has learnt on what that does to it."""

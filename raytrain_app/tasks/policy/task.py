@@ -68,7 +68,8 @@ class PolicyTask(Task):
 
     @classmethod
     def layout(cls, settings: PolicySettings) -> Chunks:
-        return Chunks(**{field.name: getattr(settings, field.name) for field in fields(Chunks)})
+        names = {field.name for field in fields(Chunks)} & PolicySettings.model_fields.keys()
+        return Chunks(**{name: getattr(settings, name) for name in names})
 
     @classmethod
     def default_lr(cls, settings: PolicySettings) -> float:
