@@ -130,6 +130,50 @@ def export(
 
 @main.command()
 @click.argument("run", metavar="RUN_DIR")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535), help="0 takes a free port.")
+@click.option("--api-key", envvar="RAYTRAIN_API_KEY", show_envvar=True, help="The key that clients must send.")
+@click.option("--embodiment", help="The robot to drive, if the policy knows several.")
+@click.option("--state", multiple=True, metavar="KEY", help="The client's key for the state. Several are joined.")
+@click.option("--camera", nargs=2, multiple=True, metavar="NAME KEY", help="The client's key for the camera NAME.")
+@click.option("--device", help="The default is the first GPU, or else the CPU.")
+@click.option("--max-message-mb", default=32, show_default=True, type=click.IntRange(1), help="A message's limit.")
+@_weights_option
+def serve(
+    run: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    embodiment: str | None,
+    state: tuple[str, ...],
+    camera: tuple[tuple[str, str], ...],
+    device: str | None,
+    max_message_mb: int,
+    weights: Literal["ema", "model"] | None,
+) -> None:
+    """Serve a robot policy by openpi's WebSocket protocol.
+
+    RUN_DIR may also be a run's best/ or final/, or one of its checkpoints.
+    """
+    with _exit_on_error():
+        with imports.paused_gc():
+            from raytrain_app.commands.device import named_device
+            from raytrain_app.commands.serving.observations import KeyChoices
+            from raytrain_app.commands.serving.server import PolicyService, open_server, serve_forever
+            from raytrain_app.inference import load
+            from raytrain_app.telemetry.console import Console
+
+        console = Console(sys.stdout)
+        trained = load(run, weights=weights, device=str(named_device(device)))
+        service = PolicyService(trained, embodiment=embodiment, choices=KeyChoices(state, dict(camera)))
+        server = open_server(
+            service, host=host, port=port, api_key=api_key, max_message_mb=max_message_mb, console=console
+        )
+        serve_forever(server, service, has_api_key=bool(api_key), console=console)
+
+
+@main.command()
+@click.argument("run", metavar="RUN_DIR")
 def report(run: str) -> None:
     """Write a run's report.html, also while it is running."""
     with _exit_on_error():

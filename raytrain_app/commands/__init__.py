@@ -4,8 +4,9 @@
   two ranks.
 - `evaluation` is `raytrain eval`. `eval_results` builds the `eval.json` that it writes.
 - `export` is `raytrain export`.
+- `serving` is `raytrain serve`.
 - `reporting` is `raytrain report`.
-- `device` chooses the device for `evaluation`.
+- `device` chooses the device for `evaluation` and `serving`.
 
 At the end of a run, the driver also calls `evaluation` and `reporting`.
 """
