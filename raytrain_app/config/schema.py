@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from raytrain_app.config.data import Data
+from raytrain_app.config.evaluate import Evaluate
 from raytrain_app.config.finetune import Finetune
 from raytrain_app.config.optim import Optim
 from raytrain_app.config.section import Count, Natural, NonNegative, Positive, Proportion, Section, Text
@@ -230,6 +231,7 @@ class Job(Section):
     optim: Optim = Optim()
     guard: Guard = Guard()
     checkpoint: Checkpoint = Checkpoint()
+    evaluate: Evaluate = Evaluate()
     scaling: Scaling = Scaling()
     ofu: Ofu = Ofu()
     wandb: Wandb = Wandb()
