@@ -5,11 +5,11 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 
 from raytrain_app.commands import run_folder_check
-from raytrain_app.commands.dry_run.driver import DryRunDriver, StoredRun
-from raytrain_app.commands.dry_run.placement import usable_gpus
+from raytrain_app.commands.dry_run.driver import DryRunDriver, StoredRun, TooLargeToTry, preview_job
+from raytrain_app.commands.dry_run.placement import most_ranks, usable_gpus
 from raytrain_app.commands.dry_run.ranks import start_ranks
 from raytrain_app.config.schema import Job
 from raytrain_app.data.prepare import run_in_process
@@ -25,7 +25,8 @@ _STDERR_FD = 2
 
 def check(job: Job, console: Console) -> Job:
     """Returns the job as a run would store it, or raises JobError. It leaves nothing behind but the prepared data."""
-    with _stdout_to_stderr(), start_ranks() as ranks:
+    with _stdout_to_stderr(), start_ranks(most_ranks(job, usable_gpus(job))) as ranks, ExitStack() as previewing:
+        spare_rank = previewing.enter_context(start_ranks(1))
         missing_gpus = _check_gpus(job)
         resolver = JobResolver(job)
         resolver.prepare(run_in_process, console.info_throttled)
@@ -45,8 +46,21 @@ def check(job: Job, console: Console) -> Job:
             console.info(f"Training would resume the run in {folder}.")
             stored_run = StoredRun(folder, record.id)
 
-        crashes = read_convictions(folder)
-        DryRunDriver(resolved, ranks, console, stored_run, is_finished=is_finished, crashes=crashes).run()
+        preview = preview_job(resolved, spare_rank)
+        previewing.close()
+        try:
+            DryRunDriver(
+                resolved,
+                ranks,
+                console,
+                stored_run,
+                is_finished=is_finished,
+                crashes=read_convictions(folder),
+                preview=preview,
+                is_for_other_gpus=missing_gpus is not None,
+            ).run()
+        except TooLargeToTry as reason:
+            console.info(f"Not tried: the dry run, because {reason}.")
         if missing_gpus:
             console.info(f"Not tried: the job's GPUs. {missing_gpus} It can train only on a cluster that has them.")
     return resolved.stored_config

@@ -1,5 +1,6 @@
 """Builds a throwaway copy of a user's model in the driver, to see what it is made of."""
 
+import copy
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from raytrain_app.integrations.recognition import is_library_imported
+from raytrain_app.integrations import recognition
 
 
 def preview_model(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> nn.Module | None:
@@ -27,10 +28,26 @@ def preview_model(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> 
             model = factory(**arguments)
         # `from_pretrained` refuses the meta device. It maps its files into memory, and reads no weight that keeps
         # its stored type.
-        if model is None and is_library_imported():
+        if model is None and recognition.is_library_imported():
             with suppress(Exception):
                 model = factory(**arguments)
     return model if isinstance(model, nn.Module) else None
+
+
+def without_weights(model: nn.Module | None) -> nn.Module | None:
+    """Returns a copy, because a factory may return a module that the user still holds."""
+    if model is None:
+        return None
+    with suppress(Exception):
+        pretrained = recognition.pretrained_parameters(model)
+        copies: dict[int, torch.Tensor] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+        for parameter in model.parameters():
+            empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            if parameter in pretrained:
+                recognition.mark_pretrained(empty)
+            copies[id(parameter)] = empty
+        return copy.deepcopy(model, copies)
+    return None
 
 
 @contextmanager

@@ -5,6 +5,7 @@ of the tensors that have a source, and reads from `base/` those of the others th
 """
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from raytrain_app.model_state.base import store
 from raytrain_app.model_state.base.assembly import assign, install_stored, require_same_base
 from raytrain_app.model_state.base.checksums import QuickChecksum, checksum, quick_checksum
 from raytrain_app.model_state.base.record import BaseRecord, Source
+from raytrain_app.model_state.shards import RowShard, own_rows
 from raytrain_app.model_state.slots import find_slots
 from raytrain_app.utils.storage import Location
 
@@ -59,7 +61,10 @@ class RunBase:
             self.warm_start.tell(buffers)
         entries = model_entries(buffers, omitted=self.names)
         tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
-        self.initial_entries = entries | copy_to_host(tensors)
+        shards = {key: value for key, value in entries.items() if isinstance(value, RowShard)}
+        rows = copy_to_host({key: shard.local for key, shard in shards.items()})
+        shard_copies = {key: replace(shard, local=rows[key]) for key, shard in shards.items()}
+        self.initial_entries = entries | copy_to_host(tensors) | shard_copies
 
     def create_record(self, before_each_file: Callable[[], None]) -> BaseRecord:
         """Makes this rank's base that of a new run, and stores what has no lasting source."""
@@ -124,14 +129,17 @@ class RunBase:
         frozen.unsourced.clear()
         # A small buffer may already have been given another rank's later values.
         self._quick_checksums = {
-            name: quick_checksum(self.initial_entries.get(f"model/{name}", self._buffers.slots[name].get()))
+            name: quick_checksum(self.initial_entries.get(f"model/{name}", self._own_values(name)))
             for name in record.tensors
         }
         self._buffers.take_checksums()
 
     def _altered_names(self, names: Collection[str]) -> set[str]:
-        slots = self._buffers.slots
-        return {name for name in names if quick_checksum(slots[name].get()) != self._quick_checksums[name]}
+        return {name for name in names if quick_checksum(self._own_values(name)) != self._quick_checksums[name]}
+
+    def _own_values(self, name: str) -> Tensor | None:
+        tensor = self._buffers.slots[name].get()
+        return None if tensor is None else own_rows(tensor)
 
     def _first_values(self, record: BaseRecord, names: set[str]) -> Mapping[str, Tensor]:
         values = {name: self.initial_entries[f"model/{name}"] for name in names & self._frozen.small_buffers}

@@ -53,7 +53,7 @@ class Health:
         self._io = io
         self._tally = Tally(replica.task_runner.task.data, replica.task_runner.terms)
         self._examiner = Examiner(replica, state, group, batches=lambda steps_taken: io.batches(steps_taken))
-        self._initial_weights = lambda: list(initial_parameters(replica.task_runner.task, config, state).parameters())
+        self._initial_weights = lambda: initial_parameters(replica.task_runner.task, config, state, group)
         self.watch = LossWatch(config.guard.max_loss_rise)
         self.marks = CheckpointMarks()
         # This says how the model has diverged, while `Due.roll_back` is set.

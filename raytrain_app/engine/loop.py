@@ -34,6 +34,7 @@ from raytrain_app.engine.guard.limits import DropLimits
 from raytrain_app.engine.guard.step import GuardedStep, StepResult
 from raytrain_app.engine.guard.storage_faults import StorageFaults
 from raytrain_app.engine.health import Health
+from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.parallel.replica import Replica
@@ -42,8 +43,9 @@ from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.checks import ModelChecks
 from raytrain_app.engine.rollback import Rollbacks
 from raytrain_app.engine.selection import Selection
-from raytrain_app.engine.starting import build_model_and_base, describe_model, describe_training, resume_or_warm_start
+from raytrain_app.engine.starting import build_rank_model, describe_model, describe_training, resume_or_warm_start
 from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.state_fit import StateFit
 from raytrain_app.engine.task_runner import TaskRunner
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import Diverged, JobError, RunFailed
@@ -74,33 +76,37 @@ class Trainer:
         self._config = config
         self.io = io
         self.group = Group()
-        with self.group.sync_errors("while building the model"):
-            built, base = build_model_and_base(task, config, device, io)
+        self._fit = StateFit(task, config, device, self.group)
+        with self.group.sync_errors("while building the model"), self._fit.explaining("while building the model"):
+            rank_model = build_rank_model(task, config, device, io=io, group=self.group, fit=self._fit)
+            built, base, _ = rank_model
             self.precision = Precision(config.train, device)
 
-        parallel = wrap_model(built.model, config, self.group, device)
-        fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
-        fault_injector.kill_controller = io.kill_controller
-        self.task_runner = TaskRunner(
-            task=task, model=built.model, device=device, precision=self.precision, fault_injector=fault_injector
-        )
-        self.task_runner.crashes.injector = CrashInjector(config.guard.faults, self.group)
-        if config.train.compile:
-            backend = "inductor" if config.train.compile is True else config.train.compile
-            self.task_runner.compile(backend, parts=parallel.blocks)
-        self.replica = Replica(self.task_runner, parallel, self.group, base_names=base.names if base else ())
-        self.state = TrainState(
-            built.model,
-            config,
-            parallel=parallel,
-            group=self.group,
-            is_fp16=self.precision.name == "fp16",
-            buffers=self.replica.buffers,
-            base=base,
-        )
-        if self.state.is_sharded:
-            # A model that could not be exported is refused before it trains.
-            sharded_averages(self.state)
+        with self._fit.explaining("while setting up"):
+            parallel = wrap_model(built.model, config, self.group, device)
+            rank_model.fill_shards()
+            fault_injector = FaultInjector(config.guard.faults, self.group, io.folder)
+            fault_injector.kill_controller = io.kill_controller
+            self.task_runner = TaskRunner(
+                task=task, model=built.model, device=device, precision=self.precision, fault_injector=fault_injector
+            )
+            self.task_runner.crashes.injector = CrashInjector(config.guard.faults, self.group)
+            if config.train.compile:
+                backend = "inductor" if config.train.compile is True else config.train.compile
+                self.task_runner.compile(backend, parts=parallel.blocks)
+            self.replica = Replica(self.task_runner, parallel, self.group, base_names=base.names if base else ())
+            self.state = TrainState(
+                built.model,
+                config,
+                parallel=parallel,
+                group=self.group,
+                is_fp16=self.precision.name == "fp16",
+                buffers=self.replica.buffers,
+                base=base,
+            )
+            if self.state.is_sharded:
+                # A model that could not be exported is refused before it trains.
+                sharded_averages(self.state)
         self.step = GuardedStep(replica=self.replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
         self.micro_batches = PerRank(self.state.micro_batch, self.group)
@@ -188,15 +194,16 @@ class Trainer:
 
     def start(self) -> None:
         """Loads the run's checkpoint, or else the weights of `run.init_from`. Every rank must call it."""
-        message = resume_or_warm_start(
-            self._config,
-            replica=self.replica,
-            state=self.state,
-            saver=self._saver,
-            group=self.group,
-            io=self.io,
-            warn=self.meter.warn,
-        )
+        with self._fit.explaining("while loading the weights"):
+            message = resume_or_warm_start(
+                self._config,
+                replica=self.replica,
+                state=self.state,
+                saver=self._saver,
+                group=self.group,
+                io=self.io,
+                warn=self.meter.warn,
+            )
         self._rollbacks.read_history(self._saver)
         self._start_attempt(self._new_attempt_id(), message)
 
@@ -225,6 +232,11 @@ class Trainer:
             self.due_work.send_metrics(close_window=self.meter.has_steps_to_log)
             with suppress(RunFailed, PeerLost):
                 self._saver.wait()
+            raise
+        except Exception as error:
+            # The optimiser allocates its state in the first update, which the guard cannot retry.
+            if is_oom(error) and not self.state.updates:
+                raise self._fit.explain(error, "in the first update") from error
             raise
         return True
 

@@ -38,11 +38,17 @@ class BuiltModel(NamedTuple):
 
 
 def build_model(
-    task: Task, config: Job, device: torch.device, *, make: Callable[[], tuple[nn.Module, list[Note]]] | None = None
+    task: Task,
+    config: Job,
+    device: torch.device,
+    *,
+    make: Callable[[], tuple[nn.Module, list[Note]]] | None = None,
+    before_moving: Callable[[nn.Module], None] | None = None,
 ) -> BuiltModel:
     """Builds the task's model on the device, with every part that trains in fp32 and in training mode.
 
     `make` takes the place of the task's factory and of `adapt`, and returns the model and the notes of `adapt`.
+    `before_moving` is given the model once that is known to be supported, while it is still where it was built.
     """
     seed_everything(config.run.seed)
     torch.cuda.manual_seed_all(config.run.seed)
@@ -61,6 +67,8 @@ def build_model(
     if not config.finetune.is_active:
         notes += stored_base_notes(model)
     dtype = frozen_dtype(config.finetune, choose_precision(config.train.precision, device))
+    if before_moving is not None:
+        before_moving(model)
     with _as_job_error():
         _require_exportable(model)
         modes = TrainingModes(model)
@@ -131,7 +139,7 @@ def _why_unsupported(module: nn.Module) -> str | None:
     """Returns the rest of a sentence that begins with the module's name, or None if the module is supported."""
     parameters = list(module.parameters(recurse=False))
     if any(_is_sharded(value) for value in (module, *parameters)):
-        return "is sharded, and recovery needs a whole copy on each rank. Return the plain module"
+        return "is sharded already. Return the plain module, and set scaling.shard"
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
         return "is already wrapped for parallel training. Return the plain module"
     if isinstance(module, nn.SyncBatchNorm):

@@ -4,7 +4,7 @@ The factory's weights are traced to their sources, those of `run.init_from` are 
 frozen tensors are hashed. All that happens before `model.py` rounds any of them to the training precision.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,7 +56,13 @@ class RunModel(NamedTuple):
 
 
 def build_run_model(
-    task: Task, config: ResolvedConfig, device: torch.device, *, record: BaseRecord | None, earlier: SavedModel | None
+    task: Task,
+    config: ResolvedConfig,
+    device: torch.device,
+    *,
+    record: BaseRecord | None,
+    earlier: SavedModel | None,
+    before_moving: Callable[[nn.Module], None] | None = None,
 ) -> RunModel:
     """`record` is the run's base, if it has one yet. With `earlier`, the model starts from that run's weights."""
     frozen = None
@@ -76,7 +82,7 @@ def build_run_model(
             frozen = _find_frozen(model, origins, rewritten_ids=warm_start.rewritten_ids if warm_start else ())
         return model, notes
 
-    built = build_model(task, config, device, make=make)
+    built = build_model(task, config, device, make=make, before_moving=before_moving)
     return RunModel(built, frozen, warm_start)
 
 

@@ -1,59 +1,100 @@
 """Where an attempt's weights come from, and the words that announce it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from raytrain_app.config.resolved import ResolvedConfig
+from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.contract import Task
 from raytrain_app.engine.base import RunBase
 from raytrain_app.engine.checkpoint.checkpoints import CheckpointManager, Snapshot
 from raytrain_app.engine.checkpoint.saver import Saver
-from raytrain_app.engine.guard.buffers import Buffers
-from raytrain_app.engine.initial_model import build_on_host, open_earlier_run
+from raytrain_app.engine.initial_model import build_on_host, build_second_model, open_earlier_run
 from raytrain_app.engine.model import BuiltModel, build_model
-from raytrain_app.engine.model_checkpoint import load_model_entries, model_entries
+from raytrain_app.engine.model_checkpoint import load_model_entries
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
-from raytrain_app.engine.precision import Precision
-from raytrain_app.engine.run_model import build_run_model
+from raytrain_app.engine.precision import Precision, choose_precision
+from raytrain_app.engine.run_model import RunModel, build_run_model
+from raytrain_app.engine.sharded_build import BuiltRows, build_deferred, take_rows
 from raytrain_app.engine.state import TrainState
+from raytrain_app.engine.state_fit import StateFit
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.engine.warm_start import warm_start
 from raytrain_app.errors import JobError
 from raytrain_app.model_state import checkpoint_files
 from raytrain_app.model_state.base.record import BaseRecord
+from raytrain_app.model_state.deferred.recording import deferring
+from raytrain_app.model_state.shards import is_sharded
 from raytrain_app.utils.outage import describe_failure, timeout_error, wait_for_storage
 
+_HOST = torch.device("cpu")
 
-def build_model_and_base(
-    task: Task, config: ResolvedConfig, device: torch.device, io: TrainerIO
-) -> tuple[BuiltModel, RunBase | None]:
-    """Builds a rank's model, which has a base if the job fine-tunes. It runs no collective.
+
+class RankModel(NamedTuple):
+    built: BuiltModel
+    # This is None unless the job fine-tunes.
+    base: RunBase | None
+    # Under `shard: full`, these are the values of the parameters that are on the meta device until they are sharded.
+    rows: BuiltRows | None
+
+    def fill_shards(self) -> None:
+        """Call it once the model is wrapped. Every rank must call it."""
+        if self.rows is not None:
+            self.rows.agree(self.base.names if self.base else ())
+            self.rows.fill(self.built.model)
+
+
+def build_rank_model(
+    task: Task, config: ResolvedConfig, device: torch.device, *, io: TrainerIO, group: Group, fit: StateFit
+) -> RankModel:
+    """Builds a rank's model, and refuses one whose state does not fit the device. It runs no collective.
 
     A fine-tuning run that has a checkpoint loads its base at the recorded revision. One that has none loads
     `run.init_from` already here, because those weights decide the base.
     """
-    if not config.finetune.is_active:
-        return build_model(task, config, device), None
-    stored_state = _read_newest_state(config, io)
-    record = BaseRecord.from_json(stored_state["base"]) if stored_state and "base" in stored_state else None
-    earlier = None
-    if stored_state is None:
-        # A worker that joins a running group does not need the earlier run. Any other meets the error again.
-        with suppress(JobError, OSError):
-            earlier = open_earlier_run(config)
+    is_fully_sharded = config.scaling.shard == "full" and group.world_size > 1
+    build: Callable[..., RunModel] = _build_without_base
+    if config.finetune.is_active:
+        stored_state = _read_newest_state(config, io)
+        record = BaseRecord.from_json(stored_state["base"]) if stored_state and "base" in stored_state else None
+        earlier = None
+        if stored_state is None:
+            # A worker that joins a running group does not need the earlier run. Any other meets the error again.
+            with suppress(JobError, OSError):
+                earlier = open_earlier_run(config)
+        build = partial(build_run_model, record=record, earlier=earlier)
 
     def rebuild(record: BaseRecord) -> nn.Module:
-        return build_on_host(task, config, record=record, earlier=None).built.model
+        with deferring() if is_deferred else nullcontext():
+            return build_on_host(task, config, record=record, earlier=None).built.model
 
-    run_model = build_run_model(task, config, device, record=record, earlier=earlier)
-    return run_model.built, RunBase(run_model, io.folder, rebuild)
+    def keep_own_rows(run_model: RunModel) -> tuple[RunModel, BuiltRows]:
+        fit.check(run_model.built.model)
+        return run_model, take_rows(run_model.built.model, device, group)
+
+    rows = None
+    is_deferred = False
+    if is_fully_sharded:
+        # The frozen weights must have the type that the device's precision gives them.
+        host_config = replace_keys(config, {"train.precision": choose_precision(config.train.precision, device)})
+        (run_model, rows), notes = build_deferred(partial(build, task, host_config, _HOST), finish=keep_own_rows)
+        is_deferred = not notes
+        run_model.built.notes.extend([*notes, *fit.notes()])
+    else:
+        run_model = build(task, config, device, before_moving=fit.check)
+    base = RunBase(run_model, io.folder, rebuild) if config.finetune.is_active else None
+    return RankModel(run_model.built, base, rows)
+
+
+def _build_without_base(task: Task, config: ResolvedConfig, device: torch.device, **options: Any) -> RunModel:
+    return RunModel(build_model(task, config, device, **options), frozen=None, warm_start=None)
 
 
 def resume_or_warm_start(
@@ -128,26 +169,26 @@ def _warm_start(config: ResolvedConfig, *, replica: Replica, state: TrainState, 
 
     task = replica.task_runner.task
     buffers = replica.buffers
+    second = None
     with group.sync_errors("while reading run.init_from"):
         earlier = open_earlier_run(config)
         assert earlier is not None
-        is_plain = base is None and earlier.base is None
-        if is_plain:
+        if base is None and earlier.base is None and not buffers.sharded_names:
             message = warm_start(state.model, earlier, buffers=buffers, embodiment_count=len(task.data.embodiments))
         else:
-            # Adapters cannot come and go in a model that has an optimiser, so a second model is loaded and copied.
-            loaded = build_on_host(task, config, record=None, earlier=earlier)
-            assert loaded.warm_start is not None
-            loaded_buffers = Buffers(loaded.built.model)
-            loaded.warm_start.tell(loaded_buffers)
-            load_model_entries(buffers, model_entries(loaded_buffers))
-            message = loaded.warm_start.message
-            if base is not None:
-                base.take_build(loaded)
-                base.attach(buffers)
-    if not is_plain:
+            # Adapters cannot come and go in a model that has an optimiser, and a sharded one has no whole tensor to
+            # load into. So a second model is loaded and copied.
+            second = build_second_model(task, config, state, group, record=None, earlier=earlier)
+            message = second.message
+    if second is not None:
         # A model's own code may draw other weights for its new layers on each rank.
-        group.broadcast(state.parameters)
+        entries = second.agreed_entries(base.names if base else ())
+        with group.sync_errors("while reading run.init_from"):
+            load_model_entries(buffers, entries)
+            if base is not None:
+                base.take_build(second.run_model)
+                base.attach(buffers)
+        group.broadcast([parameter for parameter in state.parameters if not is_sharded(parameter)])
         replica.model_sync.copy_from_rank_zero()
     state.reset_ema()
     return message

@@ -6,6 +6,7 @@ or none if that had none. Those adapters are then kept if the job asks for the s
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +21,13 @@ from raytrain_app.finetune.adapt import adapt, adapted_part
 from raytrain_app.integrations.merging import merge_adapters
 from raytrain_app.model_state.base.assembly import checksums_of, require_same_base
 from raytrain_app.model_state.base.record import Source
-from raytrain_app.model_state.base.store import read_stored
+from raytrain_app.model_state.base.store import read_one_stored, read_stored
+from raytrain_app.model_state.deferred.recording import defer_parameters, is_deferring, read_deferred
 from raytrain_app.model_state.exported import is_extra_state_key
 from raytrain_app.model_state.saved import SavedModel
 from raytrain_app.model_state.slots import Layout, Slot, find_slots, has_same_bits, layout_of, overwrite
 from raytrain_app.model_state.sparse import is_sparse
+from raytrain_app.model_state.stored import StoredTensor
 
 
 @dataclass
@@ -121,11 +124,13 @@ class _Loader:
 
     def load(self, seen: Collection[Source]) -> WarmStart:
         """New layers keep their initial values."""
+        if is_deferring():
+            defer_parameters(self._model)
         try:
             self._load_base(seen)
         except JobError as error:
             raise JobError(f"run.init_from: {error}") from None
-        state = self._earlier.read_by_name(self._device)
+        state = self._earlier.read_by_name(self._device, lazy=is_deferring())
         self._result.changed_names = state.changed
         self._load_items(state.items, resizable=state.resizable)
         if not self._old_shapes or self._old_shapes != self._new_shapes:
@@ -156,7 +161,11 @@ class _Loader:
         require_same_base(record, checksums_of(self._slots, names), seen, names)
         self._loaded_ids.update(id(self._slots[name].get()) for name in names)
         self._unused_names += [name for name in record.sourced_names if name not in self._slots]
-        self._load_items(read_stored(self._earlier.base_folder, record, record.stored), resizable=())
+        folder = self._earlier.base_folder
+        stored: Iterable[tuple[str, Tensor]] = read_stored(folder, record, record.stored)
+        if is_deferring():
+            stored = ((name, read_deferred(partial(read_one_stored, folder, record, name))) for name in record.stored)
+        self._load_items(stored, resizable=())
 
     def _load_items(self, items: Iterable[tuple[str, Any]], resizable: Collection[str]) -> None:
         for name, old in items:
@@ -165,7 +174,8 @@ class _Loader:
                 self._unused_names.append(name)
             elif slot is None or slot.is_persistent or name in self._result.changed_names:
                 self._loaded_names.add(name)
-                self._load_item(name, old, slot, is_resizable=name in resizable)
+                values = read_deferred(old.read) if isinstance(old, StoredTensor) else old
+                self._load_item(name, values, slot, is_resizable=name in resizable)
 
     def _load_item(self, name: str, old: Any, slot: Slot | None, *, is_resizable: bool) -> None:
         new = self._state_dict[name] if slot is None else slot.get()

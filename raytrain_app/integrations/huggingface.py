@@ -10,6 +10,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.integrations.hub import cached_path, pinned_revision
 
 _MAX_REASON_LENGTH = 200
+_SYNCHRONOUS_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def import_transformers(key: str) -> Any:
@@ -64,6 +65,20 @@ def muted_warnings() -> Iterator[None]:
         yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def loading_on_this_thread() -> Iterator[None]:
+    """Keeps `from_pretrained` from reading weights on other threads, where torch's modes do not apply."""
+    earlier = os.environ.get(_SYNCHRONOUS_LOADING)
+    os.environ[_SYNCHRONOUS_LOADING] = "1"
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del os.environ[_SYNCHRONOUS_LOADING]
+        else:
+            os.environ[_SYNCHRONOUS_LOADING] = earlier
 
 
 def describe_failure(error: Exception) -> str:

@@ -1,17 +1,15 @@
-"""Tries a job's `finetune` section and gradient checkpointing on a model without weights, before any worker starts."""
+"""Tries the keys that change a job's model on a copy without weights, before any worker starts."""
 
-import copy
 from collections.abc import Iterator
-from contextlib import suppress
 
-import torch
 from torch import nn
 
 from raytrain_app.config.schema import Job
 from raytrain_app.core.contract import Task
 from raytrain_app.core.notes import Note
-from raytrain_app.core.preview import preserved_generators
+from raytrain_app.core.preview import preserved_generators, without_weights
 from raytrain_app.engine.gradient_checkpointing import enable_gradient_checkpointing
+from raytrain_app.engine.parallel.blocks import find_blocks
 from raytrain_app.errors import JobError
 from raytrain_app.finetune.adapt import adapt
 from raytrain_app.integrations import recognition
@@ -22,7 +20,7 @@ def adapted_preview(task: Task, job: Job) -> nn.Module | None:
 
     The result is None if that cannot be found out here. The workers then report any mistake.
     """
-    model = _without_weights(task.preview_model())
+    model = without_weights(task.preview_model())
     if model is None:
         return None
     try:
@@ -32,6 +30,8 @@ def adapted_preview(task: Task, job: Job) -> nn.Module | None:
             # The modes for training are not known yet, so only a model without any such block is refused here.
             model.train()
             enable_gradient_checkpointing(model)
+        if job.scaling.shard == "full":
+            find_blocks(model, job.scaling.blocks)
     except JobError:
         raise
     except Exception:
@@ -60,19 +60,3 @@ def finetune_notes(job: Job, preview: nn.Module | None) -> Iterator[Note]:
             "finetune.lora adapts the default model, whose frozen weights are random. Name a pretrained model in "
             "task.model, or an earlier run in run.init_from."
         )
-
-
-def _without_weights(model: nn.Module | None) -> nn.Module | None:
-    """Returns a copy, because a factory may return a module that the user still holds."""
-    if model is None:
-        return None
-    with suppress(Exception):
-        pretrained = recognition.pretrained_parameters(model)
-        copies: dict[int, torch.Tensor] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
-        for parameter in model.parameters():
-            empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-            if parameter in pretrained:
-                recognition.mark_pretrained(empty)
-            copies[id(parameter)] = empty
-        return copy.deepcopy(model, copies)
-    return None

@@ -160,7 +160,7 @@ class JobResolver:
         task = self._build_task(mixture.spec)
         task.model_factory()
         terms_and_metrics(task)
-        changes_model = self.job.finetune.is_active or self.job.train.gradient_checkpointing
+        changes_model = self.job.finetune.is_active or self.job.train.gradient_checkpointing or self.job.scaling.blocks
         preview = adapted_preview(task, self.job) if changes_model and self._for_training else None
         if self.job.optim.lr is None:
             self._choose_learning_rate(task, preview)

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,7 @@ from tests.support.jobs import table_job
 
 pytestmark = pytest.mark.timeout(120)
 MODELS = "tests.commands.models"
+WIDE = "tests.engine.building.models:Wide"
 
 
 @pytest.fixture
@@ -143,6 +145,30 @@ def test_what_was_not_tried_is_said(check, monkeypatch):
 
     monkeypatch.setenv("RAY_ADDRESS", "local")
     assert "set scaling.gpu=false" in check("scaling.gpu=true", status=2)
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "full"])
+def test_the_dry_run_is_sharded_as_the_job_is(check, shard):
+    output = check(f"task.model={WIDE}", f"scaling.shard={shard}", "scaling.workers=4")
+    assert f"the export ran on 2 workers, with `shard: {shard}`." in output
+    assert "Not tried" not in output
+    assert not warnings_in(output)
+
+
+def test_the_memory_of_a_model_that_cannot_be_built_here_is_given(check, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    # The model has 1,000 x 2**28 parameters in its layers, of 20 bytes each.
+    huge = [f"task.model={WIDE}", "task.model_args={width: 16384, depth: 999}", "scaling.workers=64"]
+    output = check(*huge, "scaling.gpu=true", "scaling.shard=full")
+    assert re.search(r"\n +none( +5,001 GiB){4}\n", output)
+    assert re.search(r"\n +full +2,501 GiB +1,251 GiB +626 GiB +79.1 GiB\*\n", output)
+    assert "Not tried: the dry run, because a rank here would need 5,001 GiB" in output
+
+    assert re.search(r"The model does not fit\..* take 5,001 GiB, and this machine has", check(*huge, status=2))
+
+
+def test_blocks_that_the_model_lacks_are_refused(check):
+    assert "scaling.blocks: 'x' matches no module" in check("scaling.shard=full", "scaling.blocks=[x]", status=2)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytrain_app.config.schema import Scaling
+from raytrain_app.commands.dry_run.placement import worker_range
 from raytrain_app.core.batch import Batch
 from raytrain_app.data.plan import DataShard, SampleIndices, TrainingPlan, ValidationPlan
 from raytrain_app.data.source import PreparedSource
@@ -43,7 +43,7 @@ class DryRunBatches:
         self._job = job
         self._world_size = world_size
         self._batch_size = job.config.train.batch_size
-        self._fewest_workers, self._most_workers = _worker_range(job.config.scaling, gpus)
+        self._fewest_workers, self._most_workers = worker_range(job.config.scaling, gpus)
         sources = job.mixture.sources
         sizes = [len(source.training) for source in sources]
         self._plan = TrainingPlan(sizes, job.weights, self._batch_size, job.config.run.seed)
@@ -121,15 +121,6 @@ class DryRunBatches:
         positions = np.array([example.position for example in examples])
         indices = SampleIndices(source=source_ids, position=positions, key=keyed_hash(source_ids, positions))
         return self._job.mixture.load(indices, is_validation)
-
-
-def _worker_range(scaling: Scaling, gpus: int) -> tuple[int, int]:
-    """Returns the fewest and the most workers. What `auto` stands for on a cluster is not known, so it starts at 1."""
-    if isinstance(scaling.workers, list):
-        return min(scaling.workers), max(scaling.workers)
-    if scaling.workers == "auto":
-        return 1, gpus or scaling.cpu_workers
-    return scaling.workers, scaling.workers
 
 
 def _find_examples(source_index: int, source: PreparedSource, subset: Subset) -> list[_Example]:

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain_app.commands.dry_run import stages
 from raytrain_app.commands.dry_run.batches import DryRunBatches
-from raytrain_app.commands.dry_run.placement import free_host_bytes, place_ranks, usable_gpus
-from raytrain_app.commands.dry_run.ranks import MAX_RANKS, Ranks
+from raytrain_app.commands.dry_run.estimate import describe_memory, require_room_here
+from raytrain_app.commands.dry_run.placement import Placement, free_host_bytes, place_ranks, usable_gpus
+from raytrain_app.commands.dry_run.ranks import Ranks
 from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.metrics import Attempt, Incident, RankMetrics
+from raytrain_app.engine.state_size import format_bytes
 from raytrain_app.errors import JobError
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.telemetry.console import Console
@@ -22,6 +25,10 @@ _START_UP_TIMEOUT_S = 900.0
 # many times as long as the first build took.
 _EXTRA_TIMEOUT_S = 5.0
 _EXTRA_BUILDS = 3
+# A model that takes longer than this to build without weights is measured with them.
+_PREVIEW_TIMEOUT_S = 120.0
+# The weights of a larger model are deferred while it is measured.
+_LARGE_WEIGHT_BYTES = 2**30
 
 
 class StoredRun(NamedTuple):
@@ -31,8 +38,25 @@ class StoredRun(NamedTuple):
     id: str
 
 
+class TooLargeToTry(Exception):
+    """The job may fit its workers, but its state does not fit this machine. The message gives the sizes."""
+
+
+def preview_job(job: ResolvedJob, spare_rank: Ranks) -> stages.Measurement | None:
+    """Measures the job's model without its weights, if that can be done. The real build reports any failure."""
+    with suppress(JobError):
+        gpus = usable_gpus(job.config)
+        (measurement,) = spare_rank.call(stages.preview, job, gpus, world_size=1, timeout_s=_PREVIEW_TIMEOUT_S)
+        if measurement.size is not None:
+            return measurement
+    return None
+
+
 class DryRunDriver:
-    """The constructor has the model built once, to choose the ranks. `run` does the rest. Both raise JobError."""
+    """The constructor has the model built once, to choose the ranks. `run` does the rest. Both raise JobError.
+
+    The constructor raises TooLargeToTry if the dry run cannot take place here.
+    """
 
     def __init__(
         self,
@@ -43,7 +67,11 @@ class DryRunDriver:
         *,
         is_finished: bool,
         crashes: CrashFindings,
+        preview: stages.Measurement | None,
+        is_for_other_gpus: bool,
     ) -> None:
+        self._job = job
+        self._is_for_other_gpus = is_for_other_gpus
         self._ranks = ranks
         ranks.source_names = job.mixture.spec.sources
         self._console = console
@@ -52,18 +80,22 @@ class DryRunDriver:
         hang_timeout_s = job.config.scaling.hang_timeout_s
         self._start_up_timeout_s = max(_START_UP_TIMEOUT_S, hang_timeout_s)
 
+        may_be_large = True
+        if preview is not None and preview.size is not None:
+            self._describe_memory(preview)
+            self._place(preview)
+            may_be_large = preview.size.weight_bytes > _LARGE_WEIGHT_BYTES
+
         started_at = time.monotonic()
-        measurement, _ = ranks.call(stages.measure, job, gpus, world_size=MAX_RANKS, timeout_s=self._start_up_timeout_s)
+        measurement, *_ = ranks.call(
+            stages.measure, job, gpus, may_be_large, world_size=len(ranks), timeout_s=self._start_up_timeout_s
+        )
         self._timeout_s = hang_timeout_s + _EXTRA_TIMEOUT_S + _EXTRA_BUILDS * (time.monotonic() - started_at)
         for line in measurement.group_lines:
             console.info(line)
-        self._placement = place_ranks(
-            job.config,
-            measurement.model_size,
-            gpus=gpus,
-            free_gpu_bytes=measurement.free_gpu_bytes,
-            free_host_bytes=free_host_bytes(),
-        )
+        if preview is None:
+            self._describe_memory(measurement)
+        self._placement = self._place(measurement)
         self._dry_run = stages.DryRun(
             job=job,
             batches=DryRunBatches(job, self._placement.world_size, gpus),
@@ -97,6 +129,33 @@ class DryRunDriver:
         if warning:
             self._console.warn_once(warning)
         self._describe_outcome(why_not_compared)
+
+    def _describe_memory(self, measurement: stages.Measurement) -> None:
+        if measurement.size is not None:
+            config = self._job.config
+            for line in describe_memory(measurement.size, config, usable_gpus(config)):
+                self._console.info(line)
+
+    def _place(self, measurement: stages.Measurement) -> Placement:
+        """Chooses the ranks, or raises if the state fits neither the job's workers nor this machine."""
+        config = self._job.config
+        gpus = usable_gpus(config)
+        size = measurement.size
+        room = measurement.room
+        if size is None:
+            return Placement(("cpu",))
+        if not self._is_for_other_gpus:
+            require_room_here(size, config, room, gpus)
+        placement = place_ranks(
+            config, size, gpus=gpus, free_gpu_bytes=measurement.free_gpu_bytes, free_host_bytes=free_host_bytes()
+        )
+        needed_bytes = size.peak_bytes(config.scaling.shard, placement.world_size)
+        if room is not None and needed_bytes > room.capacity:
+            raise TooLargeToTry(
+                f"a rank here would need {format_bytes(needed_bytes)}, and {room.owner} has "
+                f"{format_bytes(room.capacity)}"
+            )
+        return placement
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls the function in all ranks, and returns rank 0's result."""
@@ -152,6 +211,8 @@ class DryRunDriver:
         console = self._console
         batches = self._dry_run.batches
         workers = "1 worker" if self._placement.world_size == 1 else f"{self._placement.world_size} workers"
+        if self._placement.world_size > 1 and self._job.config.scaling.shard != "none":
+            workers += f", with `shard: {self._job.config.scaling.shard}`"
         validation = "validation, " if batches.validates else ""
         console.info(f"{batches.last_step} steps, {validation}a checkpoint, a resume and the export ran on {workers}.")
         if self._placement.why_one_rank:

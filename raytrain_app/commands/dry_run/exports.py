@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_app.commands.dry_run.batches import DryRunBatches
+from raytrain_app.commands.dry_run.placement import free_host_bytes
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.contract import Samples, seed_everything
 from raytrain_app.engine.guard.extra_state import ExtraState
@@ -33,11 +34,14 @@ class ExportComparison(NamedTuple):
 
 
 def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> ExportComparison:
+    """Call it while the trained model has the EMA's weights. It runs no collective."""
     task_runner = trainer.task_runner
     trained_model = trainer.state.model.eval()
+    loaded_bytes = torch.float32.itemsize * sum(parameter.numel() for parameter in trained_model.parameters())
+    if trainer.state.is_sharded and loaded_bytes > (free_host_bytes() or loaded_bytes):
+        return ExportComparison(why_not_compared="the whole model does not fit in this machine's free memory")
     loaded_model = load(folder).model
-    with trainer.state.use_ema_weights():
-        lost_names = _lost_state(trainer, loaded_model)
+    lost_names = _lost_state(trainer, loaded_model)
     if lost_names:
         return ExportComparison(
             f"task.model: after loading the export, this state differs from the trained model's: "
@@ -50,7 +54,7 @@ def compare_export(trainer: Trainer, batches: DryRunBatches, folder: Path) -> Ex
     batch = batches.example_rows(min(_MAX_ROWS, trainer.state.micro_batch.size() or _MAX_ROWS))
     batch = trainer.io.crashes.without_convicted(batch.without_unreadable())
 
-    with trainer.state.use_ema_weights(), task_runner.eager_mode():
+    with task_runner.eager_mode():
         try:
             expected = _losses(trainer, trained_model, batch)
             repeated = _losses(trainer, trained_model, batch)
@@ -112,7 +116,7 @@ def _losses(trainer: Trainer, model: nn.Module, batch: Batch) -> dict[str, Tenso
     seed_everything(0)
     torch.cuda.manual_seed_all(0)
     # A model may change its state in evaluation mode too, and each call must start from the exported state.
-    with trainer.replica.buffers.left_unchanged(), trainer.precision.autocast():
+    with trainer.replica.buffers.left_unchanged(), trainer.state.parallel.running_pass(), trainer.precision.autocast():
         losses = task_runner.task.losses(model, Samples(batch, task_runner.device))
     return {term.name: losses[term.name].float() for term in task_runner.terms if term.name in losses}
 

@@ -1,44 +1,31 @@
-"""Counts a model's parameters by what becomes of them, and checks that the optimiser treats them alike on all ranks."""
+"""Describes the optimiser's groups of parameters, and checks that it treats them alike on all ranks."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from raytrain_app.commands.dry_run.placement import ModelSize
 from raytrain_app.config.resolved import ResolvedConfig, ResolvedOptim
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.optim.groups import Group, group_parameters
-from raytrain_app.engine.precision import choose_precision
 from raytrain_app.errors import JobError, format_list
-from raytrain_app.finetune.adapt import adapt
-from raytrain_app.finetune.frozen import NARROW_DTYPES, frozen_dtype, narrowable_parameters
+from raytrain_app.model_state.shards import is_sharded
 
 _MAX_LISTED_NAMES = 3
 
 
-def count_parameters(model: nn.Module, config: ResolvedConfig, device: torch.device) -> tuple[ModelSize, list[str]]:
-    """Adapts a newly built model, and returns its size and a line about each of the optimiser's groups."""
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        # A lazy parameter has no size. The trainer refuses it, with a message of its own.
-        return ModelSize(trained=0, frozen=0), []
-    adapt(model, config.finetune)
+def describe_groups(model: nn.Module, config: ResolvedConfig) -> list[str]:
+    """Returns a line about each of the optimiser's groups, unless the job has just the usual one."""
     groups = group_parameters(model, config.optim).groups
-    dtype = frozen_dtype(config.finetune, choose_precision(config.train.precision, device))
-    size = ModelSize(
-        trained=_count(parameter for parameter in model.parameters() if parameter.requires_grad),
-        frozen=_count(parameter for parameter in model.parameters() if not parameter.requires_grad),
-        narrowed=_count(narrowable_parameters(model)) if dtype in NARROW_DTYPES else 0,
-        muon=sum(_count(group.parameters.values()) for group in groups if group.optimizer == "muon"),
-    )
     has_groups = bool(config.optim.groups) or config.optim.name == "muon"
-    return size, list(_describe_groups(groups, config.optim)) if has_groups else []
+    return list(_describe_groups(groups, config.optim)) if has_groups else []
 
 
 def require_identical_weights(trainer: Trainer, optimizer_name: str) -> None:
     """Raises JobError if the ranks' updates have differed. Every rank must call it."""
     # Integer sums are exact, so only a difference in the weights can make them differ.
-    checksums = [int(parameter.detach().view(torch.int32).sum()) for parameter in trainer.state.parameters]
+    whole = [parameter for parameter in trainer.state.parameters if not is_sharded(parameter)]
+    checksums = [int(parameter.detach().view(torch.int32).sum()) for parameter in whole]
     first, *others = trainer.group.all_gather_object(checksums)
     if any(other != first for other in others):
         raise JobError(

@@ -29,7 +29,6 @@ from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.errors import JobError
 
-MAX_RANKS = 2
 # A rank gets this long to write its stack when it is asked to, and to be found dead after its peer has lost it.
 _GRACE_S = 1.0
 _POLL_S = 0.1
@@ -87,6 +86,9 @@ class Ranks:
         # These name the rows that a dead rank was running.
         self.source_names: Sequence[str] = ()
         self._handles = handles
+
+    def __len__(self) -> int:
+        return len(self._handles)
 
     def call(
         self,
@@ -176,7 +178,7 @@ def _explain_hang(handles: list[_Handle], timeout_s: float) -> JobError:
 
 
 @contextmanager
-def start_ranks() -> Iterator[Ranks]:
+def start_ranks(count: int) -> Iterator[Ranks]:
     """Yields idle ranks. When the block ends, they are killed with all that they started, and their folder is removed.
 
     Enter it before any of the user's code has run in this process.
@@ -189,7 +191,7 @@ def start_ranks() -> Iterator[Ranks]:
             raise JobError(f"The dry run needs a temporary folder: {error}. Set TMPDIR to one.") from None
         folder = Path(stack.enter_context(temporary_folder))
         handles = []
-        for number in range(MAX_RANKS):
+        for number in range(count):
             own_end, ranks_end = context.Pipe()
             stack.enter_context(own_end)
             stack_file = folder / f"stack-{number}.txt"

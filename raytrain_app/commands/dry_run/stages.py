@@ -13,19 +13,24 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from raytrain_app.commands import evaluation
 from raytrain_app.commands.dry_run.batches import DryRunBatches
 from raytrain_app.commands.dry_run.exports import ExportComparison, compare_export
-from raytrain_app.commands.dry_run.parameters import count_parameters, require_identical_weights
-from raytrain_app.commands.dry_run.placement import ModelSize, Placement
+from raytrain_app.commands.dry_run.parameters import describe_groups, require_identical_weights
+from raytrain_app.commands.dry_run.placement import Placement
 from raytrain_app.commands.dry_run.ranks import Rank
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.batch import Batch
 from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.engine.loop import Trainer
+from raytrain_app.engine.sharded_build import build_deferred
+from raytrain_app.engine.state_fit import Room, preview_size
+from raytrain_app.engine.state_size import StateSize
 from raytrain_app.engine.trainer_io import Signals, TrainerIO
+from raytrain_app.finetune.adapt import adapt
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.utils.storage import Location
 
@@ -71,14 +76,25 @@ class DryRun:
 
 @dataclass(frozen=True)
 class Measurement:
-    model_size: ModelSize
+    # This is None for a model whose sizes are not known, which the trainer refuses.
+    size: StateSize | None
+    # This is the memory of this machine's first GPU, or else its own.
+    room: Room | None
     free_gpu_bytes: int
     # These tell the user how the optimiser divides the parameters.
     group_lines: list[str]
 
 
-def measure(rank: Rank, job: ResolvedJob, gpus: int) -> Measurement | None:
-    """Imports the user's code in every rank, and builds the model in rank 0 alone, to learn whether two would fit."""
+def preview(rank: Rank, job: ResolvedJob, gpus: int) -> Measurement:
+    """Measures a model without weights. A factory may keep what it builds, so this rank must not train afterwards."""
+    rank.enter_stage("while building the model")
+    with _process_group(dist.HashStore(), "gloo", rank=0, world_size=1):
+        size = preview_size(job.build_task(), _as_on_workers(job.config, gpus), _first_device(gpus))
+    return _measurement(size, gpus, group_lines=[])
+
+
+def measure(rank: Rank, job: ResolvedJob, gpus: int, may_be_large: bool) -> Measurement | None:
+    """Imports the user's code in every rank, and builds the model in rank 0 alone, to learn how many would fit."""
     rank.enter_stage("while building the model")
     # A model may ask for its rank, so there is a process group, as there is for a single worker of a real run.
     with _process_group(dist.HashStore(), "gloo", rank=0, world_size=1):
@@ -86,12 +102,36 @@ def measure(rank: Rank, job: ResolvedJob, gpus: int) -> Measurement | None:
         task.model_factory()
         if rank.number != 0:
             return None
-        device = torch.device("cuda" if gpus else "cpu")
-        size, group_lines = count_parameters(task.build_model(), job.config, device)
+
+        def build() -> nn.Module | None:
+            model = task.build_model()
+            if any(map(nn.parameter.is_lazy, model.parameters())):
+                return None
+            adapt(model, job.config.finetune)
+            return model
+
+        model = build_deferred(build, finish=lambda model: model)[0] if may_be_large else build()
+    if model is None:
+        return _measurement(None, gpus, group_lines=[])
+    size = StateSize.of(model, _as_on_workers(job.config, gpus), _first_device(gpus))
+    return _measurement(size, gpus, describe_groups(model, job.config))
+
+
+def _measurement(size: StateSize | None, gpus: int, group_lines: list[str]) -> Measurement:
     free_gpu_bytes = 0
     if gpus:
         free_gpu_bytes, _ = torch.cuda.mem_get_info(0)
-    return Measurement(size, free_gpu_bytes, group_lines)
+    return Measurement(size, Room.of(_first_device(gpus)), free_gpu_bytes, group_lines)
+
+
+def _first_device(gpus: int) -> torch.device:
+    return torch.device("cuda:0" if gpus else "cpu")
+
+
+def _as_on_workers(config: ResolvedConfig, gpus: int) -> ResolvedConfig:
+    """A job for GPUs that this machine lacks will hold its frozen weights in 16 bits there."""
+    is_for_elsewhere = config.scaling.gpu is True and not gpus and config.train.precision == "auto"
+    return replace_keys(config, {"train.precision": "bf16"}) if is_for_elsewhere else config
 
 
 def join_group(rank: Rank, placement: Placement) -> None:
@@ -137,10 +177,13 @@ def resume_and_export(rank: Rank, dry_run: DryRun) -> ExportComparison | None:
     io.writes_checkpoints = False
     trainer = _build_trainer(rank, dry_run, dry_run.config, io)
     _train(rank, trainer, io, stop_step=None)
-    if rank.number != 0:
-        return None
     rank.enter_stage("while loading the export")
-    return compare_export(trainer, dry_run.batches, dry_run.folder / "final")
+    comparison = None
+    # The other ranks of a sharded run hold a part of the weights, and serve rank 0 until it has finished.
+    with trainer.state.use_ema_weights(), trainer.group.sync_errors("while loading the export"):
+        if rank.number == 0:
+            comparison = compare_export(trainer, dry_run.batches, dry_run.folder / "final")
+    return comparison
 
 
 def score_export(rank: Rank, dry_run: DryRun) -> str | None:

@@ -18,7 +18,7 @@ _ADVICE_BY_CAUSE = {
     "nonfinite_loss": "The model may have diverged: lower optim.lr, scale the data, or leave fp16.",
     "nonfinite_grad": "Look for a square root, logarithm or division at zero in the model, or lower optim.lr.",
     "crash": "Those rows end their process. Repair them or the model, or use guard.policy=drop_samples.",
-    "oom": "Lower train.micro_batch_size, or use a smaller model or guard.policy=drop_samples.",
+    "oom": "Lower train.micro_batch_size, or use scaling.shard, a smaller model or guard.policy=drop_samples.",
     "outlier": "The data holds absurd values, such as a sensor's code for no reading. Repair them, or mask them.",
     "spike": "Raise guard.spike_factor, or lower optim.lr.",
 }

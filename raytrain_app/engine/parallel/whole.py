@@ -6,11 +6,13 @@ import torch
 from torch import nn
 
 from raytrain_app.engine.guard.buffers import replicated_parameters
+from raytrain_app.engine.parallel.entangled import entangled_parameters
+from raytrain_app.model_state.deferred.tensor import DeferredTensor
 
 
 def whole_parameters(model: nn.Module) -> set[nn.Parameter]:
     """Returns the parameters that are not sharded. No values are read, so the model may be on `meta`."""
-    whole = replicated_parameters(model)
+    whole = replicated_parameters(model) | entangled_parameters(model)
     for module in model.modules():
         # An embedding with a `max_norm` writes to its weight, and cuDNN moves those of an RNN into a buffer of its own.
         renormalises = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
@@ -30,6 +32,6 @@ def whole_parameters(model: nn.Module) -> set[nn.Parameter]:
 
 def _can_be_sharded(parameter: nn.Parameter) -> bool:
     """FSDP computes with a new plain tensor, which would have neither a subclass's behaviour nor a gradient hook."""
-    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    is_plain = type(parameter) in (nn.Parameter, DeferredTensor) and parameter.layout == torch.strided
     has_hooks = bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
     return is_plain and not has_hooks and parameter.is_floating_point() and parameter.numel() > 1

@@ -156,6 +156,10 @@ def _scaling_warnings(config: ResolvedConfig) -> Iterator[str]:
     # Overriding `workers` is the usual way to scale a job up, or to try it on one worker.
     if max_workers is not None and 1 < max_workers < scaling.cpu_workers:
         yield from no_effect(scaling, "scaling", ["cpu_workers"], "scaling.workers is not `auto`")
+    if max_workers == 1:
+        yield from no_effect(scaling, "scaling", ["shard"], "the job has one worker, which holds all of the state")
+    if scaling.shard != "full" and not config.train.compile:
+        yield from no_effect(scaling, "scaling", ["blocks"], "scaling.shard is not `full`")
     batch_size = config.train.batch_size
     if max_workers is not None and max_workers > batch_size:
         yield (

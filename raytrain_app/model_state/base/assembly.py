@@ -14,7 +14,8 @@ from raytrain_app.model_state.base.moves import advice, describe_gone, gone_sour
 from raytrain_app.model_state.base.record import BaseRecord, Source
 from raytrain_app.model_state.base.sources import has_values
 from raytrain_app.model_state.base.store import read_stored
-from raytrain_app.model_state.slots import Slot, overwrite
+from raytrain_app.model_state.slots import Slot
+from raytrain_app.model_state.stored import as_entry, load_into
 from raytrain_app.utils.storage import Location
 
 _MAX_LISTED_NAMES = 3
@@ -79,13 +80,13 @@ def install_stored(record: BaseRecord, slots: Mapping[str, Slot], folder: Locati
             raise JobError(
                 f"The model has changed since this run was trained: it has no {name} of shape {list(values.shape)}."
             )
-        overwrite(tensor, values)
+        load_into(as_entry(tensor), values)
 
 
 def assign(slot: Slot, values: Tensor, device: torch.device) -> None:
     """Gives a slot these values. If their shape is the same, the slot keeps its memory and its type."""
     tensor = slot.get()
     if tensor is not None and tensor.shape == values.shape:
-        overwrite(tensor, values)
+        load_into(as_entry(tensor), values)
     else:
         slot.replace(values.to(device, copy=True))

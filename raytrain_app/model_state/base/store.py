@@ -7,6 +7,7 @@ spoil a file that a checkpoint or an export refers to.
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 
 import safetensors.torch
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from raytrain_app.errors import JobError
 from raytrain_app.model_state.base.checksums import checksum
 from raytrain_app.model_state.base.record import BaseRecord
+from raytrain_app.model_state.deferred.tensor import values_of
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tensor_stream import DamagedTensors, stream_tensors
 
@@ -47,7 +49,8 @@ def write_stored(
     for file_name in dict.fromkeys(record.stored.values()):
         before_each_file()
         names = [name for name, each in record.stored.items() if each == file_name]
-        copies = {name: tensors[name].to("cpu", copy=True, memory_format=torch.contiguous_format) for name in names}
+        values = {name: values_of(tensors[name]) for name in names}
+        copies = {name: values[name].to("cpu", copy=True, memory_format=torch.contiguous_format) for name in names}
         (folder / file_name).write_bytes(safetensors.torch.save(copies))
 
 
@@ -70,3 +73,9 @@ def read_stored(folder: Location, record: BaseRecord, names: Collection[str]) ->
                 raise DamagedTensors(f"{file} does not match its checksums")
         except DamagedTensors as error:
             raise JobError(f"{error}. It holds frozen weights of this run. Restore it from a copy.") from None
+
+
+def read_one_stored(folder: Location, record: BaseRecord, name: str) -> Tensor:
+    """Returns one verified tensor, and looks at no file but its own."""
+    ((_, tensor),) = read_stored(folder, replace(record, stored={name: record.stored[name]}), [name])
+    return tensor
