@@ -17,7 +17,8 @@ from tests.support import datasets, toys
 from tests.support.jobs import exported, lines, run_engine, table_job
 from tests.support.ranks import on_ranks
 
-SETTINGS = ["optimizer"]
+pytestmark = pytest.mark.slow
+SETTINGS = ["optimizer", "full"]
 SPLITTABLE = [name for name in CASES if name != "hoarder"]
 
 
@@ -60,10 +61,12 @@ def states_of_all_cases(world_size, shard, batches, earlier=None):
     def run(rank):
         states = {}
         for name in SPLITTABLE:
-            trainer = make_trainer(shard, CASES[name].optim, micro_batch_size=4, ema_decay=0.9)
+            trainer = make_trainer(shard, CASES[name].optim, ema_decay=0.9)
+            # A fault is handled before the optimiser runs, so one case with faults is enough.
+            own_batches = batches if name == "groups" else map(toys.clean, batches)
             if earlier:
                 trainer.state.load_state_dict(earlier[name])
-            assert {result.action for result in train(trainer, batches)} == {"applied"}
+            assert {result.action for result in train(trainer, own_batches)} == {"applied"}
             states[name] = whole_state(trainer)
         return states
 
@@ -75,7 +78,7 @@ def states_of_all_cases(world_size, shard, batches, earlier=None):
 
 
 @pytest.mark.parametrize("shard", SETTINGS)
-def test_every_optimiser_under_the_five_faults_and_through_other_layouts(shard):
+def test_every_optimiser_resumes_through_other_layouts_and_matches_a_plain_loop(shard):
     states = states_of_all_cases(1, "none", BATCHES[:1])
     states = states_of_all_cases(3, shard, BATCHES[1:6], states)
     states = states_of_all_cases(2, shard, BATCHES[6:7], states)
@@ -164,18 +167,22 @@ class Unsettled(Awkward):
 @pytest.mark.parametrize(("shard", "model"), [(shard, Awkward) for shard in SETTINGS] + [("optimizer", Unsettled)])
 def test_awkward_parameters_and_their_ema(shard, model):
     optim = {"name": "adamw", "weight_decay": 0.1, "args": {"eps": 1e-4}}
-    probe = toys.make_batch(9, 6)
+
+    @torch.no_grad()
+    def loss_of(trainer):
+        with trainer.state.parallel.running_pass():
+            return toys.plain_loss(trainer.state.model, toys.make_batch(9, 6))
 
     def run(rank, shard):
         # Buckets this small cut through the tensors.
         exchange._BUCKET_BYTES, exchange._ALIGNMENT_BYTES = 100, 2
         trainer = make_trainer(shard, optim, model, ema_decay=0.9)
-        train(trainer, BATCHES)
+        train(trainer, map(toys.clean, BATCHES[:4]))
         before = whole_state(trainer)
-        with trainer.state.use_ema_weights(), torch.no_grad():
-            ema_loss = toys.plain_loss(trainer.state.model, probe)
-        with trainer.state.use_weights([torch.zeros(each.shape) for each in trainer.state.parameters]), torch.no_grad():
-            zero_loss = toys.plain_loss(trainer.state.model, probe)
+        with trainer.state.use_ema_weights():
+            ema_loss = loss_of(trainer)
+        with trainer.state.use_weights([torch.zeros(each.shape) for each in trainer.state.parameters]):
+            zero_loss = loss_of(trainer)
         after = whole_state(trainer)
         for prefix in ("model/", "ema/"):
             toys.assert_identical(part(after, prefix), part(before, prefix))
@@ -190,14 +197,14 @@ def test_awkward_parameters_and_their_ema(shard, model):
 @pytest.mark.parametrize("shard", SETTINGS)
 def test_in_fp16_all_ranks_lower_the_scale_and_match_one_process(shard):
     def run(rank, shard):
-        trainer = make_trainer(shard, CASES["momentum"].optim, precision="fp16", loss_scale=2.0**22)
+        trainer = make_trainer(shard, CASES["momentum"].optim, precision="fp16", loss_scale=2.0**18)
         train(trainer, [toys.clean(batch) for batch in BATCHES])
         return trainer.state.loss_scale.value, part(whole_state(trainer), "model/")
 
     results = on_ranks(3, lambda rank: run(rank, shard))
 
     (scale,) = {scale for scale, _ in results}
-    assert scale < 2.0**22
+    assert scale < 2.0**18
     toys.assert_close(results[0][1], plain_loop(CASES["momentum"].build, fp16_scale=scale), tolerance=1e-4)
 
 

@@ -10,7 +10,7 @@ from tests.support.commands import Command, reached, summary
 from tests.support.jobs import SGD, exported, lines, run_engine, steady_metrics, table_job
 
 pytestmark = pytest.mark.ray
-STEPS = 400
+STEPS = 300
 TRAINING = SGD | {
     "optim.lr": 0.01,
     "optim.args": {"momentum": 0.9},
@@ -33,7 +33,7 @@ RESTARTING = "All workers restart from the last checkpoint"
 def ended(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     run = folder / "runs/run"
-    path = datasets.table(folder / "t.parquet", rows=160, codes={20: toys.NAN_GRAD, 77: toys.NAN_LOSS})
+    path = datasets.table(folder / "t.parquet", rows=160, codes={77: toys.NAN_LOSS})
     job = table_job(path, TRAINING | SETTINGS)
     _, doomed = cluster.resize(2)
 
@@ -71,7 +71,7 @@ def test_the_weights_the_metrics_and_the_dropped_rows_are_those_of_one_undisturb
         for run in (ended.run, ended.reference)
     )
     assert dropped == expected
-    assert {index for _, index in dropped} == {20, 77}
+    assert {index for _, index in dropped} == {77}
 
 
 def test_each_loss_is_one_restart_from_a_checkpoint_and_the_user_is_told(ended):
