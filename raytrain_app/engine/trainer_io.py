@@ -64,7 +64,7 @@ class TrainerIO:
     may_stop_early: bool = True
     # The trainer calls this before each step. A signal on any one rank applies to all of them.
     poll_signals: Callable[[], Signals] = lambda: NO_SIGNALS
-    # Rank 0's writer thread calls this with the step, just before it publishes that step's checkpoint.
+    # A background thread of rank 0 calls this with the step, just before it publishes that step's checkpoint.
     flush_metrics: Callable[[int], None] = _do_nothing
     # The same thread calls this with the checkpoint's folder, once the checkpoint is published.
     on_checkpoint: Callable[[Location], None] = _do_nothing

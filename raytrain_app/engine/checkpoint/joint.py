@@ -136,7 +136,7 @@ class JointWrites:
             self._jobs = [*self._jobs, job]
             size = division.size_of(copies)
             write = partial(Write, name=job.name, kind=kind, description=what, goes_last=kind == CHECKPOINT)
-            self._writer.submit(write(run=partial(self._write_part, job), size=size))
+            self._writer.submit(write(run=partial(self._write_part, job), size=size, is_part=True))
             if job.rank == 0:
                 self._finisher.submit(write(run=partial(self._finish, job, finish), size=size * job.world_size))
         except BaseException:

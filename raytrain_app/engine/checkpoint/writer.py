@@ -38,6 +38,8 @@ class Write:
     goes_last: bool = False
     # Writes of one kind are expected to take about as long as one another. Without a kind, that holds for the name.
     kind: str = ""
+    # One rank's part of a write does not show that the storage works for the other ranks.
+    is_part: bool = False
     is_abandoned: bool = False
 
     def check_wanted(self) -> None:
@@ -64,8 +66,6 @@ class BackgroundWriter:
         self._has_thread = False
         self._failing_since: float | None = None
         self._error: Exception | None = None
-        # An earlier writer may have reported an outage and died, so the first success is reported too.
-        self._owes_good_news = True
 
     @property
     def has_failed(self) -> bool:
@@ -109,7 +109,6 @@ class BackgroundWriter:
             self._waiting = {name: write for name, write in self._waiting.items() if name in but_for}
             self._error = None
             self._failing_since = None
-            self._owes_good_news = True
             running = self._running
             self._changed.notify_all()
             if running is not None and running.name not in but_for:
@@ -203,10 +202,9 @@ class BackgroundWriter:
 
     def _report_outcome(self, write: Write, failure: Exception | None) -> None:
         if isinstance(failure, OSError) and self._failing_since is None:
-            self._owes_good_news = True
             self._report(describe_failure(f"write {write.description}", failure))
-        elif failure is None and self._owes_good_news and self._ends_outage(write):
-            self._owes_good_news = False
+        elif failure is None and not write.is_part and self._ends_outage(write):
+            # Every success is reported, because the outage may be one that another rank has reported.
             self._report(None)
 
     def _record_outcome(self, write: Write, failure: Exception | None) -> None:

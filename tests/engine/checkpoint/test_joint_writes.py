@@ -116,6 +116,8 @@ def test_an_outage_on_one_node_holds_up_no_save_and_no_checkpoint_precedes_its_e
         rank = Rank(tmp_path, is_sharded=True)
         rank.save(1)
         rank.saver.wait()
+        reports = []
+        rank.saver._io.report_storage = reports.append
         if number == 1:
             rank.check_storage = no_space
         start = time.monotonic()
@@ -123,12 +125,15 @@ def test_an_outage_on_one_node_holds_up_no_save_and_no_checkpoint_precedes_its_e
             rank.export(step)
             rank.save(step)
         seconds = time.monotonic() - start
+        assert None not in reports
+        assert bool(reports) == (number == 1)
         stored_in_outage = saved_steps(tmp_path), (tmp_path / "best").exists()
         dist.barrier()
         rank.check_storage = lambda: None
         best_steps = []
         rank.saver._io.on_checkpoint = lambda _: best_steps.append(read_meta(Location.of(tmp_path / "best"))["step"])
         rank.saver.wait()
+        assert (None in reports) == (number == 0)
         return seconds, stored_in_outage, best_steps
 
     results = on_ranks(3, train)
