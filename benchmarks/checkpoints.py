@@ -1,11 +1,13 @@
 """The memory and the time that checkpoints take, for 101M parameters with AdamW and an EMA. It needs Linux, and no Ray.
 
 `costs` measures one save and one resume. `peak` measures each worker's peak memory over a whole run, with its
-validations, checkpoints and exports, and then over a run that resumes it.
+validations, checkpoints and exports, and then over a run that resumes it. `held` measures what each worker holds
+between two steps.
 """
 
 import argparse
 import ctypes
+import itertools
 import resource
 import statistics
 import tempfile
@@ -13,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -160,6 +162,20 @@ def measure_run(setup: Setup, steps: int) -> None:
         print(f"From step {first_step} to step {steps}, the workers' peaks are {figures} GiB.")
 
 
+def measure_held(setup: Setup) -> None:
+    """A tiny model goes first, so that the code which a step imports is not counted."""
+    for each in (replace(setup, width=8), setup):
+        before = settled_bytes()
+        trainer = each.trainer(steps=10_000, starts=False)
+        for batch in itertools.islice(trainer.io.batches(0), 2):
+            trainer.step(batch)
+    parameters = sum(parameter.numel() for parameter in trainer.state.parameters)
+    held = trainer.group.all_gather_object((settled_bytes() - before) / parameters)
+    if dist.get_rank() == 0:
+        figures = ", ".join(f"{byte_count:.1f}" for byte_count in held)
+        print(f"With {parameters / 1e6:.0f}M parameters, the workers hold {figures} bytes for each.")
+
+
 def on_workers(setup: Setup, measure: Callable[[Setup], None]) -> None:
     """Each measurement gets new processes."""
     with tempfile.TemporaryDirectory() as folder:
@@ -176,7 +192,7 @@ def _work(rank: int, setup: Setup, measure: Callable[[Setup], None], store: str)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["costs", "peak"])
+    parser.add_argument("what", choices=["costs", "peak", "held"])
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--shard", choices=["none", "optimizer", "full"], default="none")
     parser.add_argument("--width", type=int, default=2048, help="the width of the model's 12 blocks")
@@ -190,6 +206,8 @@ def main() -> None:
         if arguments.what == "costs":
             on_workers(setup, measure_save)
             on_workers(setup, measure_resume)
+        elif arguments.what == "held":
+            on_workers(setup, measure_held)
         else:
             on_workers(setup, partial(measure_run, steps=4))
             on_workers(setup, partial(measure_run, steps=6))

@@ -55,6 +55,10 @@ class ScheduledOptimizer:
         elif self.weights.divided_indices:
             self._optimizer = _split_optimizer(groups, entry, config)
         else:
+            workers = config.scaling.workers
+            if config.scaling.shard != "none" and isinstance(workers, list) and max(workers) > 1:
+                # An elastic run that starts with one worker must not be refused only when it grows.
+                require_splittable(groups, shapes={}, settings=config.optim)
             self._optimizer = CustomOptimizer(groups, config.optim, seed=config.run.seed)
 
     @property

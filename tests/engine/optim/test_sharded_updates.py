@@ -254,6 +254,13 @@ def test_an_optimiser_that_couples_its_parameters_is_refused_with_the_reason():
     on_ranks(2, run)
 
 
+def test_an_elastic_run_is_refused_while_it_has_only_one_worker():
+    optim = {"name": f"{__name__}:GlobalNorm"}
+    toys.make_trainer(optim=optim, scaling={"shard": "optimizer", "workers": 1})
+    with pytest.raises(JobError, match="depends on the others"):
+        toys.make_trainer(optim=optim, scaling={"shard": "optimizer", "workers": [1, 2]})
+
+
 class Wide(toys.Net):
     def __init__(self):
         super().__init__()
