@@ -18,6 +18,9 @@ The other modules support these. `model.py` builds the model, `starting.py` load
 the learning rate and the EMA's decay, `precision.py` has autocast and the fp16 loss scale, `memory.py` deals with
 running out of memory, and `prefetch.py` copies the next batch to the GPU early.
 
+`state_size.py` works out each worker's memory, and `state_fit.py` refuses a state that does not fit. Under
+`shard: full`, `sharded_build.py` builds the model so that no rank holds all of it.
+
 For a job that fine-tunes, `run_model.py` traces the frozen weights to their sources while the model is built, and
 `base.py` keeps them out of the state. `warm_start.py` loads the weights of an earlier run.
 

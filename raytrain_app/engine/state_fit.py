@@ -38,6 +38,7 @@ class Room(NamedTuple):
     capacity: int
     # This names whose memory it is, as in "the NVIDIA L4".
     owner: str
+    is_host: bool = False
 
     @classmethod
     def of(cls, device: torch.device) -> "Room | None":
@@ -47,10 +48,12 @@ class Room(NamedTuple):
             share = torch.cuda.get_per_process_memory_fraction(device)
             return cls(int(properties.total_memory * share), f"the {properties.name}")
         capacity = host_bytes("MemTotal", "SwapTotal")
-        return None if capacity is None else cls(capacity, "this machine")
+        return None if capacity is None else cls(capacity, "this machine", is_host=True)
 
     def shared_by(self, workers: int) -> "Room":
-        return self if workers == 1 else Room(self.capacity // workers, f"each of {self.owner}'s {workers} workers")
+        if workers == 1 or not self.is_host:
+            return self
+        return self._replace(capacity=self.capacity // workers, owner=f"each of {self.owner}'s {workers} workers")
 
 
 def host_bytes(*fields: str) -> int | None:
@@ -68,16 +71,15 @@ def host_bytes(*fields: str) -> int | None:
 def require_room(size: StateSize, room: Room | None, *, shard: str, workers: int) -> None:
     """Raises StateTooLarge if the state cannot fit, whatever the batch."""
     if room is not None and size.state_bytes(shard, workers) > room.capacity:
-        raise StateTooLarge(
-            f"The model does not fit. {_describe(size, room, shard, workers)} {advise(size, room.capacity, workers)}"
-        )
+        description = _describe(size, room, shard, workers)
+        raise StateTooLarge(f"The model does not fit. {description} {advise(size, room, workers)}")
 
 
-def advise(size: StateSize, capacity: int, workers: int) -> str:
+def advise(size: StateSize, room: Room, workers: int) -> str:
     """Returns sentences that name the mildest setting that fits these workers, or else the fewest workers that do."""
 
     def fits(shard: str, count: int) -> bool:
-        return size.peak_bytes(shard, count) <= _MAX_SUGGESTED_SHARE * capacity
+        return size.peak_bytes(shard, count) <= _MAX_SUGGESTED_SHARE * room.capacity
 
     for shard in SHARD_SETTINGS:
         if fits(shard, workers):
@@ -95,9 +97,10 @@ def advise(size: StateSize, capacity: int, workers: int) -> str:
         )
     count = counts[position]
     shard = next(shard for shard in SHARD_SETTINGS if fits(shard, count))
+    machines = " Workers on one machine share its memory, so that takes more machines." if room.is_host else ""
     return (
         f"Set scaling.shard={shard} and scaling.workers={count}, which needs "
-        f"{format_bytes(size.peak_bytes(shard, count))} for each worker. For fewer workers, {smaller_state}."
+        f"{format_bytes(size.peak_bytes(shard, count))} for each worker.{machines} For fewer workers, {smaller_state}."
     )
 
 
@@ -161,15 +164,14 @@ class StateFit:
             advice = "Give the workers more memory, or divide the state between several with scaling.shard=full."
         else:
             # The present setting has just proved too large, whatever else may be using the memory.
-            capacity = min(room.capacity, size.peak_bytes(shard, workers))
-            advice = f"{_describe(size, room, shard, workers)} {advise(size, capacity, workers)}"
+            proven = room._replace(capacity=min(room.capacity, size.peak_bytes(shard, workers)))
+            advice = f"{_describe(size, room, shard, workers)} {advise(size, proven, workers)}"
         return _Explained(f"A worker ran out of memory {when}. {advice}\n{cause[:_MAX_ERROR_LENGTH]}")
 
     def _room(self) -> Room | None:
         room = Room.of(self._device)
-        if room is None or self._device.type == "cuda":
-            return room
-        return room.shared_by(min(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), self._group.world_size))
+        workers_on_machine = min(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), self._group.world_size)
+        return None if room is None else room.shared_by(workers_on_machine)
 
 
 class _Explained(RunFailed):
@@ -179,6 +181,6 @@ class _Explained(RunFailed):
 def _describe(size: StateSize, room: Room, shard: str, workers: int) -> str:
     noun = "worker" if workers == 1 else "workers"
     return (
-        f"With `scaling.shard: {shard}` on {workers} {noun}, each one's weights, gradients and optimiser state take "
+        f"With `scaling.shard: {shard}` on {workers} {noun}, a worker's weights and training state take "
         f"{format_bytes(size.state_bytes(shard, workers))}, and {room.owner} has {format_bytes(room.capacity)}."
     )

@@ -162,7 +162,7 @@ def test_the_memory_of_a_model_that_cannot_be_built_here_is_given(check, monkeyp
     output = check(*huge, "scaling.gpu=true", "scaling.shard=full")
     assert re.search(r"\n +none( +5,001 GiB){4}\n", output)
     assert re.search(r"\n +full +2,501 GiB +1,251 GiB +626 GiB +79.1 GiB\*\n", output)
-    assert "Not tried: the dry run, because a rank here would need 5,001 GiB" in output
+    assert "Not tried: the dry run, because a rank here would need 9,002 GiB" in output
 
     assert re.search(r"The model does not fit\..* take 5,001 GiB, and this machine has", check(*huge, status=2))
 

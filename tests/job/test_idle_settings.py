@@ -72,6 +72,8 @@ def resolve_with(folder, monkeypatch):
         (["train.loss_scale=8"], "train.loss_scale has no effect"),
         (["train.loss_scale=8", "train.precision=bf16"], "train.loss_scale has no effect"),
         (["train.micro_batch_size=32"], "train.micro_batch_size has no effect"),
+        (["scaling.shard=full", "scaling.workers=1"], "scaling.shard has no effect"),
+        (["scaling.shard=optimizer", "scaling.blocks=[first]"], "scaling.blocks has no effect"),
         (["train.ema_decay=0.9"], "has reached only 0.6897"),
         (["train.validate_every=5", "data.validation=0"], "train.validate_every has no effect"),
         (["optim.warmup_steps=100", "optim.lr=0.01"], "only rises, to 0.002"),

@@ -150,6 +150,8 @@ class DryRunDriver:
             config, size, gpus=gpus, free_gpu_bytes=measurement.free_gpu_bytes, free_host_bytes=free_host_bytes()
         )
         needed_bytes = size.peak_bytes(config.scaling.shard, placement.world_size)
+        if not gpus:
+            needed_bytes += size.checkpoint_bytes(has_base=config.finetune.is_active) // placement.world_size
         if room is not None and needed_bytes > room.capacity:
             raise TooLargeToTry(
                 f"a rank here would need {format_bytes(needed_bytes)}, and {room.owner} has "

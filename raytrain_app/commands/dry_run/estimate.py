@@ -28,7 +28,9 @@ def describe_memory(size: StateSize, job: Job, gpus: int) -> list[str]:
         sizes = [format_bytes(size.state_bytes(shard, count)) for count in counts]
         rows.append([shard, *(text + mark for text, mark in zip(sizes, marks, strict=True))])
 
-    lines = ["Memory for each worker's weights, gradients and optimiser state, without activations (* is this job):"]
+    lines = [
+        "Each worker's memory for weights, gradients, optimiser state and EMA (* is this job):"
+    ]
     for name, *cells in rows:
         line = f"  {name:<{len(_HEADING)}}" + "".join(f"{cell:>{_COLUMN_WIDTH}}" for cell in cells)
         lines.append(line.rstrip())
@@ -45,7 +47,7 @@ def require_room_here(size: StateSize, job: Job, room: Room | None, gpus: int) -
     workers = planned_workers(job, gpus)
     # With any other address, or with none, workers on the CPU may each have a machine of their own.
     is_bound_here = os.environ.get("RAY_ADDRESS") == "local"
-    if room is not None and is_bound_here and not gpus:
+    if room is not None and is_bound_here:
         room = room.shared_by(workers)
     try:
         require_room(size, room, shard=job.scaling.shard, workers=workers)

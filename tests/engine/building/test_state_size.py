@@ -94,7 +94,7 @@ def size_of(billions, depth=32, **sections):
     ],
 )
 def test_the_advice_names_the_mildest_setting_that_fits(billions, workers, advice):
-    assert advise(size_of(billions), 80 * GIB, workers).startswith(advice)
+    assert advise(size_of(billions), Room(80 * GIB, "the card"), workers).startswith(advice)
 
 
 def test_a_state_that_cannot_fit_is_refused_before_it_reaches_the_device(tmp_path):
