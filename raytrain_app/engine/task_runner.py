@@ -121,9 +121,11 @@ class TaskRunner:
             return self.task.batch_statistics(self.model, Samples(batch, self.device)).cpu().numpy()
 
     def compile(self, backend: str, parts: Sequence[nn.Module] = ()) -> None:
-        """Compiles each of these parts of the model by itself, or else the whole model."""
-        for module in parts or [self.model]:
-            module.compile(backend=backend)
+        """Compiles each of these parts of the model by itself, without its hooks, or else the whole model."""
+        for module in parts:
+            module.forward = torch.compile(module.forward, backend=backend)  # type: ignore[method-assign]
+        if not parts:
+            self.model.compile(backend=backend)
         self._is_compiled = True
 
     def eager_mode(self) -> AbstractContextManager[Any]:

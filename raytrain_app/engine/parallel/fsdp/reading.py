@@ -37,6 +37,7 @@ def _read_whole(parameter: Tensor, *, as_leaf: bool = False) -> Tensor:
     return _readers[id(parameter)](as_leaf=as_leaf)
 
 
+@torch.compiler.disable
 def _intercept(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
     is_property = name in ("__get__", "__set__")
@@ -154,7 +155,6 @@ class WeightReader:
         if unit.index:
             self._blocks.update(dict.fromkeys(map(storage_of, weights), unit))
 
-    @torch.compiler.disable
     def _read(self, unit: Unit, place: int, *, as_leaf: bool = False) -> Tensor:
         """Returns a whole weight. That of a block is a copy, because FSDP frees the memory under the original."""
         if not unit.index:
@@ -188,6 +188,7 @@ class WeightReader:
                     names.add(self._names[id(parameter)])
         return names
 
+    @torch.compiler.disable
     def _pack(self, tensor: Tensor) -> _Saved | _SavedCast:
         if tensor.element_size() == 2 and (weight := torch_compat.source_of_cast(base_of(tensor))) is not None:
             base = base_of(tensor)

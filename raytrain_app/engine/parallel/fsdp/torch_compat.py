@@ -51,7 +51,10 @@ class Unit:
         sharded_module: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         sharded_module.set_custom_all_gather(_AllGather(self, listener))
         self.index = index
-        self._group = sharded_module._get_fsdp_state()._fsdp_param_group
+        state = sharded_module._get_fsdp_state()
+        # `Schedule.begin_pass` does the root's work, apart from copying a block's arguments to the device.
+        state._root_pre_forward = lambda module, args, kwargs: (args, kwargs)
+        self._group = state._fsdp_param_group
         self._members = self._group.fsdp_params
         # These DTensors are in the model while the unit is not gathered.
         self.parameters: list[nn.Parameter] = [member.sharded_param for member in self._members]
@@ -96,6 +99,25 @@ class Unit:
             return output
         return map_tensors(lambda value: value.clone() if is_view(value) else value, Tensor, output)
 
+    def _hook_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Has the unit freed and reduced when the backward pass reaches its inputs, or else at the end of that pass.
+
+        FSDP's own way copies any list or dict, so that what the block adds to it is lost. It also forbids changing an
+        input in place.
+        """
+        if not torch.is_grad_enabled():
+            return args, kwargs
+        inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value.requires_grad]
+        # A view's node is older than all of the block's nodes and newer than all others, so it runs between them.
+        views = {id(value): value.view_as(value) for value in inputs if value.layout == torch.strided}
+        for value in views.values() or torch.utils._pytree.tree_leaves((args, kwargs)):
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                value.grad_fn.register_prehook(self._group.post_backward)
+        return (
+            tuple(views.get(id(value), value) for value in args),
+            {name: views.get(id(value), value) for name, value in kwargs.items()},
+        )
+
     def _listen(self, listener: UnitListener) -> None:
         group = self._group
         pre_forward = group.pre_forward
@@ -113,6 +135,10 @@ class Unit:
         def on_wait_for_unshard() -> None:
             if group._all_gather_result is None:
                 return
+            # FSDP keeps the forward pass's last buffer until its root's call ends, which never happens here.
+            if is_in_backward() and (last := group.comm_ctx.all_gather_state) is not None:
+                group._wait_all_gather_streams_on_event(last.event)
+                group.comm_ctx.all_gather_state = None
             # FSDP keeps the tensors of its first gather, and those of inference mode could never be trained.
             with torch.inference_mode(False), torch.no_grad():
                 wait_for_unshard()
@@ -127,6 +153,7 @@ class Unit:
         group.post_forward = on_post_forward
         group.wait_for_unshard = on_wait_for_unshard
         group.post_backward = on_post_backward
+        group._register_post_backward_hook = self._hook_inputs
         # These hooks would reshard the root in the middle of a pass that reads the state dict.
         group._register_state_dict_hooks = lambda: None
 
@@ -147,7 +174,6 @@ class Schedule:
         """Has the gathers wait for the last update, once, so that each can overlap with the block before it."""
         for stream in self._gather_streams:
             stream.wait_stream(self._streams.current_stream())
-        self._state._state_ctx.iter_forward_root = self._state
 
     def end_pass(self) -> None:
         """Forgets a pass wherever it stopped. Torch 2.11 has no `reset_iter_state`."""
@@ -171,7 +197,6 @@ class Schedule:
         context = self._state._state_ctx
         for state in context.all_states:
             state._training_state = idle
-        context.iter_forward_root = None
         context.post_backward_final_callback_queued = False
         self._state._comm_ctx.all_gather_state = None
         self._state._comm_ctx.post_forward_order.clear()
