@@ -8,6 +8,7 @@ MODULES = (
     "numpy.ctypeslib",
     "numpy.ma",
     "torch._dynamo",
+    "raytrain_app.engine.parallel.fsdp.fully_sharded",
     "tests.support.jobs",  # It imports the engine, the job resolver and the toy models.
     "tests.support.regrouping.worker",
 )

@@ -84,7 +84,8 @@ def make_trainer(model=Stack, task=toys.ToyTask, device="cpu", model_args=None, 
     task_class = type("Task", (task,), {"default_model": staticmethod(model)})
     task = task_class(TaskSettings(use="toy", model_args=model_args or {}), toys.SPEC)
     job = toys.make_job(**{"scaling": {"shard": "full"}} | sections)
-    return Trainer(task, job, torch.device(device), TrainerIO(lambda step: []))
+    index = torch.cuda.current_device() if device == "cuda" else None
+    return Trainer(task, job, torch.device(device, index), TrainerIO(lambda step: []))
 
 
 def whole_weights(trainer):
