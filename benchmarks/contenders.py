@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.workloads import WORLD_SIZE, ModelWithLoss, Workload
 from raytrain_app.core.batch import Arrays
 from raytrain_app.data.plan import DataShard
+from raytrain_app.engine.parallel.blocks import find_blocks
 
 LR = 1e-4
 EMA_DECAY = 0.999
@@ -61,6 +62,21 @@ def plain(workload: Workload) -> bool:
 
 def tuned(workload: Workload) -> bool:
     model = DistributedDataParallel(ModelWithLoss(workload), gradient_as_bucket_view=True, bucket_cap_mb=25)
+    return _loop(model, workload.batches(), tuned=True)
+
+
+def fully_shard(workload: Workload) -> bool:
+    """A bare FSDP2 loop over the blocks that raytrain would find, with the fast kernels of `tuned`."""
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
+
+    model = ModelWithLoss(workload)
+    mesh = init_device_mesh("cpu", (WORLD_SIZE,))
+    for module in (*find_blocks(model.model).values(), model):
+        sharded: Any = fsdp.fully_shard(module, mesh=mesh)
+    if workload.width is None:
+        # A rank may have no sample of some robot.
+        sharded.set_reduce_scatter_unused_params(True)
     return _loop(model, workload.batches(), tuned=True)
 
 

@@ -158,10 +158,10 @@ def survives(name: str, workload: Workload) -> bool:
     return all(tensor.isfinite().all() for tensor in load_file(exported).values())
 
 
-def print_survived_faults(names: Sequence[str], folder: Path) -> None:
+def print_survived_faults(names: Sequence[str], folder: Path, shard: str) -> None:
     """Prints the faults that each contender survives. If raytrain survives all at once, it is not tried on each."""
     all_faults = Workload(
-        "faults", width=32, rows_per_rank=8, folder=folder, steps=10, faults=tuple(range(len(FAULTS)))
+        "faults", width=32, rows_per_rank=8, folder=folder, steps=10, faults=tuple(range(len(FAULTS))), shard=shard
     )
     # This marks a sample with a number that is no fault, so a contender that fails on it is broken for another reason.
     harmless = replace(all_faults, faults=(len(FAULTS),))
@@ -182,18 +182,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="pairs of timings")
     parser.add_argument("--sizes", nargs="*", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES, help="the first is the yardstick")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=(*NAMES, "fully_shard"), default=NAMES, help="the first is the yardstick"
+    )
+    parser.add_argument("--shard", choices=("none", "optimizer", "full"), default="none", help="raytrain's setting")
     parser.add_argument("--no-faults", action="store_true")
     arguments = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
-        workloads = [Workload(size, **SIZES[size], folder=Path(folder)) for size in arguments.sizes]
+        workloads = [
+            Workload(size, **SIZES[size], folder=Path(folder), shard=arguments.shard) for size in arguments.sizes
+        ]
         for workload in workloads:
             workload.resolved()
         if workloads:
             print_timings(arguments.contenders, workloads, arguments.rounds)
         if not arguments.no_faults:
-            print_survived_faults(arguments.contenders, Path(folder))
+            print_survived_faults(arguments.contenders, Path(folder), arguments.shard)
 
 
 if __name__ == "__main__":

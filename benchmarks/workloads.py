@@ -96,6 +96,8 @@ class Workload:
     steps: int = 20_000
     # These are positions in FAULTS.
     faults: tuple[int, ...] = ()
+    # This is raytrain's `scaling.shard`.
+    shard: str = "none"
     id: str = ""
 
     @property
@@ -124,6 +126,7 @@ class Workload:
             "optim.warmup_steps": 0,
             "scaling.workers": WORLD_SIZE,
             "scaling.gpu": False,
+            "scaling.shard": self.shard,
             "wandb.mode": "offline",
             # The default would save every 10 s. This is twice that, because the run is suspended half the time.
             "checkpoint.every_minutes": 2 * 10 / 60,
