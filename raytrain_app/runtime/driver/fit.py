@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
 from raytrain_app.runtime import ray_compat
@@ -43,6 +43,17 @@ def ray_train_environment(demand: ResourceDemand) -> dict[str, str]:
     return ray_compat.train_environment(
         health_check_interval_s=_HEALTH_CHECK_INTERVAL_S, worker_start_timeout_s=start_timeout_s
     )
+
+
+def describe_controller_death(error: BaseException) -> str | None:
+    """Says how the controller died, if that is what a fit raised. The death of its helper actors counts too."""
+    for cause in (error, getattr(error, "controller_failure", None)):
+        # When its memory monitor ends an actor, Ray raises this in place of the usual error.
+        if isinstance(cause, OutOfMemoryError):
+            return "Ray ended Ray Train's controller, because its node ran out of memory"
+        if isinstance(cause, RayActorError):
+            return "Ray Train's controller died"
+    return None
 
 
 class TrainerFit:
@@ -86,7 +97,7 @@ class TrainerFit:
         with suppress(RayError):
             try:
                 ray.get(self.controller.__ray_ready__.remote(), timeout=_PING_TIMEOUT_S)
-            except ActorDiedError:
+            except (ActorDiedError, OutOfMemoryError):
                 return True
         return False
 

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import ray
-from ray.exceptions import RayActorError
 
 from raytrain_app.engine.parallel.group import RankError
 from raytrain_app.engine.parallel.process_group import serve_store
@@ -24,7 +23,7 @@ from raytrain_app.runtime.cluster.worker_nodes import WorkerNodes
 from raytrain_app.runtime.control import ControlChannel
 from raytrain_app.runtime.driver.coordinator import Coordinator
 from raytrain_app.runtime.driver.failures import FailureLog, Loss
-from raytrain_app.runtime.driver.fit import TrainerFit
+from raytrain_app.runtime.driver.fit import TrainerFit, describe_controller_death
 from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
 from raytrain_app.runtime.driver.roster import Roster
 from raytrain_app.runtime.worker.train_fn import WorkerArgs
@@ -201,14 +200,15 @@ class Supervisor:
                 return
 
     def _raise_unless_retryable(self, error: BaseException, fit: TrainerFit, roster: Roster) -> None:
-        has_controller_died = isinstance(error, RayActorError)
+        death = describe_controller_death(error)
         # If the workers did not start, a node died at that moment, or another job took the room.
-        is_retryable = has_controller_died or ray_compat.is_worker_startup_error(error)
+        is_retryable = death is not None or ray_compat.is_worker_startup_error(error)
         if not is_retryable or self._failed_starts >= _MAX_FAILED_STARTS:
-            raise RunFailed(f"Ray Train failed: {str(error).strip()[-_MAX_ERROR_LENGTH:]}") from error
-        if has_controller_died:
-            self._failures.record(Loss(rank=None, detail="Ray Train's controller died", step=roster.step, key=fit.id))
-        if has_controller_died and not fit.placement_group_id:
+            raise RunFailed(f"Ray Train failed: {death or str(error).strip()[-_MAX_ERROR_LENGTH:]}") from error
+        if death is None:
+            return
+        self._failures.record(Loss(rank=None, detail=death, step=roster.step, key=fit.id))
+        if not fit.placement_group_id:
             free_abandoned_placement_groups()
 
 
