@@ -16,7 +16,7 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from raytrain_app.commands.serving.observations import KeyChoices
+from raytrain_app.commands.serving.observations import KeyChoices, ObservationReader
 from raytrain_app.commands.serving.server import PolicyService, open_server, serve_forever
 from raytrain_app.errors import JobError
 from raytrain_app.telemetry.console import Console
@@ -102,6 +102,16 @@ def test_a_client_s_padding_is_removed_and_a_squeezed_frame_is_left_whole(policy
     np.testing.assert_array_equal(actions, predicted(policy, top=scaled, wrist=scaled))
     actions = ask(url, OBSERVATION | {"observation/image": squeezed})
     np.testing.assert_array_equal(actions, predicted(policy, top=squeezed))
+
+
+def test_a_stack_of_frames_is_a_camera_s_history(policy):
+    reader = ObservationReader(policy.task.data.robots["bot"], KeyChoices(), image_history=2)
+
+    inputs = reader.read(OBSERVATION | {"observation/image": np.stack([WRIST, TOP])})
+
+    steps = [*inputs["image_history"], inputs["images"]]
+    np.testing.assert_array_equal([step["observation.images.top"] for step in steps], [WRIST, WRIST, TOP])
+    np.testing.assert_array_equal([step["observation.images.wrist"] for step in steps], [WRIST] * 3)
 
 
 def test_other_keys_can_be_chosen(policy):

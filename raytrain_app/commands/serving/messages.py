@@ -26,7 +26,7 @@ def unpack(frame: bytes | str) -> dict[str, Any]:
         raise JobError(f"The message is not valid msgpack ({str(error) or type(error).__name__}).") from None
     if not isinstance(message, dict) or _is_encoded(message):
         raise JobError("The message must be a map, with keys such as observation/state.")
-    observation = {}
+    observation: dict[str, Any] = {}
     for key, value in message.items():
         if isinstance(value, dict) and not _is_encoded(value):
             observation |= {f"{key}/{inner_key}": inner_value for inner_key, inner_value in value.items()}

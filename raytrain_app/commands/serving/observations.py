@@ -29,8 +29,9 @@ class KeyChoices:
 class ObservationReader:
     """Reads the observations of one robot. Every error names the client's key."""
 
-    def __init__(self, robot: Robot, choices: KeyChoices) -> None:
+    def __init__(self, robot: Robot, choices: KeyChoices, image_history: int) -> None:
         self._robot = robot
+        self._image_history = image_history
         self._state_keys = choices.state
         # The first of a camera's keys that an observation has is used.
         self.camera_keys = {camera: _keys_of(camera, robot.cameras) for camera in robot.cameras}
@@ -40,12 +41,19 @@ class ObservationReader:
 
     def read(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the arguments of `predict`, apart from the embodiment."""
+        state = self._read_state(observation)
+        frames = {camera: self._read_frames(observation, camera) for camera in self.camera_keys}
+        *earlier_images, images = (
+            {camera: frames[camera][step] for camera in frames} for step in range(self._image_history + 1)
+        )
         inputs = {
-            "state": self._read_state(observation),
-            "images": {camera: self._read_frame(observation, camera) for camera in self.camera_keys},
+            "state": state,
+            "images": images,
             "text": _read_prompt(observation.get("prompt")),
             "seed": observation.get("seed"),
         }
+        if earlier_images:
+            inputs["image_history"] = earlier_images
         if not isinstance(inputs["seed"], int | None):
             raise JobError("seed must be a whole number.")
         if observation.get(_HISTORY_KEY) is not None:
@@ -68,10 +76,17 @@ class ObservationReader:
             raise JobError(f"{shapes}. The policy takes a state of [{width}].")
         return np.concatenate(parts)
 
-    def _read_frame(self, observation: Mapping[str, Any], camera: str) -> np.ndarray | None:
+    def _read_frames(self, observation: Mapping[str, Any], camera: str) -> list[np.ndarray | None]:
+        """Returns the camera's history and then its current frame. The oldest frame stands in for missing ones."""
         fix = f"Send it, or serve with --camera {short_name(camera)} KEY"
         key = _first_present(observation, self.camera_keys[camera], fix=fix)
-        frame = observation[key]
+        value = observation[key]
+        count = self._image_history + 1
+        is_stack = count > 1 and isinstance(value, np.ndarray) and value.ndim == 4 and len(value) > 0
+        frames = [self._read_frame(key, frame, camera) for frame in (value[-count:] if is_stack else [value])]
+        return frames[:1] * (count - len(frames)) + frames
+
+    def _read_frame(self, key: str, frame: Any, camera: str) -> np.ndarray | None:
         if frame is None:
             return None
         if not isinstance(frame, np.ndarray):

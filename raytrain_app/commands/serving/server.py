@@ -34,7 +34,9 @@ class PolicyService:
         self._embodiment = None if embodiment is None else choose_embodiment(trained.task, embodiment)
         robots = trained.task.data.robots
         self._robots = {name: robot for name, robot in robots.items() if self._embodiment in (None, name)}
-        self._readers = {name: ObservationReader(robot, choices) for name, robot in self._robots.items()}
+        self._readers = {
+            name: ObservationReader(robot, choices, self._layout.image_history) for name, robot in self._robots.items()
+        }
         cameras = dict.fromkeys(camera for robot in self._robots.values() for camera in robot.cameras)
         for name in choices.cameras:
             if name not in (*cameras, *map(short_name, cameras)):
@@ -54,7 +56,13 @@ class PolicyService:
                 "hz": robot.hz,
                 "camera_keys": self._readers[name].camera_keys,
             }
-        return {"horizon": self._layout.horizon, "history": self._layout.history, "embodiments": robots}
+        layout = self._layout
+        return {
+            "horizon": layout.horizon,
+            "history": layout.history,
+            "image_history": layout.image_history,
+            "embodiments": robots,
+        }
 
     def doubts(self) -> list[str]:
         doubts = []
@@ -62,6 +70,11 @@ class PolicyService:
             doubts.append(
                 f"The policy was trained with {self._layout.history} earlier states. Unless a client sends them as "
                 "observation/history, the policy takes the robot to be at rest."
+            )
+        if self._layout.image_history:
+            doubts.append(
+                f"The policy was trained with {self._layout.image_history} earlier frames of each camera. Unless a "
+                "client sends its frames as [steps, height, width, 3], the policy takes the scene to be at rest."
             )
         if any(camera not in robot.frame_sizes for robot in self._robots.values() for camera in robot.cameras):
             doubts.append(
