@@ -57,6 +57,24 @@ def write_export(
         before_each_file()
         (target / _META_FILE).write_bytes(text.encode())
 
+    _replace_export(folder, write_files)
+
+
+def copy_export(source: Location, folder: Location, meta: Mapping[str, Any]) -> None:
+    """Replaces `folder` with the weights in `source`. `meta` is the new meta.json, and has their checksums."""
+
+    def write_files(target: Location) -> None:
+        _delete(target)
+        for name in meta["sha256"]:
+            (source / name).copy_to(target / name)
+        if not holds_export(source, {"sha256": meta["sha256"]}):
+            raise OSError(f"{source} was replaced while it was being copied")
+        (target / _META_FILE).write_bytes(json.dumps(meta, indent=1, allow_nan=False).encode())
+
+    _replace_export(folder, write_files)
+
+
+def _replace_export(folder: Location, write_files: Callable[[Location], None]) -> None:
     staging = _staging_folder(folder)
     if folder.is_local:
         settle_export(folder)

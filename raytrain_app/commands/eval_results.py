@@ -1,29 +1,23 @@
 """Builds the content of `eval.json`.
 
 Every task has its validation metrics there. A policy also has some predicted action chunks for the report to plot,
-and a closed-loop success rate for each of the demo's simulated arms.
+and `sim_results` adds its closed-loop scores.
 """
 
 import math
-import warnings
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from raytrain_app import demo
-from raytrain_app.config.data import Source
+from raytrain_app.core.contract import Task
 from raytrain_app.core.crashes import CrashFindings
 from raytrain_app.core.robot import Robot, unwrap
 from raytrain_app.data.plan import SampleIndices
 from raytrain_app.data.source import PreparedSource
-from raytrain_app.demo.closed_loop import run_closed_loop
-from raytrain_app.demo.dataset import CAMERA_SUFFIX, demo_arm
 from raytrain_app.inference import Trained
 from raytrain_app.job.resolved import ResolvedJob
-from raytrain_app.tasks.policy.doubts import UnseenInputWarning
-from raytrain_app.tasks.policy.task import PolicyTask
+from raytrain_app.tasks.policy.controller import chunk_layout
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.stats import Row
 from raytrain_app.utils.hashing import keyed_hash
@@ -44,10 +38,8 @@ def build_results(
     """Returns the content of `eval.json`. `row` is a row of metrics that holds the model's validation scores."""
     task = trained.task
     chunks: dict[str, Any] = {}
-    closed_loop: dict[str, Any] = {}
-    if isinstance(task, PolicyTask) and task.acts:
-        for source_index, source in enumerate(resolved.config.data.sources):
-            prepared = resolved.mixture.sources[source_index]
+    if is_policy(task):
+        for source_index, prepared in enumerate(resolved.mixture.sources):
             embodiment = prepared.embodiment
             needs_plot = embodiment not in chunks and len(chunks) < _MAX_PLOTTED_ROBOTS
             if needs_plot and task.metrics and len(prepared.validation):
@@ -56,10 +48,6 @@ def build_results(
                 )
                 if plot is not None:
                     chunks[embodiment] = plot
-            if _can_simulate(source):
-                # A poor policy drives the arm out of the training range, and its success rate already says so.
-                with warnings.catch_warnings(action="ignore", category=UnseenInputWarning):
-                    closed_loop[embodiment] = _simulate(trained, task, source=source, embodiment=embodiment)
     return {
         "format_version": scores.FORMAT_VERSION,
         "export": export_name,
@@ -67,9 +55,14 @@ def build_results(
         "metrics": {key: value for key, value in row.items() if key.startswith("val")},
         "embodiments": task.data.embodiments,
         "chunks": chunks,
-        "closed_loop": closed_loop,
+        "closed_loop": {},
         "dominant_dimensions": {name: _dominant_dimensions(robot) for name, robot in task.data.robots.items()},
     }
+
+
+def is_policy(task: Task) -> bool:
+    """Returns whether the task chooses a robot's actions, and samples them for a held-out batch with `act`."""
+    return bool(task.data.robots) and getattr(task, "acts", False) and hasattr(task, "act")
 
 
 def _dominant_dimensions(robot: Robot) -> list[int]:
@@ -83,30 +76,11 @@ def _dominant_dimensions(robot: Robot) -> list[int]:
     return np.flatnonzero(is_large).tolist() if is_dominant else []
 
 
-def _can_simulate(source: Source) -> bool:
-    """The demo's simulator supplies only the default state column, and accepts only the default action column."""
-    has_default_columns = source.state == ["observation.state"] and source.action == ["action"]
-    return source.path.startswith(demo.PREFIX) and has_default_columns
-
-
-def _simulate(trained: Trained, task: PolicyTask, source: Source, embodiment: str) -> dict[str, Any]:
-    """Lets the policy drive the simulated arm that the source was recorded from."""
-    return run_closed_loop(
-        partial(trained.predict, embodiment=embodiment),
-        demo_arm(source.path),
-        # In a camera dataset the goal shows only in the image, and is not part of the state.
-        sees_goal=not source.path.endswith(CAMERA_SUFFIX),
-        has_camera=bool(task.data.robots[embodiment].cameras),
-        history=task.settings.history,
-        stride=source.stride,
-    )
-
-
 def _predict_chunks(
     resolved: ResolvedJob,
     source_index: int,
     *,
-    task: PolicyTask,
+    task: Any,
     model: torch.nn.Module,
     device: torch.device,
     crashes: CrashFindings,
@@ -115,7 +89,7 @@ def _predict_chunks(
     source = resolved.mixture.sources[source_index]
     episode_rows = _first_validation_episode(source)
     num_frames = episode_rows.stop - episode_rows.start
-    frames_per_chunk = task.settings.horizon * source.stride
+    frames_per_chunk = chunk_layout(task).horizon * source.stride
     # Neighbouring chunks overlap by less than half, so that the plot stays readable.
     chunk_spacing = max(frames_per_chunk // 2 + 1, math.ceil(num_frames / _MAX_PLOTTED_CHUNKS))
     chunk_starts = np.arange(0, num_frames, chunk_spacing)

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 
 from raytrain_app.commands.device import local_device
-from raytrain_app.commands.eval_results import build_results
+from raytrain_app.commands.eval_results import build_results, is_policy
+from raytrain_app.commands.sim_results import with_closed_loop
 from raytrain_app.config.jobfile import JobLike, read_job
 from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.core.crashes import CrashFindings
@@ -32,10 +33,12 @@ from raytrain_app.export import find_export
 from raytrain_app.inference import Trained, load
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
+from raytrain_app.job.sim_checks import check_environments
 from raytrain_app.model_state.base.moves import locate_sources
 from raytrain_app.model_state.saved import SavedModel, open_saved, read_run_file
 from raytrain_app.runfolder.crashes import read_convictions
-from raytrain_app.tasks.policy.task import PolicyTask
+from raytrain_app.sim.episodes import score_plans
+from raytrain_app.sim.results import Score, episode_warnings
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.publisher import read_metrics
@@ -44,7 +47,7 @@ from raytrain_app.utils.storage import Location
 
 # These task keys change how a model is sampled, and not the model itself.
 _SAMPLING_KEYS = ("task.sampling_steps", "task.temperature")
-_OVERRIDABLE_PREFIXES = ("data.", "train.", "scaling.gpu", "finetune.moved", *_SAMPLING_KEYS)
+_OVERRIDABLE_PREFIXES = ("data.", "train.", "evaluate.", "scaling.gpu", "finetune.moved", *_SAMPLING_KEYS)
 _MAX_SHOWN_INCIDENTS = 10
 
 
@@ -71,7 +74,10 @@ def evaluate(
             "`cache`, the scores may include rows that the model was trained on."
         )
     batches = resolved.validation_batches(DataShard())
-    if batches is None:
+    plans = resolved.environments()
+    for warning in check_environments(resolved):
+        console.warn(warning)
+    if batches is None and not plans:
         raise JobError("Nothing is held out. Add a source with `split: validation` to data.sources, as an override.")
 
     # The task is built again, because the overrides may have changed its data or its sampling.
@@ -79,13 +85,21 @@ def evaluate(
     # The run's row numbers mean nothing in other sources.
     has_other_sources = any(key.startswith("data.sources") for key in overrides)
     crashes = CrashFindings() if has_other_sources or not _is_in_own_run(saved) else read_convictions(saved.run_folder)
-    row, incidents = _run_validation(resolved, trained, batches=batches, device=device, crashes=crashes)
-    if row["val/samples_dropped"]:
-        _warn_of_dropped_rows(int(row["val/samples_dropped"]), incidents, console)
+    # This comes first, because a validation may change a model's buffers.
+    sim_scores = score_plans(trained, plans, on_progress=console.info_throttled)
+    for warning in episode_warnings(sim_scores, step=trained.meta["step"]):
+        console.warn(warning)
+    row: Row = {}
+    if batches is not None:
+        row, incidents = _run_validation(resolved, trained, batches=batches, device=device, crashes=crashes)
+        if row["val/samples_dropped"]:
+            _warn_of_dropped_rows(int(row["val/samples_dropped"]), incidents, console)
     results = build_results(resolved, trained, export_name=export.name, row=row, device=device, crashes=crashes)
+    is_stored = not overrides and not weights and saved.manifest is None
+    results = with_closed_loop(results, plans, sim_scores, films=is_stored)
     scores.print_scores(results, console)
 
-    if overrides or weights or saved.manifest is not None:
+    if not is_stored:
         # The stored scores must describe one of the run's exports, on its own data and with its default weights.
         return None
     folder = export.parent
@@ -98,14 +112,15 @@ def evaluate(
 
 
 def evaluate_finished_run(
-    resolved: ResolvedJob, folder: Location, crashes: CrashFindings | None = None
+    resolved: ResolvedJob, folder: Location, crashes: CrashFindings | None = None, *, sim_scores: Mapping[str, Score]
 ) -> dict[str, Any] | None:
     """Stores and returns the results of a policy that has just been trained. Returns None for any other task.
 
-    It does not validate again. The scores are those that the run logged at the step of the exported model.
+    It scores nothing again. The run has logged the open-loop scores at the step of the exported model, and
+    `sim_scores` has that model's closed-loop scores.
     """
     task = resolved.build_task()
-    if not isinstance(task, PolicyTask) or not task.acts:
+    if not sim_scores and not is_policy(task):
         return None
     export = find_export(folder)
     exported = load(str(export))
@@ -116,6 +131,7 @@ def evaluate_finished_run(
     results = build_results(
         resolved, trained, export_name=export.name, row=row, device=torch.device("cpu"), crashes=crashes
     )
+    results = with_closed_loop(results, resolved.environments(), sim_scores, films=True)
     _write_results(results, folder)
     return results
 
@@ -125,7 +141,8 @@ def _read_stored_job(saved: SavedModel, overrides: Mapping[str, Any]) -> Job:
     for key in overrides:
         if not key.startswith(_OVERRIDABLE_PREFIXES):
             raise JobError(
-                f"{key} cannot change a trained model. Override only data, train or {format_list(_SAMPLING_KEYS)} keys."
+                f"{key} cannot change a trained model. "
+                f"Override only data, train, evaluate or {format_list(_SAMPLING_KEYS)} keys."
             )
     folder = saved.run_folder
     # The run may have moved since it was trained, and the run that it started from may no longer exist.

@@ -7,6 +7,7 @@ Start with `contract`, which defines `Task` and the `Samples` that a task comput
 - `tokens` decides which tokens of a sequence count towards a loss.
 - `metrics` holds a task's loss terms, and the sums that each rank sends to the monitor.
 - `loss_metrics` turns those sums into named metrics, and `selection` says which model was chosen by one of them.
+- `sim` names closed-loop scores and their files, and gives their confidence interval.
 - `callback` defines `Callback`, a user's code that runs between steps, and `logged` checks what it logs.
 - `crashes` holds what a worker leaves behind when it dies inside the model, and what the next workers are told.
   `read_watch` does the same for reads, and `death_report` speaks for a process that has no driver.

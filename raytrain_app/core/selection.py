@@ -22,7 +22,8 @@ class Best:
     monitor: str
     mode: str
     value: float
-    val_loss: float
+    # This is None if closed-loop scores have made the choice, at a step without a validation.
+    val_loss: float | None
     # This is None if an earlier release made the choice.
     step: int | None
 
@@ -30,7 +31,8 @@ class Best:
     def from_meta(cls, meta: Mapping[str, Any]) -> "Best":
         """Reads the meta.json of `best/`. That of an earlier release names no monitor."""
         monitor = meta.get("monitor", DEFAULT_MONITOR)
-        return cls(monitor, meta.get("mode", "min"), value=meta[monitor], val_loss=meta["val/loss"], step=meta["step"])
+        val_loss = meta.get("val/loss")
+        return cls(monitor, meta.get("mode", "min"), value=meta[monitor], val_loss=val_loss, step=meta["step"])
 
     @property
     def key(self) -> str:
@@ -89,8 +91,8 @@ def is_better(value: float, than: float | None, mode: str) -> bool:
 def usual_mode(metric: str) -> str | None:
     """Returns "min" or "max" if the metric's name leaves no doubt about which way is better."""
     group, _, _ = metric.partition("/")
-    # The rest of such a key is the name of a source or an embodiment, which says nothing.
-    words = set(re.split(r"[^a-z0-9]+", (group if "loss" in group else metric).lower()))
+    # The rest of such a key is the name of a source, an embodiment or an environment, which says nothing.
+    words = set(re.split(r"[^a-z0-9]+", (group if "loss" in group or "success" in group else metric).lower()))
     if words & _LOWER_IS_BETTER and not words & _HIGHER_IS_BETTER:
         return "min"
     if words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER:

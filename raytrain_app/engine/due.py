@@ -6,6 +6,7 @@ from typing import Any
 
 # The work is done in this order. Whatever ends one piece may make only later ones due.
 _ORDER = (
+    "discard_snapshots",
     "on_train_start",
     "examine",
     "on_step_end",
@@ -15,6 +16,7 @@ _ORDER = (
     "export_best",
     "examine_end",
     "on_train_end",
+    "snapshot",
     "send_metrics",
     "save",
 )
@@ -33,6 +35,9 @@ class Due:
     export_best: bool = False
     # This is the examination of a last step, for a step that has turned out to be the last.
     examine_end: bool = False
+    # These store the weights for closed-loop evaluation, and delete those of steps that have been undone.
+    snapshot: bool = False
+    discard_snapshots: bool = False
     send_metrics: bool = False
     save: bool = False
     # These are the callbacks' hooks.

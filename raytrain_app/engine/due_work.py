@@ -9,6 +9,7 @@ from typing import Any
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.metrics import RankMetrics
 from raytrain_app.core.selection import EarlyStop
+from raytrain_app.core.sim import EARLIER_STEPS_KEY, snapshot_name
 from raytrain_app.engine.callbacks.runner import Callbacks
 from raytrain_app.engine.checkpoint.saver import Saver
 from raytrain_app.engine.due import Due
@@ -20,6 +21,7 @@ from raytrain_app.engine.meter import Meter
 from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.selection import Selection
+from raytrain_app.engine.snapshots import Snapshots, discard_after
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.engine.validation import validate
@@ -41,6 +43,7 @@ class DueWork:
         due: Due,
         health: Health,
         selection: Selection,
+        snapshots: Snapshots,
         callbacks: Callbacks,
         saver: Saver,
         flops: FlopsEstimator,
@@ -57,6 +60,7 @@ class DueWork:
         self._due = due
         self._health = health
         self._selection = selection
+        self._snapshots = snapshots
         self._callbacks = callbacks
         self._saver = saver
         self._flops = flops
@@ -81,6 +85,8 @@ class DueWork:
             self._meter.warn(warning)
         due.examine_end &= self.is_at_end
         due.on_train_end &= self.is_at_end
+        due.snapshot &= self._snapshots.is_active
+        due.discard_snapshots = self._snapshots.is_active
         due.on_train_start = "on_train_start" in self._callbacks.hooks
 
     def schedule(self, result: StepResult) -> None:
@@ -88,8 +94,11 @@ class DueWork:
         train = self._config.train
         step = self._state.step
         due = self._due
-        due.validate = self._io.validation is not None and _is_due(step, train.validate_every)
-        due.log = _is_due(step, train.log_every)
+        due.snapshot = _is_due(step, self._snapshots.every)
+        # A snapshot that may become `best/` gets its open-loop scores too.
+        may_become_best = due.snapshot and self._snapshots.choose_best
+        due.validate = self._io.validation is not None and (_is_due(step, train.validate_every) or may_become_best)
+        due.log = _is_due(step, train.log_every) or due.snapshot
         due.stop = result.signals.stop
         is_save_asked = due.stop or result.signals.save
         due.save = is_save_asked or _is_due(step, self._config.checkpoint.every) or self._is_about_to_risk_state()
@@ -112,6 +121,8 @@ class DueWork:
     def finish(self) -> None:
         """Does the work that is due. Each part may be done again by another group, if a rank is lost during it."""
         due = self._due
+        if due.discard_snapshots:
+            self._discard_snapshots()
         if due.on_train_start:
             self._call_hook("on_train_start")
         if due.examine and not due.roll_back:
@@ -154,13 +165,14 @@ class DueWork:
         self.has_urgent_warnings = False
         self._io.send_metrics(metrics)
 
-    def export(self, name: str, scores: Mapping[str, Any]) -> None:
+    def export(self, name: str, scores: Mapping[str, Any], *, keeps_spare: bool = True) -> None:
         make = partial(make_export, self._task_runner.task, self._config, self._state, self._replica.buffers, scores)
-        self._saver.export(name, make, is_sharded=self._state.is_sharded)
+        self._saver.export(name, make, is_sharded=self._state.is_sharded, keeps_spare=keeps_spare)
 
     def _schedule_end(self) -> None:
         due = self._due
         due.on_train_end = "on_train_end" in self._callbacks.hooks
+        due.snapshot |= self._snapshots.choose_best
         due.log = True
         due.send_metrics = True
         due.save = True
@@ -224,6 +236,8 @@ class DueWork:
         if due.on_train_end:
             self._call_hook("on_train_end")
             self._act_on_stop_request()
+        if due.snapshot:
+            self._take_snapshot()
         if due.send_metrics:
             self.send_metrics(close_window=due.log)
             due.send_metrics = False
@@ -240,6 +254,21 @@ class DueWork:
                 self._saver.wait_briefly(_SAVE_WAIT_BEFORE_SUSPECTS_S)
             due.save = False
             self._meter.record_time("checkpoint")
+
+    def _take_snapshot(self) -> None:
+        step = self._state.step
+        scores = {key: value for key, value in self._meter.validation_metrics().items() if key == "val/loss"}
+        meta = {**scores, EARLIER_STEPS_KEY: list(self._snapshots.steps)}
+        # The ranks keep only one spare export, which belongs to whatever may become `best/`.
+        self.export(snapshot_name(step), meta, keeps_spare=self._snapshots.choose_best)
+        self._snapshots.steps.append(step)
+        self._due.snapshot = False
+        self._meter.record_time("validation")
+
+    def _discard_snapshots(self) -> None:
+        if folder := self._io.folder:
+            self._saver.ask_writer("while discarding snapshots", lambda _: discard_after(folder, self._state.step))
+        self._due.discard_snapshots = False
 
     def _is_about_to_risk_state(self) -> bool:
         """Whether the next step may end the only process that holds the state, or a part of it."""

@@ -91,10 +91,11 @@ def sharded_averages(state: TrainState) -> dict[str, Tensor | RowShard]:
 
 def describe_run(task: Task, config: ResolvedConfig, state: TrainState) -> dict[str, Any]:
     """Returns the entry of a checkpoint with which it can be loaded and scored without its run's folder."""
+    sections = _SCORING_SECTIONS | {"evaluate"} if config.evaluate.envs else _SCORING_SECTIONS
     return {
         "format_version": _checkpoint_version(config),
         "meta": _describe_model(task, config, state),
-        "job": config.model_dump(mode="json", include=_SCORING_SECTIONS),
+        "job": config.model_dump(mode="json", include=sections),
     }
 
 

@@ -43,6 +43,7 @@ from raytrain_app.engine.precision import Precision
 from raytrain_app.engine.probe.checks import ModelChecks
 from raytrain_app.engine.rollback import Rollbacks
 from raytrain_app.engine.selection import Selection
+from raytrain_app.engine.snapshots import Snapshots
 from raytrain_app.engine.starting import build_rank_model, describe_model, describe_training, resume_or_warm_start
 from raytrain_app.engine.state import TrainState
 from raytrain_app.engine.state_fit import StateFit
@@ -125,6 +126,7 @@ class Trainer:
             io=io,
         )
         self._selection = Selection(config, self.state)
+        snapshots = Snapshots(config)
         self._callbacks = Callbacks(config, replica=self.replica, state=self.state, group=self.group, io=io)
         self._rollbacks = Rollbacks(
             task,
@@ -149,6 +151,7 @@ class Trainer:
             "rollbacks": self._rollbacks,
             "selection": self._selection,
             "callbacks": self._callbacks,
+            "snapshots": snapshots,
         }
         self._rollbacks.remember_fresh_parts(self.parts)
         self.storage_faults = StorageFaults(config.guard.faults, self.group, io.folder)
@@ -170,6 +173,7 @@ class Trainer:
             due=self.due,
             health=self._health,
             selection=self._selection,
+            snapshots=snapshots,
             callbacks=self._callbacks,
             saver=self._saver,
             flops=self._flops,

@@ -6,6 +6,7 @@ from typing import Any
 
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.core.selection import DEFAULT_MONITOR, LOWEST_LOSS_KEY, PATIENCE_KEY, Best, EarlyStop, is_better
+from raytrain_app.core.sim import is_success_key
 from raytrain_app.engine.state import TrainState
 
 _DEFAULT_CRITERION = [DEFAULT_MONITOR, "min"]
@@ -89,6 +90,9 @@ class Selection:
         return True
 
     def missing_value_warning(self, metrics: Mapping[str, float]) -> str | None:
+        if is_success_key(self._monitor):
+            # The driver chooses `best/`.
+            return None
         if self._monitor in metrics or (self._monitor == DEFAULT_MONITOR and self._patience is None):
             return None
         return (

@@ -16,6 +16,7 @@ from raytrain_app.core.callback import (
 from raytrain_app.core.logged import key_problem
 from raytrain_app.core.notes import Note
 from raytrain_app.core.selection import DEFAULT_MONITOR, usual_mode
+from raytrain_app.core.sim import is_success_key
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.telemetry.stats import MetricSchema, validation_keys
@@ -69,6 +70,9 @@ def _check_ray_callbacks(job: ResolvedJob) -> None:
 
 def _require_monitor(job: ResolvedJob, schema: MetricSchema) -> None:
     monitor = job.config.checkpoint.monitor
+    if is_success_key(monitor):
+        # `sim_checks` looks at this one.
+        return
     keys = [*validation_keys(schema), *declared_metrics(job, schema)]
     if not schema.validation_rows:
         if monitor != DEFAULT_MONITOR:
@@ -88,7 +92,7 @@ def _require_monitor(job: ResolvedJob, schema: MetricSchema) -> None:
 def _monitor_warnings(job: ResolvedJob, schema: MetricSchema) -> Iterator[str]:
     checkpoint = job.config.checkpoint
     train = job.config.train
-    if not schema.validation_rows:
+    if not schema.validation_rows and not is_success_key(checkpoint.monitor):
         if checkpoint.mode != "min":
             yield "checkpoint.mode has no effect, because nothing is held out. See data.validation."
         return

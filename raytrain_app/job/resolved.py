@@ -14,6 +14,7 @@ from raytrain_app.data.robot.names import format_ranges
 from raytrain_app.data.source import PreparedSource
 from raytrain_app.data.split import ShardSubset
 from raytrain_app.data.stream import BatchStream
+from raytrain_app.sim.plan import EnvPlan, plan_environments
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import MetricSchema
 
@@ -51,6 +52,10 @@ class ResolvedJob:
     def build_task(self) -> Task:
         task_class, settings = find_task(self.config.task)
         return task_class(settings, self.mixture.spec)
+
+    def environments(self) -> list[EnvPlan]:
+        """Returns the simulators in which the policy is scored."""
+        return plan_environments(self.config.evaluate.envs, self.mixture.spec.robots, self.config.data.sources)
 
     def training_batches(self, shard: DataShard, steps_taken: int) -> BatchStream:
         """Returns one rank's batches for the rest of the run."""

@@ -41,6 +41,7 @@ from raytrain_app.job.idle_settings import idle_setting_notes
 from raytrain_app.job.moved_base import before_moves, with_moved_base
 from raytrain_app.job.optimizer_checks import check_optimizer, check_optimizer_arguments
 from raytrain_app.job.resolved import ResolvedJob
+from raytrain_app.job.sim_checks import check_evaluation, with_environments
 from raytrain_app.model_state.saved import open_saved
 from raytrain_app.redaction import secret_keys
 from raytrain_app.runfolder.record import RunRecord, training_settings
@@ -167,7 +168,7 @@ class JobResolver:
 
         source_rows = [len(source.training) for source in self._prepared]
         stored_config = replace_keys(self.job, {"train": _with_step_counts(self.job.train, sum(source_rows))})
-        config = _with_remaining_defaults(stored_config, source_rows)
+        config = with_environments(_with_remaining_defaults(stored_config, source_rows), task)
         resolved = ResolvedJob(config=config, stored_config=stored_config, mixture=mixture)
         default_train = _with_step_counts(replace_keys(self.job.train, {"validate_every": None}), sum(source_rows))
         idle_notes = idle_setting_notes(resolved, default_validate_every=default_train.validate_every)
@@ -177,6 +178,7 @@ class JobResolver:
             notes += try_transform(mixture, trained, self._storage_timeout_s)
         if self._for_training:
             notes += [*finetune_notes(self.job, preview), *check_optimizer(resolved), *check_hooks(resolved)]
+            notes += check_evaluation(resolved)
         return replace(resolved, notes=notes)
 
     def _build_task(self, spec: DataSpec) -> Task:

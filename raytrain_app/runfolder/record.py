@@ -253,4 +253,6 @@ def training_settings(job: Job, corrected_keys: frozenset[str] = frozenset()) ->
     values["checkpoint.mode"] = job.checkpoint.mode
     values[PATIENCE_KEY] = job.train.early_stopping
     values["callbacks"] = list(job.callbacks)
+    values["evaluate.every"] = job.evaluate.every
+    values["evaluate.envs"] = job.evaluate.model_dump(mode="json")["envs"]
     return Fingerprint(values, models=[("", job)], corrected_keys=corrected_keys)

@@ -11,17 +11,16 @@ import torch
 
 from raytrain_app.config.evaluate import Environment
 from raytrain_app.errors import JobError
+from raytrain_app.redaction import redact
 from raytrain_app.sim.host import Frame
 from raytrain_app.sim.observations import missing_success_error
-from raytrain_app.sim.plan import EnvPlan, EpisodeTask, divide, in_groups, plan_environments
+from raytrain_app.sim.plan import ENDLESS_STEPS, EnvPlan, EpisodeTask, divide, in_groups, plan_environments
 from raytrain_app.sim.process import EnvError, EnvHung, EnvProcess
 from raytrain_app.sim.results import Episode, Score
 
 if TYPE_CHECKING:
     from raytrain_app.inference import Trained
 
-# Without `max_steps`, an episode that is longer than this has failed.
-ENDLESS_STEPS = 10_000
 RECORDED_EPISODES = 4
 # Each hang costs the whole time limit, so a task gives up after this many such episodes in a row.
 _MAX_HUNG_EPISODES = 2
@@ -34,10 +33,17 @@ def score(trained: "Trained", use: str, **settings: Any) -> Score:
     return result
 
 
-def score_plans(trained: "Trained", plans: Sequence[EnvPlan]) -> dict[str, Score]:
+def score_plans(
+    trained: "Trained", plans: Sequence[EnvPlan], on_progress: Callable[[str], None] = lambda text: None
+) -> dict[str, Score]:
     """Plays the same tasks as a run does, one after another."""
     tasks = divide(plans)
-    return gather(tasks, [play(trained, task) for task in tasks])
+    results = []
+    for task in tasks:
+        plan = task.plan
+        on_progress(f"Playing {plan.name}: episode {plan.seeds.index(task.seeds[0]) + 1:,} of {len(plan.seeds):,}.")
+        results.append(play(trained, task))
+    return gather(tasks, results)
 
 
 def gather(tasks: Sequence[EpisodeTask], results: Sequence[Sequence[Episode]]) -> dict[str, Score]:
@@ -74,7 +80,7 @@ class _Player:
             try:
                 episodes = self._play_batch(seeds)
             except Exception as error:
-                cause = _describe_error(error)
+                cause = redact(_describe_error(error))
                 has_hung = isinstance(error, EnvHung)
             else:
                 self._hung_episodes = 0

@@ -15,6 +15,8 @@ from raytrain_app.sim.observations import RobotInputs
 
 # The division must depend on the job alone, because an environment may carry something over between its episodes.
 _EPISODES_PER_TASK = 10
+# Without `max_steps`, an episode that is longer than this has failed.
+ENDLESS_STEPS = 10_000
 
 
 @dataclass(frozen=True)

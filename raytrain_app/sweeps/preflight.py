@@ -13,13 +13,14 @@ from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.job.hook_checks import declared_metrics, wrong_mode_warning
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
+from raytrain_app.job.sim_checks import sim_metrics
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import comparable_keys
 
 # Only these keys can change the prepared rows or the model, or have values that the resolver alone can judge.
 _KEYS_TO_RESOLVE = (
-    *("task.", "data.", "finetune.", "checkpoint.monitor", "train.early_stopping", "callbacks."),
+    *("task.", "data.", "finetune.", "checkpoint.monitor", "train.early_stopping", "callbacks.", "evaluate."),
     *("optim.args", "optim.groups", "optim.name", "optim.min_lr"),
 )
 
@@ -101,11 +102,13 @@ class Preflight:
 def require_metric(metric: str, resolved: ResolvedJob) -> None:
     """Raises JobError unless the job logs this metric and trials can be compared by it."""
     schema = resolved.metric_schema()
-    available_metrics = [*comparable_keys(schema), *declared_metrics(resolved, schema)]
+    available_metrics = [*comparable_keys(schema), *declared_metrics(resolved, schema), *sim_metrics(resolved)]
     if metric in available_metrics:
         return
     needs_validation = metric.startswith(("val", "best"))
-    if needs_validation and "val/loss" not in available_metrics:
+    if metric.startswith("sim") and not resolved.config.evaluate.envs:
+        advice = "It has no simulator: add one to evaluate.envs."
+    elif needs_validation and "val/loss" not in available_metrics:
         advice = "Nothing is held out: raise data.validation."
     else:
         advice = suggest_nearest(metric, available_metrics)

@@ -34,7 +34,7 @@ _FIRST_FAILURE_KEY = "loss"
 # The file has these keys only if they hold something.
 _OPTIONAL_KEYS = (
     *("job_warnings", "run_warnings", "pending_failures", "divergences", "written_divergences"),
-    *("best", "early_stop"),
+    *("best", "early_stop", "sim"),
 )
 
 
@@ -57,6 +57,8 @@ class Progress:
     # The fields of the last published step's `Best` and `EarlyStop`.
     best: dict[str, Any] | None = None
     early_stop: dict[str, Any] | None = None
+    # The closed-loop scores of the last step that has any.
+    sim: Row = field(default_factory=dict)
     # The `worker_lost` incidents from which the run has not recovered yet.
     pending_failures: list[dict[str, Any]] = field(default_factory=list)
     # The `worker_lost` incidents that the run has outlived, until they are written to incidents.jsonl.
@@ -141,6 +143,8 @@ class Progress:
         self.undone_seconds += max(0.0, self.kept_seconds - attempt.seconds)
         self.kept_seconds = attempt.seconds
         self.awaits_first_metrics = True
+        if self.sim.get("sim/step", 0) > attempt.step:
+            self.sim = {}
         if attempt.step == 0:
             self.latest = {}
             self.first_validation = {}
@@ -191,6 +195,7 @@ class Progress:
             "goodput": latest.get("goodput"),
             "badput": with_prefix("badput/", latest),
             "best/val_loss": latest.get("best/val_loss"),
+            **self.sim,
             "best": self.best,
             "early_stop": self.early_stop if status == "finished" else None,
             "warnings": self.warnings,

@@ -20,6 +20,7 @@ from raytrain_app.core.metrics import Attempt, Incident, RankMetrics
 from raytrain_app.core.selection import Best
 from raytrain_app.redaction import redact
 from raytrain_app.telemetry import jsonl
+from raytrain_app.telemetry.late_scores import merge_scores
 from raytrain_app.telemetry.progress import Progress
 from raytrain_app.telemetry.stats import MetricSchema, Row, reduce_metrics
 from raytrain_app.telemetry.timing import RankTimings
@@ -90,6 +91,9 @@ class Publisher:
         self._incident_counts: Counter[tuple[str, str]] = Counter()
         self._warned_topics: set[str] = set()
         self._has_unsaved_warnings = False
+        # These are the closed-loop scores by step, and those of them that are known to be in the file.
+        self._scores: dict[int, Row] = {}
+        self._written_scores: dict[int, Row] = {}
 
     def record_metrics(self, attempt: Attempt, rank_metrics: Sequence[RankMetrics]) -> None:
         """Keeps metrics until `publish` writes them.
@@ -112,6 +116,11 @@ class Publisher:
             if metrics.step > self.progress.step:
                 metrics_by_rank = self._pending.setdefault(metrics.step, {})
                 metrics_by_rank.setdefault((metrics.generation, metrics.rank), metrics)
+
+    def record_scores(self, scores_by_step: dict[int, Row]) -> bool:
+        """Keeps closed-loop scores until their steps are published. Returns whether any is yet to be written."""
+        self._scores = scores_by_step
+        return self._scores != self._written_scores
 
     def record_worker_failure(self, rank: int | None, detail: str, step: int = 0, is_step_exact: bool = False) -> None:
         """Notes that a worker was lost after `step`. `rank` is None if the failure cannot be put down to one rank.
@@ -160,6 +169,7 @@ class Publisher:
                     self._publish_step(rank_metrics)
                     self.progress.step = step
             self._write_divergences()
+            self._write_scores()
             self.write_error = None
         except OSError as error:
             self.write_error = error
@@ -225,6 +235,8 @@ class Publisher:
         self.publish(without_waiting_until=math.inf)
         self.progress.start_attempt(attempt)
         self._pending = {}
+        self._scores = {}
+        self._written_scores = {}
         self._needs_rollback = True
         # The console tells of a divergence before it tells of the rollback.
         self._record_divergences(attempt)
@@ -247,6 +259,15 @@ class Publisher:
         if progress.written_divergences < len(progress.divergences):
             jsonl.append(self._folder / INCIDENTS_FILE, progress.divergences[progress.written_divergences :])
             progress.written_divergences = len(progress.divergences)
+            self._save_progress()
+
+    def _write_scores(self) -> None:
+        scores = {step: row for step, row in self._scores.items() if step <= self.progress.step}
+        if scores and scores != self._written_scores:
+            for row in merge_scores(self._folder / METRICS_FILE, scores):
+                self._on_row(row)
+            self._written_scores = scores
+            self.progress.sim = {"sim/step": max(scores), **scores[max(scores)]}
             self._save_progress()
 
     def _roll_back_files(self) -> None:

@@ -57,10 +57,6 @@ class Slider:
         return draw(self.state[0])
 
     def observe(self):
-        if self.form == "pixels":
-            return {"agent_pos": self.state, "pixels": {"side": draw(self.state[1]), "top": draw(self.state[0])}}
-        if self.form == "split":
-            return {"environment_state": self.state[1:], "agent_pos": self.state[:1]}
         return np.append(self.state, 0) if self.form == "wide" else self.state
 
     def go_wrong(self):

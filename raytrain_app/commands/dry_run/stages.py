@@ -21,6 +21,7 @@ from raytrain_app.commands.dry_run.exports import ExportComparison, compare_expo
 from raytrain_app.commands.dry_run.parameters import describe_groups, require_identical_weights
 from raytrain_app.commands.dry_run.placement import Placement
 from raytrain_app.commands.dry_run.ranks import Rank
+from raytrain_app.commands.sim_results import try_policy
 from raytrain_app.config.resolved import ResolvedConfig
 from raytrain_app.config.schema import replace_keys
 from raytrain_app.core.batch import Batch
@@ -189,11 +190,12 @@ def resume_and_export(rank: Rank, dry_run: DryRun) -> ExportComparison | None:
 def score_export(rank: Rank, dry_run: DryRun) -> str | None:
     """Scores a policy as the end of a run does. A failure is only a warning there, and is returned as one here."""
     rank.enter_stage("while scoring the export")
+    folder = Location.of(dry_run.folder)
     try:
-        evaluation.evaluate_finished_run(dry_run.job, Location.of(dry_run.folder), dry_run.crashes)
+        evaluation.evaluate_finished_run(dry_run.job, folder, dry_run.crashes, sim_scores={})
+        return try_policy(dry_run.job, folder, on_progress=lambda: rank.enter_stage("while scoring the export"))
     except Exception as error:
         return f"The finished run will have no scores, because scoring raised {type(error).__name__}: {error}"
-    return None
 
 
 def _trainer_io(rank: Rank, dry_run: DryRun) -> TrainerIO:

@@ -43,8 +43,8 @@ class ExportWrites:
         self._storage = storage
         self._spare = SpareExport()
 
-    def write_from_rank_zero(self, folder: Location, make_export: Callable[[], Export]) -> None:
-        """Every rank must call it. If the export has to wait, each keeps a copy."""
+    def write_from_rank_zero(self, folder: Location, make_export: Callable[[], Export], keeps_spare: bool) -> None:
+        """Every rank must call it. If the export has to wait, each keeps a copy, with `keeps_spare`."""
         name = folder.name
         if self._spare.name == name:
             self._spare.clear()
@@ -63,7 +63,7 @@ class ExportWrites:
             is_stored = self._group.all_gather_object(not self._writer.is_pending(name))[0]
         finally:
             # The last export needs no copy, because it is made again by any group that has not seen it stored.
-            if not is_stored and name != "final":
+            if keeps_spare and not is_stored and name != "final":
                 self._spare.keep(name, export or _copy(make_export()), is_submitted=export is not None)
                 if export is not None and not self._writer.is_pending(name):
                     self._spare.mark_stored(export)

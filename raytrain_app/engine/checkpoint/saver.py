@@ -104,7 +104,9 @@ class Saver:
         self._exports.write_spare(self._io.folder)
         self._checkpoints.save(self._manager, self._live_snapshot, step, step if metrics_step is None else metrics_step)
 
-    def export(self, name: str, make_export: Callable[[], Export], *, is_sharded: bool = False) -> None:
+    def export(
+        self, name: str, make_export: Callable[[], Export], *, is_sharded: bool = False, keeps_spare: bool = True
+    ) -> None:
         """Writes a model to the folder `name` in the run's folder, or leaves that to the background in an outage.
 
         `make_export` may return live tensors. Every rank calls it if the run is sharded, or if the export has to wait.
@@ -114,7 +116,7 @@ class Saver:
         if is_sharded:
             self._exports.write_jointly(self._io.folder / name, make_export)
         else:
-            self._exports.write_from_rank_zero(self._io.folder / name, make_export)
+            self._exports.write_from_rank_zero(self._io.folder / name, make_export, keeps_spare)
 
     def wait(self) -> None:
         """Waits until the last checkpoint and all exports are stored, and raises on all ranks if that has failed."""

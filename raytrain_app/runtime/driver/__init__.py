@@ -10,6 +10,7 @@ Each module calls the next:
 5. `coordinator` talks to the fit's workers. The `roster` decides who trains together, `replacements` fills the slots of
    lost workers, and `failures` keeps the account of them.
 
+`closed_loop` scores the weights that the workers store, in Ray tasks.
 `monitor_handle` brings the monitor's messages to the console. `logs` and `signals` take over the process's output and
 its signal handlers for the length of a run.
 """

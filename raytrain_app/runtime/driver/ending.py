@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain_app.commands import evaluation
@@ -16,6 +16,7 @@ from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
 from raytrain_app.runtime.driver.signals import SignalState
 from raytrain_app.runtime.driver.storage_wait import GaveUp, StorageWait
 from raytrain_app.runtime.monitor.actor import MONITOR_FILES, FinalState
+from raytrain_app.sim.results import Score
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.outage import timeout_error
@@ -34,6 +35,8 @@ class RunEnding:
     signals: SignalState
     # The last attempt of an earlier driver, if the run is being resumed.
     earlier_attempt_id: str
+    # These are the closed-loop scores of the exported model, by environment.
+    sim_scores: dict[str, Score] = field(default_factory=dict)
 
     def finish(self, status: str, error: BaseException | None = None) -> None:
         """Raises RunFailed or Interrupted if the status is `finished` and the run cannot be stored whole."""
@@ -112,7 +115,7 @@ class RunEnding:
         """Scores a policy. If that fails, a warning is added to `summary`, which is then written again."""
         for is_last_try in (False, True):
             try:
-                results = evaluation.evaluate_finished_run(self.job, self.mirror.folder)
+                results = evaluation.evaluate_finished_run(self.job, self.mirror.folder, sim_scores=self.sim_scores)
                 if results:
                     scores.print_scores(results, self.console)
                 return

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 from raytrain_app.config.fingerprint import Fingerprint
 from raytrain_app.config.references import search_path
@@ -17,6 +18,7 @@ from raytrain_app.runfolder.mirror import BackgroundUpload, LocalMirror
 from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.runtime.cluster.demand import ResourceDemand
 from raytrain_app.runtime.control import ControlChannel
+from raytrain_app.runtime.driver.closed_loop import ClosedLoop
 from raytrain_app.runtime.driver.ending import RunEnding
 from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
 from raytrain_app.runtime.driver.signals import SignalState
@@ -24,6 +26,7 @@ from raytrain_app.runtime.driver.storage_wait import StorageWait
 from raytrain_app.runtime.driver.supervisor import Supervisor
 from raytrain_app.runtime.loading.task import UserCode
 from raytrain_app.runtime.worker.train_fn import WorkerArgs, pack_live_objects
+from raytrain_app.sim.results import Score
 from raytrain_app.telemetry.console import Console
 from raytrain_app.telemetry.progress import FILE as PROGRESS_FILE
 from raytrain_app.telemetry.progress import Progress
@@ -73,6 +76,7 @@ class RunDriver:
         self._is_lease_failing = False
         self._has_announced_wait = False
         self._early_summary: Future[None] | None = None
+        self._sim_scores: dict[str, Score] = {}
 
     def run(self, demand: ResourceDemand, identity: Fingerprint) -> None:
         """Returns when the run has finished. Otherwise it raises JobError, RunFailed or Interrupted."""
@@ -111,8 +115,12 @@ class RunDriver:
                 should_stop=self._should_stop,
             )
             self._signals.defer_interrupts = True
+            task_code = UserCode(search_path(), live_objects)
+            closed_loop = ClosedLoop(self._job, self._folder.location, task_code, monitor.actor, self._console)
             try:
-                supervisor.run()
+                with closing(closed_loop):
+                    supervisor.run()
+                    self._sim_scores = closed_loop.finish(partial(self._should_stop_scoring, monitor))
             except BaseException as error:
                 self._finish_after_error(monitor, error)
                 raise
@@ -160,6 +168,10 @@ class RunDriver:
         if self._monitor is not None:
             self._watch_storage(self._monitor)
         return self._is_stopping
+
+    def _should_stop_scoring(self, monitor: MonitorHandle) -> bool:
+        monitor.update_console(running_attempt_id=None)
+        return self._should_stop()
 
     def _watch_storage(self, monitor: MonitorHandle) -> None:
         """Passes on what the lease meets, and acts on an outage. It never touches the storage itself."""
@@ -226,5 +238,6 @@ class RunDriver:
             console=self._console,
             signals=self._signals,
             earlier_attempt_id=self._earlier_attempt_id,
+            sim_scores=self._sim_scores,
         )
         ending.finish(status, error)

@@ -116,6 +116,11 @@ class Monitor:
         self._publisher.record_worker_failure(rank, detail, step, is_step_exact)
         self._new_failures.append((rank, detail))
 
+    def record_scores(self, scores_by_step: dict[int, Row]) -> None:
+        """Takes all of the run's closed-loop scores. The driver sends them again and again."""
+        if self._publisher.record_scores(scores_by_step):
+            self._write_files()
+
     def warn_once(self, topic: str, text: str) -> None:
         self._publisher.warn_once(topic, text)
 

@@ -17,6 +17,7 @@ from raytrain_app.telemetry.stats import Row
 _POINTS_PER_CURVE = 500
 # Only the metrics whose keys start with one of these are binned. Of the others, only the last value is kept.
 _BINNED_PREFIXES = ("train/loss", "val/loss", "train_stats_loss/", "val_stats_loss/", "ofu", "train/mfu", "time")
+_BINNED_KEYS = ("sim/success", "sim/success_low", "sim/success_high")
 _MAX_DROPPED_SAMPLES = 200_000
 _MAX_RUN_INCIDENTS = 50
 
@@ -99,7 +100,7 @@ class History:
         self.latest |= row
         step = row["global_step"]
         for key, value in row.items():
-            if key.startswith(_BINNED_PREFIXES) or key == self._monitor:
+            if key.startswith(_BINNED_PREFIXES) or key in (self._monitor, *_BINNED_KEYS):
                 sums = self._bins[key][step // self._bin_width]
                 sums.step_sum += step
                 sums.value_sum += value

@@ -1,5 +1,6 @@
 """Computes the values that the template page.html shows. Each section of the page has a function here."""
 
+import base64
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ import jinja2
 
 from raytrain_app.config import yamltext
 from raytrain_app.core.selection import DEFAULT_MONITOR, describe_choices
+from raytrain_app.core.sim import SUCCESS_KEY
 from raytrain_app.redaction import redact, remember_secrets
 from raytrain_app.telemetry import scores
 from raytrain_app.telemetry.console import as_one_line
@@ -17,7 +19,7 @@ from raytrain_app.telemetry.publisher import SAMPLES_IMAGE_FILE
 from raytrain_app.telemetry.report.charts import data_uri, line_chart
 from raytrain_app.telemetry.report.history import History
 from raytrain_app.telemetry.report.incidents import incident_section
-from raytrain_app.telemetry.report.policy_charts import chunk_chart, reach_animation
+from raytrain_app.telemetry.report.policy_charts import chunk_chart, reach_animation, success_chart
 from raytrain_app.telemetry.stats import Row, with_prefix
 from raytrain_app.telemetry.timing import STEP_PARTS
 
@@ -47,6 +49,8 @@ def render(folder: Path, name: str) -> str:
     embodiments = _embodiments_by_size(history.latest)
     image_file = folder / SAMPLES_IMAGE_FILE
     job_file = folder / "config.yaml"
+    results_file = folder / scores.FILE
+    results = json.loads(results_file.read_bytes()) if results_file.exists() else None
     return _load_template().render(
         name=name,
         summary=summary,
@@ -58,7 +62,8 @@ def render(folder: Path, name: str) -> str:
         latest=history.latest,
         has_source_losses=any(key.startswith("val_stats_source_loss/") for key in history.latest),
         embodiments=embodiments,
-        **_score_sections(folder),
+        **_score_sections(results),
+        **_closed_loop_section(results, history),
         **_loss_section(history, embodiments, progress.sources),
         samples_image=data_uri("image/png", image_file.read_bytes()) if image_file.exists() else None,
         requested_by_source=with_prefix("train_stats_source_requested/", history.latest),
@@ -122,21 +127,36 @@ def _format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}s"
 
 
-def _score_sections(folder: Path) -> _Context:
-    """Returns what the page shows of eval.json: the scores, the arms in motion and the predicted chunks."""
-    results_file = folder / scores.FILE
-    results = json.loads(results_file.read_bytes()) if results_file.exists() else None
+def _score_sections(results: Mapping[str, Any] | None) -> _Context:
+    """Returns the open-loop part of eval.json: the scores and the predicted chunks."""
     if not results:
-        return {"results": None, "score_rows": [], "score_notes": [], "chunk_charts": {}, "animations": {}}
+        return {"results": None, "score_rows": [], "score_notes": [], "chunk_charts": {}}
     return {
         "results": results,
         "score_rows": scores.format_table(results),
         "score_notes": scores.format_notes(results),
         "chunk_charts": {embodiment: chunk_chart(chunks) for embodiment, chunks in results["chunks"].items()},
-        "animations": {
-            embodiment: reach_animation(closed_loop["reaches"])
-            for embodiment, closed_loop in results["closed_loop"].items()
-        },
+    }
+
+
+def _closed_loop_section(results: Mapping[str, Any] | None, history: History) -> _Context:
+    """Returns the table of success rates, the episodes in motion, and a chart if several steps have been scored."""
+    results = results or {"closed_loop": {}}
+    entries = results["closed_loop"]
+    clips = []
+    for name, entry in entries.items():
+        for clip in entry.get("clips", ()):
+            caption = f"{name}, seed {clip['seed']}: {'success' if clip['success'] else 'no success'}"
+            clips.append((caption, data_uri("image/webp", base64.b64decode(clip["webp"]))))
+    low, rates, high = (
+        [(step, 100 * rate) for step, rate in history.series(SUCCESS_KEY + suffix)] for suffix in ("_low", "", "_high")
+    )
+    return {
+        "closed_loop_rows": scores.format_closed_loop_table(results),
+        "closed_loop_notes": scores.format_closed_loop_notes(results),
+        "animations": {name: reach_animation(entry["reaches"]) for name, entry in entries.items() if entry["reaches"]},
+        "clips": clips,
+        "success_chart": success_chart(rates, low, high) if len(rates) > 1 else None,
     }
 
 
@@ -161,8 +181,8 @@ def _loss_section(history: History, embodiments: list[str], sources_by_embodimen
 
 
 def _monitor_section(history: History, monitor: str) -> _Context:
-    """Returns a chart of the metric that has chosen `best/`, unless the chart of the loss shows it."""
-    points = [] if monitor == DEFAULT_MONITOR else history.series(monitor)
+    """Returns a chart of the metric that has chosen `best/`, unless another chart shows it."""
+    points = [] if monitor in (DEFAULT_MONITOR, SUCCESS_KEY) else history.series(monitor)
     chart = line_chart({"validation": points}, incident_steps={}, is_wide=True) if points else None
     return {"monitor": monitor, "monitor_chart": chart}
 

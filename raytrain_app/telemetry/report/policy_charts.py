@@ -1,4 +1,4 @@
-"""Draws a policy's results as SVG: its action chunks against the true actions, and the demo's arms in motion."""
+"""Draws a policy's results as SVG: its action chunks, its success by step, and the demo's arms in motion."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from raytrain_app.telemetry.report.charts import BLUE, FONT_SIZE, GREY, ORANGE, 
 
 _SECONDS_PER_REACH = 3
 _GREEN = "#1e7d46"
+_Points = Sequence[tuple[float, float]]
 
 
 def chunk_chart(chunks: Mapping[str, Any]) -> str:
@@ -26,6 +27,22 @@ def chunk_chart(chunks: Mapping[str, Any]) -> str:
             axes.plot(chunk["frames"], actions, color=ORANGE, linewidth=1.5, marker="o", markersize=3, markevery=[0])
         axes.set_title(f"dimension {int(dimension)}", fontsize=FONT_SIZE)
         style_axes(axes, x_label="frame")
+    return figure_uri(figure)
+
+
+def success_chart(rates: _Points, low: _Points, high: _Points) -> str:
+    """Draws the percentage of episodes that succeeded by step, within its confidence interval."""
+    steps, percentages = zip(*rates, strict=True)
+    figure = Figure(figsize=(9.2, 2.4))
+    figure.subplots_adjust(left=0.065, right=0.97, bottom=0.2, top=0.95)
+    axes = figure.subplots()
+    if len(low) == len(high) == len(rates):
+        axes.fill_between(steps, [y for _, y in low], [y for _, y in high], color=BLUE, alpha=0.15, linewidth=0)
+    axes.plot(steps, percentages, "o-", color=BLUE, linewidth=1.3, markersize=3, clip_on=False)
+    axes.set_ylim(0, 100)
+    axes.yaxis.set_major_formatter("{x:g}%")
+    axes.grid(alpha=0.2)
+    style_axes(axes, x_label="step")
     return figure_uri(figure)
 
 

@@ -28,6 +28,7 @@ UNSET_ON_A_LAPTOP = (
     "RAY_USAGE_STATS_ENABLED",
     "WANDB_MODE",
 )
+CHOSEN_IN_CLOSED_LOOP = ("evaluate.every=200", "checkpoint.monitor=sim/success", "checkpoint.mode=max")
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,9 @@ def demo(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in UNSET_ON_A_LAPTOP:
             patch.delenv(name)
-        command = Command(folder, "demo", "run.name=demo", "train.steps=400", "train.validate_every=100")
+        command = Command(
+            folder, "demo", "run.name=demo", "train.steps=400", "train.validate_every=100", *CHOSEN_IN_CLOSED_LOOP
+        )
     with command:
         command.until(reached(demo.run, 20))
         processes = [command.process, *command.family()]
@@ -86,7 +89,11 @@ def test_the_metrics_file_and_wandb_hold_the_same_rows(demo):
     rows = lines(demo.run / "metrics.jsonl")
     assert [row["global_step"] for row in rows] == list(range(10, 401, 10))
     (wandb_file,) = wandb_files(demo.run)
-    assert wandb_rows(wandb_file) == rows
+    # Closed-loop scores reach wandb later than the rest of their step's row.
+    logged = {}
+    for row in wandb_rows(wandb_file):
+        logged.setdefault(row["global_step"], {}).update(row)
+    assert list(logged.values()) == rows
     records = list(wandb_records(wandb_file))
     assert any(record.metric.step_metric == "global_step" for record in records)
     assert any(record.HasField("exit") for record in records)
@@ -107,6 +114,19 @@ def test_the_trained_policy_drives_the_arms(demo):
     assert "arm5 reaching for its first goals" in (demo.run / "report.html").read_text()
     actions = raytrain_app.load(demo.run).predict(embodiment="arm3", state=[0, 0.5, 0.5, 0.7, 0.3])
     assert actions.shape == (16, 3)
+
+
+def test_closed_loop_scores_are_logged_at_their_steps_and_choose_best(demo):
+    rates = {
+        row["global_step"]: row["sim/success"] for row in lines(demo.run / "metrics.jsonl") if "sim/success" in row
+    }
+    assert list(rates) == [200, 400]
+    best_step = 400 if rates[400] >= rates[200] else 200
+    assert summary(demo.run)["sim/success"] == rates[400]
+    assert summary(demo.run)["best"].items() >= {"step": best_step, "value": rates[best_step]}.items()
+    results = json.loads((demo.run / "eval.json").read_text())
+    assert (results["step"], results["metrics"]["sim/success"]) == (best_step, rates[best_step])
+    assert not list(demo.run.glob(".*sim-*"))
 
 
 def test_training_a_finished_run_again_changes_no_file(demo):

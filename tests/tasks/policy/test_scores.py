@@ -1,4 +1,4 @@
-"""Tests how a policy is scored: open-loop in validation and in `raytrain eval`, and closed-loop on the demo's arms."""
+"""Tests how a policy is scored open-loop, in validation and in `raytrain eval`."""
 
 import json
 import shutil
@@ -10,8 +10,6 @@ import pytest
 from click.testing import CliRunner
 
 from raytrain_app.cli import main
-from raytrain_app.demo.arms import ARMS
-from raytrain_app.demo.closed_loop import run_closed_loop
 from tests.support.jobs import lines
 from tests.tasks.policy.robots import EPISODE_LENGTH, episode_columns, train_policy, write_robot
 
@@ -133,21 +131,3 @@ def test_eval_repeats_the_scores_of_a_moved_run_and_checks_its_overrides(run):
         result = run_eval(override)
         assert result.exit_code == 2
         assert message in result.stderr
-
-
-def test_closed_loop_passes_the_expert_and_fails_an_arm_that_stays_put():
-    arm = ARMS["arm3"]
-
-    # A state holds the angles of the three joints, and then the goal.
-    def expert(state, seed):
-        actions = [arm.expert(row[:3], row[3:]) for row in state]
-        return np.stack(actions)[:, None]
-
-    def stay_put(state, seed):
-        return state[:, None, :3]
-
-    def success_rate(predict):
-        return run_closed_loop(predict, arm, sees_goal=True, has_camera=False, history=0, stride=1)["success"]
-
-    assert success_rate(expert) == 1
-    assert success_rate(stay_put) == 0
