@@ -4,6 +4,7 @@ import numpy as np
 
 from raytrain_app.config.augment import Augment
 from raytrain_app.core.batch import Arrays, Batch, pad_last_axis
+from raytrain_app.core.preprocessor import Preprocessor, frame_steps
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
 from raytrain_app.data.augment import draw_changes
 from raytrain_app.data.robot.cameras import load_frames
@@ -45,13 +46,11 @@ def collate_chunks(
     next_rows = chunk_rows[:, own_steps] + source.stride
     if layout.has_states:
         raw["next_states"] = source.read("state", np.minimum(next_rows, last_rows))
-    images = {}
-    if "images" in spec.columns:
-        images["images"], images["image_mask"] = _load_images(request, rows, spec, augment)
-    if "image_history" in spec.columns:
-        earlier_rows = np.maximum(rows[:, None] + np.arange(-layout.image_history, 0) * source.stride, first_rows)
-        frames, masks = zip(*(_load_images(request, step, spec, augment) for step in earlier_rows.T), strict=True)
-        images |= {"image_history": np.stack(frames, axis=1), "image_history_mask": np.stack(masks, axis=1)}
+    preprocessor = Preprocessor(layout, spec, source.embodiment)
+    images = preprocessor.blank_frames(len(rows))
+    if images:
+        frame_rows = np.maximum(rows[:, None] + np.arange(-layout.image_history, 1) * source.stride, first_rows)
+        _load_images(request, frame_rows, robot.cameras, augment, out=images)
     errors = dict(request.errors)
     if transform.applies_to(request):
         transform.run_in_place(request, errors, raw | images)
@@ -64,24 +63,16 @@ def collate_chunks(
 
     batch = Batch(inputs={}, masks={}, tokens={}, tags=_frame_tags(arrays, rows, mode_ids))
     batch.mark_unreadable(errors)
-    inputs = {"state": robot.normalise_state(state), "action": robot.normalise_actions(actions, state)}
+    batch.inputs.update(preprocessor.vectors(raw) | images)
     action_mask = raw["action_mask"] & is_counted & predicts_actions[:, None]
     _add_token_kind(batch, "action", action_mask, width=robot.action.width, layout=layout, spec=spec)
     if layout.as_lerobot:
         batch.tokens["sample"] = np.ones(len(rows), np.int64)
-    if layout.history and layout.as_lerobot:
-        inputs["history"] = robot.normalise_state(raw["history"])
-    elif layout.history:
-        inputs["history"] = robot.normalise_history(raw["history"], state)
     if layout.has_states:
-        next_states = robot.normalise_states(raw["next_states"], state)
         uses_states = shows_states | predicts_states
-        inputs["next_states"] = np.where(uses_states[:, None, None], next_states, 0)
+        batch.inputs["next_states"] = np.where(uses_states[:, None, None], batch.inputs["next_states"], 0)
         state_mask = (next_rows <= last_rows) & predicts_states[:, None]
         _add_token_kind(batch, "state", state_mask, width=robot.state.width, layout=layout, spec=spec)
-    for name, values in inputs.items():
-        batch.inputs[name] = pad_last_axis(values, spec.columns[name].shape[-1])
-    batch.inputs.update(images)
 
     if request.is_validation and layout.scored_rows != 0:
         # Validation samples actions for some rows, and scores them against the true ones in the robot's own units.
@@ -138,18 +129,14 @@ def _add_token_kind(batch: Batch, kind: str, step_mask: np.ndarray, width: int, 
         batch.tokens[kind] = step_mask.sum(axis=1) * width
 
 
-def _load_images(
-    request: RowRequest, rows: np.ndarray, spec: DataSpec, augment: Augment
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns one image for each of the robot's cameras, and their mask. A missing camera or frame gives zeros.
+def _load_images(request: RowRequest, rows: np.ndarray, cameras: list[str], augment: Augment, out: Arrays) -> None:
+    """Fills in the frames of the rows `[samples, steps]`, and their masks. A missing camera or frame stays blank.
 
-    `rows` has one row for each sample of the request. All frames of one sample and camera are augmented alike.
+    All frames of one sample and camera are augmented alike.
     """
-    source = request.source
-    images = np.zeros((len(rows), *spec.columns["images"].shape), np.uint8)
-    image_mask = np.zeros(images.shape[:2], bool)
-    for slot, camera in enumerate(spec.robots[source.embodiment].cameras):
-        if camera in source.cameras:
+    stores = request.source.cameras
+    for slot, camera in enumerate(cameras):
+        if camera in stores:
             changes = draw_changes(request, augment, view=slot)
-            image_mask[:, slot] = load_frames(source.cameras[camera], rows, changes, out=images[:, slot])
-    return images, image_mask
+            for step_rows, (frames, mask) in zip(rows.T, frame_steps(out), strict=True):
+                mask[:, slot] = load_frames(stores[camera], step_rows, changes, out=frames[:, slot])

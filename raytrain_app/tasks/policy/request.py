@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raytrain_app.core.batch import Arrays, Batch, pad_last_axis
+from raytrain_app.core.batch import Arrays, Batch
 from raytrain_app.core.contract import Noise
+from raytrain_app.core.preprocessor import Preprocessor, frame_steps
 from raytrain_app.core.spec import Chunks, DataSpec, Robot
 from raytrain_app.core.tokens import as_array
 from raytrain_app.errors import JobError, format_list, suggest_nearest
@@ -49,13 +50,10 @@ class PredictRequest:
         seed: int | None,
         image_history: Any = None,
     ) -> Batch:
-        """Returns the arguments as a batch, normalised and padded as the data pipeline does for training."""
-        columns = self._data.columns
-        inputs = {}
-        for name, values in self._normalise(layout, history=history, actions=actions, states=states).items():
-            if name in columns:
-                inputs[name] = pad_last_axis(values, columns[name].shape[-1])
-        inputs |= self._image_inputs(self.frames(images, image_history, layout.image_history))
+        """Returns the arguments as a batch, through the preprocessor that training uses."""
+        preprocessor = Preprocessor(layout, self._data, self._embodiment)
+        inputs = preprocessor.vectors(self._raw_vectors(layout, history=history, actions=actions, states=states))
+        inputs |= self._image_inputs(preprocessor, self.frames(images, image_history, layout.image_history))
         tags = {
             "embodiment": np.full(self.batch_size, self._data.embodiments.index(self._embodiment)),
             "key": Noise.keys(seed, self.batch_size),
@@ -96,28 +94,15 @@ class PredictRequest:
         doubts += checker.text_doubts(self.texts(text), is_given=text is not None)
         return doubts + checker.camera_doubts(batch.inputs.get("image_mask"))
 
-    def _normalise(self, layout: Chunks, *, history: Any, actions: Any, states: Any) -> Arrays:
-        """Returns the vector inputs in the model's units."""
+    def _raw_vectors(self, layout: Chunks, *, history: Any, actions: Any, states: Any) -> Arrays:
+        """Returns the checked vectors, in raw units, under the names of the inputs that they become."""
         robot = self.robot
-        # A chunk that the caller does not give has a width of 0, so that padding fills it with zeros.
-        empty_chunk = np.zeros((self.batch_size, layout.horizon, 0), np.float32)
-        earlier_states = self._fit_history(history, layout.history)
-        inputs = {
-            "action": empty_chunk,
-            "next_states": empty_chunk,
-            "state": robot.normalise_state(self.state),
-        }
-        if layout.as_lerobot:
-            inputs["history"] = robot.normalise_state(earlier_states)
-        else:
-            inputs["history"] = robot.normalise_history(earlier_states, self.state)
+        raw = {"state": self.state, "history": self._fit_history(history, layout.history)}
         if actions is not None:
-            raw_actions = self._as_sequences(actions, "actions", length=layout.horizon, width=robot.action.width)
-            inputs["action"] = robot.normalise_actions(raw_actions, self.state)
+            raw["action"] = self._as_sequences(actions, "actions", length=layout.horizon, width=robot.action.width)
         if states is not None:
-            raw_states = self._as_sequences(states, "states", length=layout.horizon, width=robot.state.width)
-            inputs["next_states"] = robot.normalise_states(raw_states, self.state)
-        return inputs
+            raw["next_states"] = self._as_sequences(states, "states", length=layout.horizon, width=robot.state.width)
+        return raw
 
     def _as_sequences(self, values: Any, name: str, length: int | None, width: int) -> np.ndarray:
         """Returns the argument called `name` as `[B, length, width]`. If `length` is None, any length is accepted."""
@@ -151,22 +136,16 @@ class PredictRequest:
         values = [] if history is None else history
         return self._as_sequences(values, "history", length=None, width=self.robot.state.width)
 
-    def _image_inputs(self, steps: list[list[np.ndarray | None]]) -> Arrays:
+    def _image_inputs(self, preprocessor: Preprocessor, steps: list[list[np.ndarray | None]]) -> Arrays:
         """Returns the frames and their masks as inputs, or nothing if the policy was trained without cameras."""
-        if "images" not in self._data.columns:
+        inputs = preprocessor.blank_frames(self.batch_size)
+        if not inputs:
             return {}
-        slots, channels, size, _ = self._data.columns["images"].shape
-        pixels = np.zeros((self.batch_size, len(steps), slots, channels, size, size), np.uint8)
-        mask = np.zeros(pixels.shape[:3], bool)
-        for step, cameras in enumerate(steps):
+        for cameras, (pixels, mask) in zip(steps, frame_steps(inputs), strict=True):
             for slot, frames in enumerate(cameras):
                 if frames is not None:
-                    squares = np.stack([self._as_stored(Image.fromarray(frame), size) for frame in frames])
-                    pixels[:, step, slot] = squares.transpose(0, 3, 1, 2)
-                    mask[:, step, slot] = True
-        inputs = {"images": pixels[:, -1], "image_mask": mask[:, -1]}
-        if len(steps) > 1:
-            inputs |= {"image_history": pixels[:, :-1], "image_history_mask": mask[:, :-1]}
+                    pixels[:, slot] = [preprocessor.frame(Image.fromarray(frame)) for frame in frames]
+                    mask[:, slot] = True
         return inputs
 
     def _frames_by_camera(self, images: Any) -> dict[str, Any]:
@@ -213,14 +192,6 @@ class PredictRequest:
                 "Give uint8 RGB of any size as [height, width, 3], one for each state."
             )
         return frames
-
-    def _as_stored(self, frame: Image.Image, size: int) -> np.ndarray:
-        """Training and validation read each frame from a JPEG, so the model has learnt on what that does to it."""
-        resize = self._data.resize
-        square = image_ops.resize_to_square(frame, size, resize or "squeeze")
-        if resize is not None:
-            square = image_ops.decode_jpeg(image_ops.encode_jpeg(square), size)
-        return np.asarray(square)
 
 
 def _as_finite_array(values: Any, name: str) -> np.ndarray:
