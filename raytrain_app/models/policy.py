@@ -12,6 +12,7 @@ from torch.nn import functional
 from raytrain_app.core.spec import MODES
 from raytrain_app.models.mlp import TimeEmbedding, trunk
 from raytrain_app.models.text import HashedWords
+from raytrain_app.models.text_encoder import PretrainedText
 from raytrain_app.models.vision import FEATURES, PretrainedEncoder, SmallEncoder
 
 
@@ -28,6 +29,10 @@ class Inputs:
     text: bool = False
     # This is true if any mode shows or predicts the later states.
     states: bool = False
+    # This is the number of earlier frames of each camera.
+    image_history: int = 0
+    # These are the instructions that each embodiment is trained on.
+    instructions: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ class Observation:
     mode: Tensor | None = None
     # A network's `encode` may put anything here.
     features: Any = None
+    # The earlier frames are uint8 `[B, image_history, cameras, 3, size, size]`, with the oldest first.
+    image_history: Tensor | None = None
+    # These two are to `image_history` what `image_mask` and `seen` are to `images`.
+    image_history_mask: Tensor | None = None
+    seen_history: Tensor | None = None
 
 
 class Head(nn.Module):
@@ -71,7 +81,8 @@ class Head(nn.Module):
 
         self.state = nn.Linear(state_width, width)
         self.history = nn.Linear(inputs.history * state_width, width, bias=False) if inputs.history else None
-        self.cameras = nn.ModuleList(nn.Linear(FEATURES, width, bias=False) for _ in range(cameras))
+        camera_width = (1 + inputs.image_history) * FEATURES
+        self.cameras = nn.ModuleList(nn.Linear(camera_width, width, bias=False) for _ in range(cameras))
         # `read` holds the input projection of each chunk, and `write` holds its output projection.
         self.read = nn.ModuleDict()
         for name, chunk_width in self.chunks.items():
@@ -117,8 +128,9 @@ class _Encoding(NamedTuple):
 class PolicyNetwork(nn.Module):
     """The default policy. Each robot has its own input and output layers, and all use the same residual trunk.
 
-    `embodiments` maps each robot's name to the widths of its state and its action. `encoder` names a Hugging Face
-    vision model. With `encoder_configuration`, that model is built from its stored configuration and not downloaded.
+    `embodiments` maps each robot's name to the widths of its state and its action. `encoder` and `text_encoder` name
+    Hugging Face models, and docs/cameras.md explains them and their options. With `encoder_configuration` or
+    `text_encoder_configuration`, that model is built from what an export stores, and is not downloaded.
     """
 
     def __init__(
@@ -130,6 +142,10 @@ class PolicyNetwork(nn.Module):
         depth: int = 3,
         encoder: str | None = None,
         encoder_configuration: Mapping[str, Any] | None = None,
+        train_encoder: bool = False,
+        text_encoder: str | None = None,
+        text_encoder_configuration: Mapping[str, Any] | None = None,
+        match_text: bool = True,
     ) -> None:
         super().__init__()
         # Heads are stored under their robot's name, so that their weights do not depend on the order of the robots.
@@ -141,7 +157,12 @@ class PolicyNetwork(nn.Module):
         self.time = TimeEmbedding(width, slowest=1.0, fastest=100.0)
         self.trunk = trunk(width, depth)
         self.norm = nn.LayerNorm(width)
-        self.text = HashedWords(width) if inputs.text else None
+        self.text: HashedWords | PretrainedText | None = None
+        if inputs.text and text_encoder:
+            instructions = [inputs.instructions.get(embodiment, ()) for embodiment in embodiments]
+            self.text = PretrainedText(text_encoder, width, instructions, match_text, text_encoder_configuration)
+        elif inputs.text:
+            self.text = HashedWords(width)
 
         self.mode: nn.Embedding | None = None
         if inputs.states:
@@ -153,7 +174,10 @@ class PolicyNetwork(nn.Module):
         self.vision: nn.Module | None = None
         has_cameras = any(inputs.cameras.values())
         if has_cameras and encoder:
-            self.vision = PretrainedEncoder(encoder, inputs.image_size, encoder_configuration)
+            self.vision = PretrainedEncoder(encoder, inputs.image_size, encoder_configuration, train_encoder)
+            if train_encoder:
+                # `finetune.lora` adapts only this part, so the rest of the network trains whole.
+                self.lora_target = "vision.backbone"
         elif has_cameras:
             self.vision = SmallEncoder()
 
@@ -173,7 +197,9 @@ class PolicyNetwork(nn.Module):
             embeddings.append(head.embed_observation(state, history, features))
 
         hidden = torch.cat(embeddings)
-        if self.text is not None:
+        if isinstance(self.text, PretrainedText):
+            hidden = hidden + self.text(observation.text, observation.embodiment)[order]
+        elif self.text is not None:
             hidden = hidden + self.text(observation.text)[order]
         if self.mode is not None:
             hidden = hidden + self.mode(observation.mode)[order]
@@ -206,20 +232,32 @@ class PolicyNetwork(nn.Module):
         return predictions["actions"], predictions["states"]
 
     def _encode_images(self, observation: Observation) -> Tensor | None:
-        """Returns features `[B, cameras, FEATURES]`, which are zero for a missing frame, or None without cameras."""
-        images = observation.images
-        frame_indices = observation.seen
-        if self.vision is None or images is None or frame_indices is None:
+        """Returns features `[B, cameras, (1 + image_history) * FEATURES]`, or None without cameras.
+
+        An earlier frame gives the difference of its features from the current ones. A missing frame gives zeros.
+        """
+        if self.vision is None or observation.images is None or observation.seen is None:
             return None
-        batch_size, cameras = images.shape[:2]
-        if len(frame_indices) == 0:
-            # With None the heads would skip their camera layers. Whether those layers get a gradient would then
-            # depend on how the batch is split into micro-batches.
-            return observation.state.new_zeros(batch_size, cameras, FEATURES)
-        frame_features = self.vision(images.flatten(0, 1)[frame_indices])
-        features = frame_features.new_zeros(batch_size * cameras, FEATURES)
-        features = features.index_copy(0, frame_indices, frame_features)
-        return features.unflatten(0, (batch_size, cameras))
+        current = _encode_frames(self.vision, observation.images, observation.seen)
+        earlier_frames = observation.image_history
+        if earlier_frames is None:
+            return current
+        earlier = _encode_frames(self.vision, earlier_frames, cast(Tensor, observation.seen_history))
+        has_both = cast(Tensor, observation.image_history_mask) & cast(Tensor, observation.image_mask)[:, None]
+        changes = (earlier - current[:, None]) * has_both[..., None]
+        return torch.cat([current, *changes.unbind(dim=1)], dim=-1)
+
+
+def _encode_frames(encoder: nn.Module, frames: Tensor, present_indices: Tensor) -> Tensor:
+    """Maps frames `[..., 3, size, size]` to `[..., FEATURES]`. Only those at the flat indices are encoded."""
+    leading_shape = frames.shape[:-3]
+    if len(present_indices) == 0:
+        # With None the heads would skip their camera layers. Whether those layers get a gradient would then
+        # depend on how the batch is split into micro-batches.
+        return torch.zeros(*leading_shape, FEATURES, device=frames.device)
+    present_features = encoder(frames.flatten(0, -4)[present_indices])
+    features = present_features.new_zeros(leading_shape.numel(), FEATURES)
+    return features.index_copy(0, present_indices, present_features).unflatten(0, leading_shape)
 
 
 def _head_name(embodiment: str) -> str:

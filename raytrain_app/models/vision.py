@@ -3,8 +3,8 @@
 import inspect
 import json
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,12 @@ from torch.nn import functional
 
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.huggingface import from_pretrained, import_transformers
+from raytrain_app.integrations.image_encoders import (
+    ENCODER_KEY,
+    IMAGENET_STATISTICS,
+    pixel_statistics,
+    remove_pooling_head,
+)
 
 _KEYPOINTS = 32
 # Each keypoint has two coordinates and a value.
@@ -20,18 +26,6 @@ FEATURES = 3 * _KEYPOINTS
 _INVERSE_TEMPERATURE = 3.0
 # The coordinates of a keypoint run from minus this to plus this.
 _MAX_COORDINATE = 2
-# Error messages name this key of the job.
-_ENCODER_KEY = "task.model_args.encoder"
-
-
-class _PixelStatistics(NamedTuple):
-    """The mean and standard deviation of each colour channel, for pixels that run from 0 to 1."""
-
-    mean: Sequence[float]
-    std: Sequence[float]
-
-
-_IMAGENET_STATISTICS = _PixelStatistics(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 class Keypoints(nn.Module):
@@ -83,25 +77,26 @@ class SmallEncoder(nn.Module):
 
 
 class PretrainedEncoder(nn.Module):
-    """A frozen convolutional network or vision transformer from Hugging Face, followed by a head that is trained."""
+    """A convolutional network or vision transformer from Hugging Face, followed by a head that is trained."""
 
-    def __init__(self, name: str, size: int, stored: Mapping[str, Any] | None = None) -> None:
-        """Builds the model called `name`, for square images whose side is `size`.
+    def __init__(self, name: str, size: int, stored: Mapping[str, Any] | None = None, trains: bool = False) -> None:
+        """Builds the model called `name`, for square images whose side is `size`. It is frozen unless it `trains`.
 
         `stored` is a result of `configuration`. With it nothing is downloaded, and the caller must load the weights.
         """
         super().__init__()
-        transformers = import_transformers(_ENCODER_KEY)
+        transformers = import_transformers(ENCODER_KEY)
         if stored:
             model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**stored))
             # The true statistics are buffers, so they are loaded with the weights.
-            statistics = _IMAGENET_STATISTICS
+            statistics = IMAGENET_STATISTICS
         else:
-            model = from_pretrained("AutoModel", name, _ENCODER_KEY)
-            statistics = _read_pixel_statistics(transformers, name)
+            model = from_pretrained("AutoModel", name, ENCODER_KEY)
+            statistics = pixel_statistics(name)
         # Of a model that also reads text, such as CLIP, only the vision part is kept.
         backbone = getattr(model, "vision_model", model)
         self.backbone = backbone.requires_grad_(False).eval().float()
+        self._trains = trains
         self.register_buffer("mean", 255 * torch.tensor(statistics.mean).reshape(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(statistics.std).reshape(-1, 1, 1))
 
@@ -109,32 +104,45 @@ class PretrainedEncoder(nn.Module):
         self._forward_options: dict[str, Any] = {}
         if "interpolate_pos_encoding" in inspect.signature(self.backbone.forward).parameters:
             self._forward_options["interpolate_pos_encoding"] = True
+        if trains:
+            remove_pooling_head(self.backbone)
+            self.backbone.requires_grad_(True)
         try:
-            feature_map = self._feature_map(torch.zeros(1, 3, size, size))
+            with torch.enable_grad():
+                feature_map = self._feature_map(torch.zeros(1, 3, size, size))
             self.head = Keypoints(channels=feature_map.shape[1])
         except (TypeError, ValueError, RuntimeError, AttributeError) as error:
             raise JobError(
-                f"{_ENCODER_KEY}: {name} cannot encode an image of size {size} ({str(error)[:200]}). "
+                f"{ENCODER_KEY}: {name} cannot encode an image of size {size} ({str(error)[:200]}). "
                 "Name a vision model, and set task.image_size to one that it takes."
             ) from None
+        if trains:
+            _freeze_unused(self.backbone, feature_map)
 
     def configuration(self) -> dict[str, Any]:
         """Returns the backbone's whole configuration as JSON values, for an export."""
         return json.loads(self.backbone.config.to_json_string(use_diff=False))
 
     def train(self, mode: bool = True) -> Self:
-        """Sets the mode of this module alone, so that the frozen backbone stays in evaluation mode."""
+        """Keeps the backbone in evaluation mode, even if it trains.
+
+        Its BatchNorm and dropout would otherwise make the result depend on how a batch is split.
+        """
         self.training = mode
+        for module in self.backbone.modules():
+            # transformers checkpoints only a block whose own flag is set.
+            is_block = self._trains and hasattr(module, "gradient_checkpointing")
+            module.training = mode and is_block
         return self
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self._feature_map(images))
 
-    @torch.no_grad()
     def _feature_map(self, images: Tensor) -> Tensor:
         """Returns the backbone's standardised output, as `[N, channels, height, width]`."""
         pixels = (images - self.get_buffer("mean")) / self.get_buffer("std")
-        features = self.backbone(pixel_values=pixels, **self._forward_options).last_hidden_state
+        with torch.set_grad_enabled(self._trains and torch.is_grad_enabled()):
+            features = self.backbone(pixel_values=pixels, **self._forward_options).last_hidden_state
         if features.ndim == 3:
             # A transformer returns a sequence of any class tokens, followed by a square grid of patches.
             side = math.isqrt(features.shape[1])
@@ -143,10 +151,16 @@ class PretrainedEncoder(nn.Module):
         return functional.group_norm(features, num_groups=1)
 
 
-def _read_pixel_statistics(transformers: Any, name: str) -> _PixelStatistics:
-    """Returns the statistics that a model's image processor uses, or those of ImageNet if it does not give them."""
-    try:
-        settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
-        return _PixelStatistics(mean=settings["image_mean"], std=settings["image_std"])
-    except (OSError, KeyError):
-        return _IMAGENET_STATISTICS
+def _freeze_unused(backbone: nn.Module, output: Tensor) -> None:
+    """Freezes the parameters that the output does not depend on, such as DINOv2's mask token."""
+    used = set()
+    visited = set()
+    pending = [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            used.add(id(getattr(node, "variable", None)))
+            pending += [child for child, _ in node.next_functions]
+    for parameter in backbone.parameters():
+        parameter.requires_grad = id(parameter) in used

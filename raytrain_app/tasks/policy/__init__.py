@@ -4,6 +4,7 @@ Start with `task`, which computes the losses and samples chunks. It uses the oth
 
 - `settings` holds the keys of the job's `task` section.
 - `objectives` adds noise to a chunk for training, and removes it for sampling.
+- `observation` builds what the network sees of a batch, and hides parts of it in training.
 - `request` checks the arguments of `predict`, and turns them into a batch.
 - `doubts` finds the settings that have no effect, and the inputs of `predict` that the model never saw.
 - `scores` compares sampled chunks with the recorded ones in validation.

@@ -16,6 +16,7 @@ class PolicySettings(TaskSettings):
     objective: Literal["flow", "ddpm", "regression"] = "flow"
     modes: dict[str, NonNegative] = Field(default={"policy": 1.0})
     history: Annotated[int, Field(ge=0, le=256)] = 0
+    image_history: Annotated[int, Field(ge=0, le=32)] = 0
     image_size: Annotated[int, Field(ge=16, le=1024)] = 96
     normalisation: Literal["mean_std", "min_max", "quantile"] = "mean_std"
     token: Literal["value", "step"] = "value"
@@ -23,6 +24,11 @@ class PolicySettings(TaskSettings):
     sampling_steps: Annotated[Count, Field(le=1000)] = 4
     temperature: NonNegative = 0.5
     scored_rows: Natural | None = 4096
+
+    @property
+    def has_default_network(self) -> bool:
+        """Returns whether `model_args` are those of `PolicyNetwork`."""
+        return not self.model or self.model.endswith("policy:PolicyNetwork")
 
     @field_validator("modes")
     @classmethod

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,10 +18,12 @@ from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import MODES, Chunks, DataSpec
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.models.policy import Inputs, Observation, PolicyNetwork
+from raytrain_app.models.text_encoder import PretrainedText
 from raytrain_app.models.vision import PretrainedEncoder
 from raytrain_app.tasks.checks import shaped_like
-from raytrain_app.tasks.policy.doubts import InputChecker, UnseenInputWarning, idle_setting_notes
+from raytrain_app.tasks.policy.doubts import InputChecker, UnseenInputWarning, idle_setting_notes, known_texts
 from raytrain_app.tasks.policy.objectives import OBJECTIVES
+from raytrain_app.tasks.policy.observation import build_observation, drop_context
 from raytrain_app.tasks.policy.request import PredictRequest
 from raytrain_app.tasks.policy.scores import SCORES, open_loop_errors, robots_in
 from raytrain_app.tasks.policy.settings import PolicySettings
@@ -29,6 +31,7 @@ from raytrain_app.tasks.policy.settings import PolicySettings
 _MODE_INDICES = {name: index for index, name in enumerate(MODES)}
 # These modes choose actions from the observation alone. The first that a job has is its default for sampling.
 _ACTING_MODES = ("policy", "wam")
+_TEXT_CONFIGURATION = "text_encoder_configuration"
 
 
 class PolicyTask(Task):
@@ -86,35 +89,47 @@ class PolicyTask(Task):
             image_size=self.settings.image_size,
             text=self._uses_text,
             states=self._layout.has_states,
+            image_history=self.settings.image_history,
+            instructions={name: known_texts(robot, self.data) for name, robot in robots.items()},
         )
         embodiments = {name: (robot.state.width, robot.action.width) for name, robot in robots.items()}
         return {"embodiments": embodiments, "horizon": self.settings.horizon, "inputs": inputs}
 
     def describe_model(self, model: nn.Module) -> Any:
-        """Returns the configuration of the default network's pretrained image encoder, if it has one."""
-        if not self.settings.model and isinstance(model.vision, PretrainedEncoder):
-            return model.vision.configuration()
-        return None
+        """Returns the configurations of the default network's pretrained encoders, if it has any."""
+        if self.settings.model:
+            return None
+        vision = model.vision.configuration() if isinstance(model.vision, PretrainedEncoder) else None
+        if text_encoder := _text_encoder(model):
+            return {"encoder_configuration": vision, _TEXT_CONFIGURATION: text_encoder.configuration()}
+        return vision
 
     def rebuild_model(self, description: Any) -> nn.Module:
-        """Builds a pretrained image encoder from its stored configuration, so that nothing is downloaded."""
+        """Builds the pretrained encoders from their stored configurations, so that nothing is downloaded."""
         if not description or self.settings.model:
             return self.build_model()
         _, arguments = self.model_factory()
-        arguments = arguments | {"encoder_configuration": description}
-        return PolicyNetwork(**arguments)
+        stored = description if _TEXT_CONFIGURATION in description else {"encoder_configuration": description}
+        return PolicyNetwork(**(arguments | stored))
+
+    def build_model(self) -> nn.Module:
+        model = super().build_model()
+        if text_encoder := _text_encoder(model):
+            # No step then runs the encoder, which may be sharded or rounded by that time.
+            text_encoder.remember(self.data.texts)
+        return model
 
     def losses(self, model: nn.Module, samples: Samples) -> dict[str, Tensor]:
         # A mode tag is an index into the job's modes, but the network takes an index into all of `MODES`.
         mode_index_by_tag = np.array([_MODE_INDICES[name] for name in self.data.modes])
         mode_indices = mode_index_by_tag[samples.host.tags["mode"]]
-        observation = _build_observation(samples, self._texts(samples.host), mode_indices)
+        observation = build_observation(samples, self._texts(samples.host), mode_indices)
         x0 = self._chunk(samples)
         # Steps past the end of an episode repeat its last frame, and get noise like any other. The network therefore
         # cannot see where the episode ends, which it could not know when deployed.
         x_t, time = self._objective.add_noise(x0, samples.noise)
         if not samples.validating:
-            observation = self._condition_dropout(observation, samples)
+            observation = drop_context(observation, samples, self.data, self.settings.context_dropout)
         is_predicted = self._prediction_mask(observation)
         predicted_x0 = self._call_model(model, observation, torch.where(is_predicted, x_t, x0), time)
 
@@ -134,6 +149,7 @@ class PolicyTask(Task):
         state: Any,
         history: Any = None,
         images: Any = None,
+        image_history: Any = None,
         text: str | Sequence[str] | None = None,
         mode: str | None = None,
         actions: Any = None,
@@ -153,9 +169,17 @@ class PolicyTask(Task):
             )
         _check_mode_arguments(mode_name, has_actions=actions is not None, has_states=states is not None)
         batch = request.to_batch(
-            self._layout, history=history, actions=actions, states=states, images=images, seed=seed
+            self._layout,
+            history=history,
+            actions=actions,
+            states=states,
+            images=images,
+            image_history=image_history,
+            seed=seed,
         )
-        for doubt in request.doubts(self._input_checker(embodiment), batch, history=history, states=states, text=text):
+        checker = self._input_checker(embodiment, _text_encoder(model))
+        doubts = request.doubts(checker, batch, history=history, states=states, text=text)
+        for doubt in doubts + checker.image_history_doubts(is_given=bool(image_history)):
             # The level points past `Trained.predict`, at the user's own call.
             warnings.warn(doubt, UnseenInputWarning, stacklevel=3)
         samples = Samples(batch, next(model.parameters()).device)
@@ -197,7 +221,7 @@ class PolicyTask(Task):
     def _sample(self, model: nn.Module, samples: Samples, texts: list[str], mode_name: str) -> np.ndarray:
         """Generates a chunk for each sample in one mode, in the model's units."""
         mode_indices = np.full(len(texts), _MODE_INDICES[mode_name])
-        observation = _build_observation(samples, texts, mode_indices)
+        observation = build_observation(samples, texts, mode_indices)
         is_predicted = self._prediction_mask(observation)
         shown_chunk = self._chunk(samples)
         if mode_name in _ACTING_MODES:
@@ -214,23 +238,6 @@ class PolicyTask(Task):
             return samples.noise.normal(*shown_chunk.shape[1:]) * self.settings.temperature
 
         return self._objective.sample(denoise, draw_noise, self.settings.sampling_steps).cpu().numpy()
-
-    def _condition_dropout(self, observation: Observation, samples: Samples) -> Observation:
-        """Removes the instruction or the history of some samples, because `predict` may be called without them."""
-        probability = self.settings.context_dropout
-        if self._uses_text:
-            keeps_text = samples.noise.on_host() >= probability
-            robots = [self.data.robots[name] for name in self.data.embodiments]
-            embodiments = samples.host.tags["embodiment"]
-            texts = []
-            for text, is_kept, embodiment in zip(observation.text, keeps_text, embodiments, strict=True):
-                # A robot with only one instruction always keeps it, because `predict` fills it in.
-                texts.append(text if is_kept or robots[embodiment].text else "")
-            observation = replace(observation, text=texts)
-        if observation.history is not None:
-            keeps_history = samples.noise.uniform(1, 1) >= probability
-            observation = replace(observation, history=observation.history * keeps_history)
-        return observation
 
     def _prediction_mask(self, observation: Observation) -> Tensor:
         """Returns a mask `[B, 1, width]` of the dimensions that each sample's robot has and its mode predicts."""
@@ -285,21 +292,9 @@ def _loss_terms(mode_weights: Mapping[str, float]) -> list[Term]:
     return [term for term in terms if term.weight]
 
 
-def _build_observation(samples: Samples, texts: list[str], mode_indices: np.ndarray) -> Observation:
-    frame_indices = None
-    if "images" in samples:
-        frame_indices = samples.move(np.flatnonzero(samples.host.inputs["image_mask"]))
-    return Observation(
-        state=samples["state"],
-        embodiment=samples.embodiment,
-        groups=samples.groups,
-        text=texts,
-        history=samples.get("history"),
-        images=samples.get("images"),
-        image_mask=samples.get("image_mask"),
-        seen=frame_indices,
-        mode=samples.move(mode_indices),
-    )
+def _text_encoder(model: nn.Module) -> PretrainedText | None:
+    text = getattr(model, "text", None)
+    return text if isinstance(text, PretrainedText) else None
 
 
 def _check_mode_arguments(mode_name: str, has_actions: bool, has_states: bool) -> None:

@@ -113,7 +113,14 @@ def test_no_row_of_a_real_robot_is_warned_of(robots, tmp_path, name):
     ("keys", "idle_key"),
     [
         ({"task__model_args__encoder": "facebook/dinov2-small"}, "task.model_args.encoder"),
+        ({"task__model_args__train_encoder": True}, "task.model_args.train_encoder"),
+        ({"task__model_args__match_text": False}, "task.model_args.match_text"),
+        (
+            {"task__model_args__text_encoder": "a/b", "data__sources__0__episodes": [0, 3]},
+            "task.model_args.text_encoder",
+        ),
         ({"task__image_size": 224}, "task.image_size"),
+        ({"task__image_history": 1}, "task.image_history"),
         ({"task__objective": "regression", "task__temperature": 1}, "task.temperature"),
         ({"task__objective": "regression", "task__sampling_steps": 10}, "task.sampling_steps"),
         ({"task__context_dropout": 0.3, "data__sources__0__episodes": [0, 3]}, "task.context_dropout"),
