@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,8 @@ class Controller:
         self._state_shape = state.shape
         self._states.append(state)
         if self._layout.image_history:
-            self._images.append(copy.deepcopy(images))
+            # A mapping may fetch its frames only when they are read, so the frames are copied and not the mapping.
+            self._images.append(copy.deepcopy(dict(images) if isinstance(images, Mapping) else images))
         self._frame += 1
         return self._actions.popleft()
 

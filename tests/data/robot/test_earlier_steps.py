@@ -5,6 +5,7 @@ shows it.
 """
 
 import json
+from types import MappingProxyType
 
 import numpy as np
 
@@ -69,9 +70,9 @@ def test_the_controller_shows_the_frames_that_training_did(tmp_path):
     controller = Controller(task, predict, embodiment=None, replan=1, seed=0, stride=None)
     buffer = videos.numbered(0)
     for frame in range(6):
-        # A camera's driver may write each frame into the same array.
+        # A camera's driver may write each frame into the same array, and its mapping may not allow a copy.
         buffer[:] = videos.numbered(frame)
-        controller.act(np.full(3, frame), images={"top": buffer})
+        controller.act(np.full(3, frame), images=MappingProxyType({"top": buffer}))
     assert shown == [[0, 0, 0], [0, 0, 1], [0, 0, 2], [0, 1, 3], [0, 2, 4], [1, 3, 5]]
 
 
