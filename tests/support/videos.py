@@ -54,18 +54,40 @@ def _encode(path, images, codec, fps, ticks, pixel_format, set_up):
         stream.height, stream.width = images[0].shape[:2]
         stream.pix_fmt = pixel_format
         set_up(stream)
-        colours = {
-            "dst_colorspace": "ITU709" if stream.codec_context.colorspace == BT709 else None,
-            "dst_color_range": stream.codec_context.color_range,
-        }
         for tick, image in zip(ticks or range(len(images)), images, strict=True):
             frame = av.VideoFrame.from_ndarray(image, "rgb24")
-            if colours["dst_colorspace"]:
-                frame = frame.reformat(format=pixel_format, threads=1, **colours)
+            if stream.codec_context.colorspace == BT709:
+                frame = _as_bt709(image, pixel_format, is_full_range=stream.codec_context.color_range == FULL_RANGE)
             frame.pts = tick
             frame.time_base = 1 / Fraction(fps)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+
+
+def _as_bt709(image, pixel_format, is_full_range):
+    """Converts by the standard's own formulas, so that the test of a decoder does not rest on PyAV's converter."""
+    red, green, blue = np.moveaxis(image / 255, -1, 0)
+    luma = 0.2126 * red + 0.7152 * green + 0.0722 * blue
+    chroma = [((blue - luma) / 1.8556)[::2, ::2], ((red - luma) / 1.5748)[::2, ::2]]
+    planes = [255 * luma if is_full_range else 16 + 219 * luma]
+    planes += [128 + (255 if is_full_range else 224) * values for values in chroma]
+    dtype, scale = ("<u2", 4) if pixel_format.endswith("10le") else ("u1", 1)
+    frame = av.VideoFrame(image.shape[1], image.shape[0], pixel_format)
+    for plane, values in zip(frame.planes, planes, strict=True):
+        padded = np.zeros((plane.height, plane.line_size // np.dtype(dtype).itemsize), dtype)
+        padded[:, : plane.width] = (scale * values).round()
+        plane.update(padded.tobytes())
+    return frame
+
+
+def set_rotation(path, quarter_turns):
+    """Writes the display matrix into an MP4 file's track header. PyAV 15 has no call for that."""
+    cosine, sine = [(1, 0), (0, 1), (-1, 0), (0, -1)][quarter_turns]
+    one = 1 << 16
+    matrix = np.array([cosine * one, -sine * one, 0, sine * one, cosine * one, 0, 0, 0, 1 << 30], ">i4").tobytes()
+    data = path.read_bytes()
+    start = data.rindex(b"tkhd") + 44
+    path.write_bytes(data[:start] + matrix + data[start + len(matrix) :])
 
 
 def png(image):

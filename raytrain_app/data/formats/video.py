@@ -16,7 +16,13 @@ from raytrain_app.utils.storage import Location
 
 # Only these containers are opened. Others, such as playlists, could make FFmpeg open further files and addresses.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,mp4,matroska,webm,avi", "protocol_whitelist": "none"}
-_MIN_AV_VERSION = 18
+# LeRobot needs PyAV 15.
+_MIN_AV_VERSION = 15
+# From this version, PyAV's converter follows a frame's colour tags by itself, and uses threads unless told not to.
+_AV_WITH_NEW_CONVERTER = 17
+# These are FFmpeg's numbers for the limited and the full colour range.
+_LIMITED_RANGE = 1
+_FULL_RANGE = 2
 _DEFAULT_FPS = 30
 # When a seek lands too late, the next goes back this many seconds, and each further one this many times as far.
 _FIRST_SEEK_MARGIN_S = 1.0
@@ -58,10 +64,13 @@ def require_av() -> Any:
     with suppress(ImportError):
         import av
 
-        major_version, _, _ = av.__version__.partition(".")
-        if int(major_version) >= _MIN_AV_VERSION:
+        if _major_version(av) >= _MIN_AV_VERSION:
             return av
     raise JobError(f"Reading video needs PyAV {_MIN_AV_VERSION} or newer. Run `pip install --upgrade av`.")
+
+
+def _major_version(av: Any) -> int:
+    return int(av.__version__.partition(".")[0])
 
 
 @contextmanager
@@ -136,17 +145,30 @@ def decode_frames(stream: Any, start: float, end: float, is_depth_map: bool) -> 
             return
         if time < start:
             continue
-        style = style or _frame_style(frame, is_depth_map)
-        # The converter follows the colour range and the matrix that the frame is tagged with.
-        pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        style = style or _frame_style(frame, stream.codec_context.color_trc, is_depth_map)
+        options = _conversion_options(frame)
+        pixels = converter.reformat(frame, format="rgb24", **options).to_ndarray()
         image = Image.fromarray(pixels)
         losses = style.losses
         if style.has_alpha:
-            with_alpha = converter.reformat(frame, format="rgba", threads=1).to_ndarray()
+            with_alpha = converter.reformat(frame, format="rgba", **options).to_ndarray()
             losses += as_picture(Image.fromarray(with_alpha)).losses
         if style.turn is not None:
             image = image.transpose(style.turn)
         yield time, Picture(image, losses, is_turned=style.turn is not None)
+
+
+def _conversion_options(frame: Any) -> dict[str, int]:
+    """Returns the options with which the converter uses no threads, and follows the frame's colour range and matrix."""
+    if _major_version(require_av()) >= _AV_WITH_NEW_CONVERTER:
+        return {"threads": 1}
+    if frame.format.is_rgb or len(frame.format.components) < 3:
+        return {}
+    # The earlier converter applies the range and the matrix only if the target's range differs from the source's.
+    # FFmpeg then ignores the target's range, because RGB always has the full one.
+    if frame.color_range == _FULL_RANGE:
+        return {"src_color_range": _FULL_RANGE, "dst_color_range": _LIMITED_RANGE}
+    return {"src_color_range": _LIMITED_RANGE, "dst_color_range": _FULL_RANGE}
 
 
 class _FrameStyle(NamedTuple):
@@ -157,10 +179,10 @@ class _FrameStyle(NamedTuple):
     losses: tuple[str, ...]
 
 
-def _frame_style(frame: Any, is_depth_map: bool) -> _FrameStyle:
+def _frame_style(frame: Any, transfer: int, is_depth_map: bool) -> _FrameStyle:
     colours = [component for component in frame.format.components if not component.is_alpha]
     bits = max(component.bits for component in colours)
-    losses: tuple[str, ...] = (_HDR,) if frame.color_trc in _HDR_TRANSFERS else ()
+    losses: tuple[str, ...] = (_HDR,) if transfer in _HDR_TRANSFERS else ()
     # Colour loses little in 8 bits.
     if bits > 8 and (is_depth_map or len(colours) == 1):
         losses += (DEPTH_LOST if is_depth_map or bits > _MAX_GREY_BITS else _DEEP_GREY.format(bits),)

@@ -7,12 +7,14 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image, ImageOps
 
 from raytrain_app.core.spec import DataSpec
+from raytrain_app.data.formats import video
 from raytrain_app.data.prepare import run_in_process
 from raytrain_app.data.robot.cameras import load_frames
 from raytrain_app.errors import JobError
@@ -20,6 +22,7 @@ from raytrain_app.job.resolver import JobResolver, resolve
 from raytrain_app.tasks.policy.request import PredictRequest
 from raytrain_app.utils import image_ops
 from raytrain_app.utils.image_changes import Change
+from raytrain_app.utils.storage import Location
 from tests.data.support import prepare_store
 from tests.support import datasets, faulty_robots, videos
 from tests.support.faulty_robots import CAMERA, LENGTHS, Case, data_file, edit_info, edit_list
@@ -253,13 +256,25 @@ def test_a_video_is_turned_as_a_player_shows_it(tmp_path, quarter_turns):
     root = videos.filmed(tmp_path / "odd", (3,))
     images = [np.rot90(videos.numbered(number), -quarter_turns).copy() for number in range(3)]
     path = videos.video_file(root, 0)
-    videos.write_video(path, images, set_up=lambda stream: stream.set_display_rotation(90 * quarter_turns))
+    videos.write_video(path, images)
+    videos.set_rotation(path, quarter_turns)
     resolved = resolve_camera(root)
     assert numbers_shown(resolved) == [0, 1, 2]
     assert_notes(resolved, Case(None, ("turned upright",), is_corrected=True))
 
 
-@pytest.mark.parametrize(("pixel_format", "colour_range"), [("yuv420p", videos.FULL_RANGE), ("yuv420p10le", 0)])
+def test_decoding_leaves_no_thread_that_a_fork_would_lose(tmp_path):
+    path = tmp_path / "clip.mp4"
+    videos.write_video(path, [np.zeros((480, 640, 3), np.uint8)] * 3)
+    threads_before = {thread.id for thread in psutil.Process().threads()}
+    with video.open_video(Location.of(path)) as stream:
+        frames = video.decode_frames(stream, start=0, end=1, is_depth_map=False)
+        next(frames)
+        assert {thread.id for thread in psutil.Process().threads()} <= threads_before
+
+
+@pytest.mark.parametrize("colour_range", [0, videos.FULL_RANGE])
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuv420p10le"])
 def test_a_videos_matrix_range_and_bit_depth_are_followed(tmp_path, pixel_format, colour_range):
     def tag_colours(stream):
         stream.codec_context.colorspace = videos.BT709
