@@ -113,10 +113,18 @@ def evaluate(run: str, overrides: tuple[str, ...], weights: Literal["ema", "mode
 @click.option("--merge", is_flag=True, help="Merge the adapter into its base, and write one whole model.")
 @_weights_option
 @click.option("--moved", nargs=2, multiple=True, metavar="OLD NEW", help="The base's folder OLD is now at NEW.")
+@click.option("--embodiment", metavar="NAME", help="The robot to write a policy for, if the run has several.")
+@click.option("--plugin", is_flag=True, help="Write one of LeRobot's own policies for raytrain's LeRobot plugin.")
 def export(
-    run: str, out: str, merge: bool, weights: Literal["ema", "model"] | None, moved: tuple[tuple[str, str], ...]
+    run: str,
+    out: str,
+    merge: bool,
+    weights: Literal["ema", "model"] | None,
+    moved: tuple[tuple[str, str], ...],
+    embodiment: str | None,
+    plugin: bool,
 ) -> None:
-    """Write a run's best/, else final/, as transformers, peft or diffusers saves it.
+    """Write a run's best/, else final/, as transformers, peft, diffusers or LeRobot saves it.
 
     RUN_DIR may also be a run's best/ or final/, or one of its checkpoints. OUT is a new folder, or a URI.
     """
@@ -125,7 +133,16 @@ def export(
             from raytrain_app.commands.export.command import export
             from raytrain_app.telemetry.console import Console
 
-        export(run, out, merge=merge, weights=weights, moved=dict(moved), console=Console(sys.stdout))
+        export(
+            run,
+            out,
+            merge=merge,
+            weights=weights,
+            moved=dict(moved),
+            embodiment=embodiment,
+            plugin=plugin,
+            console=Console(sys.stdout),
+        )
 
 
 @main.command()

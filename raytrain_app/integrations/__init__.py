@@ -9,4 +9,6 @@ inside any module. `causal_models` loads a language model by name, and `tokenize
 For `raytrain export`, `library_models` finds the model to write, and `merging` merges its adapters.
 `classifier_configs` has its configuration describe its head. `saved_models` and `saved_adapters` write it and open it
 again, and `model_comparison` compares the result with the trained model.
+
+`lerobot_policies` builds LeRobot's policies and loads their weights, and `lerobot_export` saves them.
 """

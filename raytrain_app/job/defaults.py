@@ -9,10 +9,12 @@ from raytrain_app.core.contract import FINE_TUNING_LR, LORA_LR, Task
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.job.presets import with_lerobot_presets
 from raytrain_app.tasks import BUILT_IN
 from raytrain_app.tasks.causal_lm import CausalSettings
 from raytrain_app.tasks.diffusion.schedules import init_from_schedule_notes
 from raytrain_app.tasks.diffusion.settings import DiffusionSettings
+from raytrain_app.tasks.lerobot import LeRobotSettings
 from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
 
@@ -20,7 +22,7 @@ from raytrain_app.utils.tokenizer import BYTE_TOKENIZER
 def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -> tuple[Job, frozenset[str]]:
     """Writes the task's own choices into `settings`. A run of format version 1 has nulls.
 
-    Returns the job with what the task freezes, and the keys of those choices.
+    Returns the job with what the task freezes and any optimiser preset, and the keys of those choices.
     """
     defaults = task_class.default_settings(settings)
     if defaults.new_runs_only and _began_without(job, defaults.values):
@@ -29,6 +31,8 @@ def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -
         setattr(settings, key, value)
     if defaults.freeze and not job.finetune.is_active:
         job = replace_keys(job, {"finetune.freeze": list(defaults.freeze)})
+    if isinstance(settings, LeRobotSettings):
+        job = with_lerobot_presets(job, settings)
     return job, frozenset(f"task.{key}" for key in defaults.values)
 
 

@@ -1,7 +1,7 @@
 """The built-in tasks, and `find_task`, which turns a job's `task.use` into a class.
 
 Each task is a subclass of `core.contract.Task`. Start with `supervised`, which is the shortest. The others are
-the packages `diffusion`, `causal_lm` and `policy`. They use these modules:
+the packages `diffusion`, `causal_lm`, `policy` and `lerobot`. They use these modules:
 
 - `losses` finds the loss or metric that a job names, and makes it return one value per element.
 - `supervised_scoring` holds the settings, loss and metrics of `supervised`. `classification` has cross-entropy and
@@ -25,6 +25,7 @@ from raytrain_app.core.contract import Task
 from raytrain_app.errors import JobError, format_list, suggest_nearest
 from raytrain_app.tasks.causal_lm import CausalTask
 from raytrain_app.tasks.diffusion import DiffusionTask
+from raytrain_app.tasks.lerobot import LeRobotTask
 from raytrain_app.tasks.policy.task import PolicyTask
 from raytrain_app.tasks.supervised import SupervisedTask
 
@@ -33,6 +34,7 @@ BUILT_IN: dict[str, type[Task]] = {
     "diffusion": DiffusionTask,
     "supervised": SupervisedTask,
     "causal_lm": CausalTask,
+    "lerobot": LeRobotTask,
 }
 
 

@@ -9,7 +9,7 @@ from raytrain_app.inference import Trained
 
 @dataclass(frozen=True)
 class Request:
-    """A writer may change the model, fills `folder`, and returns the lines of Python that open it."""
+    """A writer may change the model, fills `folder`, and returns the lines that open it."""
 
     trained: Trained
     # This is an empty folder on the local disk.
@@ -19,3 +19,7 @@ class Request:
     # This is true if the model has an adapter, and that alone is to be written.
     as_adapter: bool
     warn: Callable[[str], None]
+    # This is the robot that a policy is written for.
+    embodiment: str | None = None
+    # These are the weights that the user chose, if any.
+    weights: str | None = None

@@ -141,7 +141,7 @@ def test_models_that_cannot_be_written_whole(tmp_path, base, make_task, override
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["supervised", "causal_lm", "diffusion", "policy"])
+@pytest.mark.parametrize("name", ["supervised", "causal_lm", "diffusion"])
 def test_a_plain_model_is_left_to_load(tmp_path, name):
     with pytest.raises(JobError, match=r"raytrain_app\.load\("):
         run_export(RELEASED / "v1/finished" / name, tmp_path / "out")
