@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LEROBOT_ENV ?= .venv-lerobot
+LEROBOT_BIN := $(LEROBOT_ENV)/bin
+VIDEO_TESTS := tests/data/formats/test_lerobot_faults.py tests/data/robot/test_cameras.py
 
-.PHONY: demo test test-ray test-rest quick lint install models
+.PHONY: demo test test-ray test-rest test-lerobot quick lint install models
 
 demo: $(VENV)/.installed
 	$(BIN)/raytrain demo
@@ -17,6 +20,11 @@ test-ray: install
 
 test-rest: install
 	nice -n 5 $(BIN)/pytest -m "not ray"
+
+# LeRobot needs another Python, torchvision and older releases of some libraries, so its tests have an environment of
+# their own. conda-forge's torch needs that environment's C++ library, and another package may load the system's first.
+test-lerobot: $(LEROBOT_ENV)/.installed
+	LD_PRELOAD=$(abspath $(LEROBOT_ENV))/lib/libstdc++.so.6 $(LEROBOT_BIN)/pytest -m "not ray" tests/lerobot $(VIDEO_TESTS)
 
 # A process that runs out of tests takes some from the other, so a few long tests do not leave it idle.
 quick: install
@@ -45,3 +53,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@ $(VENV)/.installed
+
+$(LEROBOT_BIN)/python:
+	micromamba create --yes --prefix $(abspath $(LEROBOT_ENV)) --channel conda-forge \
+		python=3.12 pip 'pytorch=2.13.0=cpu*' 'torchvision=*=cpu*'
+
+$(LEROBOT_ENV)/.installed: pyproject.toml plugins/lerobot_policy_raytrain/pyproject.toml | $(LEROBOT_BIN)/python
+	$(LEROBOT_BIN)/python -m pip install --quiet --editable ".[lerobot,lora,video]" --editable plugins/lerobot_policy_raytrain \
+		torch==2.13.0 lerobot==0.7.1 gym-pusht 'pymunk<7' cloudpickle hypothesis pytest pytest-timeout
+	$(LEROBOT_BIN)/hf download HuggingFaceTB/SmolVLM2-256M-Video-Instruct --include '*.json' --include '*.txt' >/dev/null
+	touch $@
