@@ -80,6 +80,7 @@ class _Player:
             try:
                 episodes = self._play_batch(seeds)
             except Exception as error:
+                self._process.close()
                 cause = redact(_describe_error(error))
                 has_hung = isinstance(error, EnvHung)
             else:
@@ -97,7 +98,7 @@ class _Player:
         plan = self._plan
         settings = plan.settings
         self._on_progress()
-        if not self._process.is_running:
+        if self._process.copies < len(seeds):
             self._process.make(plan, copies=len(seeds))
         controller = self._trained.controller(
             embodiment=plan.embodiment, replan=settings.replan, seed=seeds[0], stride=plan.stride

@@ -80,7 +80,7 @@ def as_rgb(frame: np.ndarray, name: str) -> np.ndarray:
 def _flatten(observation: Any, name: str) -> dict[str, np.ndarray]:
     """Returns the numeric arrays by dotted name. An observation that is one array has the empty name."""
     if isinstance(observation, Mapping):
-        entries = {}
+        entries: dict[str, np.ndarray] = {}
         for key, value in observation.items():
             entries |= _flatten(value, f"{name}.{key}".lstrip(".").replace("/", "."))
         return entries

@@ -44,10 +44,8 @@ class EnvProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection
         self._timeout_s = 0.0
-
-    @property
-    def is_running(self) -> bool:
-        return self._process is not None
+        # This is the number of environments that the process holds.
+        self.copies = 0
 
     def make(self, plan: EnvPlan, *, copies: int = 1, renders: bool = False) -> Any:
         """Returns the bounds of the action, or None."""
@@ -56,7 +54,9 @@ class EnvProcess:
         settings = plan.settings
         self._timeout_s = settings.timeout_s
         arguments = (settings.use, settings.args, plan.inputs, copies, renders or bool(plan.inputs.cameras))
-        return self._call("make", arguments, timeout_s=settings.timeout_s + _START_S)
+        bounds = self._call("make", arguments, timeout_s=settings.timeout_s + _START_S)
+        self.copies = copies
+        return bounds
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of `Host`."""
@@ -114,6 +114,7 @@ class EnvProcess:
     def _kill(self) -> None:
         process = self._process
         self._process = None
+        self.copies = 0
         if process is not None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -1,6 +1,7 @@
 """What a job's `evaluate` section is refused or warned for, and the environments that need no configuration."""
 
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -88,6 +89,20 @@ def test_a_registered_environment_is_made_by_its_id_and_gets_actions_within_its_
         assert process.call("render").shape == (16, 16, 3)
     assert plan.name == "Slider-v0"
     assert second.state - first.state == pytest.approx([0.125, 0])
+
+
+def test_a_camera_gets_the_frame_that_is_rendered_when_the_policy_looks(demonstrations):
+    (plan,) = resolve_with(demonstrations, {"episodes": 1, "max_steps": 3, "args": {"tolerance": 0}}).environments()
+    plan = replace(plan, inputs=plan.inputs._replace(cameras=("observation.image",)))
+    frames = []
+
+    def act(state, images, text):
+        frames.append(images["observation.image"][0])
+        return np.array([[0.25]])
+
+    score_plans(SimpleNamespace(controller=lambda **_: SimpleNamespace(act=act)), [plan])
+    position, _ = envs.start_of(100_000)
+    np.testing.assert_array_equal(frames, [envs.draw(position + 0.25 * step) for step in range(3)])
 
 
 def test_the_demos_arms_pass_the_expert_and_fail_an_arm_that_stays_put(tmp_path):

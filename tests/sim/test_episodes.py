@@ -60,9 +60,10 @@ def test_a_process_that_is_killed_once_changes_no_action_of_a_batch(policy, tmp_
 
 @pytest.mark.slow
 def test_a_fault_in_a_batch_fails_its_own_episode_alone(policy):
-    result = score(policy, envs.USE, args={"faults": {1: "raise"}}, episodes=3, seed=0, batch_size=3)
+    result = score(policy, envs.USE, args={"faults": {1: "raise"}}, episodes=6, seed=0, batch_size=3)
     assert [episode.seed for episode in result.failed] == [1]
-    assert successes(result)[::2] == envs.successes_by_hand(policy, [0, 2])
+    assert successes(result)[0:3:2] == envs.successes_by_hand(policy, [0, 2])
+    assert not any(episode.retried_after for episode in result.episodes)
 
 
 @pytest.mark.slow
