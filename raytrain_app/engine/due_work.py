@@ -99,6 +99,8 @@ class DueWork:
             self._callbacks.metrics = self._meter.step_metrics(result, lr=self._state.lr)
             # A stop that `on_train_start` has asked for is acted on after the first step.
             due.on_step_end = "on_step_end" in self._callbacks.hooks or bool(self._callbacks.stopper)
+        if self._state.parallel.shard == "optimizer" and self._is_validated_or_saved(step + 1):
+            self._replica.model_sync.check_next_step()
         if step == train.steps:
             due.validate = self._io.validation is not None
             self._schedule_end()
@@ -157,6 +159,11 @@ class DueWork:
     def export(self, name: str, scores: Mapping[str, Any]) -> None:
         make = partial(make_export, self._task_runner.task, self._config, self._state, self._replica.buffers, scores)
         self._saver.export(name, make, is_sharded=self._state.is_sharded)
+
+    def _is_validated_or_saved(self, step: int) -> bool:
+        train = self._config.train
+        intervals = (train.validate_every, self._config.checkpoint.every)
+        return step == train.steps or any(_is_due(step, every) for every in intervals)
 
     def _schedule_end(self) -> None:
         due = self._due
