@@ -20,6 +20,7 @@ from raytrain_app.engine.parallel.whole import whole_parameters
 from raytrain_app.engine.state_fit import StateTooLarge
 from raytrain_app.errors import JobError
 from raytrain_app.model_state.base.checksums import quick_checksum
+from raytrain_app.model_state.deferred.heap import HEAP
 from raytrain_app.model_state.deferred.recipes import NotDeferrable
 from raytrain_app.model_state.deferred.recording import deferring
 from raytrain_app.model_state.deferred.tensor import DeferredTensor, become, pinned, stand_in, values_of
@@ -101,7 +102,8 @@ class BuiltRows:
         """Moves the rows into the model, which has been sharded since."""
         for name, parameter in model.named_parameters():
             if name in self.rows:
-                own_rows(parameter).detach().copy_(self.rows.pop(name).local)
+                rows = own_rows(parameter).detach().copy_(self.rows.pop(name).local)
+                HEAP.count_temporary(rows.nbytes)
         assert not self.rows, f"Sharding has renamed {list(self.rows)}."
 
 

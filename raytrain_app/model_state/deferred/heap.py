@@ -15,7 +15,7 @@ class _Heap:
         self._bytes_since_trim = 0
 
     def count_temporary(self, byte_count: int) -> None:
-        """Call it for each tensor that will soon be dropped."""
+        """Call it for each tensor that has been dropped, or soon will be."""
         self._bytes_since_trim += byte_count
         if self._bytes_since_trim >= _TRIM_EVERY_BYTES and platform.libc_ver()[0] == "glibc":
             self._bytes_since_trim = 0
