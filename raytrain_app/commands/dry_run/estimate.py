@@ -28,9 +28,7 @@ def describe_memory(size: StateSize, job: Job, gpus: int) -> list[str]:
         sizes = [format_bytes(size.state_bytes(shard, count)) for count in counts]
         rows.append([shard, *(text + mark for text, mark in zip(sizes, marks, strict=True))])
 
-    lines = [
-        "Each worker's memory for weights, gradients, optimiser state and EMA (* is this job):"
-    ]
+    lines = ["Each worker's memory for weights, gradients, optimiser state and EMA (* is this job):"]
     for name, *cells in rows:
         line = f"  {name:<{len(_HEADING)}}" + "".join(f"{cell:>{_COLUMN_WIDTH}}" for cell in cells)
         lines.append(line.rstrip())

@@ -150,3 +150,16 @@ def test_the_parts_of_a_killed_export_are_swept_away(tmp_path):
     assert list(run.glob(".best.parts-*"))
     sweep_run_folder(Location.of(run))
     assert not list(run.glob(".best*"))
+
+
+class HalvingNet(toys.TableNet):
+    def state_dict(self, **options):
+        return {key: value / 2 for key, value in super().state_dict(**options).items()}
+
+
+def test_a_sharded_ema_that_could_not_be_exported_is_refused_before_training(tmp_path):
+    job = hard_job(tmp_path, {"task.model": f"{__name__}:HalvingNet", "scaling.shard": "optimizer"})
+    for result in run_engine(job, tmp_path / "run", 2, may_fail=True):
+        assert result.type is JobError
+        assert "state_dict computes first.weight" in result.message
+    assert saved_steps(tmp_path / "run") == []

@@ -22,8 +22,10 @@ from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.parallel.fsdp.torch_compat import Unit, is_in_backward, pack_by_rank
 from raytrain_app.engine.parallel.fsdp.transport import Collectives, DirectSends, Transport
 from raytrain_app.engine.parallel.group import Group, PeerLost, lost_peer_errors
+from raytrain_app.model_state.deferred.heap import HEAP
 
 _IDLE = 0
+_LARGE_GATHER_BYTES = 1 << 20
 
 
 class GradientRows:
@@ -78,6 +80,9 @@ class Exchange:
 
     def all_gather(self, unit: Unit, output: Tensor, own_part: Tensor) -> None:
         """Gathers a unit's weights on the current stream."""
+        if output.is_cpu and output.nbytes >= _LARGE_GATHER_BYTES:
+            # The blocks that were gathered before have left gaps in the heap.
+            HEAP.limit_waste()
         position = self._backward_position(unit) if is_in_backward() else unit.index
         with self._communicating(is_timed=True):
             askers = self._wait_for_turn(2 * unit.index, position)
