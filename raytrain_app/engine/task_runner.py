@@ -123,7 +123,7 @@ class TaskRunner:
     def compile(self, backend: str, parts: Sequence[nn.Module] = ()) -> None:
         """Compiles each of these parts of the model by itself, without its hooks, or else the whole model."""
         for module in parts:
-            module.forward = torch.compile(module.forward, backend=backend)  # type: ignore[method-assign]
+            module.forward = torch.compile(module.forward, backend=backend)
         if not parts:
             self.model.compile(backend=backend)
         self._is_compiled = True

@@ -55,7 +55,7 @@ class FullySharded:
 
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.gradient_counts = np.zeros(len(self.parameters), np.int64)
-        self._local_norms = LocalNorms(len(self.parameters), device)
+        self._local_norms = LocalNorms(device)
         self._whole = WholeGradients(self.parameters, self.gradient_counts)
         indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         gradients = dict(self._whole.gradients)
@@ -128,7 +128,7 @@ class FullySharded:
 
     def squared_norm(self) -> Tensor:
         if self._has_local_norm:
-            return self._local_norms.norms().square().sum()
+            return self._local_norms.squared_norm()
         norms = torch._foreach_norm(self._counted_gradients or [torch.zeros(1, device=self._device)])
         squared_norm = torch.stack(norms).square().sum()
         if squared_norm.is_cpu:
@@ -136,10 +136,6 @@ class FullySharded:
         with lost_peer_errors():
             dist.all_reduce(squared_norm)
         return squared_norm
-
-    def gradient_norms(self) -> Tensor:
-        """Returns the norm of each parameter's whole gradient in the last local round."""
-        return self._local_norms.norms()
 
     def local_weights(self, keep_whole: Collection[int]) -> list[Tensor | RowShard]:
         def rows_of(parameter: Tensor) -> RowShard:

@@ -9,10 +9,9 @@ from torch import Tensor
 class LocalNorms:
     """Takes the gradients of a pass as they arrive, by their parameters' indices."""
 
-    def __init__(self, parameter_count: int, device: torch.device) -> None:
-        self._parameter_count = parameter_count
+    def __init__(self, device: torch.device) -> None:
         self._zero = torch.zeros((), device=device)
-        self._norms: dict[int, Tensor] = {}
+        self._norms: list[Tensor] = []
         # These are the sums, on the host, of gradients that may still get another part.
         self._partial_sums: dict[int, Tensor] = {}
 
@@ -30,19 +29,17 @@ class LocalNorms:
             elif may_get_more:
                 self._partial_sums[index] = dense.cpu()
             else:
-                self._record(index, dense)
+                self._record(dense)
 
     @torch.no_grad()
     def finish(self, gradients: Mapping[int, Tensor]) -> None:
         """Ends the pass, and takes the gradients of the parameters that are not sharded."""
-        for index, gradient in {**self._partial_sums, **gradients}.items():
-            self._record(index, gradient)
+        for gradient in (*self._partial_sums.values(), *gradients.values()):
+            self._record(gradient)
         self._partial_sums.clear()
 
-    def norms(self) -> Tensor:
-        """Returns a norm for each parameter, which is zero if it got no gradient."""
-        return torch.stack([self._norms.get(index, self._zero) for index in range(self._parameter_count)])
+    def squared_norm(self) -> Tensor:
+        return torch.stack([self._zero, *self._norms]).square().sum()
 
-    def _record(self, index: int, gradient: Tensor) -> None:
-        norm = torch.linalg.vector_norm(gradient).to(self._zero)
-        self._norms[index] = torch.hypot(self._norms[index], norm) if index in self._norms else norm
+    def _record(self, gradient: Tensor) -> None:
+        self._norms.append(torch.linalg.vector_norm(gradient).to(self._zero))

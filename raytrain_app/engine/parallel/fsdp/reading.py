@@ -74,11 +74,11 @@ class _WatchedData:
         torch.autograd.graph.increment_version(self)
 
 
-class _GatheredParameter(_WatchedData, nn.Parameter):  # type: ignore[misc]
+class _GatheredParameter(_WatchedData, nn.Parameter):
     pass
 
 
-class _WeightCopy(_WatchedData, Tensor):  # type: ignore[misc]
+class _WeightCopy(_WatchedData, Tensor):
     __torch_function__ = nn.Parameter.__torch_function__
 
 
@@ -107,7 +107,7 @@ class WeightReader:
     def __init__(self, units: Sequence[Unit], names: Mapping[int, str], on_copy: Callable[[Unit], None]) -> None:
         self._names = names
         self._on_copy = on_copy
-        self._parameters = [parameter for unit in units for parameter in unit.parameters]
+        self._parameters: list[Tensor] = [parameter for unit in units for parameter in unit.parameters]
         self._readers = {
             id(parameter): partial(self._read, unit, place)
             for unit in units

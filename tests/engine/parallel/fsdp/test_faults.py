@@ -95,7 +95,6 @@ def test_one_rank_alone_gets_the_exact_norm_of_its_own_gradient(style):
             weights = runner.token_weights(runner.count_tokens(batch).sum(axis=0))
             result = trainer.replica.local_forward_backward(batch, np.arange(6), token_weights=weights, loss_scale=1)
             assert result.grad_norm == pytest.approx(np.linalg.norm(norms), rel=1e-6)
-            assert trainer.replica.parallel.gradient_norms().tolist() == pytest.approx(norms, rel=1e-5)
             assert result.used_parameters.tolist() == [norm > 0 for norm in norms]
         trainer.group.any(False)
 

@@ -193,7 +193,7 @@ def test_what_cannot_be_served_is_refused_and_leaves_the_weights_alone():
         toys.assert_identical(stacks.whole_weights(trainer), before)
 
         trainer = stacks.make_trainer(partial(Unusual, "custom_function"))
-        with pytest.raises(Exception, match=r"DTensor|custom autograd function"):
+        with pytest.raises(JobError, match=r"passes layers\.2\.linear\.bias to a custom autograd function"):
             trainer.step(toys.make_batch(0, 2, density=1))
 
     on_ranks(2, run)
