@@ -37,6 +37,7 @@ class GradientReducer:
     def __init__(self, model: nn.Module, group: Group) -> None:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.parameters = parameters
+        self.is_reentrant = False
         self.blocks: Sequence[nn.Module] = ()
         self._group = group
         # The reduction divides the sum over the ranks by this. A caller that wants the sum multiplies its loss by it.

@@ -33,6 +33,8 @@ class Parallel(Protocol):
     divisor: int
     # This counts the gradients that this rank's passes have given each parameter in this round.
     gradient_counts: np.ndarray
+    # `Replica` sets this before a backward pass that may give a parameter its gradient in several parts.
+    is_reentrant: bool
     # These are the modules whose weights are gathered one at a time. A compiler's graph cannot span two of them.
     blocks: Sequence[nn.Module]
 

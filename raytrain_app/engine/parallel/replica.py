@@ -152,6 +152,7 @@ class Replica:
                     grad_output = to_device(loss_factors.astype(np.float32), losses.device).expand_as(losses)
                     if self._is_reentrant is None:
                         self._is_reentrant = _has_reentrant_checkpoint(losses)
+                    self.parallel.is_reentrant = self._is_reentrant
                     if reduce_gradients and not self._is_reentrant:
                         self.parallel.prepare_for_backward()
                         self._is_reducer_prepared = True

@@ -9,23 +9,36 @@ did not ask for it stands in, and then votes again:
 
 A stand-in allocates no memory, because its rank may just have run out of it. The votes depend only on what each rank
 asks for and never on timing, so a run's sums are always taken in the same order.
+
+Over gloo, a vote takes as long as a small unit's collective. Each rank therefore offers its data with its ballot, in as
+much room as the winner needed when the last operation was last followed. If all asked for the same, that is the end.
 """
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from raytrain_app.engine.memory import is_oom
 from raytrain_app.engine.parallel.fsdp.torch_compat import Unit, is_in_backward, pack_by_rank
-from raytrain_app.engine.parallel.fsdp.transport import Collectives, DirectSends, Transport
+from raytrain_app.engine.parallel.fsdp.transport import Collectives, DirectSends, Transport, add_up
 from raytrain_app.engine.parallel.group import Group, PeerLost, lost_peer_errors
 from raytrain_app.model_state.deferred.heap import HEAP
 
 _IDLE = 0
 _LARGE_GATHER_BYTES = 1 << 20
+
+
+class _Winner(NamedTuple):
+    """An operation is twice its unit's index for an all-gather, and one more for a reduce-scatter."""
+
+    operation: int
+    askers: list[int]
+    # This has a row of bytes from each rank, if the vote itself has delivered them.
+    carried: Tensor | None = None
 
 
 class GradientRows:
@@ -57,6 +70,11 @@ class Exchange:
         self._transport: Transport = transport_class(group, max(self._part_sizes.values(), default=0), device)
         # This counts this rank's passes in a shared round. An earlier pass wins a vote.
         self.pass_index = 0
+        self._ballots_per_pass = 2 * self._unit_count * (3 * self._unit_count + 4)
+        # These are the last winning ballot and the number of idle votes since. All ranks know the same.
+        self._history = (_IDLE, 0)
+        # This has the bytes of one rank's part in the operation that last followed each such history.
+        self._rooms: dict[tuple[int, int], int] = {}
 
         # Stand-ins and reduce-scatters share the reserve and the gradients, so they share one stream.
         self._streams = torch.get_device_module(device)
@@ -73,9 +91,9 @@ class Exchange:
         with self._communicating():
             # NCCL picks its algorithm by the size.
             for index in by_size[:1] + by_size[-1:]:
-                self._stand_in(2 * index, askers=[])
+                self._stand_in(_Winner(2 * index, askers=[]))
                 if self.gradients[index].places:
-                    self._stand_in(2 * index + 1, askers=[])
+                    self._stand_in(_Winner(2 * index + 1, askers=[]))
         self.finish_round()
 
     def all_gather(self, unit: Unit, output: Tensor, own_part: Tensor) -> None:
@@ -85,8 +103,11 @@ class Exchange:
             HEAP.limit_waste()
         position = self._backward_position(unit) if is_in_backward() else unit.index
         with self._communicating(is_timed=True):
-            askers = self._wait_for_turn(2 * unit.index, position)
-            self._transport.all_gather(output, own_part, askers)
+            winner = self._wait_for_turn(2 * unit.index, position, offer=own_part)
+            if winner.carried is None:
+                self._transport.all_gather(output, own_part, winner.askers)
+            else:
+                output.view(winner.carried.shape).copy_(winner.carried)
 
     def reduce_scatter(self, unit: Unit, gradients: list[Tensor]) -> None:
         """Adds this rank's gradients of the unit's trained parameters to all ranks' rows. It empties the list."""
@@ -97,9 +118,10 @@ class Exchange:
         gradients.clear()
         with self._communicating(is_timed=True):
             # FSDP prefetches the next block's weights before this block's backward pass.
-            askers = self._wait_for_turn(2 * unit.index + 1, self._backward_position(unit) + 3)
+            position = self._backward_position(unit) + 3
+            winner = self._wait_for_turn(2 * unit.index + 1, position, offer=packed.view(torch.uint8))
             with self._on_own_stream():
-                self._reduce(rows, packed, askers)
+                self._reduce(rows, packed, winner)
             if not packed.is_cpu:
                 self._in_flight = (packed, self._stream.record_event())
 
@@ -107,7 +129,7 @@ class Exchange:
         """Stands in until no rank asks for anything. Every rank must call it."""
         with self._communicating():
             while (winner := self._vote(_IDLE)) is not None:
-                self._stand_in(*winner)
+                self._stand_in(winner)
             # What follows may change the rows that a stand-in reads, or read the gradients that it writes.
             self._compute_stream.wait_stream(self._stream)
             self._in_flight = None
@@ -124,44 +146,50 @@ class Exchange:
     def _backward_position(self, unit: Unit) -> int:
         return self._unit_count + 2 * (self._unit_count - unit.index)
 
-    def _wait_for_turn(self, operation: int, position: int) -> list[int]:
-        """Stands in until this operation wins a vote, and returns the ranks that asked for it.
-
-        An operation is twice its unit's index for an all-gather, and one more for a reduce-scatter.
-        """
-        positions_per_pass = 3 * self._unit_count + 4
-        ballot = 1 + operation + 2 * self._unit_count * (position + positions_per_pass * self.pass_index)
+    def _wait_for_turn(self, operation: int, position: int, offer: Tensor) -> _Winner:
+        """Stands in until this operation wins a vote."""
+        ballot = 1 + operation + 2 * self._unit_count * position + self._ballots_per_pass * self.pass_index
         while True:
-            winner = self._vote(ballot)
+            winner = self._vote(ballot, offer)
             assert winner is not None
-            winning_operation, askers = winner
-            if winning_operation == operation:
-                return askers
-            self._stand_in(winning_operation, askers)
+            if winner.operation == operation:
+                return winner
+            self._stand_in(winner)
 
-    def _vote(self, ballot: int) -> tuple[int, list[int]] | None:
-        """Returns the winning operation and the ranks that asked for it, or None if all ranks are idle."""
-        ballots = self._group.vote(ballot)
+    def _vote(self, ballot: int, offer: Tensor | None = None) -> _Winner | None:
+        """Returns None if all ranks are idle."""
+        ballots, carried = self._transport.vote(ballot, offer, room=self._rooms.get(self._history, 0))
         operations = {rank: (cast - 1) % (2 * self._unit_count) for rank, cast in enumerate(ballots) if cast != _IDLE}
         if not operations:
+            last_ballot, idle_votes = self._history
+            self._rooms.pop(self._history, None)
+            self._history = (last_ballot, idle_votes + 1)
             return None
-        winner = operations[min(operations, key=ballots.__getitem__)]
-        return winner, [rank for rank, operation in operations.items() if operation == winner]
-
-    def _stand_in(self, operation: int, askers: list[int]) -> None:
+        earliest_rank = min(operations, key=ballots.__getitem__)
+        operation = operations[earliest_rank]
         index, is_reduction = divmod(operation, 2)
+        self._rooms[self._history] = self.gradients[index].flat.nbytes if is_reduction else self._part_sizes[index]
+        self._history = (ballots[earliest_rank] % self._ballots_per_pass, 0)
+        askers = [rank for rank, asked in operations.items() if asked == operation]
+        return _Winner(operation, askers, carried if len(askers) == len(ballots) else None)
+
+    def _stand_in(self, winner: _Winner) -> None:
+        index, is_reduction = divmod(winner.operation, 2)
         with self._on_own_stream():
             if is_reduction:
-                self._reduce(self.gradients[index], None, askers)
+                self._reduce(self.gradients[index], None, winner)
                 return
             world_size = self._group.world_size
             output = self._transport.reserve[: world_size * self._part_sizes[index]]
             own_part = output.view(world_size, -1)[self._group.rank]
             torch.cat(self._row_bytes[index], out=own_part)
-            self._transport.all_gather(output, own_part, askers)
+            self._transport.all_gather(output, own_part, winner.askers)
 
-    def _reduce(self, rows: GradientRows, packed: Tensor | None, askers: list[int]) -> None:
-        self._transport.reduce_scatter(rows.flat, packed, askers, accumulate=not rows.is_stale)
+    def _reduce(self, rows: GradientRows, packed: Tensor | None, winner: _Winner) -> None:
+        if winner.carried is None:
+            self._transport.reduce_scatter(rows.flat, packed, winner.askers, accumulate=not rows.is_stale)
+        else:
+            add_up(list(winner.carried.view(rows.flat.dtype).unbind()), rows.flat, accumulate=not rows.is_stale)
         rows.is_stale = False
 
     def _release_input(self) -> None:

@@ -41,6 +41,7 @@ class FullySharded:
         """Shards the model in place, without a collective. Each rank keeps its rows of the weights that it has."""
         check_fsdp(group, device)
         self.blocks = blocks
+        self.is_reentrant = False
         self._group = group
         self._device = device
         self._round: Literal["shared", "local"] | None = None
@@ -179,7 +180,7 @@ class FullySharded:
             return
         self.gradient_counts[list(gradients)] += 1
         if self._round == "local":
-            self._local_norms.add(gradients, may_get_more=self._uses[unit] > 1)
+            self._local_norms.add(gradients, may_get_more=self.is_reentrant and self._uses[unit] > 1)
             return
         # Freeing the weights first makes room for the packed gradients.
         if unit.index:

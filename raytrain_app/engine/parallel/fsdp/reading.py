@@ -6,7 +6,7 @@ FSDP gathers a block in the hooks around its call, and in a hook on its outputs'
   have a class that intercepts every operation and gives it the whole weight.
 - The backward pass enters a block by another way than its outputs, as after an in-place activation. A weight that
   autograd has saved gathers its block again when it is needed.
-- Autocast makes a narrow copy of each weight, and autograd would keep them all. Such a copy is made again instead.
+- Autocast and direct reads make copies of weights, and autograd would keep them all. Each is made again instead.
 
 A write to a gathered weight would be lost with it, so it is refused.
 """
@@ -80,6 +80,8 @@ class _GatheredParameter(_WatchedData, nn.Parameter):
 
 class _WeightCopy(_WatchedData, Tensor):
     __torch_function__ = nn.Parameter.__torch_function__
+    # This returns the same weight again.
+    read_again: Callable[[], Tensor]
 
 
 class _Saved(NamedTuple):
@@ -90,12 +92,10 @@ class _Saved(NamedTuple):
     unit: Unit | None
 
 
-class _SavedCast(NamedTuple):
-    """The recipe for a view of a narrow copy of a gathered weight."""
+class _Recipe(NamedTuple):
+    """How to make a view of a copy of a gathered weight again."""
 
-    weight: Tensor
-    unit: Unit
-    dtype: torch.dtype
+    make_copy: Callable[[], Tensor]
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -170,12 +170,13 @@ class WeightReader:
         was_gathered = unit.is_gathered
         unit.gather()
         with torch.inference_mode(False), torch.enable_grad():
-            copies = [weight.clone() for weight in unit.gathered_parameters]
+            copies: list[Any] = [weight.clone() for weight in unit.gathered_parameters]
             for copy, parameter in zip(copies, unit.parameters, strict=True):
                 witness = copy.detach()
                 witness.data = copy.new_empty(0)
                 self._witnesses.append((self._names[id(parameter)], witness))
                 copy.__class__ = _WeightCopy
+                copy.read_again = self._readers[id(parameter)]
         if not was_gathered:
             unit.reshard()
         self._copies[unit] = copies
@@ -189,21 +190,33 @@ class WeightReader:
         return names
 
     @torch.compiler.disable
-    def _pack(self, tensor: Tensor) -> _Saved | _SavedCast:
-        if tensor.element_size() == 2 and (weight := torch_compat.source_of_cast(base_of(tensor))) is not None:
-            base = base_of(tensor)
-            unit = self._blocks.get(storage_of(weight))
-            if unit is not None and not version_of(base) and base.device == weight.device and base.is_contiguous():
-                offset = int(tensor.storage_offset())
-                return _SavedCast(weight.detach(), unit, tensor.dtype, tensor.shape, tensor.stride(), offset)
-        return _Saved(tensor.detach(), version_of(tensor), self._blocks.get(storage_of(tensor)))
+    def _pack(self, tensor: Tensor) -> _Saved | _Recipe:
+        base = base_of(tensor)
+        make_copy = base.read_again if type(base) is _WeightCopy else self._cast_again(base)
+        if make_copy is None or tensor.dtype != base.dtype:
+            return _Saved(tensor.detach(), version_of(tensor), self._blocks.get(storage_of(tensor)))
+        return _Recipe(make_copy, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def _cast_again(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        """If this is an unchanged narrow copy of a block's weight, returns a function that makes it again."""
+        weight = torch_compat.source_of_cast(tensor) if tensor.element_size() == 2 else None
+        if weight is None or version_of(tensor) or tensor.device != weight.device or not tensor.is_contiguous():
+            return None
+        unit = self._blocks.get(storage_of(weight))
+        return None if unit is None else partial(_cast, unit, weight, tensor.dtype)
 
 
-def _unpack(saved: _Saved | _SavedCast) -> Tensor:
+def _cast(unit: Unit, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    unit.gather()
+    return weight.detach().to(dtype, copy=True)
+
+
+@torch.compiler.disable
+def _unpack(saved: _Saved | _Recipe) -> Tensor:
+    if isinstance(saved, _Recipe):
+        return saved.make_copy().detach().as_strided(saved.size, saved.stride, saved.offset)
     if saved.unit is not None and not saved.unit.is_gathered:
         saved.unit.gather()
-    if isinstance(saved, _SavedCast):
-        return saved.weight.to(saved.dtype, copy=True).as_strided(saved.size, saved.stride, saved.offset)
     # Autograd leaves this check to the hooks.
     if version_of(saved.tensor) != saved.version:
         raise RuntimeError(

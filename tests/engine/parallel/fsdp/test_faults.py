@@ -151,10 +151,10 @@ def send_zeros(trainer, rank):
 def discard_the_sum(trainer, rank):
     reduce = exchange.Exchange._reduce
 
-    def reduce_or_discard(self, rows, packed, askers):
+    def reduce_or_discard(self, rows, packed, winner):
         if packed is not None:
-            return reduce(self, rows, packed, askers)
-        self._transport.reduce_scatter(rows.flat.clone(), None, askers, accumulate=False)
+            return reduce(self, rows, packed, winner)
+        self._transport.reduce_scatter(rows.flat.clone(), None, winner.askers, accumulate=False)
 
     exchange.Exchange._reduce = reduce_or_discard
 

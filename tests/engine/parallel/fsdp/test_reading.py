@@ -153,20 +153,22 @@ def test_a_healthy_pass_holds_one_block_and_gathers_each_twice(style):
         assert sum(gathers.values()) == 10 or (style == "reentrant" and sum(gathers.values()) <= 12), gathers
 
 
-def test_autocast_keeps_no_copy_of_the_weights_for_the_backward_pass():
+@pytest.mark.parametrize("use", ["autocast", "norms"])
+def test_autograd_keeps_no_copies_of_the_weights(use):
     def model():
         return nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
 
     def run(rank):
         trainer = stacks.make_trainer(model)
-        with trainer.task_runner.model_in_use(), torch.autocast("cpu", torch.bfloat16):
+        layers = trainer.state.model
+        with trainer.task_runner.model_in_use(), torch.autocast("cpu", torch.bfloat16, enabled=use == "autocast"):
             with torch.profiler.profile(profile_memory=True) as profile:
-                output = trainer.state.model(torch.ones(1, 256))
+                output = layers(torch.ones(1, 256)) if use == "autocast" else sum(map(torch.norm, layers.parameters()))
             output.sum().backward()
         trainer.group.any(False)
         return sum(event.self_cpu_memory_usage for event in profile.events())
 
-    # FSDP still holds the last gather, and autocast the last copy. All eight copies would take four layers' bytes.
+    # FSDP still holds the last gather, and one copy is left. All eight narrow copies would take four layers' bytes.
     assert max(on_ranks(2, run)) < 2 * 256 * 256 * 4
 
 
