@@ -120,11 +120,11 @@ def test_an_outage_on_one_node_holds_up_no_save_and_no_checkpoint_precedes_its_e
         rank.saver._io.report_storage = reports.append
         if number == 1:
             rank.check_storage = no_space
-        start = time.monotonic()
+        # A save that waited for the failing rank would outlast the test's deadline.
+        writer._PATIENCE_S = 1000
         for step in range(2, 6):
             rank.export(step)
             rank.save(step)
-        seconds = time.monotonic() - start
         assert None not in reports
         assert bool(reports) == (number == 1)
         stored_in_outage = saved_steps(tmp_path), (tmp_path / "best").exists()
@@ -134,12 +134,12 @@ def test_an_outage_on_one_node_holds_up_no_save_and_no_checkpoint_precedes_its_e
         rank.saver._io.on_checkpoint = lambda _: best_steps.append(read_meta(Location.of(tmp_path / "best"))["step"])
         rank.saver.wait()
         assert (None in reports) == (number == 0)
-        return seconds, stored_in_outage, best_steps
+        return stored_in_outage, best_steps
 
     results = on_ranks(3, train)
-    # A save that waited for the failing rank would take 5 s.
-    assert all(seconds < 4 and stored == ([1], False) for seconds, stored, _ in results)
-    assert results[0][2][-1] == 5
+    assert [stored for stored, _ in results] == [([1], False)] * 3
+    _, best_steps = results[0]
+    assert best_steps[-1] == 5
     best = Location.of(tmp_path / "best")
     assert torch.equal(read_weights(best, read_meta(best))["w"], BASE + 5)
     assert resumes_at(tmp_path, 5)

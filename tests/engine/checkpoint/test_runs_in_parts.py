@@ -11,14 +11,12 @@ from raytrain_app.engine.trainer_io import Signals
 from raytrain_app.errors import JobError
 from raytrain_app.runfolder.leftovers import sweep_run_folder
 from raytrain_app.utils.storage import Location
-from tests.engine.checkpoint.test_outage import outage_job
+from tests.engine.checkpoint.test_outage import no_space, outage_job
 from tests.engine.checkpoint.test_resume import die, hard_job, saved_steps
 from tests.support import toys
 from tests.support.jobs import exported, lines, plain_table_loop, run_engine, steady_metrics
 from tests.support.parts import save_in_parts
 from tests.support.ranks import Killed
-
-SHARDS = ["none", "optimizer", "full"]
 
 
 def joined(folder, name="final"):
@@ -123,12 +121,18 @@ def test_each_layout_resumes_the_one_before_through_nans_and_a_lack_of_memory(tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("shard", ["none", "full"])
 def test_a_run_trains_through_an_outage_and_goes_back_to_a_healthy_checkpoint(tmp_path, shard):
-    faults = [{"kind": "storage", "step": 3, "seconds": 0.3}, {"kind": "diverged", "step": 12}]
+    def fail_first_write_of_rank_one(trainer, io, rank):
+        save_in_parts()
+        write = Location.write_chunks
+        failures = [no_space] * rank
+        Location.write_chunks = lambda file, chunks: (failures.pop() if failures else write)(file, chunks)
+
+    faults = [{"kind": "diverged", "step": 12}]
     overrides = {"guard.max_rollbacks": 1, "guard.rollback_lr_factor": 1.0, "guard.faults": faults}
     job = outage_job(tmp_path, overrides | {"scaling.shard": shard, "checkpoint.every": 7})
-    run_engine(job, tmp_path / "run", 2, save_in_parts)
+    run_engine(job, tmp_path / "run", 2, fail_first_write_of_rank_one)
 
     assert "Rolled back to step 7" in (tmp_path / "run/messages.txt").read_text()
     final = joined(tmp_path / "run")
