@@ -1,7 +1,8 @@
 """Trains a pretrained language model for a few steps with `shard: full`, and gives each worker's peak memory.
 
 It runs `raytrain train` and `raytrain export`, and then opens the result in a process that has only transformers. The
-peak is the kernel's high-water mark of each worker's resident memory, from its start to its end. It needs Linux. Run it
+peak is the kernel's high-water mark of each worker's resident memory, from its start to its end. That includes the pages of
+mapped files, which the workers share, so the sampled peak of its private pages is given too. It needs Linux. Run it
 from the repository's root, with any job keys to override:
 
     python -m benchmarks.pretrained openai-community/gpt2-large scaling.workers=2 optim.name=sgd
@@ -52,20 +53,24 @@ def write_job(folder: Path, model: str) -> None:
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
 
 
-def run_and_watch(folder: Path, *arguments: str, title: str) -> list[float]:
-    """Runs a command of raytrain, and returns the peak in GiB of each process whose command line has the title."""
+def run_and_watch(folder: Path, *arguments: str, title: str) -> str:
+    """Runs a command of raytrain, and describes the peak of each process whose command line has the title."""
     command = psutil.Popen([sys.executable, "-m", "raytrain_app", *arguments], cwd=folder)
     peaks: dict[int, float] = {}
+    private_peaks: dict[int, float] = {}
     while command.poll() is None:
         with suppress(psutil.Error, OSError):
             for process in (command, *command.children(recursive=True)):
                 peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
                 if peak and title in " ".join(process.cmdline()):
                     peaks[process.pid] = int(peak[1]) / _KIB_PER_GIB
+                    memory = process.memory_info()
+                    private = (memory.rss - memory.shared) / 1024 / _KIB_PER_GIB
+                    private_peaks[process.pid] = max(private, private_peaks.get(process.pid, 0))
         time.sleep(_POLL_S)
     if command.returncode:
         sys.exit(f"raytrain {arguments[0]} ended with status {command.returncode}.")
-    return list(peaks.values())
+    return ", ".join(f"{peaks[pid]:.2f} GiB ({private:.2f} private)" for pid, private in private_peaks.items())
 
 
 def main(model: str, *overrides: str) -> None:
@@ -73,10 +78,10 @@ def main(model: str, *overrides: str) -> None:
         folder = Path(name)
         write_job(folder, model)
         workers = run_and_watch(folder, "train", "job.yaml", *overrides, title="RayTrainWorker")
-        print(f"Peak of each worker: {', '.join(f'{peak:.2f} GiB' for peak in workers)}", flush=True)
+        print(f"Peak of each worker: {workers}", flush=True)
         merge = ["--merge"] if any(override.startswith("finetune.lora") for override in overrides) else []
-        exporters = run_and_watch(folder, "export", "runs/run", "exported", *merge, title="export")
-        print(f"Peak of raytrain export: {max(exporters):.2f} GiB", flush=True)
+        exporter = run_and_watch(folder, "export", "runs/run", "exported", *merge, title="export")
+        print(f"Peak of raytrain export: {exporter}", flush=True)
         subprocess.run([sys.executable, "-c", _COMPARE, model, "exported", *_TEXTS], cwd=folder, check=True)
 
 

@@ -91,7 +91,7 @@ def advise(size: StateSize, room: Room, workers: int) -> str:
         smaller_state = f"set train.ema_decay=null, or {smaller_state}"
     if position == len(counts):
         return (
-            f"No number of such workers would do, because a step under `shard: full` gathers up to "
+            f"No number of such workers would do, because a step under `shard: full` gathers about "
             f"{format_bytes(size.gathered_bytes('full', 2))}. Name smaller blocks in scaling.blocks, give the workers "
             f"more memory, or {smaller_state}."
         )

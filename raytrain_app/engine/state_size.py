@@ -138,7 +138,7 @@ class StateSize:
         return total + max(loads)
 
     def gathered_bytes(self, shard: str, workers: int) -> int:
-        """Returns the most that a step adds to the state for the weights that it gathers, and for their gradients."""
+        """Returns about how much a step adds to the state for the weights that it gathers, and for their gradients."""
         if shard != "full" or workers == 1:
             return 0
         root = self.root

@@ -34,7 +34,7 @@ def describe_memory(size: StateSize, job: Job, gpus: int) -> list[str]:
         lines.append(line.rstrip())
     blocks = "1 block" if len(size.blocks) == 1 else f"{len(size.blocks)} blocks"
     lines.append(
-        f"  With `full`, a step gathers up to {format_bytes(size.gathered_bytes('full', 2))} more. The model has "
+        f"  With `full`, a step gathers about {format_bytes(size.gathered_bytes('full', 2))} more. The model has "
         f"{blocks}, and {format_bytes(size.root.weight_bytes)} of weights outside them."
     )
     return lines
