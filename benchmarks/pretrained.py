@@ -1,9 +1,9 @@
 """Trains a pretrained language model for a few steps with `shard: full`, and gives each worker's peak memory.
 
 It runs `raytrain train` and `raytrain export`, and then opens the result in a process that has only transformers. The
-peak is the kernel's high-water mark of each worker's resident memory, from its start to its end. That includes the pages of
-mapped files, which the workers share, so the sampled peak of its private pages is given too. It needs Linux. Run it
-from the repository's root, with any job keys to override:
+peak is the kernel's high-water mark of each worker's resident memory, from its start to its end. That includes the
+pages of mapped files, which the workers share, so the sampled peak of its private pages is given too. It needs Linux.
+Run it from the repository's root, with any job keys to override:
 
     python -m benchmarks.pretrained openai-community/gpt2-large scaling.workers=2 optim.name=sgd
 """

@@ -137,7 +137,7 @@ def _replace(model: nn.Module, values: Mapping[Tensor, Tensor]) -> list[Tensor]:
             # A view or a graph holds it. If it is deferred, it keeps working there, on its pinned memory.
             replacements[tensor] = stand_in(tensor, new)
     for module in model.modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
-            if isinstance(tensor, Tensor) and tensor in replacements:
-                setattr(module, name, replacements[tensor])
+        for name, held in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+            if isinstance(held, Tensor) and held in replacements:
+                setattr(module, name, replacements[held])
     return list(replacements)

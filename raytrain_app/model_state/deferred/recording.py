@@ -194,7 +194,7 @@ def _record(func: Any, arguments: list[Any], structure: TreeSpec, written: Seque
     if func.namespace != "aten" or func.is_view or not is_on_host or not all(map(_has_recipe, written)):
         return None
     is_overwritten = func.overloadpacket in _OVERWRITING and _fills_its_storage(arguments[0])
-    recorded = []
+    recorded: list[Any] = []
     for position, argument in enumerate(arguments):
         if _has_recipe(argument):
             recipe = None if position == 0 and is_overwritten else argument._deferred_memory.content

@@ -78,7 +78,7 @@ class DeferredTensor(Tensor):
         return tree_map_only(Tensor, lambda result: originals.get(id(result), result), func(*real_args, **real_kwargs))
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
