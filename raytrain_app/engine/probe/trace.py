@@ -96,7 +96,8 @@ class _ShardedParameters:
 
     def id_at_rest(self, tensor: Tensor) -> int:
         """Returns the id of the parameter for which a tensor stands, or else its own."""
-        if not self._slots or not isinstance(tensor, nn.Parameter):
+        # A frozen one must not be kept. It may be a layer's fp32 copy, and together those are a whole model.
+        if not self._slots or not isinstance(tensor, nn.Parameter) or not tensor.requires_grad:
             return id(tensor)
         if id(tensor) not in self._known:
             self._known[id(tensor)] = (tensor, id(tensor))

@@ -76,6 +76,28 @@ def test_the_estimate_is_what_a_worker_holds(tmp_path, shard, overrides):
     assert measured == pytest.approx(estimate, rel=0.02)
 
 
+def test_no_pass_keeps_a_whole_copy_of_a_narrowed_base(tmp_path):
+    tuning = {"finetune.freeze": ["layers.*"], "finetune.frozen_dtype": "bf16", "scaling.shard": "full"}
+    resolved = resolve(job_for(tmp_path, overrides=ADAMW | tuning))
+
+    def train(rank):
+        models.shard_all_frozen_weights()
+        trainer = Trainer(
+            resolved.build_task(), resolved.config, CPU, trainer_io(resolved, DataShard(rank, 2), tmp_path)
+        )
+        counts = []
+
+        def count_copies(*_):
+            parameters = [each for each in gc.get_objects() if type(each) is nn.Parameter]
+            counts.append(sum(each.dtype == torch.float32 and not each.requires_grad for each in parameters))
+
+        trainer.state.model.last.register_forward_hook(count_copies)
+        trainer.run()
+        return max(counts)
+
+    assert on_ranks(2, train) == [0, 0]
+
+
 def size_of(billions, depth=32, **sections):
     """The model is a stack of equal layers."""
     with torch.device("meta"):
