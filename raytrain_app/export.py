@@ -48,7 +48,7 @@ def write_export(
     def write_files(target: Location) -> None:
         before_each_file()
         _delete(target)
-        checksums = {}
+        checksums: dict[str, str] = {}
         for name, tensors in weights.items():
             checksums |= _write_weights(target, name, tensors, before_each_file)
         version = format_version_for(meta) if len(checksums) == len(weights) else FORMAT_VERSION
