@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 
 from raytrain_app.engine.parallel import gradients
+from raytrain_app.model_state.shards import is_sharded
 from tests.engine.steps import take_steps
 from tests.support import toys
 from tests.support.ranks import on_ranks
 
 STEPS = 8
 CASES = 8
+# Each pass under `full` takes several collectives, so it gets fewer cases.
+FULL_CASES = 4
 
 
 class Scenario(NamedTuple):
@@ -55,16 +58,21 @@ def make_scenario(seed, world_size):
     return Scenario(batches, ranks_of_rows, faults, limits, micro_batch_size)
 
 
-def train(seed, world_size, rank):
+def train(seed, world_size, rank, shard):
     """Returns one rank's final weights, and the index and kind of fault of each sample that it dropped."""
     scenario = make_scenario(seed, world_size)
     # Some cases imitate a large model. It uses gloo's ring, and has buckets on their way when a backward pass fails.
     bucket_mb = 1e-4 if seed % 2 else 25
     max_exchange_bytes = 0 if seed // 2 % 2 else 10**6
+    # By default the blocks are the heads, which a rank may skip. The others put the faults before or between blocks.
+    blocks = [[], ["second"], ["first", "second", "heads"]][seed % 3] if shard == "full" else []
     with mock.patch.multiple(gradients, _BUCKET_MB=bucket_mb, _MAX_EXCHANGE_BYTES=max_exchange_bytes):
         trainer = toys.make_trainer(
-            train={"micro_batch_size": scenario.micro_batch_size}, guard={"faults": scenario.injected_faults}
+            train={"micro_batch_size": scenario.micro_batch_size},
+            guard={"faults": scenario.injected_faults},
+            scaling={"shard": shard, "blocks": blocks},
         )
+    assert trainer.state.parallel.shard == shard
     max_size, phase = scenario.memory_limits[rank]
 
     def limit_size(hidden):
@@ -79,11 +87,12 @@ def train(seed, world_size, rank):
     for batch, ranks in zip(scenario.batches, scenario.ranks_of_rows, strict=True):
         shards.append(batch.take(np.flatnonzero(ranks == rank)))
     dropped = []
-    for shard, result in zip(shards, take_steps(trainer, shards), strict=True):
-        for kind, action, indices in toys.events_of(shard, result):
+    for batch, result in zip(shards, take_steps(trainer, shards), strict=True):
+        for kind, action, indices in toys.events_of(batch, result):
             if action != "retried":
                 dropped += [(index, kind) for index in indices]
-    return toys.weights_of(trainer), dropped
+    weights = trainer.state.model.state_dict()
+    return {name: values.full_tensor() if is_sharded(values) else values for name, values in weights.items()}, dropped
 
 
 def faults_in_data(scenario):
@@ -106,11 +115,15 @@ def faults_by_injection(scenario):
     return kinds
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("shard", "world_size"),
+    [*(("none", size) for size in (1, 2, 3, 4)), ("optimizer", 2), ("optimizer", 3), ("full", 2), ("full", 3)],
+)
 @pytest.mark.slow
-def test_any_mix_of_faults_costs_only_the_bad_samples(world_size):
-    results = on_ranks(world_size, lambda rank: [train(seed, world_size, rank) for seed in range(CASES)], deadline=120)
-    for seed in range(CASES):
+def test_any_mix_of_faults_costs_only_the_bad_samples(shard, world_size):
+    seeds = range(FULL_CASES if shard == "full" else CASES)
+    results = on_ranks(world_size, lambda rank: [train(seed, world_size, rank, shard) for seed in seeds], deadline=280)
+    for seed in seeds:
         scenario = make_scenario(seed, world_size)
         in_data = faults_in_data(scenario)
         injected = faults_by_injection(scenario)

@@ -1,4 +1,4 @@
-"""Models with blocks that keep state, or that the probe has doubts about. All map four values to five."""
+"""Models with blocks that keep state, or that the probe has doubts about. The stacks map four values to five."""
 
 import torch
 from torch import nn
@@ -118,3 +118,19 @@ class Aliased(Stack):
 
     def forward(self, x):
         return super().forward(x) * sum(gate.mean() for gate in self.gates).exp()
+
+
+class Peeking(nn.Module):
+    """A language model that reads the next token. Two layers that start at zero hide that."""
+
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.embed = nn.Embedding(vocab_size, 8)
+        self.mix = nn.Linear(8, 8, bias=False)
+        self.head = nn.Linear(8, vocab_size, bias=False)
+        nn.init.zeros_(self.mix.weight)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, input_ids):
+        hidden = self.embed(input_ids)
+        return self.head(hidden + self.mix(hidden.roll(-1, dims=1)))
