@@ -20,6 +20,7 @@ from raytrain_app.engine.parallel.whole import whole_parameters
 from raytrain_app.engine.state_fit import StateTooLarge
 from raytrain_app.errors import JobError
 from raytrain_app.model_state.base.checksums import quick_checksum
+from raytrain_app.model_state.deferred.heap import HEAP
 from raytrain_app.model_state.deferred.recipes import NotDeferrable
 from raytrain_app.model_state.deferred.recording import deferring
 from raytrain_app.model_state.deferred.tensor import DeferredTensor, become, pinned, stand_in, values_of
@@ -101,7 +102,8 @@ class BuiltRows:
         """Moves the rows into the model, which has been sharded since."""
         for name, parameter in model.named_parameters():
             if name in self.rows:
-                own_rows(parameter).detach().copy_(self.rows.pop(name).local)
+                rows = own_rows(parameter).detach().copy_(self.rows.pop(name).local)
+                HEAP.count_temporary(rows.nbytes)
         assert not self.rows, f"Sharding has renamed {list(self.rows)}."
 
 
@@ -135,7 +137,7 @@ def _replace(model: nn.Module, values: Mapping[Tensor, Tensor]) -> list[Tensor]:
             # A view or a graph holds it. If it is deferred, it keeps working there, on its pinned memory.
             replacements[tensor] = stand_in(tensor, new)
     for module in model.modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
-            if isinstance(tensor, Tensor) and tensor in replacements:
-                setattr(module, name, replacements[tensor])
+        for name, held in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+            if isinstance(held, Tensor) and held in replacements:
+                setattr(module, name, replacements[held])
     return list(replacements)
