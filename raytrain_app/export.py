@@ -20,11 +20,14 @@ from raytrain_app.utils.storage import Location
 from raytrain_app.utils.tensor_stream import DamagedTensors, stream_tensors
 from raytrain_app.utils.tensor_writing import LazyTensor, write_tensors
 
+# Version 5 is a policy with `time_power`, `loss_weighting`, `image_history`, a text encoder or a trained image encoder.
 # Version 4 has weights that are split into several files. Version 3 may leave out a fine-tuned model's base, resize a
 # table's pictures, or crop or pad a policy's frames. Any other export is still written as version 2.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+_VERSION_WITH_SPLIT_FILES = 4
 _VERSION_WITH_BASE = 3
 _VERSION_WITHOUT_BASE = 2
+_LATER_POLICY_ARGUMENTS = {"train_encoder", "text_encoder", "match_text"}
 # Only a tensor that is larger than this makes a larger file.
 MAX_FILE_BYTES = 2 * 10**9
 _META_FILE = "meta.json"
@@ -51,7 +54,9 @@ def write_export(
         checksums: dict[str, str] = {}
         for name, tensors in weights.items():
             checksums |= _write_weights(target, name, tensors, before_each_file)
-        version = format_version_for(meta) if len(checksums) == len(weights) else FORMAT_VERSION
+        version = format_version_for(meta)
+        if len(checksums) != len(weights):
+            version = max(version, _VERSION_WITH_SPLIT_FILES)
         stored_meta = {"format_version": version, **meta, "sha256": checksums}
         text = json.dumps(stored_meta, indent=1, allow_nan=False)
         before_each_file()
@@ -95,10 +100,20 @@ def _replace_export(folder: Location, write_files: Callable[[Location], None]) -
 
 
 def format_version_for(meta: Mapping[str, Any]) -> int:
+    if _has_later_policy_settings(meta.get("task", {})):
+        return FORMAT_VERSION
     data = meta.get("data", {})
     resize_of_version_2 = "squeeze" if data.get("robots") else None
     has_new_resize = data.get("resize") not in (None, resize_of_version_2)
     return _VERSION_WITH_BASE if "base" in meta or has_new_resize else _VERSION_WITHOUT_BASE
+
+
+def _has_later_policy_settings(task: Mapping[str, Any]) -> bool:
+    if task.get("use") != "policy":
+        return False
+    arguments = task.get("model_args") or {}
+    has_new_loss = task.get("time_power", 1) != 1 or task.get("loss_weighting", "uniform") != "uniform"
+    return bool(has_new_loss or task.get("image_history") or arguments.keys() & _LATER_POLICY_ARGUMENTS)
 
 
 def settle_export(folder: Location) -> None:

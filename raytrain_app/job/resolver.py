@@ -40,6 +40,7 @@ from raytrain_app.job.identity import run_identity
 from raytrain_app.job.idle_settings import idle_setting_notes
 from raytrain_app.job.moved_base import before_moves, with_moved_base
 from raytrain_app.job.optimizer_checks import check_optimizer, check_optimizer_arguments
+from raytrain_app.job.policy_defaults import choose_history, fill_in_policy_settings
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.sim_checks import check_evaluation, with_environments
 from raytrain_app.model_state.saved import open_saved
@@ -80,6 +81,8 @@ class JobResolver:
         self._chosen_keys: frozenset[str] = frozenset()
         if for_training:
             job, self._chosen_keys = defaults.fill_in_settings(job, task_class, settings)
+        # If this is true, `job` has its `task.history` only after `prepare`.
+        self.chooses_history = for_training and fill_in_policy_settings(job, task_class, settings)
         self._for_training = for_training
         self._job_notes: list[Note] = []
         job = with_pinned_sources(job, self._job_notes)
@@ -122,6 +125,8 @@ class JobResolver:
             validation_fraction = 1 if preparer.source.split == "validation" else default_fraction
             prepared.append(preparer.prepare(executor, validation_fraction, on_progress))
         self._prepared = prepared
+        if self.chooses_history:
+            self._choose_history()
 
     def identity(self) -> Fingerprint:
         """Returns what must stay the same when the run resumes. Call `prepare` first."""
@@ -183,6 +188,13 @@ class JobResolver:
 
     def _build_task(self, spec: DataSpec) -> Task:
         return self._task_class(self._settings.model_copy(deep=True), spec)
+
+    def _choose_history(self) -> None:
+        history, notes = choose_history(self._prepared, self._handler)
+        self._job_notes += notes
+        self._settings = self._settings.model_copy(update={"history": history})
+        self.job = replace_keys(self.job, {"task": self.job.task | {"history": history}})
+        self._handler = handler_for(self._task_class.layout(self._settings), self.job.data)
 
     def _choose_learning_rate(self, task: Task, preview: nn.Module | None) -> None:
         """The model's factory may need facts about the data, so this cannot be done any sooner."""

@@ -33,6 +33,8 @@ class Inputs:
     image_history: int = 0
     # These are the instructions that each embodiment is trained on.
     instructions: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # This is true if the default network also learns how large its errors are.
+    uncertainty: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,14 @@ class Head(nn.Module):
         self.write = nn.ModuleDict()
         for name, chunk_width in self.chunks.items():
             self.write[name] = nn.Linear(width, horizon * chunk_width)
+        # These projections estimate the error of each value that `write` gives. Only training uses them.
+        self.uncertainty = nn.ModuleDict()
+        if inputs.uncertainty:
+            for name, chunk_width in self.chunks.items():
+                projection = nn.Linear(width, horizon * chunk_width)
+                nn.init.zeros_(projection.weight)
+                nn.init.zeros_(projection.bias)
+                self.uncertainty[name] = projection
 
     def embed_observation(self, state: Tensor, history: Tensor | None, image_features: Tensor | None) -> Tensor:
         """Returns the sum of the embeddings of the state, the history and each camera, as `[B, width]`."""
@@ -106,10 +116,11 @@ class Head(nn.Module):
         unpadded = chunk[..., : self.chunks[name]]
         return self.read[name](unpadded.flatten(1))
 
-    def decode_chunk(self, name: str, hidden: Tensor, padded_width: int) -> Tensor:
+    def decode_chunk(self, name: str, hidden: Tensor, padded_width: int, is_uncertainty: bool = False) -> Tensor:
         """Projects the trunk's output to a chunk `[B, horizon, padded_width]` of "actions" or "states"."""
         chunk_width = self.chunks[name]
-        chunk = self.write[name](hidden).unflatten(1, (-1, chunk_width))
+        projections = self.uncertainty if is_uncertainty else self.write
+        chunk = projections[name](hidden).unflatten(1, (-1, chunk_width))
         return functional.pad(chunk, (0, padded_width - chunk_width))
 
 
@@ -205,10 +216,18 @@ class PolicyNetwork(nn.Module):
             hidden = hidden + self.mode(observation.mode)[order]
         return replace(observation, features=_Encoding(heads, order, group_sizes, hidden))
 
-    def forward(self, observation: Observation, actions: Tensor, time: Tensor, states: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        observation: Observation,
+        actions: Tensor,
+        time: Tensor,
+        states: Tensor | None = None,
+        with_uncertainty: bool = False,
+    ) -> Any:
         """Predicts the clean chunks `[B, horizon, width]` from chunks that are noise at time 0 and clean at time 1.
 
-        It returns the actions, or the pair of actions and states if it is given `states`.
+        It returns the actions, or the pair of actions and states if it is given `states`. With `with_uncertainty`, it
+        returns the chunks joined along their last axis, and a tensor of that shape which estimates their errors.
         """
         encoding: _Encoding = observation.features or self.encode(observation).features
         chunks = {"actions": actions}
@@ -227,6 +246,9 @@ class PolicyNetwork(nn.Module):
         hidden = self.norm(self.trunk(hidden))
 
         predictions = _decode_chunks(encoding, hidden, chunks)
+        if with_uncertainty:
+            uncertainties = _decode_chunks(encoding, hidden, chunks, is_uncertainty=True)
+            return torch.cat(list(predictions.values()), dim=-1), torch.cat(list(uncertainties.values()), dim=-1)
         if states is None:
             return predictions["actions"]
         return predictions["actions"], predictions["states"]
@@ -278,7 +300,9 @@ def _embed_chunk(encoding: _Encoding, name: str, chunk: Tensor) -> Tensor:
     return torch.cat([head.embed_chunk(name, part) for head, part in zip(encoding.heads, parts, strict=True)])
 
 
-def _decode_chunks(encoding: _Encoding, hidden: Tensor, chunks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _decode_chunks(
+    encoding: _Encoding, hidden: Tensor, chunks: Mapping[str, Tensor], is_uncertainty: bool = False
+) -> dict[str, Tensor]:
     """Decodes the trunk's output to a prediction shaped like each chunk, with the rows back in the batch's order."""
     parts = hidden.split(encoding.group_sizes)
     inverse_order = encoding.order.argsort()
@@ -286,6 +310,6 @@ def _decode_chunks(encoding: _Encoding, hidden: Tensor, chunks: Mapping[str, Ten
     for name, chunk in chunks.items():
         decoded = []
         for head, part in zip(encoding.heads, parts, strict=True):
-            decoded.append(head.decode_chunk(name, part, padded_width=chunk.shape[-1]))
+            decoded.append(head.decode_chunk(name, part, padded_width=chunk.shape[-1], is_uncertainty=is_uncertainty))
         predictions[name] = torch.cat(decoded).index_select(0, inverse_order)
     return predictions

@@ -65,6 +65,11 @@ class RunRecord:
         """Whether the stored run was started by the release of format version 1, which misread some jobs."""
         return self._stored.get("format_version") == 1
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The values that the stored run started with, by dotted key. It is empty if the run is new."""
+        return dict(self._stored.get("identity", {}))
+
     def resumed_spec(self, identity: Fingerprint) -> DataSpec | None:
         """Returns the DataSpec that the stored run started with, or None if the run is new.
 

@@ -1,6 +1,7 @@
 """Checks a sweep and prepares its data before the first trial, so that a mistake costs seconds and not hours."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain_app.config.fingerprint import Fingerprint
@@ -11,12 +12,16 @@ from raytrain_app.data.formats.reader import Executor
 from raytrain_app.data.prepare import ProgressFn
 from raytrain_app.errors import JobError, suggest_nearest
 from raytrain_app.job.hook_checks import declared_metrics, wrong_mode_warning
+from raytrain_app.job.policy_defaults import job_of_stored_sweep
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.resolver import JobResolver
 from raytrain_app.job.sim_checks import sim_metrics
 from raytrain_app.sweeps.file import Sweep
+from raytrain_app.sweeps.trial_log import TrialLog
 from raytrain_app.tasks import find_task
 from raytrain_app.telemetry.stats import comparable_keys
+from raytrain_app.utils import submission
+from raytrain_app.utils.storage import Location
 
 # Only these keys can change the prepared rows or the model, or have values that the resolver alone can judge.
 _KEYS_TO_RESOLVE = (
@@ -97,6 +102,16 @@ class Preflight:
         self.corrections = [note.text for note in resolved.notes if note.is_correction]
         run_length = Fingerprint({"train.steps": resolved.config.train.steps}, models=[])
         return resolver.identity() | resolver.settings() | run_length
+
+
+def job_as_begun(sweep: Sweep, job: dict[str, Any]) -> dict[str, Any]:
+    """Returns the job with the defaults that it had when the sweep began. A fault in either is reported later."""
+    if sweep.name:
+        with suppress(JobError, OSError):
+            first_values = {key: dimension.probe_values()[0] for key, dimension in sweep.space.items()}
+            storage = submission.durable_path(read_job(job, first_values).run.storage, "run.storage")
+            return job_of_stored_sweep(job, TrialLog(Location.of(storage) / sweep.name).identity)
+    return job
 
 
 def require_metric(metric: str, resolved: ResolvedJob) -> None:

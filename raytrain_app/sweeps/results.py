@@ -69,7 +69,11 @@ def leaderboard(sweep: Sweep, trial_log: TrialLog) -> list[list[str]]:
 def best_job_yaml(job: Mapping[str, Any], record: TrialRecord) -> str:
     """Returns the trial's job as YAML. It has no `run.name`, so training it starts a new run."""
     trial_job = read_job(job, record.params)
-    values = JobResolver(trial_job).job.model_dump(mode="json")
+    resolver = JobResolver(trial_job)
+    values = resolver.job.model_dump(mode="json")
+    if resolver.chooses_history:
+        # The data will decide it again, as it did in the trial.
+        del values["task"]["history"]
     del values["run"]["name"]
     return yamltext.dump(values)
 

@@ -82,6 +82,11 @@ class TrialLog:
             return []
         return [TrialRecord(**json.loads(line)) for line in file.read_bytes().splitlines()]
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The values that the stored sweep started with, by dotted key. It is empty if the sweep is new."""
+        return dict(self._stored_identity or {})
+
     def is_corrected(self, identity: Fingerprint) -> bool:
         """Returns whether the stored trials are of this sweep, as the release of format version 1 misread it."""
         if self._stored_identity is None or not self._is_version_1:

@@ -99,7 +99,9 @@ def test_loss_and_gradient_are_those_of_forward(jobs, monkeypatch, kind, name, a
     torch.manual_seed(0)
     policy = task.build_model().float().train()
     batch = training_samples(resolved).take(slice(7))
-    runner = TaskRunner(task, policy, CPU, Precision(resolved.config.train, CPU), FaultInjector([], Group(), folder=None))
+    runner = TaskRunner(
+        task, policy, CPU, Precision(resolved.config.train, CPU), FaultInjector([], Group(), folder=None)
+    )
     sums = runner.compute_losses(batch, active_terms=runner.term_weights != 0).sum(dim=0)
     loss = sums @ torch.tensor(runner.token_weights(runner.count_tokens(batch).sum(axis=0))).float()
     own_gradient = gradient(loss, policy)

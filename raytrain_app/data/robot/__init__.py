@@ -9,6 +9,7 @@
   `counterparts` finds the part of the state that each action dimension commands, `angles` and `rotations` find the
   values that jump while the robot does not. `pooling` checks that the sources of one embodiment agree by
   their names, and `comparison` that they agree by their values.
+- `needs_history` finds the robots whose few episodes cannot be learnt from one state alone.
 - `cameras` decodes each camera once into a store of small JPEGs, and reads them back for `chunks`.
 
 The files themselves are read by `formats.lerobot` and `formats.video`.

@@ -23,7 +23,7 @@ from raytrain_app.runtime.tune.trial import TrialArgs
 from raytrain_app.runtime.tune.tuner import SweepTuner, count_remaining_trials
 from raytrain_app.sweeps import results
 from raytrain_app.sweeps.file import Sweep
-from raytrain_app.sweeps.preflight import Preflight
+from raytrain_app.sweeps.preflight import Preflight, job_as_begun
 from raytrain_app.sweeps.search import require_search_library
 from raytrain_app.sweeps.trial_log import TrialLog
 from raytrain_app.telemetry.console import Console
@@ -37,7 +37,7 @@ def run_sweep(sweep: Sweep, job: dict[str, Any]) -> None:
     with ExitStack() as stack:
         stack.enter_context(signals.handlers_installed())
         require_search_library(sweep)
-        _SweepDriver(sweep, job, signals, stack).run()
+        _SweepDriver(sweep, job_as_begun(sweep, job), signals, stack).run()
 
 
 class _SweepDriver:

@@ -38,6 +38,10 @@ def idle_setting_notes(settings: PolicySettings, data: DataSpec, uses_text: bool
     if settings.objective == "regression":
         reason_by_key["sampling_steps"] = "task.objective is regression, which does not sample"
         reason_by_key["temperature"] = reason_by_key["sampling_steps"]
+    if settings.objective != "flow":
+        reason_by_key["time_power"] = f"task.objective is {settings.objective}"
+    if not settings.weighs_by_uncertainty:
+        reason_by_key["loss_weighting"] = "it needs the default network, and task.objective at flow or ddpm"
     if not uses_text and not settings.history and not (has_cameras and settings.image_history):
         reason_by_key["context_dropout"] = "task.history is 0 and no robot has several instructions"
     if not acts and settings.scored_rows != 0:

@@ -21,6 +21,9 @@ class PolicySettings(TaskSettings):
     normalisation: Literal["mean_std", "min_max", "quantile"] = "mean_std"
     token: Literal["value", "step"] = "value"
     context_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    # A new run gets other defaults for the next three, and perhaps for `history`. See `job.policy_defaults`.
+    time_power: Annotated[float, Field(ge=0.1, le=10)] = 1.0
+    loss_weighting: Literal["uniform", "uncertainty"] = "uniform"
     sampling_steps: Annotated[Count, Field(le=1000)] = 4
     temperature: NonNegative = 0.5
     scored_rows: Natural | None = 4096
@@ -29,6 +32,11 @@ class PolicySettings(TaskSettings):
     def has_default_network(self) -> bool:
         """Returns whether `model_args` are those of `PolicyNetwork`."""
         return not self.model or self.model.endswith("policy:PolicyNetwork")
+
+    @property
+    def weighs_by_uncertainty(self) -> bool:
+        """Returns whether the loss asks the network how large it expects its errors to be."""
+        return self.loss_weighting == "uncertainty" and self.has_default_network and self.objective != "regression"
 
     @field_validator("modes")
     @classmethod

@@ -22,7 +22,7 @@ from raytrain_app.models.text_encoder import PretrainedText
 from raytrain_app.models.vision import PretrainedEncoder
 from raytrain_app.tasks.checks import shaped_like
 from raytrain_app.tasks.policy.doubts import InputChecker, UnseenInputWarning, idle_setting_notes, known_texts
-from raytrain_app.tasks.policy.objectives import OBJECTIVES
+from raytrain_app.tasks.policy.objectives import OBJECTIVES, weigh_by_uncertainty
 from raytrain_app.tasks.policy.observation import build_observation, drop_context
 from raytrain_app.tasks.policy.request import PredictRequest
 from raytrain_app.tasks.policy.scores import SCORES, open_loop_errors, robots_in
@@ -47,7 +47,7 @@ class PolicyTask(Task):
     def __init__(self, settings: PolicySettings, data: DataSpec) -> None:
         super().__init__(settings, data)
         self._layout = self.layout(settings)
-        self._objective = OBJECTIVES[settings.objective]()
+        self._objective = OBJECTIVES[settings.objective](settings.time_power)
         self._acting_mode = next((mode for mode in _ACTING_MODES if mode in settings.modes), None)
         self.terms = _loss_terms(settings.modes)
         self.metrics = SCORES if self.acts and settings.scored_rows != 0 else ()
@@ -89,6 +89,7 @@ class PolicyTask(Task):
             image_size=self.settings.image_size,
             text=self._uses_text,
             states=self._layout.has_states,
+            uncertainty=self.settings.loss_weighting == "uncertainty",
             image_history=self.settings.image_history,
             instructions={name: known_texts(robot, self.data) for name, robot in robots.items()},
         )
@@ -131,9 +132,9 @@ class PolicyTask(Task):
         if not samples.validating:
             observation = drop_context(observation, samples, self.data, self.settings.context_dropout)
         is_predicted = self._prediction_mask(observation)
-        predicted_x0 = self._call_model(model, observation, torch.where(is_predicted, x_t, x0), time)
+        element_losses = self._element_losses(model, observation, torch.where(is_predicted, x_t, x0), time, x0=x0)
 
-        losses = self._losses_by_kind(self._objective.loss(predicted_x0 - x0), is_predicted)
+        losses = self._losses_by_kind(element_losses, is_predicted)
         if samples.validating and self.metrics:
             device = samples["state"].device
             errors = open_loop_errors(samples.host, self.data, partial(self.act, model, device=device))
@@ -203,6 +204,16 @@ class PolicyTask(Task):
             raw_state = batch.inputs["raw_state"][row_mask]
             raw_actions[row_mask, :, : robot.action.width] = robot.restore_actions(chunk[row_mask], raw_state)
         return raw_actions
+
+    def _element_losses(
+        self, model: nn.Module, observation: Observation, chunk: Tensor, time: Tensor, x0: Tensor
+    ) -> Tensor:
+        """Returns the loss of each value of the clean chunk `x0`, which the network predicts from `chunk`."""
+        if not self.settings.weighs_by_uncertainty:
+            return self._objective.loss(self._call_model(model, observation, chunk, time) - x0)
+        actions, *states = chunk.split(self._part_widths, dim=-1)
+        predicted_x0, uncertainty = model(observation, actions, time, *states, with_uncertainty=True)
+        return weigh_by_uncertainty(self._objective.loss(predicted_x0 - x0), uncertainty)
 
     def _losses_by_kind(self, element_losses: Tensor, is_predicted: Tensor) -> dict[str, Tensor]:
         """Splits a chunk's losses into those of the actions and those of any states, with one loss for each token."""
