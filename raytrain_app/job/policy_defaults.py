@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from raytrain_app.config.schema import Job
+from raytrain_app.config import yamltext
+from raytrain_app.config.schema import Job, replace_keys
 from raytrain_app.core.contract import Task
 from raytrain_app.core.notes import Note
 from raytrain_app.data.layouts.handler import LayoutHandler
@@ -24,6 +25,13 @@ from raytrain_app.utils.storage import Location
 _KEYS = ("time_power", "loss_weighting", "sampling_steps", "history")
 # With fewer sampling steps, some chunks end between two ways of doing a task, and hit the obstacle between them.
 _FLOW_DEFAULTS = {"time_power": 3.0, "sampling_steps": 8}
+_STEPS = 2000
+_FIRST_STEPS = 1000
+# A run's config.yaml has all of these keys, whichever release wrote it.
+_STORED_KEYS = {
+    *("model", "model_args", "horizon", "objective", "modes", "history", "image_size", "normalisation", "token"),
+    *("context_dropout", "sampling_steps", "temperature", "scored_rows"),
+}
 
 
 def fill_in_policy_settings(job: Job, task_class: type[Task], settings: Any) -> bool:
@@ -31,8 +39,8 @@ def fill_in_policy_settings(job: Job, task_class: type[Task], settings: Any) -> 
     if not isinstance(settings, PolicySettings):
         return False
     earlier_task = _stored_task(job) or _init_from_task(job)
-    # A subclass of the task may build or call the model in another way.
-    is_new = not earlier_task and task_class is PolicyTask
+    # A stored job trains the same model again, and a subclass of the task may build or call the model in another way.
+    is_new = not earlier_task and not job.task.keys() >= _STORED_KEYS and task_class is PolicyTask
     values = {key: earlier_task[key] for key in _KEYS if key in earlier_task}
     if is_new and settings.objective == "flow":
         values |= _FLOW_DEFAULTS
@@ -43,6 +51,19 @@ def fill_in_policy_settings(job: Job, task_class: type[Task], settings: Any) -> 
     # With a camera, the state is not all that the policy sees.
     has_cameras = any(source.cameras for source in job.data.sources)
     return is_new and settings.has_default_network and "history" not in job.task and not has_cameras
+
+
+def with_policy_steps(job: Job, task_class: type[Task]) -> Job:
+    """Returns the job with the length of a policy that starts from nothing, unless the job or its run has another."""
+    if task_class is not PolicyTask or job.train.steps or job.train.epochs or job.run.init_from:
+        return job
+    if _stored_task(job):
+        file = Location.of(job.run.storage) / str(job.run.name) / "config.yaml"
+        # A fault in the run's folder is reported later.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if int(yamltext.parse(file.read_bytes(), str(file))["train"]["steps"]) == _FIRST_STEPS:
+                return job
+    return replace_keys(job, {"train.steps": _STEPS})
 
 
 def choose_history(sources: Sequence[PreparedSource], handler: LayoutHandler[Any]) -> tuple[int, list[Note]]:
@@ -73,7 +94,10 @@ def job_of_stored_sweep(job: dict[str, Any], identity: Mapping[str, Any]) -> dic
     if identity.get("task.use") != "policy" or "task.time_power" in identity:
         return job
     first_defaults = {key: PolicySettings.model_fields[key].default for key in _KEYS}
-    return job | {"task": first_defaults | job.get("task", {})}
+    train = job.get("train") or {}
+    if not train.get("steps") and not train.get("epochs"):
+        train = train | {"steps": _FIRST_STEPS}
+    return job | {"task": first_defaults | job.get("task", {}), "train": train}
 
 
 def _stored_task(job: Job) -> dict[str, Any]:

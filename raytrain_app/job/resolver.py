@@ -40,7 +40,7 @@ from raytrain_app.job.identity import run_identity
 from raytrain_app.job.idle_settings import idle_setting_notes
 from raytrain_app.job.moved_base import before_moves, with_moved_base
 from raytrain_app.job.optimizer_checks import check_optimizer, check_optimizer_arguments
-from raytrain_app.job.policy_defaults import choose_history, fill_in_policy_settings
+from raytrain_app.job.policy_defaults import choose_history, fill_in_policy_settings, with_policy_steps
 from raytrain_app.job.resolved import ResolvedJob
 from raytrain_app.job.sim_checks import check_evaluation, with_environments
 from raytrain_app.model_state.saved import open_saved
@@ -81,6 +81,7 @@ class JobResolver:
         self._chosen_keys: frozenset[str] = frozenset()
         if for_training:
             job, self._chosen_keys = defaults.fill_in_settings(job, task_class, settings)
+            job = with_policy_steps(job, task_class)
         # If this is true, `job` has its `task.history` only after `prepare`.
         self.chooses_history = for_training and fill_in_policy_settings(job, task_class, settings)
         self._for_training = for_training

@@ -22,7 +22,7 @@ HISTORY = 4
 _FOLDS = 3
 _MAX_EPISODES = 50
 # Fewer frames than this are too few to judge by.
-_MIN_FRAMES = 500
+_MIN_FRAMES = 1000
 _MAX_FRAMES = 2000
 _NEIGHBOURS = 5
 # Frames with different instructions are this much further apart, in normalised units.

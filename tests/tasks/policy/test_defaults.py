@@ -8,10 +8,13 @@ import torch
 from torch.nn import functional
 
 from raytrain_app.config.jobfile import read_job
-from raytrain_app.job.resolver import resolve
+from raytrain_app.data.prepare import run_in_process
+from raytrain_app.job.resolver import JobResolver, resolve
+from raytrain_app.runfolder.record import RunRecord
 from raytrain_app.sweeps.file import Sweep
 from raytrain_app.sweeps.preflight import job_as_begun
 from raytrain_app.tasks.policy.objectives import weigh_by_uncertainty
+from raytrain_app.utils.storage import Location
 from tests.released.support import train_without_ray
 from tests.support import datasets
 from tests.support.jobs import exported, lines, policy_job, run_engine
@@ -96,13 +99,32 @@ def test_only_a_new_flow_policy_with_the_default_network_gets_every_new_default(
         assert any(f"task.{key} has no effect" in warning for warning in idle.warnings)
 
 
+def test_a_stored_job_of_the_first_release_trains_as_it_did(tmp_path):
+    stored = resolve(policy_job(datasets.lerobot(tmp_path / "bot"), task__sampling_steps=4)).stored_config.model_dump()
+    assert chosen(read_job(stored)) == NEW | {"sampling_steps": 4}
+    del stored["task"]["time_power"], stored["task"]["loss_weighting"]
+    assert chosen(read_job(stored)) == FIRST_RELEASE
+
+
+@pytest.mark.parametrize("stored_steps", [None, 1000, 2000])
+def test_a_new_policy_trains_for_2000_steps_and_a_run_keeps_the_default_that_it_began_with(tmp_path, stored_steps):
+    root = datasets.lerobot(tmp_path / "bot")
+    if stored_steps:
+        resolver = JobResolver(policy_job(root, run__name="run", train__steps=stored_steps))
+        resolver.prepare(run_in_process)
+        resolved = resolver.resolve()
+        record = RunRecord(Location.of(tmp_path / "runs/run"))
+        record.write_start(resolved.stored_config, resolver.identity(), resolved.mixture.spec)
+    assert resolve(policy_job(root, run__name="run", train__steps=None)).config.train.steps == (stored_steps or 2000)
+
+
 def own_network():
     return torch.nn.Linear(1, 1)
 
 
 def write_swinging_robot(root, episodes=20):
     """Each joint swings about a centre of its own, so a position does not show which way it moves."""
-    paths = datasets.joint_paths(episodes=episodes)
+    paths = datasets.joint_paths(episodes=episodes, length=60)
     return datasets.recorded_robot(root, paths[:, :-1], paths[:, 1:])
 
 
@@ -116,7 +138,7 @@ def test_few_episodes_get_a_history_only_if_one_state_does_not_show_the_motion(t
     assert chosen(policy_job(write_swinging_robot(tmp_path / "many", episodes=60))) == NEW
 
     starts = np.random.default_rng(0).uniform(-1, 1, (20, 1, 4))
-    paths = starts * 0.97 ** np.arange(41)[:, None]
+    paths = starts * 0.97 ** np.arange(61)[:, None]
     assert chosen(policy_job(datasets.recorded_robot(tmp_path / "homing", paths[:, :-1], paths[:, 1:]))) == NEW
 
 
@@ -151,13 +173,14 @@ def test_a_job_that_names_no_key_resumes_and_starts_from_a_run_with_that_runs_se
 
 
 def test_a_sweep_of_the_first_release_goes_on_with_its_settings(tmp_path):
-    job = policy_job(write_swinging_robot(tmp_path / "bot")).model_dump(mode="json")
+    job = policy_job(write_swinging_robot(tmp_path / "bot"), train__steps=None).model_dump(mode="json")
     sweep = Sweep.model_validate({"job": "job.yaml", "name": "old", "space": {"optim.lr": {"grid": [0.1, 0.2]}}})
     assert job_as_begun(sweep, job) == job
     folder = tmp_path / "runs/old"
     folder.mkdir(parents=True)
     (folder / "sweep.json").write_text(json.dumps({"format_version": 2, "identity": {"task.use": "policy"}}))
     assert chosen(read_job(job_as_begun(sweep, job))) == FIRST_RELEASE
+    assert job_as_begun(sweep, job)["train"]["steps"] == 1000
 
 
 @pytest.mark.slow
