@@ -60,6 +60,14 @@ def test_the_controller_drives_diffusion_as_lerobot_does(jobs, tmp_path):
         np.testing.assert_allclose(act(batch), controller.act(**inputs), atol=2e-3)
 
 
+def test_each_seed_of_the_controller_has_its_own_noise(jobs):
+    trained = raytrain_app.load(jobs.run("diffusion", *ROBOTS))
+    ((inputs, _),) = observations("blind", 1)
+    first, again, other = (trained.controller("blind", seed=seed).act(**inputs) for seed in (1, 1, 2))
+    assert (first == again).all()
+    assert (first != other).any()
+
+
 def test_what_lerobot_cannot_express_goes_through_the_plugin(jobs, tmp_path):
     run_engine(jobs.job("act", ["blind"], {"data.sources.0.relative": [0, 1]}), tmp_path / "run")
     with pytest.raises(JobError, match=r"`relative` actions\. Add --plugin"):

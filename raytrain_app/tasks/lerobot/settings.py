@@ -101,7 +101,7 @@ def choose_defaults(settings: LeRobotSettings) -> SettingDefaults:
         chosen = {}
     values = {
         "policy": policy,
-        "policy_args": inherited | changed(chosen) | settings.policy_args,
+        "policy_args": changed(inherited | chosen) | settings.policy_args,
         "image_size": settings.image_size or _stored_image_size(stored),
     }
     family = settings.model_copy(update=values).family()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain_app.core.batch import Batch
-from raytrain_app.core.contract import Noise, Samples, SettingDefaults, Task
+from raytrain_app.core.contract import Samples, SettingDefaults, Task
 from raytrain_app.core.notes import Note
 from raytrain_app.core.spec import Chunks, DataSpec
 from raytrain_app.errors import JobError, format_list
@@ -26,6 +26,8 @@ from raytrain_app.tasks.policy.settings import PolicySettings
 
 # These are LeRobot's names for the normalisations of the data pipeline.
 _NORMALISATIONS = {"MEAN_STD": "mean_std", "MIN_MAX": "min_max", "QUANTILES": "quantile"}
+# Torch's generator on the CPU reads only the lower 32 bits of a seed, so a larger one has to be hashed.
+_TORCH_SEEDS = 2**32
 _MAX_LISTED_LAYERS = 4
 
 
@@ -142,8 +144,9 @@ class LeRobotTask(Task):
         )
         if self.inputs.cameras and self.data.resize == "squeeze":
             _resize_as_lerobot(batch, request.frames(images, image_history, self._layout.image_history))
-        # The first sample's noise is then what LeRobot draws on the CPU after `torch.manual_seed(seed)`.
-        batch.tags["key"][0] = Noise.keys(None, 1)[0] if seed is None else seed % 2**64
+        if seed is not None and 0 <= seed < _TORCH_SEEDS:
+            # The first sample's noise is then what LeRobot draws on the CPU after `torch.manual_seed(seed)`.
+            batch.tags["key"][0] = seed
         has_past = history is not None and (image_history is not None or not request.robot.cameras)
         for doubt in self._doubts(embodiment, request, batch, text=text, has_past=has_past):
             # The level points past `Trained.predict`, at the user's own call.
