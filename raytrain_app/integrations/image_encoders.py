@@ -57,8 +57,8 @@ def own_size(name: str) -> int | None:
     return None
 
 
-def remove_pooling_head(backbone: Any) -> None:
-    """Removes the layers that only make the pooled output, so that they get neither gradients nor adapters."""
+def unfreeze_feature_layers(backbone: Any) -> None:
+    """Unfreezes what the feature map depends on. A pooling head is removed, so that it gets no adapters either."""
     pooler = getattr(backbone, "pooler", None)
     # The models whose pooler has weights treat it as optional.
     if isinstance(pooler, nn.Module) and next(pooler.parameters(), None) is not None:
@@ -67,6 +67,10 @@ def remove_pooling_head(backbone: Any) -> None:
     if getattr(backbone, "use_head", False):
         backbone.use_head = False
         backbone.head = None
+    # A mask token is for pretraining, and CLIP normalises only its pooled output.
+    unused = ["mask_token", *(["post_layernorm"] if backbone.config.model_type == "clip_vision_model" else [])]
+    for name, parameter in backbone.named_parameters():
+        parameter.requires_grad = not any(part in unused for part in name.split("."))
 
 
 def read_json(name: str, file_name: str, key: str) -> dict[str, Any]:

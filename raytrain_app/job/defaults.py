@@ -9,6 +9,7 @@ from raytrain_app.core.contract import FINE_TUNING_LR, LORA_LR, Task
 from raytrain_app.core.notes import Note, correction
 from raytrain_app.data.formats.sequences.corrections import NOT_BYTES
 from raytrain_app.data.source import PreparedSource
+from raytrain_app.job.encoder_defaults import trains_encoder, with_encoder_defaults
 from raytrain_app.job.presets import with_lerobot_presets
 from raytrain_app.tasks import BUILT_IN
 from raytrain_app.tasks.causal_lm import CausalSettings
@@ -24,6 +25,7 @@ def fill_in_settings(job: Job, task_class: type[Task], settings: TaskSettings) -
 
     Returns the job with what the task freezes and any optimiser preset, and the keys of those choices.
     """
+    job = with_encoder_defaults(job, settings)
     defaults = task_class.default_settings(settings)
     if defaults.new_runs_only and _began_without(job, defaults.values):
         return job, frozenset()
@@ -61,7 +63,10 @@ def rate_depends_on_model(task_class: type[Task], settings: TaskSettings) -> boo
 
 def lora_rate(task_class: type[Task], settings: TaskSettings) -> float:
     """Returns the default rate of a job with `finetune.lora`. A user's own default stands."""
-    return LORA_LR if _has_built_in_rate(task_class) else task_class.default_lr(settings)
+    # The adapters of a policy's encoder have a group of their own, and the other layers are new.
+    return (
+        LORA_LR if _has_built_in_rate(task_class) and not trains_encoder(settings) else task_class.default_lr(settings)
+    )
 
 
 def _has_built_in_rate(task_class: type[Task]) -> bool:

@@ -66,6 +66,8 @@ class PretrainedText(nn.Module):
         # The embeddings stay on the host. They follow from the frozen weights, so they are no part of the state.
         self._embeddings = {"": torch.zeros(self.backbone.width)}
         self._new_embeddings: dict[str, Tensor] = {}
+        if not stored:
+            self.remember(sorted(self._all_instructions))
 
     def configuration(self) -> Mapping[str, Any]:
         """Returns the encoder's configuration and tokenizer as JSON values, for an export."""

@@ -16,7 +16,7 @@ from raytrain_app.integrations.image_encoders import (
     ENCODER_KEY,
     IMAGENET_STATISTICS,
     pixel_statistics,
-    remove_pooling_head,
+    unfreeze_feature_layers,
 )
 
 _KEYPOINTS = 32
@@ -105,10 +105,9 @@ class PretrainedEncoder(nn.Module):
         if "interpolate_pos_encoding" in inspect.signature(self.backbone.forward).parameters:
             self._forward_options["interpolate_pos_encoding"] = True
         if trains:
-            remove_pooling_head(self.backbone)
-            self.backbone.requires_grad_(True)
+            unfreeze_feature_layers(self.backbone)
         try:
-            with torch.enable_grad():
+            with torch.no_grad():
                 feature_map = self._feature_map(torch.zeros(1, 3, size, size))
             self.head = Keypoints(channels=feature_map.shape[1])
         except (TypeError, ValueError, RuntimeError, AttributeError) as error:
@@ -116,8 +115,6 @@ class PretrainedEncoder(nn.Module):
                 f"{ENCODER_KEY}: {name} cannot encode an image of size {size} ({str(error)[:200]}). "
                 "Name a vision model, and set task.image_size to one that it takes."
             ) from None
-        if trains:
-            _freeze_unused(self.backbone, feature_map)
 
     def configuration(self) -> dict[str, Any]:
         """Returns the backbone's whole configuration as JSON values, for an export."""
@@ -149,18 +146,3 @@ class PretrainedEncoder(nn.Module):
             patches = features[:, -side * side :]
             features = patches.transpose(1, 2).unflatten(2, (side, side))
         return functional.group_norm(features, num_groups=1)
-
-
-def _freeze_unused(backbone: nn.Module, output: Tensor) -> None:
-    """Freezes the parameters that the output does not depend on, such as DINOv2's mask token."""
-    used = set()
-    visited = set()
-    pending = [output.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            used.add(id(getattr(node, "variable", None)))
-            pending += [child for child, _ in node.next_functions]
-    for parameter in backbone.parameters():
-        parameter.requires_grad = id(parameter) in used
