@@ -17,6 +17,7 @@ from raytrain_app.errors import JobError
 from raytrain_app.job.resolver import resolve
 from raytrain_app.telemetry.console import Console
 from tests.lerobot.support import ROBOTS, observations, open_in_lerobot, run_export, write_robot
+from tests.support import datasets
 from tests.support.jobs import SGD, exported, lines, run_engine
 
 
@@ -26,7 +27,7 @@ def stop_after_two_steps(trainer, io, rank):
 
 
 @pytest.mark.parametrize("kind", ["act", "diffusion", "smolvla"])
-def test_faults_workers_and_a_resume_change_nothing(jobs, tmp_path, kind):
+def test_faults_workers_sharding_and_a_resume_change_nothing(jobs, tmp_path, kind):
     sources = [write_robot(tmp_path / "push", "push", nan_at=(1, 3)), "blind"]
     settings = SGD | {"optim.lr": 0.003, "train.steps": 4, "train.batch_size": 16, "data.validation": 0}
     run_engine(jobs.job(kind, sources, settings), tmp_path / "calm")
@@ -43,10 +44,13 @@ def test_faults_workers_and_a_resume_change_nothing(jobs, tmp_path, kind):
     incidents += lines(tmp_path / "troubled/incidents.jsonl")
 
     assert {"oom", "nonfinite_input"} <= {incident["kind"] for incident in incidents}
-    dropped = {(sample["episode"], sample["frame"]) for incident in incidents for sample in incident["samples"]}
+    samples = [sample for incident in incidents if incident["action"] == "dropped" for sample in incident["samples"]]
+    dropped = {(sample["episode"], sample["frame"]) for sample in samples}
     # Diffusion also sees the NaN as the next frame's history.
     assert dropped == ({(1, 3), (1, 4)} if kind == "diffusion" else {(1, 3)})
-    torch.testing.assert_close(exported(tmp_path / "troubled"), exported(tmp_path / "calm"), atol=1e-6, rtol=1e-5)
+    run_engine(jobs.job(kind, sources, settings | {"scaling.shard": "full"}), tmp_path / "sharded", world_size=2)
+    for name in ("troubled", "sharded"):
+        torch.testing.assert_close(exported(tmp_path / name), exported(tmp_path / "calm"), atol=1e-6, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["act", "diffusion", "smolvla"])
@@ -76,17 +80,19 @@ def test_a_jobs_own_keys_replace_the_preset(jobs):
 
 @pytest.mark.parametrize("kind", ["act", "diffusion"])
 def test_a_policy_learns_and_eval_scores_it(jobs, tmp_path, kind):
-    overrides = {"train.steps": 150, "train.batch_size": 16, "optim.lr": 0.01, "optim.warmup_steps": 5}
-    arguments = {"prediction_type": "sample"} if kind == "diffusion" else {}
-    job = jobs.job(kind, ["blind"], overrides | {"task.scored_rows": None}, **arguments)
+    overrides = {"train.steps": 150, "train.batch_size": 16, "optim.lr": 0.003, "optim.warmup_steps": 5}
+    arguments = {"prediction_type": "sample", "down_dims": [32, 32]} if kind == "diffusion" else {}
+    paths = datasets.joint_paths(joints=2)
+    source = {"path": str(datasets.recorded_robot(tmp_path / "arm", paths[:, :-1], paths[:, 1:], robot="arm"))}
+    job = jobs.job(kind, [source], overrides | {"task.scored_rows": None}, **arguments)
     run_engine(job, tmp_path / "run")
     (tmp_path / "run/config.yaml").write_text(dump_job(resolve(job).stored_config))
     evaluate(str(tmp_path / "run"), {}, weights=None, console=Console(io.StringIO()))
     results = json.loads((tmp_path / "run/eval.json").read_text())
     scores = results["metrics"]
-    assert scores["val_stats_metric/blind_action_error"] < scores["val_stats_metric/blind_mean_action_error"]
+    assert scores["val_stats_metric/arm_action_error"] < scores["val_stats_metric/arm_mean_action_error"] / 2
     assert scores["val/action_error"] == pytest.approx(lines(tmp_path / "run/metrics.jsonl")[-1]["val/action_error"])
-    assert results["chunks"]["blind"]["predicted"]
+    assert results["chunks"]["arm"]["predicted"]
 
 
 def test_a_pretrained_folder_is_fine_tuned_and_then_not_needed(jobs, tmp_path):
