@@ -2,9 +2,11 @@
 
 import random
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 import numpy as np
 import torch
@@ -91,17 +93,16 @@ class _ShardedParameters:
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._slots = [(slot, id(slot.get())) for slot in slots]
-        # The objects are kept, so that no other tensor can take their ids.
-        self._known: dict[int, tuple[Tensor | None, int]] = {}
+        # The references are weak, because a gathered weight keeps its memory while anything refers to it.
+        self._known: dict[int, tuple[weakref.ref[Any], int]] = {}
 
     def id_at_rest(self, tensor: Tensor) -> int:
         """Returns the id of the parameter for which a tensor stands, or else its own."""
-        # A frozen one must not be kept. It may be a layer's fp32 copy, and together those are a whole model.
         if not self._slots or not isinstance(tensor, nn.Parameter) or not tensor.requires_grad:
             return id(tensor)
-        if id(tensor) not in self._known:
-            self._known[id(tensor)] = (tensor, id(tensor))
-            self._known |= {id(slot.get()): (slot.get(), rest_id) for slot, rest_id in self._slots}
+        if id(tensor) not in self._known or self._known[id(tensor)][0]() is not tensor:
+            self._known[id(tensor)] = (weakref.ref(tensor), id(tensor))
+            self._known |= {id(slot.get()): (weakref.ref(slot.get()), rest_id) for slot, rest_id in self._slots}
         _, rest_id = self._known[id(tensor)]
         return rest_id
 

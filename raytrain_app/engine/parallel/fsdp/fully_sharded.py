@@ -101,7 +101,7 @@ class FullySharded:
 
     @contextmanager
     def running_pass(self) -> Iterator[None]:
-        """It may be nested. Entering it gathers nothing, and leaving it frees all that has been gathered."""
+        """It may be nested. Leaving it frees all that has been gathered, apart from weights that the model keeps."""
         if self._is_in_pass:
             yield
             return
@@ -109,6 +109,7 @@ class FullySharded:
         try:
             self._schedule.begin_pass()
             with self._reader.intercepting():
+                self._refresh_kept_weights()
                 yield
             # These are the root, and the blocks whose inputs need no gradient.
             for unit in reversed(self._units):
@@ -188,6 +189,14 @@ class FullySharded:
         dense = [_dense_or_zeros(gradients.pop(index, None), like=weights[place]) for place, index in indices.items()]
         self._exchange.reduce_scatter(unit, dense)
 
+    def _refresh_kept_weights(self) -> None:
+        """The model may use a view that it made in an earlier pass before it calls that view's block."""
+        for unit in self._units:
+            if unit.has_kept_weights:
+                unit.gather()
+                if unit.index:
+                    unit.reshard()
+
     def _require_pass(self) -> None:
         if not self._is_in_pass:
             raise RuntimeError("Under scaling.shard: full, the model can run only inside Parallel.running_pass.")
@@ -197,9 +206,6 @@ class FullySharded:
             # A backward pass that failed has left gradients here, which the next one would add to.
             for weight in unit.gathered_parameters:
                 weight.grad = None
-            # The model may keep a view of a root's weight, which must not be left without memory.
-            if unit.index == 0:
-                unit.abandon_gathered()
         self._schedule.end_pass()
         self._uses.clear()
         self._is_in_pass = False

@@ -85,15 +85,27 @@ class _WeightCopy(_WatchedData, Tensor):
 
 
 class _Saved(NamedTuple):
-    """A tensor that autograd has saved. With a unit, it is a view of one of that unit's gathered weights."""
+    """A tensor that autograd has saved."""
 
     tensor: Tensor
     version: int
-    unit: Unit | None
+
+
+class _Place(NamedTuple):
+    """Stands for a block's gathered weight, which would keep its memory if anything referred to it."""
+
+    unit: Unit
+    position: int
+    dtype: torch.dtype
+
+    def read(self) -> Tensor:
+        if not self.unit.is_gathered:
+            self.unit.gather()
+        return self.unit.gathered_parameter(self.position)
 
 
 class _Recipe(NamedTuple):
-    """How to make a view of a copy of a gathered weight again."""
+    """How to make a view of a gathered weight, or of a copy of one, again."""
 
     make_copy: Callable[[], Tensor]
     size: torch.Size
@@ -115,8 +127,8 @@ class WeightReader:
         }
         # These are the units that the pass has gathered, and the versions that their weights had then.
         self._versions: dict[Unit, list[int]] = {}
-        # This has the block of each of those weights, by the weight's storage.
-        self._blocks: dict[int | None, Unit] = {}
+        # This has the block of each of those weights and its place there, by the weight's storage.
+        self._blocks: dict[int | None, _Place] = {}
         # These are the copies of the weights of the block that was last read directly.
         self._copies: dict[Unit, list[Tensor]] = {}
         # Each of these has a name and an empty tensor that shares the version of that weight's copy.
@@ -153,7 +165,7 @@ class WeightReader:
                 vars(weight).update(vars(parameter))
         # The root stays gathered for the whole pass, so autograd may keep its weights as they are.
         if unit.index:
-            self._blocks.update(dict.fromkeys(map(storage_of, weights), unit))
+            self._blocks |= {storage_of(each): _Place(unit, place, each.dtype) for place, each in enumerate(weights)}
 
     def _read(self, unit: Unit, place: int, *, as_leaf: bool = False) -> Tensor:
         """Returns a whole weight. That of a block is a copy, because FSDP frees the memory under the original."""
@@ -191,10 +203,14 @@ class WeightReader:
 
     @torch.compiler.disable
     def _pack(self, tensor: Tensor) -> _Saved | _Recipe:
-        base = base_of(tensor)
-        make_copy = base.read_again if type(base) is _WeightCopy else self._cast_again(base)
-        if make_copy is None or tensor.dtype != base.dtype:
-            return _Saved(tensor.detach(), version_of(tensor), self._blocks.get(storage_of(tensor)))
+        make_copy: Callable[[], Tensor] | None
+        if (place := self._blocks.get(storage_of(tensor))) is not None:
+            make_copy, dtype = place.read, place.dtype
+        else:
+            base = base_of(tensor)
+            make_copy, dtype = base.read_again if type(base) is _WeightCopy else self._cast_again(base), base.dtype
+        if make_copy is None or tensor.dtype != dtype:
+            return _Saved(tensor.detach(), version_of(tensor))
         return _Recipe(make_copy, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def _cast_again(self, tensor: Tensor) -> Callable[[], Tensor] | None:
@@ -202,21 +218,19 @@ class WeightReader:
         weight = torch_compat.source_of_cast(tensor) if tensor.element_size() == 2 else None
         if weight is None or version_of(tensor) or tensor.device != weight.device or not tensor.is_contiguous():
             return None
-        unit = self._blocks.get(storage_of(weight))
-        return None if unit is None else partial(_cast, unit, weight, tensor.dtype)
+        place = self._blocks.get(storage_of(weight))
+        is_the_weight = place is not None and weight is place.unit.gathered_parameter(place.position)
+        return partial(_cast, place, tensor.dtype) if place is not None and is_the_weight else None
 
 
-def _cast(unit: Unit, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    unit.gather()
-    return weight.detach().to(dtype, copy=True)
+def _cast(place: _Place, dtype: torch.dtype) -> Tensor:
+    return place.read().detach().to(dtype, copy=True)
 
 
 @torch.compiler.disable
 def _unpack(saved: _Saved | _Recipe) -> Tensor:
     if isinstance(saved, _Recipe):
         return saved.make_copy().detach().as_strided(saved.size, saved.stride, saved.offset)
-    if saved.unit is not None and not saved.unit.is_gathered:
-        saved.unit.gather()
     # Autograd leaves this check to the hooks.
     if version_of(saved.tensor) != saved.version:
         raise RuntimeError(

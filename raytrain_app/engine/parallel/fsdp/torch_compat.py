@@ -7,8 +7,11 @@ hands its gradients over just before FSDP would look for them.
 `layout_check.py` asserts at start-up that all of this still behaves as it is written here.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -60,7 +63,15 @@ class Unit:
         self.parameters: list[nn.Parameter] = [member.sharded_param for member in self._members]
         # These are this rank's rows of each parameter, flattened, and padded to the same length on every rank.
         self.padded_rows: list[Tensor] = [member._sharded_param_data for member in self._members]
+        # Other code refers to the gathered weights of these members, or to views of them, so they keep their memory.
+        self._kept: set[Any] = set()
+        for member in self._members:
+            member.free_unsharded_param = partial(self._free_unless_kept, member, member.free_unsharded_param)
         self._listen(listener)
+
+    @property
+    def has_kept_weights(self) -> bool:
+        return bool(self._kept)
 
     @property
     def is_gathered(self) -> bool:
@@ -73,31 +84,38 @@ class Unit:
             return []
         return [member._unsharded_param for member in self._members]
 
+    def gathered_parameter(self, place: int) -> nn.Parameter:
+        return self._members[place]._unsharded_param
+
     def gather(self) -> None:
         self._group.unshard()
         self._group.wait_for_unshard()
 
     def reshard(self) -> None:
-        """Frees the gathered weights' memory, also under any view of them."""
+        """Frees the gathered weights' memory, also under any view of them, apart from those known to be kept."""
         self._group._to_sharded()
+
+    def reshard_unless_kept(self) -> None:
+        """Frees the memory of each gathered weight to which nothing else refers."""
+        if not self.gathered_parameters:
+            return
+        self._kept = set(self._members)
+        self.reshard()
+        self._kept = set(filter(_is_referred_to, self._members))
+        for member in self._members:
+            member.free_unsharded_param()
 
     def abandon_gathered(self) -> None:
         """Lets go of the gathered weights, so that their memory lasts as long as any view of them."""
         for member in self._members:
             member.all_gather_outputs = []
             vars(member).pop("_unsharded_param", None)
+        self._kept = set()
         self.reshard()
 
-    def _without_views_of_weights(self, output: Any) -> Any:
-        """Copies any output that would lose its memory when the unit is resharded."""
-        storages = set(map(storage_of, self.gathered_parameters))
-
-        def is_view(value: Any) -> bool:
-            return isinstance(value, Tensor) and storage_of(value) in storages
-
-        if not any(map(is_view, torch.utils._pytree.tree_leaves(output))):
-            return output
-        return map_tensors(lambda value: value.clone() if is_view(value) else value, Tensor, output)
+    def _free_unless_kept(self, member: Any, free: Callable[[], None]) -> None:
+        if member not in self._kept:
+            free()
 
     def _hook_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Has the unit freed and reduced when the backward pass reaches its inputs, or else at the end of that pass.
@@ -130,7 +148,10 @@ class Unit:
             return pre_forward(*args)
 
         def on_post_forward(module: nn.Module, inputs: Any, output: Any) -> Any:
-            return post_forward(module, inputs, self._without_views_of_weights(output))
+            # A forward pass that a checkpoint repeats leaves the unit gathered.
+            if not is_in_backward():
+                self.reshard_unless_kept()
+            return post_forward(module, inputs, output)
 
         def on_wait_for_unshard() -> None:
             if group._all_gather_result is None:
@@ -193,7 +214,10 @@ class Schedule:
             group._all_gather_result = None
             group._training_state = idle
             group._post_forward_indices.clear()
-            unit.reshard()
+            if unit.has_kept_weights or not unit.index:
+                unit.reshard_unless_kept()
+            else:
+                unit.reshard()
         context = self._state._state_ctx
         for state in context.all_states:
             state._training_state = idle
@@ -214,6 +238,29 @@ class _AllGather:
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
         self._listener.all_gather(self._unit, output_tensor.view(torch.uint8), input_tensor.view(torch.uint8))
+
+
+def _count_references(member: Any) -> tuple[int, int]:
+    """Counts what holds a gathered weight's memory, and what holds the weight itself from Python."""
+    weight = member._unsharded_param
+    storage = weight.untyped_storage()
+    # All of torch's own references to a tensor, such as autograd's, count as one in Python.
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(weight) - (weight._use_count() > 1)
+
+
+def _count_references_of_fsdp() -> tuple[int, int]:
+    """Counts them for a weight that only FSDP holds."""
+    output = torch.empty(1, device="cpu")
+    return _count_references(SimpleNamespace(_unsharded_param=nn.Parameter(output)))
+
+
+_FSDP_STORAGE_REFERENCES, _FSDP_WEIGHT_REFERENCES = _count_references_of_fsdp()
+
+
+def _is_referred_to(member: Any) -> bool:
+    """The member must have been resharded, so that no module holds its gathered weight."""
+    to_storage, to_weight = _count_references(member)
+    return to_storage > _FSDP_STORAGE_REFERENCES or to_weight > _FSDP_WEIGHT_REFERENCES
 
 
 def pack_by_rank(gradients: Collection[Tensor], out: Tensor) -> None:
