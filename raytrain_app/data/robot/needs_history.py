@@ -36,7 +36,6 @@ class _Frames(NamedTuple):
     """Some training frames of one robot, in raw units."""
 
     state: np.ndarray
-    history: np.ndarray
     actions: np.ndarray
     episode: np.ndarray
     text: np.ndarray
@@ -50,7 +49,7 @@ def has_few_episodes(sources: Sequence[PreparedSource]) -> bool:
 
 
 def needs_history(robot: Robot, sources: Sequence[PreparedSource], horizon: int) -> bool:
-    """Returns whether a predictor beats holding the state only if it sees earlier states. `sources` are the robot's."""
+    """Returns whether predictions from one state fail to beat holding that state. `sources` are the robot's."""
     if not robot.held and not robot.rates:
         return False
     frames = _sample_frames([source for source in sources if source.is_sampled and len(source.training)], horizon)
@@ -60,7 +59,6 @@ def needs_history(robot: Robot, sources: Sequence[PreparedSource], horizon: int)
 
     texts = frames.text[:, None] == np.unique(frames.text)
     state = np.hstack([robot.normalise_state(frames.state), _INSTRUCTION_DISTANCE * texts])
-    history = robot.normalise_history(frames.history, frames.state).reshape(len(state), -1)
     targets = robot.normalise_actions(frames.actions, frames.state).reshape(len(state), -1)
     folds = episode_ranks % _FOLDS
 
@@ -68,10 +66,9 @@ def needs_history(robot: Robot, sources: Sequence[PreparedSource], horizon: int)
         actions = robot.restore_actions(normalised.reshape(frames.actions.shape), frames.state)
         return float(robot.action_errors(actions, frames.actions).mean())
 
-    bar = _WINNING_SHARE * robot.action_errors(robot.hold(frames.state), frames.actions).mean()
+    hold_error = robot.action_errors(robot.hold(frames.state), frames.actions).mean()
     state_error = min(error(_linear(state, targets, folds)), error(_nearest(state, targets, folds)))
-    history_error = error(_linear(history, targets, folds))
-    return bool(history_error < bar < state_error)
+    return bool(state_error > _WINNING_SHARE * hold_error > 0)
 
 
 def _sample_frames(sources: Sequence[PreparedSource], horizon: int) -> _Frames:
@@ -83,20 +80,17 @@ def _sample_frames(sources: Sequence[PreparedSource], horizon: int) -> _Frames:
         rows = source.training.rows(np.arange(0, len(source.training), spacing))
         starts = source.store.episode_starts
         episodes = np.searchsorted(starts, rows, side="right") - 1
-        around = rows[:, None] + np.arange(-HISTORY, horizon) * source.stride
-        around = np.clip(around, starts[episodes, None], starts[episodes + 1, None] - 1)
+        chunk_rows = np.minimum(rows[:, None] + np.arange(horizon) * source.stride, starts[episodes + 1, None] - 1)
         part = _Frames(
             state=source.read("state", rows),
-            history=source.read("state", around[:, :HISTORY]),
-            actions=source.read("action", around[:, HISTORY:]),
+            actions=source.read("action", chunk_rows),
             episode=first_episode + episodes,
             text=np.array(source.texts)[source.store.arrays["#text"][rows]],
         )
         parts.append(part)
         first_episode += len(starts)
     frames = _Frames(*map(np.concatenate, zip(*parts, strict=True)))
-    is_finite = np.isfinite(frames.state).all(axis=1)
-    is_finite &= np.isfinite(frames.history).all(axis=(1, 2)) & np.isfinite(frames.actions).all(axis=(1, 2))
+    is_finite = np.isfinite(frames.state).all(axis=1) & np.isfinite(frames.actions).all(axis=(1, 2))
     return _Frames(*(values[is_finite] for values in frames))
 
 
