@@ -8,7 +8,6 @@ from torch import nn
 from raytrain_app.commands.export import for_diffusers, for_lerobot, for_plugin, for_transformers
 from raytrain_app.commands.export.destination import require_empty, staged
 from raytrain_app.commands.export.request import Request
-from raytrain_app.core.spec import Chunks
 from raytrain_app.errors import JobError, format_list
 from raytrain_app.inference import Trained, load
 from raytrain_app.integrations.huggingface import muted_warnings
@@ -48,7 +47,7 @@ def export(
     # transformers would report a new head as untrained, just before it gets its trained weights.
     with muted_warnings():
         trained = load(path, weights=weights, moved=moved)
-    is_policy = isinstance(trained.task.layout(trained.task.settings), Chunks)
+    is_policy = bool(trained.task.data.robots)
     if is_policy:
         embodiment = _choose_robot(trained, embodiment)
         write = for_lerobot.write if isinstance(trained.task, LeRobotTask) and not plugin else for_plugin.write

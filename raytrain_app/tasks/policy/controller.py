@@ -20,7 +20,8 @@ _FRAME_BITS = 32
 
 def chunk_layout(task: Task) -> Chunks:
     """Returns the layout of a task that can drive a robot. Raises JobError for any other task."""
-    layout = task.layout(task.settings)
+    # The layout of a language model would look for its pretrained model, which may be gone.
+    layout = task.layout(task.settings) if task.data.robots else None
     if not isinstance(layout, Chunks):
         raise JobError(f"Only a robot policy can drive a robot, and this run's task is {task.settings.use}.")
     return layout
