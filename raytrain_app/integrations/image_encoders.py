@@ -57,6 +57,17 @@ def own_size(name: str) -> int | None:
     return None
 
 
+def copy_mapped_weights(model: nn.Module) -> None:
+    """Moves the weights that `from_pretrained` has mapped from a file into torch's own memory.
+
+    The guard watches a frozen weight there at no cost. It would copy and compare a mapped one in every step.
+    """
+    for parameter in model.parameters():
+        # A subclass stands for a tensor that has not been built yet.
+        if type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
+
+
 def unfreeze_feature_layers(backbone: Any) -> None:
     """Unfreezes what the feature map depends on. A pooling head is removed, so that it gets no adapters either."""
     pooler = getattr(backbone, "pooler", None)

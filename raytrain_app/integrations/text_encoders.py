@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from raytrain_app.errors import JobError
 from raytrain_app.integrations import tokenizer_files
 from raytrain_app.integrations.huggingface import describe_failure, from_pretrained, import_transformers
-from raytrain_app.integrations.image_encoders import read_json
+from raytrain_app.integrations.image_encoders import copy_mapped_weights, read_json
 
 KEY = "task.model_args.text_encoder"
 _MAX_TOKENS = 128
@@ -39,6 +39,7 @@ class SentenceEncoder(nn.Module):
         # Only the part that encodes text is kept.
         part = model.get_encoder() if model.config.is_encoder_decoder else getattr(model, "text_model", model)
         self.model = part.requires_grad_(False).eval().float()
+        copy_mapped_weights(self.model)
         self._name = name
         self.description = description or {
             "config": json.loads(model.config.to_json_string(use_diff=False)),

@@ -93,7 +93,7 @@ def job_of_stored_sweep(job: dict[str, Any], identity: Mapping[str, Any]) -> dic
     """Returns the job as a sweep with this stored identity ran it, so that its trials stay comparable."""
     if identity.get("task.use") != "policy" or "task.time_power" in identity:
         return job
-    first_defaults = {key: PolicySettings.model_fields[key].default for key in _KEYS}
+    first_defaults = {key: PolicySettings.model_fields[key].default for key in (*_KEYS, "image_size")}
     train = job.get("train") or {}
     if not train.get("steps") and not train.get("epochs"):
         train = train | {"steps": _FIRST_STEPS}

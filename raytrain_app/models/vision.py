@@ -15,6 +15,7 @@ from raytrain_app.integrations.huggingface import from_pretrained, import_transf
 from raytrain_app.integrations.image_encoders import (
     ENCODER_KEY,
     IMAGENET_STATISTICS,
+    copy_mapped_weights,
     pixel_statistics,
     unfreeze_feature_layers,
 )
@@ -96,6 +97,7 @@ class PretrainedEncoder(nn.Module):
         # Of a model that also reads text, such as CLIP, only the vision part is kept.
         backbone = getattr(model, "vision_model", model)
         self.backbone = backbone.requires_grad_(False).eval().float()
+        copy_mapped_weights(self.backbone)
         self._trains = trains
         self.register_buffer("mean", 255 * torch.tensor(statistics.mean).reshape(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(statistics.std).reshape(-1, 1, 1))

@@ -10,9 +10,11 @@ import torch
 
 import raytrain_app
 from raytrain_app.config.jobfile import dump_job
+from raytrain_app.engine.guard.tracked import TrackedTensor
 from raytrain_app.errors import JobError
 from raytrain_app.integrations.image_encoders import own_size, pixel_statistics
 from raytrain_app.job.resolver import resolve
+from raytrain_app.model_state.slots import find_slots
 from raytrain_app.tasks.policy import UnseenInputWarning
 from tests.support import videos
 from tests.support.jobs import exported, policy_job, run_engine
@@ -220,6 +222,18 @@ def test_a_model_with_two_towers_serves_as_both_encoders(root, tmp_path, model_t
     padding = {"padding": "max_length", "max_length": 12} if model_type == "siglip" else {}
     expected = reference.text_model(tokenizer(TEXTS, return_tensors="pt", **padding).input_ids).pooler_output
     torch.testing.assert_close(rebuilt.text.backbone.embed(TEXTS), torch.nn.functional.normalize(expected.detach()))
+
+
+def test_the_guard_need_not_copy_frozen_encoders_in_each_step(root, vit, tmp_path):
+    encoders.text_encoder(tmp_path / "text")
+    model = (
+        resolve(camera_job(root, vit, task__model_args__text_encoder=str(tmp_path / "text"))).build_task().build_model()
+    )
+    for name, slot in find_slots(model).items():
+        if slot.is_parameter and not slot.get().requires_grad:
+            tracked = TrackedTensor(slot)
+            tracked.save_lazily()
+            assert not tracked.is_touched(), name
 
 
 def test_a_model_of_the_wrong_kind_is_refused(root, vit, tmp_path):
