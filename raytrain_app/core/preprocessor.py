@@ -70,7 +70,7 @@ class Preprocessor:
 
 def frame_steps(inputs: Mapping[str, np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
     """Returns views of each step's frames `[B, cameras, 3, size, size]` and mask. The current step is the last."""
-    steps = []
+    steps: list[tuple[np.ndarray, np.ndarray]] = []
     if "image_history" in inputs:
         steps += zip(inputs["image_history"].swapaxes(0, 1), inputs["image_history_mask"].swapaxes(0, 1), strict=True)
     if "images" in inputs:

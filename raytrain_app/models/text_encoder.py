@@ -84,7 +84,7 @@ class PretrainedText(nn.Module):
         table = torch.stack([self._embeddings[instruction] for instruction in instructions])
         # A matrix product would be rounded under autocast.
         similarity, position = (table * self._embedding(text)).sum(dim=1).max(dim=0)
-        return Match(instructions[position], is_similar=bool(similarity >= _MIN_SIMILARITY))
+        return Match(instructions[int(position)], is_similar=bool(similarity >= _MIN_SIMILARITY))
 
     def forward(self, texts: Sequence[str], embodiments: Tensor) -> Tensor:
         # Reading the embodiments waits for the device, which a batch of known instructions is spared.

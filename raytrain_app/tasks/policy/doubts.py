@@ -61,7 +61,7 @@ def idle_setting_notes(settings: PolicySettings, data: DataSpec, uses_text: bool
 
 def _idle_argument_notes(arguments: Mapping[str, Any], has_cameras: bool, uses_text: bool) -> list[Note]:
     """Only the default network's arguments are known."""
-    reason_by_key = {}
+    reason_by_key: dict[str, str] = {}
     if not has_cameras:
         reason_by_key |= dict.fromkeys(("encoder", "encoder_configuration", "train_encoder"), _NO_CAMERA)
     elif not arguments.get("encoder"):
