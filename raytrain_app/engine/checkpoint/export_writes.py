@@ -141,6 +141,8 @@ class ExportWrites:
                 weights[name] = {key: stored[f"{name}/{key}"] for key in keys}
             write_export(folder, weights, description["meta"], before_each_file=check)
         except DamagedTensors as error:
+            # If the run's folder has been unmounted, this raises OSError, and the export is tried again.
+            check()
             raise RunFailed(f"Cannot write {folder}, because {error}. Run the job again to continue.") from None
         with suppress(OSError):
             unused = [each for each in parts_folders(folder) if each == parts or not self._joint.is_in_use(each)]

@@ -35,7 +35,11 @@ class StorageAccess:
 
         def use_if_there() -> T:
             self._check_folder()
-            return use()
+            try:
+                return use()
+            finally:
+                # If the folder has gone meanwhile, `use` has taken whole checkpoints for damaged or missing ones.
+                self._check_folder()
 
         def report(error: OSError) -> None:
             if not causes:

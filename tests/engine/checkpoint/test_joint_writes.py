@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from raytrain_app.config.schema import Checkpoint
 from raytrain_app.engine.checkpoint import joint, reading, saver, writer
+from raytrain_app.engine.checkpoint.marks import CheckpointMarks
 from raytrain_app.engine.checkpoint.saver import Saver, StateLost
 from raytrain_app.engine.checkpoint.spare import Export
 from raytrain_app.engine.handover import hand_over
@@ -19,6 +20,7 @@ from raytrain_app.engine.trainer_io import TrainerIO
 from raytrain_app.errors import RunFailed
 from raytrain_app.export import read_meta, read_weights
 from raytrain_app.model_state.checkpoint_files import DamagedCheckpoint
+from raytrain_app.model_state.part_reader import PartReader
 from raytrain_app.model_state.shards import RowShard, rows_of_rank
 from raytrain_app.model_state.stored import load_into
 from raytrain_app.utils.storage import Location
@@ -309,3 +311,40 @@ def test_a_newcomer_whose_source_is_lost_does_not_start_afresh_from_a_mixture(tm
         rank.saver.resume(warn=pytest.fail)
 
     assert on_ranks(2, catch_up, may_fail=True)[1].type is StateLost
+
+
+def unmount_at_first_call(owner, name, folder, rank):
+    """Takes the run's folder away just before a function runs, and puts it back once the outage is reported."""
+    real = getattr(owner, name)
+    away = folder.with_name("away")
+
+    def unmount_and_call(*args):
+        setattr(owner, name, real)
+        folder.rename(away)
+        return real(*args)
+
+    setattr(owner, name, unmount_and_call)
+    rank.saver._io.report_storage = lambda cause: cause and away.rename(folder)
+
+
+@pytest.mark.parametrize("work", ["resume", "rollback", "export"])
+def test_a_folder_that_is_unmounted_in_the_middle_of_a_read_is_not_taken_for_damage(tmp_path, work):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    (folder / "run.json").touch()
+    save_steps(folder, 2, 1, 2)
+
+    def run(_):
+        rank = Rank(folder, is_sharded=True)
+        unmount_at_first_call(PartReader, "read_entries", folder, rank)
+        if work == "resume":
+            return rank.saver.resume(warn=pytest.fail) and rank.is_at(2)
+        if work == "rollback":
+            marks = CheckpointMarks()
+            marks.mark_healthy(2)
+            return rank.saver.ask_writer("", lambda manager: manager.find_healthy_step(marks)) == 2
+        rank.export(3)
+        rank.saver.wait()
+        return read_meta(Location.of(folder / "best"))["step"] == 3
+
+    assert on_ranks(1, run) == [True]
