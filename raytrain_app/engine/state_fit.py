@@ -70,7 +70,7 @@ def host_bytes(*fields: str) -> int | None:
 
 def require_room(size: StateSize, room: Room | None, *, shard: str, workers: int) -> None:
     """Raises StateTooLarge if the state cannot fit, whatever the batch."""
-    if room is not None and size.state_bytes(shard, workers) > room.capacity:
+    if room is not None and size.at_least().state_bytes(shard, workers) > room.capacity:
         description = _describe(size, room, shard, workers)
         raise StateTooLarge(f"The model does not fit. {description} {advise(size, room, workers)}")
 

@@ -7,7 +7,7 @@ and nor are the few buffers of a fixed size, such as the 25 MiB through which ra
 import heapq
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -106,6 +106,15 @@ class StateSize:
     def reserve_bytes(self) -> int:
         """Under `full`, a worker that stands in for a collective does so from a buffer of this size."""
         return max(unit.weight_bytes for unit in (self.root, *self.blocks))
+
+    def at_least(self) -> "StateSize":
+        """Leaves out the state of a user's optimiser, which may be next to nothing, as Adafactor's is."""
+        if not self.copies_gradients:
+            return self
+        parameters: Counter[_Parameter] = Counter()
+        for each, count in self.parameters.items():
+            parameters[each._replace(moments=0)] += count
+        return replace(self, parameters=parameters)
 
     def state_bytes(self, shard: str, workers: int) -> int:
         """Returns what the fullest worker holds between two steps."""

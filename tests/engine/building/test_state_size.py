@@ -10,7 +10,7 @@ from torch import nn
 from raytrain_app.data.plan import DataShard
 from raytrain_app.engine.loop import Trainer
 from raytrain_app.engine.parallel import exchange
-from raytrain_app.engine.state_fit import Room, advise, preview_size
+from raytrain_app.engine.state_fit import Room, advise, preview_size, require_room
 from raytrain_app.engine.state_size import StateSize
 from raytrain_app.errors import JobError, RunFailed
 from raytrain_app.job.resolver import resolve
@@ -117,6 +117,17 @@ def size_of(billions, depth=32, **sections):
 )
 def test_the_advice_names_the_mildest_setting_that_fits(billions, workers, advice):
     assert advise(size_of(billions), Room(80 * GIB, "the card"), workers).startswith(advice)
+
+
+def test_a_guess_at_the_state_of_a_users_optimiser_refuses_no_job():
+    with torch.device("meta"):
+        model = nn.Linear(2**15, 2**15, bias=False)
+    job = toys.make_job(optim={"name": "torch.optim:Adafactor"}, train={"ema_decay": None})
+    size = StateSize.of(model, job, CPU)
+    # The weights, the gradient and its copy take 12 GiB, and AdamW's moments would take 8 GiB more.
+    require_room(size, Room(13 * GIB, "the card"), shard="none", workers=1)
+    with pytest.raises(JobError, match="does not fit"):
+        require_room(size, Room(11 * GIB, "the card"), shard="none", workers=1)
 
 
 def test_a_state_that_cannot_fit_is_refused_before_it_reaches_the_device(tmp_path):
