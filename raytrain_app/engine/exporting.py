@@ -19,7 +19,7 @@ from raytrain_app.model_state.exported import (
     is_extra_state_key,
     keys_of_tensors,
 )
-from raytrain_app.model_state.shards import RowShard
+from raytrain_app.model_state.shards import RowShard, is_sharded
 from raytrain_app.model_state.stored import as_entry
 
 # These are the sections of the job that `raytrain eval` reads.
@@ -65,6 +65,19 @@ def export_weights(
     if extra := extra_tensors(without_base(model.state_dict()), changed=changed, resized=buffers.resized_slots()):
         weights[EXTRA_FILE_STEM] = extra
     return weights
+
+
+def require_exportable_shards(state: TrainState) -> None:
+    """Raises JobError if a sharded run could not export its model. Every rank must call it."""
+    sharded_averages(state)
+    tensors: dict[str, Any] = dense_tensors_of(state.model.state_dict())
+    moved = [key for key, tensor in tensors.items() if is_sharded(tensor) and not tensor.placements[-1].is_shard(0)]
+    if moved:
+        raise JobError(
+            f"task.model's state_dict rearranges the rows of {format_list(moved, _MAX_LISTED_NAMES)}, which lie on "
+            "different workers under scaling.shard: full. Have it return the parameters themselves, or set "
+            "scaling.shard to optimizer."
+        )
 
 
 def sharded_averages(state: TrainState) -> dict[str, Tensor | RowShard]:

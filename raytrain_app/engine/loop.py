@@ -26,7 +26,7 @@ from raytrain_app.engine.crashes.injection import CrashInjector
 from raytrain_app.engine.crashes.screening import screen_step
 from raytrain_app.engine.due import Due
 from raytrain_app.engine.due_work import DueWork
-from raytrain_app.engine.exporting import describe_run, sharded_averages
+from raytrain_app.engine.exporting import describe_run, require_exportable_shards
 from raytrain_app.engine.flops import FlopsEstimator
 from raytrain_app.engine.guard.blow_up import blow_up_if_due
 from raytrain_app.engine.guard.faults import FaultInjector
@@ -106,7 +106,7 @@ class Trainer:
             )
             if self.state.is_sharded:
                 # A model that could not be exported is refused before it trains.
-                sharded_averages(self.state)
+                require_exportable_shards(self.state)
         self.step = GuardedStep(replica=self.replica, state=self.state, settings=config.guard, group=self.group)
         self.meter = Meter(task.data, self.task_runner.terms, self.group, warmup_steps=config.ofu.warmup_steps)
         self.micro_batches = PerRank(self.state.micro_batch, self.group)

@@ -1,6 +1,8 @@
 """Finds the tensors that a model holds in any way, and the parameters that something else depends on."""
 
+import gc
 from collections.abc import Iterator
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from raytrain_app.model_state.deferred.tensor import byte_range
 
 # `nn.Module` keeps its own bookkeeping in these attributes.
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
 
 
 def held_tensors(model: nn.Module) -> set[Tensor]:
@@ -16,7 +18,7 @@ def held_tensors(model: nn.Module) -> set[Tensor]:
 
 
 def entangled_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """Returns the parameters that a plain attribute holds too, and the trained ones that share memory with any tensor.
+    """Returns the parameters that other objects hold too, and the trained ones that share memory with any tensor.
 
     Sharding puts new parameters in the modules, so such an attribute or view would keep the first values for ever.
     """
@@ -34,18 +36,22 @@ def entangled_parameters(model: nn.Module) -> set[nn.Parameter]:
 
 
 def _attribute_tensors(model: nn.Module) -> Iterator[Tensor]:
-    """Yields the tensors in plain attributes, in their lists and dicts, and in the unregistered modules there."""
+    """Yields the tensors that plain attributes and forward hooks lead to, through any objects and closures."""
     seen = {id(module) for module in model.modules()}
-
-    def within(value: Any) -> Iterator[Tensor]:
-        if isinstance(value, Tensor):
+    pending = [value for module in model.modules() for key, value in vars(module).items() if key not in _BOOKKEEPING]
+    while pending:
+        value = pending.pop()
+        if issubclass(type(value), Tensor):
             yield value
-        elif isinstance(value, nn.Module | dict | list | tuple | set) and id(value) not in seen:
+        elif gc.is_tracked(value) and id(value) not in seen:
             seen.add(id(value))
-            members = vars(value) if isinstance(value, nn.Module) else value
-            for member in members.values() if isinstance(members, dict) else members:
-                yield from within(member)
+            pending += _members(value)
 
-    for module in model.modules():
-        for key in vars(module).keys() - _MODULE_ATTRIBUTES:
-            yield from within(vars(module)[key])
+
+def _members(value: Any) -> list[Any]:
+    """Runs none of the value's own code. Classes and global variables are left out, as they lead to everything."""
+    if issubclass(type(value), type | ModuleType | FrameType):
+        return []
+    if type(value) is FunctionType:
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__]
+    return gc.get_referents(value)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from raytrain_app.errors import JobError
 from tests.engine.parallel.fsdp.test_faults import train
 from tests.support import stacks, toys
 from tests.support.ranks import on_ranks
@@ -73,5 +74,45 @@ def test_autograd_alone_does_not_keep_a_block_in_memory(style):
                 output.sum().backward()
             assert not bytes_in(units)
         trainer.group.any(False)
+
+    on_ranks(2, run)
+
+
+class Holding(nn.Module):
+    """Other objects than its modules hold four of its five weights, or views of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(5, 5) for _ in range(5)))
+        first, second, third, fourth, _ = (layer.weight for layer in self.layers)
+        view = second.detach().T
+        first.requires_grad_(False)
+        self.in_partial = partial(nn.functional.linear, weight=first)
+        self.in_closure = lambda hidden: hidden @ view
+        self.helper = SimpleNamespace(weight=third)
+        self.layers.register_forward_hook(lambda module, inputs, output: output + inputs[0] @ fourth)
+
+    def forward(self, x, embodiment):
+        return self.layers(x) + self.in_partial(x) + self.in_closure(x) + x @ self.helper.weight
+
+
+def test_a_weight_that_a_closure_or_a_helper_holds_trains_as_in_stock_torch():
+    batches = [toys.make_batch(step, 6, density=1) for step in range(3)]
+    weights, _ = train(batches, world_size=2, model=Holding)
+    toys.assert_close(weights, stacks.plain_loop(Holding, batches))
+
+
+def test_a_state_dict_that_rearranges_rows_is_refused_at_the_start():
+    def model():
+        def transpose(module, state_dict, *_):
+            state_dict["weight"] = state_dict["weight"].T.contiguous()
+
+        layer = nn.Linear(5, 5)
+        layer.register_state_dict_post_hook(transpose)
+        return layer
+
+    def run(rank):
+        with pytest.raises(JobError, match="rearranges the rows of weight"):
+            stacks.make_trainer(model, train={"ema_decay": None})
 
     on_ranks(2, run)
