@@ -108,7 +108,7 @@ def load_weights(policy: nn.Module, name: str, replaceable: Sequence[str] = ()) 
     A tensor that matches a pattern in `replaceable` may have another shape, or be on one side only. Returns the names
     of the policy's tensors that keep their initial values.
     """
-    stored = {}
+    stored: dict[str, torch.Tensor] = {}
     for file in _find_files(name, _WEIGHTS_FILES):
         try:
             stored |= safetensors.torch.load_file(file)

@@ -48,6 +48,7 @@ def export(
     with muted_warnings():
         trained = load(path, weights=weights, moved=moved)
     is_policy = bool(trained.task.data.robots)
+    write: Callable[[Request], str]
     if is_policy:
         embodiment = _choose_robot(trained, embodiment)
         write = for_lerobot.write if isinstance(trained.task, LeRobotTask) and not plugin else for_plugin.write

@@ -34,7 +34,7 @@ def write(request: Request) -> str:
     _write_json(request.folder / "config.json", _config(request))
     to_cpu = {"registry_name": "device_processor", "config": {"device": "cpu"}}
     # LeRobot's programs set the options of the first and the last of these steps, so both must be there.
-    input_steps = [
+    input_steps: list[dict[str, object]] = [
         {"registry_name": name, "config": {}} for name in ("rename_observations_processor", "to_batch_processor")
     ]
     for name, steps in (("policy_preprocessor", [*input_steps, to_cpu]), ("policy_postprocessor", [to_cpu])):

@@ -1,7 +1,9 @@
 """What a policy warns of: settings that have no effect on its job, and inputs of `predict` that it never saw."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from raytrain_app.core.robot import Robot, learnt, unwrap
 from raytrain_app.core.spec import DataSpec
 from raytrain_app.models.text_encoder import PretrainedText
 from raytrain_app.tasks.policy.settings import PolicySettings
+
+logger = logging.getLogger(__name__)
 
 # A state is far outside the training range if it passes that range by this many times the range's span.
 _MAX_SPANS_OUTSIDE = 2
@@ -90,6 +94,7 @@ class InputChecker:
     ) -> None:
         self._settings = settings
         self._text_encoder = text_encoder
+        self._announce_match = lru_cache(_log_match)
         self._name = embodiment
         self._robot = data.robots[embodiment]
         self._angles = learnt(self._robot.state_angles)
@@ -169,11 +174,18 @@ class InputChecker:
                     f"{self._name} was not trained on an instruction like {text[:_MAX_QUOTED_CHARS]!r}. "
                     f"The nearest is {match.text[:_MAX_QUOTED_CHARS]!r}. Check text=."
                 ]
+            if encoder.matches:
+                self._announce_match(text[:_MAX_QUOTED_CHARS], match.text[:_MAX_QUOTED_CHARS])
         return []
 
     def _text_key(self, text: str) -> str:
         """The default network ignores case and punctuation."""
         return text if self._settings.model else " ".join(re.findall(r"\w+", text.casefold()))
+
+
+def _log_match(text: str, instruction: str) -> None:
+    """An encoder may take a text for its opposite, and only the user can tell that from a rewording."""
+    logger.warning("The policy takes %r for its instruction %r.", text, instruction)
 
 
 def known_texts(robot: Robot, data: DataSpec) -> list[str]:

@@ -175,7 +175,7 @@ def test_earlier_frames_show_which_way_something_moves(tmp_path):
     assert actions == pytest.approx([0, 8, 8, -8], abs=3)
 
 
-def test_a_reworded_instruction_works_without_the_encoders_origin(root, tmp_path):
+def test_a_reworded_instruction_works_without_the_encoders_origin(root, tmp_path, caplog):
     reference, tokenizer = encoders.text_encoder(tmp_path / "text")
     keys = {"task__model_args__text_encoder": str(tmp_path / "text"), "task__objective": "regression"}
 
@@ -190,6 +190,8 @@ def test_a_reworded_instruction_works_without_the_encoders_origin(root, tmp_path
     texts = [*TEXTS, "raise the block", "Shove sphere!"]
     with warnings.catch_warnings(action="error"):
         actions = policy.predict(embodiment="bot", state=np.zeros((4, 2)), text=texts)[:, 0, 0]
+    policy.predict(embodiment="bot", state=[0, 0], text="raise the block")
+    assert caplog.messages.count(f"The policy takes 'raise the block' for its instruction {TEXTS[0]!r}.") == 1
     assert actions[:2] == pytest.approx([1, -1], abs=0.3)
     assert actions[2:] == pytest.approx(actions[:2], abs=1e-5)
     with pytest.warns(UnseenInputWarning, match="not trained on an instruction like 'fold a towel'. The nearest is"):
