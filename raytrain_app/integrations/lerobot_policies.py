@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from torch import nn
+from torch import Tensor, nn
 
 from raytrain_app.errors import JobError, format_list, suggest_nearest
 from raytrain_app.integrations.hub import pinned_revision
@@ -108,7 +108,7 @@ def load_weights(policy: nn.Module, name: str, replaceable: Sequence[str] = ()) 
     A tensor that matches a pattern in `replaceable` may have another shape, or be on one side only. Returns the names
     of the policy's tensors that keep their initial values.
     """
-    stored: dict[str, torch.Tensor] = {}
+    stored: dict[str, Tensor] = {}
     for file in _find_files(name, _WEIGHTS_FILES):
         try:
             stored |= safetensors.torch.load_file(file)
