@@ -34,7 +34,7 @@ class UnseenInputWarning(UserWarning):
 
 def idle_setting_notes(settings: PolicySettings, data: DataSpec, uses_text: bool, acts: bool) -> list[Note]:
     """Returns a note for each key that differs from its default and changes nothing in this job."""
-    reason_by_key = {}
+    reason_by_key: dict[str, str] = {}
     has_cameras = any(robot.cameras for robot in data.robots.values())
     if not has_cameras:
         reason_by_key["image_size"] = _NO_CAMERA
