@@ -86,6 +86,8 @@ class JobResolver:
         self.chooses_history = for_training and fill_in_policy_settings(job, task_class, settings)
         self._for_training = for_training
         self._job_notes: list[Note] = []
+        # These come after the notes on the data, because a fault in the data may be why a history seems needed.
+        self._history_notes: list[Note] = []
         job = with_pinned_sources(job, self._job_notes)
         job = replace_keys(job, {"task": settings.model_dump(mode="json")})
         self._task_class = task_class
@@ -178,7 +180,8 @@ class JobResolver:
         resolved = ResolvedJob(config=config, stored_config=stored_config, mixture=mixture)
         default_train = _with_step_counts(replace_keys(self.job.train, {"validate_every": None}), sum(source_rows))
         idle_notes = idle_setting_notes(resolved, default_validate_every=default_train.validate_every)
-        notes = [*self._notes(sources), *mixture.notes, *task.job_notes(), *idle_notes, *_secret_notes(self.job)]
+        notes = [*self._notes(sources), *mixture.notes, *self._history_notes]
+        notes += [*task.job_notes(), *idle_notes, *_secret_notes(self.job)]
         if self._for_training and self.job.data.transform:
             trained = [source for source, weight in zip(mixture.sources, resolved.weights, strict=True) if weight]
             notes += try_transform(mixture, trained, self._storage_timeout_s)
@@ -191,8 +194,7 @@ class JobResolver:
         return self._task_class(self._settings.model_copy(deep=True), spec)
 
     def _choose_history(self) -> None:
-        history, notes = choose_history(self._prepared, self._handler)
-        self._job_notes += notes
+        history, self._history_notes = choose_history(self._prepared, self._handler)
         self._settings = self._settings.model_copy(update={"history": history})
         self.job = replace_keys(self.job, {"task": self.job.task | {"history": history}})
         self._handler = handler_for(self._task_class.layout(self._settings), self.job.data)

@@ -144,7 +144,7 @@ def test_names_match_without_their_prefixes_but_a_velocity_is_no_position():
     ],
 )
 def test_real_robots_keep_their_order_and_have_no_angles(robots, tmp_path, name, relative, rates):
-    resolved = resolve(policy_job(robots / name, run__storage=str(tmp_path)))
+    resolved = resolve(policy_job(robots / name, run__storage=str(tmp_path), task__history=0))
     (robot,) = resolved.mixture.spec.robots.values()
     assert robot.relative == list(relative)
     assert robot.rates == list(rates)
