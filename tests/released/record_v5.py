@@ -68,7 +68,7 @@ def _record():
     datasets.recorded_robot(Path("data/arm"), paths[:, :-1], paths[:, 1:])
     encoders.write_robot(Path("data/camera"))
     encoders.image_encoder(Path("data/resnet"), "resnet")
-    encoders.text_encoder(Path("data/bert"))
+    encoders.text_encoder(Path("data/bert"), width=8)
     for name, job in JOBS.items():
         run = support.train_without_ray(job, {"run.name": name})
         # It would be a further copy of the encoders.

@@ -36,11 +36,11 @@ def image_encoder(folder, model_type):
     return model.eval()
 
 
-def text_encoder(folder):
+def text_encoder(folder, width=128):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=len(_WORDS), **_TRANSFORMER | {"hidden_size": 128})
+    config = transformers.BertConfig(vocab_size=len(_WORDS), **_TRANSFORMER | {"hidden_size": width})
     model = transformers.BertModel(config)
     table = model.embeddings.word_embeddings.weight.data.normal_()
     for word, original in SYNONYMS.items():
