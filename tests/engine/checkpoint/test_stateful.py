@@ -221,7 +221,7 @@ def test_a_checkpoint_has_the_keys_of_format_1_and_takes_one_collective(tmp_path
     assert on_ranks(2, save) == [1, 1]
     (manifest,) = tmp_path.glob("checkpoints/*/state.json")
     values = json.loads(manifest.read_text())["body"]["values"]
-    added_parts = ["health", "checkpoint_marks", "rollbacks", "selection", "callbacks", "description"]
+    added_parts = ["health", "checkpoint_marks", "rollbacks", "selection", "callbacks", "snapshots", "description"]
     assert list(values) == ["run_id", "state", "meter", "guard", "micro_batch", "teachers", "due", *added_parts]
     released_keys = ["step", "updates", "lr", "best", "run_format_version", "loss_scale", "spikes"]
     assert list(values["state"]) == [*released_keys, "changing_tensors", "is_model_examined", "absent_buffers"]
