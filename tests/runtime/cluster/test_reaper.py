@@ -29,6 +29,8 @@ if not fork:
     os.setsid()
     time.sleep(100)
     os._exit(0)
+while os.getsid(fork) != fork:
+    time.sleep(0.01)
 print(int(daemon), child.pid, fork, flush=True)
 input()
 reaper.close()
