@@ -166,7 +166,8 @@ class StateFit:
             # The present setting has just proved too large, whatever else may be using the memory.
             proven = room._replace(capacity=min(room.capacity, size.peak_bytes(shard, workers)))
             advice = f"{_describe(size, room, shard, workers)} {advise(size, proven, workers)}"
-        return _Explained(f"A worker ran out of memory {when}. {advice}\n{cause[:_MAX_ERROR_LENGTH]}")
+        subject = "A worker" if isinstance(error, RunFailed) else f"Rank {self._group.rank} failed, because it"
+        return _Explained(f"{subject} ran out of memory {when}. {advice}\n{cause[:_MAX_ERROR_LENGTH]}")
 
     def _room(self) -> Room | None:
         room = Room.of(self._device)
