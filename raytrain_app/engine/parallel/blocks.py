@@ -4,18 +4,16 @@ The blocks are the members of the model's stacks of layers. That is how our mode
 and most others are laid out. Whatever lies in no block belongs to the root, which stays gathered for a whole pass.
 """
 
-import difflib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 
 from torch import nn
 
-from raytrain_app.errors import JobError, format_list
+from raytrain_app.errors import JobError
+from raytrain_app.utils.patterns import matching_names
 
 # Single layers, such as nn.Linear, are blocks only in a stack that holds this share of the model's weights.
 _MIN_SHARE_OF_PLAIN_STACK = 0.1
-_MAX_NEAR_NAMES = 5
 
 
 def find_blocks(model: nn.Module, patterns: Sequence[str] = ()) -> dict[str, nn.Module]:
@@ -83,15 +81,7 @@ class _BlockFinder:
     def matching(self, pattern: str) -> list[nn.Module]:
         """Returns the outermost modules that match the glob. A list of modules stands for its members."""
         modules = {name: module for name, module in self._model.named_modules(remove_duplicate=False) if name}
-        names = [name for name in modules if fnmatchcase(name, pattern)]
-        if not names:
-            text = pattern.strip("*.")
-            near_names = [name for name in modules if text in name]
-            near_names = near_names or difflib.get_close_matches(text, modules, n=_MAX_NEAR_NAMES, cutoff=0)
-            raise JobError(
-                f"scaling.blocks: {pattern!r} matches no module. A pattern must match a whole name, and * stands for "
-                f"any text. The nearest names are: {format_list(near_names, _MAX_NEAR_NAMES)}."
-            )
+        names = matching_names(pattern, modules, key="scaling.blocks", kind="module")
         candidates = [member for name in names for member in _callable_members(modules[name])]
         blocks = [module for module in candidates if not self._why_no_block(module)]
         if not blocks:
