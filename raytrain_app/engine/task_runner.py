@@ -78,7 +78,7 @@ class TaskRunner:
                     f"The term {term.name} counts {term.kind} tokens. The data has: {format_list(batch.tokens)}."
                 )
         no_tokens = np.zeros(len(batch), np.int64)
-        return np.stack([batch.tokens.get(term.kind, no_tokens) for term in self.terms], axis=1)
+        return np.array([batch.tokens.get(term.kind, no_tokens) for term in self.terms]).T
 
     def has_trained_tokens(self, global_tokens: np.ndarray) -> bool:
         """Returns whether these counts, one for each term, include a token of a term whose weight is not zero."""

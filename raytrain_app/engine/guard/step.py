@@ -222,8 +222,8 @@ class GuardedStep:
             step_result.used_parameters = status.used_parameters
             return step_result
 
-        micro_batch = self._next_micro_batch(recovery)
-        news = self._share_news(recovery, micro_batch) if status.any_news else []
+        # A rank whose micro-batch size changes has news.
+        news = self._share_news(recovery, self._next_micro_batch(recovery)) if status.any_news else []
         # Each rank has updated its buffers from its own samples. One rank's are copied to keep the replicas identical.
         self._replica.model_sync.copy_after_step(
             source=status.first_rank_with_rows, any_changes_to_tell=status.any_model_changes
@@ -233,7 +233,8 @@ class GuardedStep:
             grad_norm=status.grad_norm,
             loss_scale=recovery.loss_scale,
         )
-        self._state.micro_batch.load_state_dict(micro_batch.state_dict())
+        if news:
+            self._state.micro_batch.load_state_dict(news[self._group.rank].micro_batch.state_dict())
         return StepResult(
             action="applied",
             rows=recovery.rows,

@@ -242,7 +242,7 @@ class Group:
                 dist.all_reduce(torch.from_numpy(values), group=self._host_group)
             return values
         # This takes one exchange. Gloo's all-reduce takes several, and five times as long.
-        outgoing = torch.from_numpy(np.stack([values] * self.world_size))
+        outgoing = torch.from_numpy(values[None].repeat(self.world_size, axis=0))
         incoming = torch.empty_like(outgoing)
         with lost_peer_errors():
             dist.all_to_all_single(incoming, outgoing, group=self._host_group)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class BackwardResult:
     used_parameters: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     errors: list[MicroBatchError] = field(default_factory=list)
 
-    @property
+    @cached_property
     def loss_is_nonfinite(self) -> np.ndarray:
         """A flag for each row, which is true if any of its terms is a NaN or an infinity."""
         return ~np.isfinite(self.losses).all(axis=1)
