@@ -4,8 +4,8 @@ A shared machine's speed drifts by tens of percent within a minute, which swamps
 """
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,13 +50,23 @@ class Program:
         _signal_all(psutil.Process.suspend, self._processes())
 
     def take_turn(self) -> Turn:
-        """Resumes the program for one turn, and suspends it again."""
-        return self._run_during(lambda: time.sleep(TURN_S))
+        """Resumes the program for one turn, and suspends it again.
+
+        The clock runs only while all of its processes do. Signalling twenty of them takes 1% to 2% of a turn.
+        """
+        with self._resumed():
+            steps_before = self.steps
+            start = time.perf_counter()
+            time.sleep(TURN_S)
+            return Turn(time.perf_counter() - start, steps=self.steps - steps_before)
 
     def take_step(self) -> Turn:
         """Takes a turn that ends with the program's next step. This is for steps that last about as long as a turn."""
-        next_step = self.steps + 1
-        return self._run_during(lambda: self._wait_for(next_step))
+        steps_before = self.steps
+        start = time.perf_counter()
+        with self._resumed():
+            self._wait_for(steps_before + 1)
+        return Turn(time.perf_counter() - start, steps=self.steps - steps_before)
 
     def _wait_for(self, steps: int) -> None:
         deadline = time.monotonic() + _STEP_TIMEOUT_S
@@ -65,17 +75,14 @@ class Program:
                 raise RuntimeError(f"It got no further than step {self.steps}.")
             time.sleep(_POLL_S)
 
-    def _run_during(self, wait: Callable[[], None]) -> Turn:
+    @contextmanager
+    def _resumed(self) -> Iterator[None]:
         processes = self._processes()
-        steps_before = self.steps
-        start = time.perf_counter()
         _signal_all(psutil.Process.resume, processes)
-        wait()
+        yield
         _signal_all(psutil.Process.suspend, processes)
-        seconds = time.perf_counter() - start
         # The program may have started more processes during this turn.
         _signal_all(psutil.Process.suspend, self._processes())
-        return Turn(seconds, steps=self.steps - steps_before)
 
     def close(self) -> None:
         _signal_all(psutil.Process.kill, self._processes())
