@@ -76,19 +76,25 @@ class Spoiled(Mlp):
         return self.decode(self.trunk[1](toys.spoil(hidden, code=x[:, 0])))
 
 
+CODES = [toys.CLEAN, toys.NAN_LOSS, toys.NAN_GRAD, toys.HUGE_FORWARD, toys.HUGE_BACKWARD]
+
+
+def train_with_faults(rank, world_size, keys, *, steps=None, folder=None):
+    task = FunctionTask(Spoiled, lambda model, samples: (model(samples["x"]) - samples["y"]).square().mean(dim=1))
+    return train(
+        task,
+        steps=steps or len(CODES),
+        batch_fn=lambda step: toys.deal(make_batch(step, codes={3: CODES[step % 1000]}), rank, world_size),
+        folder=folder,
+        train={"ema_decay": 0.9} | keys,
+        ofu={"peak_tflops": 1},
+    ).trainer
+
+
 @pytest.mark.slow
 def test_faults_leave_the_weights_the_ema_and_the_flops_of_eager_training():
-    codes = [toys.CLEAN, toys.NAN_LOSS, toys.NAN_GRAD, toys.HUGE_FORWARD, toys.HUGE_BACKWARD]
-
     def run(rank, keys):
-        task = FunctionTask(Spoiled, lambda model, samples: (model(samples["x"]) - samples["y"]).square().mean(dim=1))
-        trainer = train(
-            task,
-            steps=len(codes),
-            batch_fn=lambda step: toys.deal(make_batch(step, codes={3: codes[step % 1000]}), rank, 2),
-            train={"ema_decay": 0.9} | keys,
-            ofu={"peak_tflops": 1},
-        ).trainer
+        trainer = train_with_faults(rank, 2, keys)
         assert trainer.meter.counts["guard/samples_dropped"] == 4
         assert bool(graph_count()) == bool(keys)
         flops = trainer._flops._measure(make_batch(0), torch.arange(4).numpy(), warn=pytest.fail)
@@ -99,6 +105,23 @@ def test_faults_leave_the_weights_the_ema_and_the_flops_of_eager_training():
         toys.assert_close(weights, eager[0], 1e-6)
         toys.assert_close(ema, eager[1], 1e-6)
         assert flops == eager[2] > 0
+
+
+@pytest.mark.slow
+def test_a_compiled_run_resumes_on_more_ranks_with_the_weights_of_eager_training(tmp_path):
+    def run(rank, **keys):
+        trainer = train_with_faults(rank, **keys)
+        return trainer.attempt.step, bool(graph_count()), toys.weights_of(trainer), toys.weights_of(trainer, "ema")
+
+    ((_, _, eager_weights, eager_ema),) = on_ranks(1, partial(run, world_size=1, keys={}))
+    on_ranks(2, partial(run, world_size=2, keys=COMPILED, steps=2, folder=tmp_path))
+    for first_step, is_compiled, weights, ema in on_ranks(
+        3, partial(run, world_size=3, keys=COMPILED, folder=tmp_path)
+    ):
+        assert first_step == 2
+        assert is_compiled
+        toys.assert_close(weights, eager_weights, 1e-6)
+        toys.assert_close(ema, eager_ema, 1e-6)
 
 
 def scripted():
