@@ -35,6 +35,7 @@ class RankTimings:
 
     def __init__(self) -> None:
         self._window_seconds: np.ndarray | None = None
+        self._warmup_ends: set[float] = set()
 
     def update(self, rank_metrics: Sequence[RankMetrics]) -> TimingResult:
         """Takes all ranks' metrics of the next step, in order of rank."""
@@ -43,6 +44,12 @@ class RankTimings:
         if not rank_metrics[0].train or not every_rank_was_timed:
             return TimingResult(row={}, warnings={})
         row = _time_metrics(seconds)
+
+        # These times change when a worker joins, and when it has warmed up. Its first steps may compile the model.
+        warmup_ends = {metrics.warmup_ended_at for metrics in rank_metrics if metrics.warmup_ended_at is not None}
+        if warmup_ends != self._warmup_ends:
+            self._warmup_ends = warmup_ends
+            return TimingResult(row, warnings={})
 
         # The window starts afresh if the world size has changed.
         if self._window_seconds is None or self._window_seconds.shape != seconds.shape:
