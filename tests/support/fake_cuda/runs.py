@@ -35,6 +35,8 @@ class DeviceRun(NamedTuple):
 def run_on_fake_cuda(job, folder, inputs=None, shard=DataShard(), prepare=None):  # noqa: B008
     """Probes, trains, validates and saves. With `inputs`, it then loads the export on the device, and predicts."""
     keys = {"train.steps": max(_STEPS, job.train.steps), "train.log_every": 1, "train.validate_every": 1000}
+    # On a busy machine, the clock could call for a checkpoint in the watched step.
+    keys["checkpoint.every_minutes"] = None
     resolved = resolve(replace_keys(job, keys))
     folder.mkdir(exist_ok=True)
     io = trainer_io(resolved, shard, folder)
