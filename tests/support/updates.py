@@ -54,6 +54,12 @@ def process_of_rank(folder, rank):
     return psutil.Process(int(pids[-1]))
 
 
+def has_both_ranks_updating(folder):
+    """Returns whether the last two updates are one step's, by ranks 0 and 1."""
+    last_updates = _read_updates(folder)[-2:]
+    return {update.rank for update in last_updates} == {"0", "1"} and len({each.digest for each in last_updates}) == 1
+
+
 def assert_no_step_was_repeated(folder, steps):
     """A repeated step would give other weights than the first time, or the same weights again on the same rank."""
     updates = _read_updates(folder)

@@ -7,7 +7,7 @@ import pytest
 from tests.support import datasets, toys
 from tests.support.commands import Command, reached, summary
 from tests.support.jobs import SGD, exported, lines, plain_table_loop, table_job
-from tests.support.updates import SEGFAULT, assert_no_step_was_repeated, process_of_rank
+from tests.support.updates import SEGFAULT, assert_no_step_was_repeated, has_both_ranks_updating, process_of_rank
 
 pytestmark = pytest.mark.ray
 STEPS = 1000
@@ -37,6 +37,8 @@ def ended(cluster, tmp_path_factory):
 
         command.until(reached(folder / "runs/run", 30))
         command.until(lambda: "on 2 CPU workers" in last_group())
+        # A process may have another rank in the new group, and only its first update there shows that.
+        command.until(lambda: has_both_ranks_updating(folder))
         frozen = process_of_rank(folder, 0)
         frozen.suspend()
         command.until(lambda: f"on 1 CPU worker. {GOING_ON}" in last_group())
