@@ -2,7 +2,7 @@
 
 The watchdog reads the training thread's stack to learn what that thread is doing, which costs the loop nothing. When
 one rank hangs, all stall. A rank that only waits for its peers is therefore never ended. It says that it is stalled,
-and the driver decides.
+and the driver decides. Once the wait is over, the rank gets that time back.
 """
 
 import faulthandler
@@ -28,6 +28,7 @@ from raytrain_app.engine.parallel.group import Group
 from raytrain_app.engine.parallel.process_group import ProcessGroup
 from raytrain_app.engine.parallel.replica import Replica
 from raytrain_app.engine.probe.probe import Probe
+from raytrain_app.runtime.loading.feed import Feed
 from raytrain_app.torch_compat import COMPILER_FILES
 from raytrain_app.utils import outage
 
@@ -62,6 +63,8 @@ _WAITS_FOR_PEERS = {
         Group.receive,
     )
 }
+# These waits end by themselves if the storage or a loader does not come back. A download may take hours.
+_WAITS_WITH_OWN_LIMIT = {outage.pause.__code__, store_copies.download.__code__, Feed._wait_for.__code__}
 # Code objects keep the path of the source file, which is the same for every function of a module.
 _SAVER_FILE = saver.Saver.__init__.__code__.co_filename
 _FETCHER_FILES = os.path.join(os.path.dirname(store_copies.download.__code__.co_filename), "streaming", "")
@@ -105,8 +108,7 @@ class Watchdog:
             _Allowance(
                 lambda code: code.co_filename.startswith(_FETCHER_FILES), _TRANSFER_TIMEOUT_S + storage_timeout_s
             ),
-            # These two end by themselves if the storage does not come back. A download may take hours.
-            _Allowance(lambda code: code in (outage.pause.__code__, store_copies.download.__code__), math.inf),
+            _Allowance(lambda code: code in _WAITS_WITH_OWN_LIMIT, math.inf),
             _Allowance(lambda code: code is Probe.run.__code__, _PROBE_TIMEOUTS * timeout_s),
             # An allowance is followed by one more timeout.
             _Allowance(lambda code: code is run_hook.__code__, (_HOOK_TIMEOUTS - 1) * timeout_s),
@@ -114,6 +116,7 @@ class Watchdog:
         ]
         self._watched_thread_id = threading.get_ident()
         self._closed = threading.Event()
+        # Only the watched thread writes this, so the watchdog's own thread cannot replace it with an outdated value.
         self._deadline = math.inf
         self.allow_start_up()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -157,26 +160,37 @@ class Watchdog:
         self._deadline = time.monotonic() + seconds
 
     def _watch(self) -> None:
+        extended_deadline = -math.inf
+        last_seen_working_at = time.monotonic()
+        was_waiting = False
         while not self._closed.wait(min(1.0, self._timeout_s / 4)):
-            stacks = _stacks_by_thread()
-            stack = stacks[self._watched_thread_id]
+            stack, is_waiting = self._look_at_watched_thread()
             now = time.monotonic()
-            # On a GPU, a backward pass runs on autograd's own thread, with its collectives and its compilation.
-            code_of_all_threads = [code for codes in stacks.values() for code in codes]
-            is_waiting_in_fsdp = any(code.co_filename in _FSDP_WAIT_FILES for code in code_of_all_threads)
-            is_waiting_for_peers = is_waiting_in_fsdp or not _WAITS_FOR_PEERS.isdisjoint(stack)
-            stack += filter(_is_compiler, code_of_all_threads)
             # Every allowance is asked, because each keeps its own clock.
             if [allowance for allowance in self._allowances if allowance.applies(stack, now)]:
-                self._deadline = max(self._deadline, now + self._timeout_s)
+                extended_deadline = now + self._timeout_s
+            if was_waiting and not is_waiting:
+                # The peers have come or have been lost, and the time was theirs.
+                waited_s = now - last_seen_working_at
+                extended_deadline = min(max(self._deadline, extended_deadline) + waited_s, now + self._timeout_s)
+            if not is_waiting:
+                last_seen_working_at = now
+            was_waiting = is_waiting
 
-            was_stalled = self.is_stalled
-            self.is_stalled = now > self._deadline and is_waiting_for_peers
-            if was_stalled and not is_waiting_for_peers:
-                # The peers have come after all, and the time was theirs.
-                self._deadline = max(self._deadline, now + self._timeout_s)
-            elif now > self._deadline and (not is_waiting_for_peers or now > self._excuses_waits_until):
+            is_overdue = now > max(self._deadline, extended_deadline)
+            self.is_stalled = is_overdue and is_waiting
+            if is_overdue and (not is_waiting or now > self._excuses_waits_until):
                 self._exit_process(stack)
+
+    def _look_at_watched_thread(self) -> tuple[list[CodeType], bool]:
+        """Returns the code that the thread is running, and whether it is waiting for its peers."""
+        stacks = _stacks_by_thread()
+        stack = stacks[self._watched_thread_id]
+        # On a GPU, a backward pass runs on autograd's own thread, with its collectives and its compilation.
+        code_of_all_threads = [code for codes in stacks.values() for code in codes]
+        is_waiting_in_fsdp = any(code.co_filename in _FSDP_WAIT_FILES for code in code_of_all_threads)
+        is_waiting = is_waiting_in_fsdp or not _WAITS_FOR_PEERS.isdisjoint(stack)
+        return [*stack, *filter(_is_compiler, code_of_all_threads)], is_waiting
 
     def _exit_process(self, stack: list[CodeType]) -> None:
         problem = f"no progress for {self._allowed_s:g} s (scaling.hang_timeout_s)"

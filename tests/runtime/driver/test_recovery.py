@@ -157,8 +157,9 @@ def test_each_faulty_sample_is_dropped_named_and_counted_once(killed, interrupte
 
 def test_each_failure_is_an_incident_and_a_restart(finished):
     failures = [incident for incident in lines(finished.run / "incidents.jsonl") if incident["kind"] == "worker_lost"]
-    ranks_and_actions = [(failure["rank"], failure["action"]) for failure in failures]
-    assert ranks_and_actions == [(None, "restarted"), (0, "restarted"), (1, "restarted"), (None, "restarted")]
+    # The log has the cause of any further failure, and the stacks of a worker that hung or crashed.
+    assert [failure["rank"] for failure in failures] == [None, 0, 1, None], (finished.run / "log.txt").read_text()
+    assert [failure["action"] for failure in failures] == ["restarted"] * 4
     killed_driver, _, hung_worker, killed_controller = failures
     # The second driver stands for another machine, so it lacks the note that would rule out an outage.
     assert killed_driver["detail"] == "the driver died, or could not store its summary"

@@ -22,6 +22,7 @@ from raytrain_app.runtime.loading import feed, pool
 from raytrain_app.runtime.loading.loaders import Loaders
 from raytrain_app.runtime.loading.pace import Pace
 from raytrain_app.runtime.loading.task import UserCode
+from raytrain_app.runtime.worker.watchdog import Watchdog
 from tests.support import datasets, videos
 from tests.support.jobs import policy_job, table_job
 
@@ -150,6 +151,20 @@ def test_the_worker_loads_what_a_loader_cannot_and_the_loaders_start_again(tmp_p
             troubled = replace(watched, plan=replace(watched.plan, trouble=trouble))
             assert_same_batches(loaders.training_batches(troubled), plain)
             assert warning in caplog.text
+
+
+def test_a_worker_that_waits_for_a_stuck_loader_does_not_count_as_hung(tmp_path, monkeypatch, caplog):
+    watched, plain = watched_stream(tmp_path, monkeypatch, steps=12)
+    stalling = replace(watched, plan=replace(watched.plan, trouble="stall"))
+    verdicts = []
+    monkeypatch.setattr(Watchdog, "_exit_process", lambda self, stack: verdicts.append(stack[0].co_qualname))
+    monkeypatch.setattr(Pace, "patience_s", lambda self, batches: 6)
+    with started_loaders(watched, loaders=1) as loaders, closing(Watchdog(3, on_hang=print)) as dog:
+        dog.begin_step()
+        dog.begin_step()
+        assert_same_batches(dog.track(loaders.training_batches(stalling)), plain)
+    assert "took over 6 s" in caplog.text
+    assert not verdicts
 
 
 def test_ray_data_prepares_the_same_store_and_names_a_bad_row(tmp_path, monkeypatch):

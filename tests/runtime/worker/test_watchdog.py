@@ -1,17 +1,19 @@
 """The watchdog tells a hung rank from a waiting one, and slow work from a hang. These run on gloo ranks."""
 
 import gc
+import os
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 
 import pytest
 import torch
 
 import raytrain_app
 from raytrain_app.data.streaming import fetching
-from raytrain_app.engine.parallel.group import Group
+from raytrain_app.engine.parallel.group import Group, PeerLost
 from raytrain_app.engine.trainer_io import NO_SIGNALS
 from raytrain_app.runtime.worker.watchdog import Watchdog, _stacks_by_thread
 from tests.data.streaming.support import streamed_job, write_shards
@@ -103,6 +105,34 @@ def test_a_rank_that_waits_in_a_broadcast_says_that_it_is_stalled_and_lives(tmp_
 
     assert on_ranks(2, wait_or_sleep) == [None, True]
     assert not (tmp_path / "verdict").exists()
+
+
+@pytest.mark.parametrize("peer_dies", [False, True])
+@pytest.mark.parametrize("then_hangs", [False, True])
+def test_a_wait_for_a_peer_does_not_use_up_a_ranks_own_time(tmp_path, peer_dies, then_hangs):
+    """The wait ends just before it would count as a stall. The wait and the work after it exceed the timeout."""
+    timeout_s = 3.0
+
+    def wait_and_work(rank):
+        group = Group()
+        group.all_reduce([0])
+        if rank == 1:
+            time.sleep(0.9 * timeout_s)
+            if peer_dies:
+                os._exit(1)
+            group.all_reduce([0])
+            return
+        dog = Watchdog(timeout_s, on_hang=(tmp_path / "verdict").write_text)
+        dog.begin_step()
+        dog.begin_step()
+        with suppress(PeerLost):
+            group.all_reduce([0])
+        time.sleep(60 if then_hangs else 0.5 * timeout_s)
+        dog.close()
+
+    waiting, _ = on_ranks(2, wait_and_work, may_fail=True)
+    assert isinstance(waiting, Killed) == then_hangs
+    assert (tmp_path / "verdict").exists() == then_hangs
 
 
 def test_a_probe_a_first_step_and_a_save_that_outlast_the_timeout_are_no_hang(tmp_path):
