@@ -55,6 +55,15 @@ class SharedCluster:
     def kill_node(self, node):
         self._cluster.remove_node(node, allow_graceful=False)
 
+    def hold_next_free_cpu(self, seconds):
+        """Waits until a CPU is free, and keeps it from others for this long."""
+        group = ray.util.placement_group([{"CPU": 1}])
+        try:
+            _wait_until_empty(lambda: ray.util.placement_group_table(group)["state"] != "CREATED", deadline=120)
+            time.sleep(seconds)
+        finally:
+            ray.util.remove_placement_group(group)
+
     def send_preemption_notice(self, node):
         deadline_ms = int(1000 * time.time()) + _PREEMPTION_NOTICE_MS
         gcs_client = ray._private.worker.global_worker.gcs_client

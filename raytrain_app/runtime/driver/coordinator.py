@@ -65,6 +65,8 @@ class Coordinator:
         self.replacements = Replacements(fit, nodes, control.actor)
         # This is set if the workers could not regroup. One of them then saves, and all restart from that.
         self.needs_restart = False
+        # This has the node of each slot's latest worker, even if that worker has been lost.
+        self.nodes_by_slot: dict[int, str] = {}
         self._fit = fit
         self._roster = roster
         self._control = control
@@ -115,6 +117,7 @@ class Coordinator:
                 self._fit.placement_group_id = event.placement_group_id
                 self._links[event.worker_id] = _Link(event, cloudpickle.loads(event.pickled_handle))
                 self._roster.add(event.worker_id, event.slot)
+                self.nodes_by_slot[event.slot] = event.node_id
                 self._nodes.watch(event.node_id)
                 self.replacements.record_start(event)
             case WorkerFailed() if event.worker_id in self._links:

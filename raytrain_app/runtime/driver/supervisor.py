@@ -1,4 +1,4 @@
-"""Sees training through to its end: finds room for the workers, starts a fit for them, and stops it on request.
+"""Sees training through to its end: starts a fit when there is room for its workers, and stops it on request.
 
 Within a fit, the coordinator replaces lost workers while the survivors keep their state. The supervisor starts another
 fit only when that cannot serve: when the run grows beyond the fit's slots, when the controller has died, or when the
@@ -8,7 +8,6 @@ A sharded run is the exception. A lost worker takes its part of the state with i
 checkpoint in another fit. New processes are used, because a GPU may have no room for anything that the old ones keep.
 """
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -20,8 +19,8 @@ from raytrain_app.engine.parallel.process_group import serve_store
 from raytrain_app.errors import Interrupted, RunFailed
 from raytrain_app.runfolder.crashes import CrashLedger
 from raytrain_app.runtime import ray_compat
-from raytrain_app.runtime.cluster.capacity import Reservations, free_abandoned_placement_groups
-from raytrain_app.runtime.cluster.demand import ResourceDemand, can_autoscale
+from raytrain_app.runtime.cluster.capacity import free_abandoned_placement_groups
+from raytrain_app.runtime.cluster.demand import ResourceDemand
 from raytrain_app.runtime.cluster.priority import BackgroundPriority
 from raytrain_app.runtime.cluster.worker_nodes import WorkerNodes
 from raytrain_app.runtime.control import ControlChannel
@@ -29,22 +28,16 @@ from raytrain_app.runtime.driver.coordinator import Coordinator
 from raytrain_app.runtime.driver.failures import FailureLog, Loss
 from raytrain_app.runtime.driver.fit import TrainerFit, describe_controller_death
 from raytrain_app.runtime.driver.monitor_handle import MonitorHandle
+from raytrain_app.runtime.driver.room import Room
 from raytrain_app.runtime.driver.roster import Roster
 from raytrain_app.runtime.worker.train_fn import WorkerArgs
 from raytrain_app.telemetry.console import Console
 from raytrain_app.utils.outage import wait_for_storage
 
 _POLL_S = 0.25
-_RESERVATION_POLL_S = 0.05
-# Once there is room for the minimum number of workers, the other reservations get this long to be granted.
-_WAIT_FOR_MORE_ROOM_S = 1.0
-# New nodes tend to arrive together, and each new fit is a restart, so a training run waits this long before it grows.
-_GROW_AFTER_S = 5.0
+_INQUIRY_POLL_S = 0.05
 _MAX_FAILED_STARTS = 4
 _CONTROLLER_START_TIMEOUT_S = 15.0
-# On a cluster that is large enough, room usually comes at once. The user hears of a wait only after this long.
-_FIRST_WAIT_MESSAGE_S = 3.0
-_WAIT_MESSAGE_EVERY_S = 60.0
 _MAX_ERROR_LENGTH = 2000
 _LOST_SHARDS = "The run is sharded, so no worker holds its whole state."
 
@@ -69,10 +62,9 @@ class Supervisor:
         self._console = console
         self._should_stop = should_stop
         self._config = worker_args.job.config
-        self._reservations = Reservations(demand)
         self._nodes = WorkerNodes(demand.is_local_cluster)
         self._failures = FailureLog(monitor.actor, CrashLedger(worker_args.folder), self._config.scaling.max_failures)
-        self._wait = _WaitForRoom(demand, console, self._config.scaling.wait_timeout_s)
+        self._room = Room(demand, self._nodes, console, self._config.scaling.wait_timeout_s)
         # The store is on the driver, so that no worker's death takes it away.
         self._store, self._store_address = serve_store(ray.util.get_node_ip_address())
         self._last_generation = 0
@@ -84,10 +76,10 @@ class Supervisor:
         if not self._demand.is_local_cluster:
             ray_compat.start_ray_data_services()
         with closing(self._nodes), closing(self._failures), ExitStack() as stack:
-            stack.callback(self._reservations.release)
-            while not self._fit(self._wait_for_room()):
+            stack.callback(self._room.release)
+            while not self._fit(self._room.wait_for_workers(self._should_stop)):
                 while self._failures.has_open_inquiries:
-                    time.sleep(_RESERVATION_POLL_S)
+                    time.sleep(_INQUIRY_POLL_S)
                     self._failures.poll()
                 self._monitor.update_console(None)
                 if self._should_stop():
@@ -98,36 +90,6 @@ class Supervisor:
                     raise RunFailed(self._failures.explain_giving_up())
                 if self._has_lost_shards:
                     self._console.info(f"{_LOST_SHARDS} All workers restart from the last checkpoint, if there is one.")
-
-    def _wait_for_room(self) -> int:
-        """Returns how many workers to start, once the cluster has room for at least the minimum."""
-        demand = self._demand
-        if demand.is_local_cluster:
-            return demand.max_workers
-        had_minimum_at = math.inf
-        while True:
-            lost_nodes = self._nodes.lost()
-            self._reservations.request(running_workers=0, avoided_nodes=lost_nodes)
-            ready_workers = self._reservations.ready_workers()
-            if ready_workers >= demand.min_workers:
-                had_minimum_at = min(had_minimum_at, time.monotonic())
-                has_waited = time.monotonic() - had_minimum_at >= _WAIT_FOR_MORE_ROOM_S
-                if has_waited or ready_workers >= min(demand.max_workers, demand.capacity(lost_nodes)):
-                    break
-            else:
-                self._wait.go_on()
-            if self._wait.has_timed_out():
-                raise RunFailed(
-                    f"The cluster had no room for {demand.min_workers} workers within scaling.wait_timeout_s. "
-                    "Add nodes, or lower scaling.workers, and run the job again to continue."
-                )
-            if self._should_stop():
-                raise Interrupted
-            time.sleep(_RESERVATION_POLL_S)
-        self._wait.end()
-        # Ray Train makes a placement group of its own, which needs these resources.
-        self._reservations.release()
-        return ready_workers
 
     def _fit(self, num_workers: int) -> bool:
         """Returns True if the run has finished, and False if it has stopped or should go on in another fit."""
@@ -154,7 +116,7 @@ class Supervisor:
             error = fit.ended.exception() if fit.ended.done() else None
         finally:
             self._last_generation = roster.last_number
-            self._reservations.release()
+            self._room.end_fit(list(coordinator.nodes_by_slot.values()))
             # Only the controller can cancel a fit, so a fit that has just been started needs a moment to have one.
             deadline = time.monotonic() + _CONTROLLER_START_TIMEOUT_S
             while fit.controller is None and not fit.ended.done() and time.monotonic() < deadline:
@@ -194,7 +156,6 @@ class Supervisor:
 
     def _watch(self, fit: TrainerFit, roster: Roster, coordinator: Coordinator) -> None:
         """Returns when the workers have come to a result, or when the fit can do no more for the run."""
-        growth = _Growth(self._reservations, self._console, self._demand, fit.num_workers)
         background = BackgroundPriority()
         next_round_at = 0.0
         while roster.result is None and not roster.must_restart and not fit.ended.done():
@@ -209,11 +170,12 @@ class Supervisor:
                 background.apply()
             lacks_room = replacements.unplaced_slots + replacements.stranded_slots > 0
             if roster.is_short_of_workers and lacks_room:
-                self._wait.go_on()
+                self._room.wait.go_on()
             else:
-                self._wait.end()
-            should_grow = growth.should_grow(roster, coordinator, self._nodes)
-            roster.stop |= self._should_stop() or should_grow or self._wait.has_timed_out()
+                self._room.wait.end()
+            # A run that is stopping keeps its reservations until the fit ends.
+            should_grow = not roster.stop and self._room.should_grow(roster, replacements, fit.num_workers)
+            roster.stop |= self._should_stop() or should_grow or self._room.wait.has_timed_out()
             if not roster.holds_state and (roster.stop or lacks_room):
                 # There is nothing to save, and nothing for which to keep these workers.
                 return
@@ -229,79 +191,3 @@ class Supervisor:
         self._failures.record(Loss(rank=None, detail=death, step=roster.step, key=fit.id))
         if not fit.placement_group_id:
             free_abandoned_placement_groups()
-
-
-class _WaitForRoom:
-    """Times a wait for room on the cluster, and tells the user of it."""
-
-    def __init__(self, demand: ResourceDemand, console: Console, timeout_s: float | None) -> None:
-        self._demand = demand
-        self._console = console
-        self._timeout_s = timeout_s or math.inf
-        self._started_at: float | None = None
-        self._next_message_s = 0.0
-
-    def go_on(self) -> None:
-        if self._started_at is None:
-            self._started_at = time.monotonic()
-            is_large_enough = self._demand.capacity() >= self._demand.min_workers
-            self._next_message_s = _FIRST_WAIT_MESSAGE_S if is_large_enough else 0.0
-        waited_s = time.monotonic() - self._started_at
-        if waited_s >= self._next_message_s:
-            self._next_message_s += _WAIT_MESSAGE_EVERY_S
-            self._console.info(_waiting_message(self._demand, waited_s))
-
-    def has_timed_out(self) -> bool:
-        return self._started_at is not None and time.monotonic() - self._started_at > self._timeout_s
-
-    def end(self) -> None:
-        self._started_at = None
-
-
-class _Growth:
-    """Decides when a run should save and stop, so that another fit can use room that this one cannot."""
-
-    def __init__(self, reservations: Reservations, console: Console, demand: ResourceDemand, slots: int) -> None:
-        self._reservations = reservations
-        self._console = console
-        self._demand = demand
-        self._slots = slots
-        self._has_room_since: float | None = None
-
-    def should_grow(self, roster: Roster, coordinator: Coordinator, nodes: WorkerNodes) -> bool:
-        covered_workers = self._covered_workers(roster, coordinator)
-        if covered_workers is None:
-            self._reservations.release()
-            self._has_room_since = None
-            return False
-        self._reservations.request(running_workers=covered_workers, avoided_nodes=nodes.lost())
-        if not self._reservations.ready_workers():
-            self._has_room_since = None
-            return False
-        if self._has_room_since is None:
-            self._has_room_since = time.monotonic()
-            self._console.info("The cluster has room for more workers. Saving a checkpoint to go on with them.")
-        return roster.is_short_of_workers or time.monotonic() - self._has_room_since > _GROW_AFTER_S
-
-    def _covered_workers(self, roster: Roster, coordinator: Coordinator) -> int | None:
-        """Returns for how many workers the fit can find room by itself, or None if nothing should be reserved."""
-        replacements = coordinator.replacements
-        if self._demand.is_local_cluster or not (roster.is_training or roster.is_short_of_workers):
-            return None
-        # Ray moves a bundle only when it has given up on its node, and several only if there is room for them all.
-        is_waiting_for_ray = roster.is_short_of_workers and replacements.stranded_slots > 0
-        could_use_some = replacements.unplaced_slots > 1 and self._demand.min_workers < self._slots
-        if is_waiting_for_ray or could_use_some:
-            return self._demand.max_workers - 1
-        # A reservation must not take the room that a replacement needs.
-        return None if replacements.empty_slots else self._slots
-
-
-def _waiting_message(demand: ResourceDemand, waited_s: float) -> str:
-    resources = " and ".join(f"{amount} {resource}" for resource, amount in demand.bundle.items())
-    noun = "workers" if demand.min_workers > 1 else "worker"
-    hint = "Its autoscaler has been asked for nodes." if can_autoscale() else "`ray status` shows what holds it."
-    return (
-        f"Waiting for the cluster to have room for {demand.min_workers} {noun} of {resources}, "
-        f"{waited_s:.0f} s so far. {hint}"
-    )

@@ -27,6 +27,7 @@ SETTINGS = {
     "wandb.mode": "disabled",
 }
 RESTARTING = "All workers restart from the last checkpoint"
+GROWING = "Saving a checkpoint to go on with them."
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,9 @@ def ended(cluster, tmp_path_factory):
         cluster.kill_node(doomed)
         command.until("on 1 CPU worker.")
         cluster.add_node()
+        command.until(GROWING)
+        # The run must wait for room that comes back slowly, as that of a GPU worker does while its process ends.
+        cluster.hold_next_free_cpu(seconds=8)
         command.until(lambda: command.output.count("on 2 CPU workers.") == 2)
         (folder / "hurry").touch()
         second_output = command.ends_with(0)
@@ -88,11 +92,11 @@ def test_each_loss_is_one_restart_from_a_checkpoint_and_the_user_is_told(ended):
 
 def test_a_signal_and_a_new_node_undo_no_step(ended):
     starts = re.findall(r"on (\d) CPU worker.*Resumed from the checkpoint at step (\d+)", ended.outputs[1])
+    assert [workers for workers, _ in starts] == ["2", "1", "2"], ended.outputs[1]
     (_, after_signal), (_, after_loss), (_, after_growth) = starts
-    assert [workers for workers, _ in starts] == ["2", "1", "2"]
     assert int(after_signal) == ended.stopped_at
     assert int(after_growth) > int(after_loss)
-    assert "Saving a checkpoint to go on with them." in ended.outputs[1]
+    assert ended.outputs[1].count(GROWING) == 1
 
 
 def test_nothing_is_left_on_the_cluster(ended, cluster):
