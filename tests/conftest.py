@@ -1,6 +1,7 @@
 import os
 import resource
 import shutil
+import signal
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,8 @@ def pytest_configure(config):
     # The stores that thousands of tests have mapped stay open, and many systems allow only 1,024 files by default.
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    # A shell script's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     home = Path(tempfile.mkdtemp(prefix="rt"))  # The path is short, since Ray makes sockets below it.
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     # With this file, Ray does not ask the metadata addresses which cloud it is on.
