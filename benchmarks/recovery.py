@@ -140,7 +140,7 @@ def lost_node() -> None:
 
 
 def pause() -> None:
-    """Prints how long the loop pauses for a checkpoint, when it does not have to wait for the previous one."""
+    """Prints how long the loop pauses for a run's last checkpoint, for which it also waits for the write."""
     torch.set_num_threads(1)
     for model_args in ({}, {"width": 2048, "depth": 12}):
         with tempfile.TemporaryDirectory() as folder:
@@ -154,7 +154,7 @@ def pause() -> None:
                 trainer.run()
                 pauses.append(trainer.meter.counts["seconds/checkpoint"])
         parameters = sum(parameter.numel() for parameter in trainer.state.parameters)
-        print(f"Pause per checkpoint, {parameters / 1e6:.1f}M parameters: {1000 * statistics.median(pauses):.0f} ms")
+        print(f"Last checkpoint, {parameters / 1e6:.1f}M parameters: {1000 * statistics.median(pauses):.0f} ms")
 
 
 def main() -> None:
